@@ -1,0 +1,118 @@
+"""The one global order of rows, and a place in it that can be saved.
+
+An epoch reads the source in windows and permutes each by `(seed, epoch, first row of the window)`. So the order does
+not depend on hosts, workers or devices, and going on from a position reads one window again and nothing before it.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from collators.sources.base import Cursor, Record, Source
+from configs.errors import UserError
+
+STREAM_WINDOW = 1000
+
+
+class Position(NamedTuple):
+    """`row` rows of `epoch` are done. `cursor` leads to the window that starts at `window_row`."""
+
+    epoch: int = 0
+    row: int = 0
+    window_row: int = 0
+    cursor: Cursor = None
+
+    def without_cursor(self) -> "Position":
+        """The same count of rows, for a source that is not the one the cursor was taken from."""
+        return Position(self.epoch, self.row)
+
+
+START = Position()
+
+
+class RecordBatch(NamedTuple):
+    """One update's records, and the position once they are done."""
+
+    records: list[Record]
+    position: Position
+    is_last: bool = False
+
+
+@dataclass(frozen=True)
+class DataOrder:
+    source: Source
+    batch_records: int
+    seed: int | None = None
+    """`None` keeps the source's order."""
+    window: int | None = None
+    epochs: int | None = 1
+    last_batch: Literal["short", "drop", "wrap"] = "short"
+    max_records: int | None = None
+    """Ends each epoch early."""
+
+    def batches(self, start: Position = START) -> Iterator[RecordBatch]:
+        batches = self._cut_into_batches(start)
+        current = next(batches, None)
+        while current is not None:
+            following = next(batches, None)
+            yield current._replace(is_last=following is None)
+            current = following
+
+    def count_batches(self, num_rows: int | None) -> int | None:
+        """The length of `batches()` for a source of `num_rows`, if it is known and finite."""
+        if num_rows is None or self.epochs is None:
+            return None
+        if self.last_batch == "wrap":
+            return math.ceil(num_rows * self.epochs / self.batch_records)
+        return self.epochs * (math.floor if self.last_batch == "drop" else math.ceil)(num_rows / self.batch_records)
+
+    def _cut_into_batches(self, position: Position) -> Iterator[RecordBatch]:
+        pending: list[Record] = []
+        while pending or self._is_within_epochs(position):
+            for record, position in itertools.islice(self._rest_of_epoch(position), self._room(position)):  # noqa: B020
+                pending.append(record)
+                if len(pending) == self.batch_records:
+                    yield RecordBatch(pending, position)
+                    pending = []
+                    if not self._is_within_epochs(position):  # the last batch was filled from beyond the last epoch
+                        return
+            self._check_epoch_length(position.row)
+            if pending and self.last_batch == "short":
+                yield RecordBatch(pending, position)
+            if self.last_batch != "wrap":
+                pending = []
+            position = Position(position.epoch + 1)
+
+    def _is_within_epochs(self, position: Position) -> bool:
+        return self.epochs is None or position.epoch < self.epochs
+
+    def _room(self, position: Position) -> int | None:
+        return None if self.max_records is None else self.max_records - position.row
+
+    def _check_epoch_length(self, rows: int) -> None:
+        if rows == 0:
+            raise UserError("The data has no rows. Check the data set's path and split.")
+        if self.last_batch == "drop" and rows < self.batch_records:
+            raise UserError(
+                f"The data has {rows} rows and an update takes {self.batch_records}, so data.last_batch=drop leaves "
+                "nothing. Lower trainer.global_batch_size, or set data.last_batch=short."
+            )
+
+    def _rest_of_epoch(self, start: Position) -> Iterator[tuple[Record, Position]]:
+        size = self.window or self.source.num_rows or STREAM_WINDOW
+        first, cursor = start.window_row, start.cursor
+        while True:
+            window = self.source.window(cursor, size)
+            order = np.arange(window.length)
+            if self.seed is not None:
+                # Unlike `Generator`, `RandomState` is promised to give the same numbers in every NumPy release.
+                np.random.RandomState([self.seed, start.epoch, *divmod(first, 2**32)]).shuffle(order)
+            for offset in range(max(0, start.row - first), window.length):
+                yield window.record(int(order[offset])), Position(start.epoch, first + offset + 1, first, cursor)
+            if window.next_cursor is None:
+                return
+            first, cursor = first + window.length, window.next_cursor

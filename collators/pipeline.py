@@ -1,0 +1,102 @@
+"""The Grain pipeline: ordered records -> examples -> packed micro-batches, prepared ahead of the device."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grain
+
+from collators.examples import Example, MicroBatch
+from collators.order import START, DataOrder, Position, RecordBatch
+from collators.packing import pack
+from collators.sources.base import Record
+from configs.errors import UserError
+
+Collate = Callable[[Sequence[Record], Counter[str]], list[Example]]
+"""One row's records -> its examples. What was cut, split or lost on the way is counted in the second argument."""
+
+_UPDATES_AHEAD = 2
+
+
+@dataclass
+class UpdateBatch:
+    """Everything that one update trains on."""
+
+    micro_batches: list[MicroBatch]
+    origins: list[str]
+    notices: Counter[str]
+    position: Position
+    """Where the data stands once this update is done."""
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    order: DataOrder
+    collate: Collate
+    records_per_row: int
+
+    @contextlib.contextmanager
+    def updates(
+        self, rows: int, row_tokens: int, start: Position = START, skip: int = 0
+    ) -> Iterator[Iterator[UpdateBatch]]:
+        """The updates after `start`, less the first `skip`, as micro-batches of `[rows, row_tokens]`."""
+        dataset = _RecordBatches(self.order, start, skip).map(lambda batch: self._prepare(batch, rows, row_tokens))
+        iterator = iter(grain.experimental.ThreadPrefetchIterDataset(dataset, prefetch_buffer_size=_UPDATES_AHEAD))
+        with contextlib.closing(iterator):
+            iterator.start_prefetch()
+            yield map(_raise_if_error, iterator)
+
+    def _prepare(self, batch: RecordBatch | UserError, rows: int, row_tokens: int) -> UpdateBatch | UserError:
+        if isinstance(batch, UserError):
+            return batch
+        notices: Counter[str] = Counter()
+        examples = []
+        try:
+            for first in range(0, len(batch.records), self.records_per_row):
+                examples += self.collate(batch.records[first : first + self.records_per_row], notices)
+        except UserError as error:
+            return error
+        origins = [record.origin for record in batch.records]
+        return UpdateBatch(pack(examples, rows, row_tokens), origins, notices, batch.position, batch.is_last)
+
+
+def _raise_if_error(batch: UpdateBatch | UserError) -> UpdateBatch:
+    # A user's error travels as an element, so that it arrives in its turn and with its message unchanged.
+    if isinstance(batch, UserError):
+        raise batch
+    return batch
+
+
+class _RecordBatches(grain.IterDataset):
+    def __init__(self, order: DataOrder, start: Position, skip: int) -> None:
+        super().__init__()
+        self._order, self._start, self._skip = order, start, skip
+
+    def __iter__(self) -> grain.DatasetIterator:
+        return _RecordBatchIterator(self._order, self._start, self._skip)
+
+
+class _RecordBatchIterator(grain.DatasetIterator):
+    def __init__(self, order: DataOrder, start: Position, skip: int) -> None:
+        super().__init__()
+        self._order = order
+        self.set_state({"position": start, "skip": skip})
+
+    def __next__(self) -> RecordBatch | UserError:
+        try:
+            batch = next(self._batches)
+        except UserError as error:
+            return error
+        self._state = {"position": batch.position, "skip": 0}
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        return self._state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._state = state
+        self._batches = itertools.islice(self._order.batches(state["position"]), state["skip"], None)

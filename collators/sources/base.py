@@ -1,0 +1,81 @@
+"""What a source of rows offers."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from configs.errors import UserError
+
+Row = dict[str, Any]
+Cursor = Any
+"""A place in a source, as JSON data. `None` is the start."""
+
+
+class BadRow(Exception):
+    """What is wrong with a row. `Record.blamed` adds where the row is."""
+
+
+class Record(NamedTuple):
+    """A row that has not been parsed yet, so that skipping it, or leaving it to another worker, costs little."""
+
+    origin: str
+    load: Callable[[], Row]
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except BadRow as error:
+            raise UserError(f"{self.origin}: {error}") from error
+
+
+class Window(NamedTuple):
+    """Consecutive rows, and the cursor after them, which is `None` at the end of the source."""
+
+    length: int
+    record: Callable[[int], Record]
+    next_cursor: Cursor
+
+    @classmethod
+    def of(cls, records: Sequence[Record], next_cursor: Cursor) -> "Window":
+        return cls(len(records), records.__getitem__, next_cursor)
+
+
+class Source(abc.ABC):
+    fingerprint: str
+    """Changes with the rows and not with where they are kept."""
+    num_rows: int | None = None
+    """`None` for a stream."""
+
+    @abc.abstractmethod
+    def window(self, cursor: Cursor, size: int) -> Window:
+        """Up to `size` rows from `cursor` on."""
+
+    def __iter__(self) -> Iterator[Record]:
+        cursor = None
+        while True:
+            window = self.window(cursor, 100)
+            yield from map(window.record, range(window.length))
+            if (cursor := window.next_cursor) is None:
+                return
+
+
+@dataclass
+class IndexedSource(Source):
+    """Rows that can be fetched by number."""
+
+    rows: range
+    record: Callable[[int], Record]
+    fingerprint: str
+
+    def __post_init__(self) -> None:
+        self.num_rows = len(self.rows)
+
+    def window(self, cursor: Cursor, size: int) -> Window:
+        start = cursor or 0
+        rows = self.rows[start : start + size]
+        return Window(
+            len(rows), lambda i: self.record(rows[i]), start + size if start + size < len(self.rows) else None
+        )

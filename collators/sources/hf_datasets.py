@@ -1,0 +1,72 @@
+"""Sources that the `datasets` library reads: Hub data sets, Parquet and Arrow."""
+
+import functools
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import httpx2
+
+from collators.sources.base import Cursor, IndexedSource, Record, Row, Source, Window
+from configs.errors import UserError, first_line, log
+from configs.hub import http_status, is_passing
+
+RETRY_WAITS = (1.0, 2.0, 5.0, 15.0, 30.0, 60.0)
+
+
+def wrap_dataset(dataset: Any, label: str, fingerprint: str) -> Source:
+    if not hasattr(dataset, "__len__"):
+        return DatasetStream(dataset, label, fingerprint)
+
+    def record(index: int) -> Record:
+        return Record(f"{label}, row {index + 1}", functools.partial(dataset.__getitem__, index))
+
+    return IndexedSource(range(len(dataset)), record, fingerprint)
+
+
+class DatasetStream(Source):
+    """A cursor is the row count and the stream's own state, which leads straight to the right shard."""
+
+    def __init__(self, dataset: Any, label: str, fingerprint: str) -> None:
+        self._dataset, self._label, self.fingerprint = dataset, label, fingerprint
+        self._start = dataset.state_dict()
+        self._open: tuple[Cursor, Iterator[Row]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_open": None}
+
+    def window(self, cursor: Cursor, size: int) -> Window:
+        waits = iter(RETRY_WAITS)
+        while True:
+            try:
+                return self._read(cursor, size)
+            except (OSError, ValueError, httpx2.HTTPError) as error:
+                if not _is_passing(error) or (wait := next(waits, None)) is None:
+                    raise UserError(
+                        f"Cannot read {self._label}: {first_line(error)}. Once that is mended, run the command again."
+                    ) from error
+                log.warning(f"Reading {self._label} failed ({first_line(error)}); trying again in {wait:g} s.")
+                time.sleep(wait)
+
+    def _read(self, cursor: Cursor, size: int) -> Window:
+        opened, self._open = self._open, None
+        if opened and opened[0] == cursor:
+            iterator = opened[1]
+        else:
+            self._dataset.load_state_dict(cursor["state"] if cursor else self._start)
+            iterator = iter(self._dataset)
+        before = cursor["rows"] if cursor else 0
+        rows = enumerate(itertools.islice(iterator, size), before + 1)
+        records = [Record(f"{self._label}, row {number}", row.copy) for number, row in rows]
+        if len(records) < size:
+            return Window.of(records, None)
+        following = {"rows": before + size, "state": self._dataset.state_dict()}
+        self._open = following, iterator
+        return Window.of(records, following)
+
+
+def _is_passing(error: Exception) -> bool:
+    if (status := http_status(error)) is not None:
+        return is_passing(status)
+    return isinstance(error, ConnectionError | TimeoutError | httpx2.TransportError)

@@ -1,0 +1,1 @@
+"""Recipes, their typed schema, and loading and validation."""

@@ -1,0 +1,64 @@
+"""The schema as a flat table of dotted keys: for suggestions, overrides and the manual."""
+
+import functools
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from configs.schema import RunConfig
+from configs.schema.base import Section
+
+
+def leaf_types(annotation: Any) -> Iterator[Any]:
+    """The classes and literals inside unions, lists and `Annotated`."""
+    if typing.get_origin(annotation) is typing.Annotated:
+        yield from leaf_types(typing.get_args(annotation)[0])
+    elif typing.get_origin(annotation) is None or typing.get_origin(annotation) is typing.Literal:
+        yield annotation
+    else:
+        for argument in typing.get_args(annotation):
+            yield from leaf_types(argument)
+
+
+def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        key = prefix + (field.alias or name)
+        yield key, field
+        is_collection = typing.get_origin(field.annotation) in (list, dict)
+        for inner in leaf_types(field.annotation):
+            if isinstance(inner, type) and issubclass(inner, Section):
+                yield from _walk(inner, f"{key}.*." if is_collection else f"{key}.")
+
+
+@functools.cache
+def all_keys() -> dict[str, FieldInfo]:
+    """Every key of the schema. `*` stands for a group's name or a list index."""
+    return dict(_walk(RunConfig, ""))
+
+
+def generic_key(key: str) -> str:
+    """`key` as `all_keys` spells it: `trainer.groups.slow.lr` becomes `trainer.groups.*.lr`."""
+    parts: list[str] = []
+    for part in key.split("."):
+        parent = all_keys().get(".".join(parts))
+        parts.append("*" if parent and typing.get_origin(parent.annotation) in (list, dict) else part)
+    return ".".join(parts)
+
+
+def takes_text(key: str) -> bool:
+    field = all_keys().get(generic_key(key))
+    if field is None or any(
+        typing.get_origin(part) in (list, dict) for part in (field.annotation, *typing.get_args(field.annotation))
+    ):
+        return False
+    return set(leaf_types(field.annotation)) <= {str, type(None)}
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A nested config as `{dotted key: value}`. Lists stay whole."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {f"{prefix}{name}": value}
+    return flat

@@ -1,0 +1,120 @@
+"""From `name=… key=value` arguments to a checked `RunConfig`."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from configs.errors import UserError, first_line, redact, suggest
+from configs.keys import all_keys, flatten, generic_key
+from configs.optimizers import resolve_optimizer
+from configs.overrides import Override, apply_override, clear_architecture, parse_override
+from configs.recipe_files import read_recipe, shipped_recipes
+from configs.schema import RunConfig
+
+
+def load_config(arguments: Sequence[str]) -> RunConfig:
+    """Compose the recipe with the overrides, and check every key. Nothing is downloaded."""
+    overrides = [parse_override(argument) for argument in arguments]
+    given = {override.key: override.value for override in overrides}
+    tree = read_recipe(_choose_recipe(given), given.get("name"))
+    auto = Override("model", "auto")
+    if auto in overrides:
+        clear_architecture(tree)
+    for override in overrides:
+        if override != auto and override.key != "recipe":
+            apply_override(tree, override)
+    config = parse_config(_resolve(tree))
+    for name, group in config.trainer.groups.items():
+        resolve_optimizer(name, group)
+    return config
+
+
+def parse_config(values: dict[str, Any]) -> RunConfig:
+    try:
+        return RunConfig.model_validate(values)
+    except ValidationError as error:
+        # A union reports once for each of its members.
+        by_key: dict[str, list[ErrorDetails]] = {}
+        for detail in error.errors():
+            by_key.setdefault(_key_of(detail), []).append(detail)
+        raise UserError("\n".join(_describe(key, details) for key, details in by_key.items())) from error
+
+
+def public_config(config: RunConfig) -> dict[str, Any]:
+    """The config as it may be printed, stored or sent: plain data without credentials."""
+    return json.loads(redact(json.dumps(config.to_dict(), ensure_ascii=False)))
+
+
+def config_as_yaml(config: RunConfig) -> str:
+    return yaml.safe_dump(public_config(config), sort_keys=False, allow_unicode=True)
+
+
+def _choose_recipe(given: dict[str, Any]) -> str:
+    name, shipped = given.get("name"), shipped_recipes()
+    if given.get("recipe"):
+        return given["recipe"]
+    if name in shipped:
+        return name
+    if name is None:
+        raise UserError(f"Say what to run with name=…. The shipped recipes are {', '.join(shipped)}.")
+    raise UserError(
+        f"No shipped recipe is called {name}.{suggest(name, shipped)} To give a run a name of your own, "
+        f"add recipe= with one of {', '.join(shipped)}, a YAML file or a checkpoint's metadata.json."
+    )
+
+
+def _resolve(tree: DictConfig) -> dict[str, Any]:
+    followers = {
+        "trainer": {"run_dir": "local_data/runs/${name}"},
+        "data": {"collator": {"tokenizer_url": "${initialization}"}},
+    }
+    try:
+        merged = OmegaConf.merge({"name": "???", "initialization": "???"}, followers, tree)
+        values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UserError(f"This recipe needs a value for {error.full_key}: add {error.full_key}=….") from error
+    except OmegaConfBaseException as error:
+        raise UserError(f"Cannot resolve {error.full_key}: {first_line(error)}") from error
+    return values
+
+
+def _key_of(detail: ErrorDetails) -> str:
+    """The dotted key of an error, without the names of union members that pydantic puts among its parts."""
+    parts: list[str] = []
+    for part in map(str, detail["loc"]):
+        generic = generic_key(".".join([*parts, part]))
+        if generic in all_keys() or generic.endswith("*"):
+            parts.append(part)
+    return ".".join([*parts, str(detail["loc"][-1])] if detail["type"] == "extra_forbidden" else parts)
+
+
+def _describe(key: str, details: list[ErrorDetails]) -> str:
+    first = details[0]
+    if first["type"] == "extra_forbidden":
+        full_key = next(iter(flatten({key: first["input"]})))
+        return f"Unknown key {full_key}.{_suggest_key(full_key)}"
+    if first["type"] == "missing":
+        return f"{key} is not set: add {key}=…."
+    reason = ", or ".join(dict.fromkeys(_reason(detail) for detail in details))
+    if isinstance(first["input"], dict):
+        return f"{key}: {reason}." if key else f"{reason}."
+    return f"{key} cannot be {first['input']!r}: {reason}."
+
+
+def _reason(detail: ErrorDetails) -> str:
+    if detail["type"] == "model_type":
+        return "it is a section, so set the keys under it"
+    return detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+
+
+def _suggest_key(key: str) -> str:
+    # A right name in the wrong section is as common as a typing error.
+    same_name = [known for known in all_keys() if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = suggest(key, same_name) or (f" Did you mean {same_name[0]}?" if same_name else suggest(key, all_keys()))
+    return nearest or " --cfg job lists the keys."

@@ -1,0 +1,66 @@
+"""Checking a group's `_target_` and arguments against the Optax optimizer that it names."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from configs.errors import UserError, suggest
+from configs.schema import GroupConfig
+
+_UNSUPPORTED = {
+    "schedule_free": "the weights that it trains are not the ones to evaluate or export",
+    "noisy_sgd": "every layer would get the same noise",
+    "dpsgd": "it needs a gradient for each example",
+}
+
+
+def resolve_optimizer(name: str, group: GroupConfig) -> Callable[..., Any]:
+    """The group's optimizer with its arguments bound, all but `learning_rate`."""
+    key = f"trainer.groups.{name}"
+    optimizers = _optax_optimizers()
+    if group.target not in optimizers:
+        raise UserError(f"{key}._target_={group.target} is not an Optax optimizer.{suggest(group.target, optimizers)}")
+    for part, reason in _UNSUPPORTED.items():
+        if part in group.target:
+            raise UserError(f"{key}._target_={group.target} is not supported: {reason}. Choose another optimizer.")
+    factory = optimizers[group.target]
+    parameters = dict(inspect.signature(factory).parameters)
+    del parameters["learning_rate"]
+    arguments = {}
+    for argument, value in (group.model_extra or {}).items():
+        if value is None:
+            continue
+        if argument not in parameters:
+            known = [*parameters, *GroupConfig.model_fields]
+            hint = " Did you mean lr?" if argument == "learning_rate" else suggest(argument, known)
+            raise UserError(
+                f"Unknown key {key}.{argument}: {group.target} has no such argument.{hint} "
+                f"If the recipe sets it, remove it with {key}.{argument}=null."
+            )
+        arguments[argument] = _typed(f"{key}.{argument}", value, parameters[argument].default)
+    return functools.partial(factory, **arguments)
+
+
+def _optax_optimizers() -> dict[str, Callable[..., Any]]:
+    # Looked up in a table, never imported by name: a `_target_` may come from a downloaded file.
+    import optax
+    import optax.contrib
+
+    return {
+        f"{module.__name__}.{name}": member
+        for module in (optax, optax.contrib)
+        for name, member in inspect.getmembers(module, inspect.isfunction)
+        if "learning_rate" in inspect.signature(member).parameters and not name.startswith("scale_by")
+    }
+
+
+def _typed(key: str, value: Any, default: Any) -> Any:
+    if isinstance(default, bool) and not isinstance(value, bool):
+        raise UserError(f"{key} cannot be {value!r}: it should be true or false.")
+    if type(default) in (int, float) and type(value) not in (int, float):
+        try:
+            return float(str(value))
+        except ValueError:
+            raise UserError(f"{key} cannot be {value!r}: it should be a number.") from None
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,35 @@
+# Defaults for your own model and data: one epoch, with the architecture taken from `initialization`.
+name: horizon
+initialization: ???
+
+model:
+  sharding:
+    rules:
+      # All along the hidden axis, which device counts divide more often than they divide a vocabulary.
+      - {pattern: ^embed_tokens/, spec: [null, fsdp]}
+      - {pattern: ^lm_head/, spec: [fsdp, null], optional: true}
+      - {pattern: (q|k|v|gate|up)_proj/kernel, spec: [null, fsdp, null]}
+      - {pattern: (o|down)_proj/kernel, spec: [null, null, fsdp]}
+
+data:
+  dataset:
+    path: ???
+  collator:
+    max_length: 1024
+    cluster_length: 8
+
+trainer:
+  global_batch_size: 8
+  aux_loss_weight: 0.1
+  groups:
+    slow:
+      _target_: optax.adamw
+      lr: 3.0e-5
+      b1: 0.9
+      b2: 0.95
+      eps: 1.0e-6
+      weight_decay: 0.0
+      warmup_steps: 0.05
+      decay_steps: 0.2
+  checkpoint:
+    resume_interval: 50

@@ -1,0 +1,31 @@
+# A few minutes on a laptop: SmolLM2-135M-Instruct learns to turn orders into ticket lines.
+defaults: [horizon, _self_]
+
+name: quickstart
+initialization: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  dataset:
+    path: builtin:orders
+  eval_dataset:
+    path: builtin:orders
+    split: test
+  max_eval_rows: 6
+  collator:
+    max_length: 256
+    cluster_length: 4
+
+trainer:
+  global_batch_size: 3
+  max_steps: 20
+  micro_batch_tokens: 512
+  groups:
+    slow:
+      lr: 3.0e-4
+      warmup_steps: 2
+      stable_steps: 10
+      decay_steps: 8
+      min_lr_ratio: 0.1
+  sample_prompts:
+    - Could you send 12 crates of apricots to Tallinn by Friday?
+  sample_tokens: 48

@@ -1,0 +1,24 @@
+"""The typed schema of a run's config, one module a section."""
+
+from configs.schema.data import CollatorConfig, DataConfig, DatasetConfig
+from configs.schema.model import ArchitectureConfig, MeshConfig, ModelConfig, Recompute, RopeConfig, ShardingConfig
+from configs.schema.run import DistributedConfig, RunConfig
+from configs.schema.trainer import CheckpointConfig, FrozenLayers, GroupConfig, TrainerConfig
+
+__all__ = [
+    "ArchitectureConfig",
+    "CheckpointConfig",
+    "CollatorConfig",
+    "DataConfig",
+    "DatasetConfig",
+    "DistributedConfig",
+    "FrozenLayers",
+    "GroupConfig",
+    "MeshConfig",
+    "ModelConfig",
+    "Recompute",
+    "RopeConfig",
+    "RunConfig",
+    "ShardingConfig",
+    "TrainerConfig",
+]

@@ -1,0 +1,107 @@
+"""Keys under `model` and `mesh`."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from configs.schema.base import Regex, Section
+
+Spec = list[str | list[str] | None]
+Recompute = Literal["none", "mlp", "layer"]
+
+
+class ShardingRule(Section):
+    pattern: Regex
+    """Searched for in a parameter's path, such as `layers/mlp/up_proj/kernel`."""
+    spec: Spec
+    """For each array axis: a mesh axis, a list of them, or `null`."""
+    optional: bool = False
+    """Allow the rule to match nothing."""
+
+
+class ShardingConfig(Section):
+    default: Spec = Field(default_factory=list)
+    """The spec of parameters that no rule matches; `[]` replicates them."""
+    rules: list[ShardingRule] = Field(default_factory=list)
+    """The first rule that matches a parameter gives its spec."""
+
+
+class RopeConfig(Section):
+    theta: PositiveFloat = 10000.0
+    """The base of the rotary frequencies."""
+    factor: PositiveFloat | None = None
+    """How far llama3 scaling stretches the long wavelengths; `null` for no scaling."""
+    high_freq_factor: PositiveFloat = 4.0
+    """Wavelengths under `original_context_len` / this are not scaled."""
+    low_freq_factor: PositiveFloat = 1.0
+    """Wavelengths over `original_context_len` / this are fully scaled."""
+    original_context_len: PositiveInt = 8192
+    """The context length before scaling."""
+
+    @model_validator(mode="after")
+    def _check_band(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be larger than low_freq_factor")
+        return self
+
+
+class ArchitectureConfig(Section):
+    """The keys that `model=auto` clears. One that is null comes from `initialization`."""
+
+    vocab_size: PositiveInt | None = None
+    """Rows of the embedding."""
+    pad_token_id: int | None = None
+    """Written to the export; negative for none. Training needs no pad token."""
+    hidden_size: PositiveInt | None = None
+    """Width of the residual stream."""
+    intermediate_size: PositiveInt | None = None
+    """Width of the MLP."""
+    num_hidden_layers: PositiveInt | None = None
+    """Number of layers."""
+    num_attention_heads: PositiveInt | None = None
+    """Query heads."""
+    num_key_value_heads: PositiveInt | None = None
+    """Key and value heads."""
+    head_dim: PositiveInt | None = None
+    """Width of a head."""
+    max_position_embeddings: PositiveInt | None = None
+    """The longest sequence that the model is meant for."""
+    rope: RopeConfig | None = None
+    """Rotary position embedding."""
+    rms_norm_eps: PositiveFloat | None = None
+    """Added to the mean square in each norm."""
+    tie_word_embeddings: bool | None = None
+    """Use the embedding as the output head."""
+
+
+class ModelConfig(ArchitectureConfig):
+    target: Literal["models.llama.LlamaForCausalLM"] = Field("models.llama.LlamaForCausalLM", alias="_target_")
+    """The decoder."""
+    sharding: ShardingConfig = ShardingConfig()
+    compute_dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """The type of the arithmetic. Norms, softmax, loss sums and trainable masters are always float32."""
+    gradient_checkpointing: bool = True
+    """Allow activations to be recomputed where they would not fit."""
+    recompute: Literal["auto"] | Recompute = "auto"
+    """What the backward pass computes again: no matrix product, the MLP's, or the whole layer."""
+    attention_backend: Literal["auto", "blockwise", "plain"] = "auto"
+    """The attention implementation."""
+
+    @model_validator(mode="after")
+    def _check_recompute(self) -> Self:
+        if not self.gradient_checkpointing and self.recompute not in ("auto", "none"):
+            raise ValueError(f"recompute={self.recompute} needs model.gradient_checkpointing=true")
+        return self
+
+
+class MeshConfig(Section):
+    data_axis_size: PositiveInt | Literal[-1] = 1
+    """Devices along `data`; -1 takes the remaining ones."""
+    fsdp_axis_size: PositiveInt | Literal[-1] = -1
+    """Devices along `fsdp`; -1 takes the remaining ones."""
+
+    @model_validator(mode="after")
+    def _check_one_free_axis(self) -> Self:
+        if self.data_axis_size == self.fsdp_axis_size == -1:
+            raise ValueError("only one axis can be -1; give mesh.fsdp_axis_size or mesh.data_axis_size a size")
+        return self

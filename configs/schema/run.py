@@ -1,0 +1,87 @@
+"""The top of the config, and the rules that span its sections."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
+
+from configs.schema.base import Section
+from configs.schema.data import DataConfig
+from configs.schema.model import MeshConfig, ModelConfig
+from configs.schema.trainer import TrainerConfig
+
+
+class DistributedConfig(Section):
+    initialize: Literal["auto"] | bool = "auto"
+    """`auto` looks for signs of a multi-host job; `false` trains on this host alone."""
+
+
+class RunConfig(Section):
+    name: str
+    """Names the run and, where a recipe of that name ships, selects it."""
+    notes: str | None = None
+    """Free text, kept with the run and shown in wandb."""
+    seed: int = Field(42, ge=0, lt=2**32)
+    """Seeds the data order and a model trained from scratch."""
+    initialization: str | None
+    """A Hub id, a Hugging Face folder, a run folder or a checkpoint folder; `null` trains from scratch."""
+    initialization_revision: str | None = None
+    """A branch, tag or commit of `initialization` on the Hub."""
+    initialization_step: NonNegativeInt | None = None
+    """The step to take from a run folder or a Hub repository of checkpoints; by default the newest."""
+    model: ModelConfig = ModelConfig()
+    data: DataConfig
+    trainer: TrainerConfig
+    mesh: MeshConfig = MeshConfig()
+    distributed: DistributedConfig = DistributedConfig()
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if name.strip(". ") == "" or "/" in name or not name.isprintable():
+            raise ValueError("the name becomes a folder, so it needs letters or digits and no slash")
+        return name
+
+    @model_validator(mode="after")
+    def _check_sections_agree(self) -> Self:
+        trainer, data = self.trainer, self.data
+        tokens, max_length = trainer.micro_batch_tokens, data.collator.max_length
+        if tokens != "auto" and tokens < max_length:
+            raise ValueError(
+                f"trainer.micro_batch_tokens ({tokens}) must be at least data.collator.max_length ({max_length}), "
+                "because an episode is never split"
+            )
+        if self.initialization is None:
+            if data.collator.tokenizer_url is None:
+                raise ValueError("training from scratch needs a tokenizer: set data.collator.tokenizer_url")
+            _refuse_set_keys(
+                "initialization",
+                {
+                    "initialization_step": self.initialization_step,
+                    "initialization_revision": self.initialization_revision,
+                    "trainer.checkpoint.load_state": trainer.checkpoint.load_state or None,
+                },
+            )
+        if data.eval_dataset is None:
+            _refuse_set_keys(
+                "data.eval_dataset.path",
+                {
+                    "trainer.eval_interval": trainer.eval_interval,
+                    "data.max_eval_rows": data.max_eval_rows,
+                    "trainer.checkpoint.keep_best": trainer.checkpoint.keep_best,
+                },
+            )
+        if not data.shuffle:
+            _refuse_set_keys("data.shuffle=true", {"data.shuffle_window": data.shuffle_window})
+        if not data.dataset.streaming:
+            _refuse_set_keys("data.dataset.streaming=true", {"data.num_rows": data.num_rows})
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data with the keys as users write them."""
+        return self.model_dump(mode="json")
+
+
+def _refuse_set_keys(needed: str, values: dict[str, object]) -> None:
+    for key, value in values.items():
+        if value is not None:
+            raise ValueError(f"{key} has no effect without {needed}; set that, or leave {key} out")

@@ -1,0 +1,159 @@
+"""Keys under `trainer`."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from configs.schema.base import Regex, Section
+
+# A whole number counts updates; a fraction under 1 is a share of the run.
+Length = NonNegativeInt | Annotated[float, Field(gt=0, lt=1)]
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _parse_duration(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", value.strip())):
+        raise ValueError("give seconds, or a number and a unit such as 90m, 11.5h or 2d")
+    return float(match[1]) * _SECONDS[match[2] or "s"]
+
+
+Duration = Annotated[PositiveFloat, BeforeValidator(_parse_duration)]
+
+
+class GroupConfig(Section):
+    """An optimizer with its schedule. Any further key is an argument of the optimizer."""
+
+    model_config = ConfigDict(extra="allow")
+
+    target: str = Field("optax.adamw", alias="_target_")
+    """An Optax optimizer. Further keys of the group are its arguments; `null` leaves one at its default."""
+    pattern: Regex | None = None
+    """The parameters of this group. The group without a pattern takes the rest."""
+    lr: NonNegativeFloat
+    """The peak learning rate."""
+    warmup_steps: Length = 0
+    """Updates in which the rate rises from 0; a fraction is a share of the run."""
+    stable_steps: NonNegativeInt | None = None
+    """Updates at the peak; `null` for what warm-up and decay leave of the run."""
+    decay_steps: Length = 0
+    """Updates in which the rate falls by a cosine; a fraction is a share of the run."""
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    """The final rate over the peak."""
+
+
+class FrozenLayers(Section):
+    pattern: Regex
+    """Searched for in the paths of the stacked parameters."""
+    layers: list[int] = Field(min_length=1)
+    """The layers in which they are frozen; negative indices count from the end."""
+
+
+class CheckpointConfig(Section):
+    interval: PositiveInt = 500
+    """Updates between numbered checkpoints. The last step is always saved."""
+    save_optimizer: bool = False
+    """Put the optimizer state in numbered checkpoints too."""
+    load_state: bool = False
+    """Take the optimizer state and the step from `initialization` as well as the weights."""
+    resume_interval: PositiveInt | None = None
+    """Updates between the full states in `resume/`; by default `interval`."""
+    accept_changes: bool = False
+    """Resume although the config, data, tokenizer or template has changed."""
+    keep_last: PositiveInt | None = None
+    """Keep the newest so many numbered checkpoints. With no `keep_*` key, all are kept."""
+    keep_every: PositiveInt | None = None
+    """Keep the checkpoints whose step is a multiple of this."""
+    keep_best: PositiveInt | None = None
+    """Keep the so many checkpoints with the lowest held-out loss."""
+    remove_after_export: bool = False
+    """Delete all checkpoints once the final export is verified. Needs `trainer.export_final`."""
+    min_free_gb: NonNegativeFloat = 0.0
+    """Do not start with less free disk space than this, and stop after a save that leaves less."""
+    persist_root: str | None = None
+    """A second folder or bucket: `<persist_root>/<name>` gets the newest checkpoint and full state."""
+
+
+class WandbConfig(Section):
+    project: str = "horizonlm"
+    """The wandb project."""
+    enabled: bool = False
+    """Log to wandb; offline if there is no login."""
+
+
+class HuggingFaceConfig(Section):
+    enabled: bool = False
+    """Upload numbered checkpoints to the Hub in the background."""
+    private: bool = True
+    """Create the repository as private."""
+    repo_id: str | None = None
+    """By default `<HF_ID>/<wandb.project>_<name>`, where `HF_ID` is an environment variable."""
+    push_final: bool = False
+    """Upload the final export to the root of that repository. Needs `trainer.export_final`."""
+
+
+class TrainerConfig(Section):
+    target: Literal["trainers.horizon_lm_trainer.HorizonLMTrainer"] = Field(
+        "trainers.horizon_lm_trainer.HorizonLMTrainer", alias="_target_"
+    )
+    """The trainer, which sets the objective."""
+    run_dir: str = Field(min_length=1)
+    """Where results go: a folder, `gs://…` or `s3://…`. By default `local_data/runs/<name>`."""
+    global_batch_size: PositiveInt
+    """Rows (horizons) an update."""
+    max_steps: PositiveInt | None = None
+    """Stop after this many updates."""
+    epochs: PositiveInt | None = None
+    """Stop after this many passes over the data. With neither this nor `max_steps`, one."""
+    time_limit: Duration | None = None
+    """Save and exit this long after the command started: seconds, or `90m`, `11.5h`, `2d`."""
+    aux_loss_weight: NonNegativeFloat = 0.1
+    """The weight of tokens that are not the assistant's."""
+    groups: dict[str, GroupConfig] = Field(min_length=1)
+    """Optimizers by name."""
+    frozen: list[Regex | FrozenLayers] = Field(default_factory=lambda: list[Any](["^(embed_tokens|lm_head)/"]))
+    """Patterns of parameters that are not trained, or `{pattern, layers}` for single layers."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Clip the global norm of the trainable gradients to this."""
+    micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
+    """Tokens that one device computes at a time. Changes memory and speed, not the result."""
+    num_logit_iterations: PositiveInt = 1
+    """The least number of chunks that a micro-batch's logits are computed in."""
+    eval_interval: PositiveInt | None = None
+    """Updates between evaluations. `data.eval_dataset` is always evaluated before and after training."""
+    sample_prompts: list[str] = Field(default_factory=list)
+    """Questions that the model answers, greedily, before and after training."""
+    sample_tokens: PositiveInt = 64
+    """The longest such answer."""
+    max_skipped_updates: PositiveInt = 5
+    """Stop after this many non-finite updates in a row."""
+    watchdog_timeout: Duration | None = 1800.0
+    """Dump all stacks and exit if no micro-batch or save ends for this long."""
+    export_final: bool = False
+    """Export the final weights to `<run_dir>/export`."""
+    debug: bool = False
+    """A trial run: nothing goes to wandb or the Hub."""
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    wandb: WandbConfig = WandbConfig()
+    huggingface: HuggingFaceConfig = HuggingFaceConfig()
+
+    @model_validator(mode="after")
+    def _check_export_is_on(self) -> Self:
+        if not self.export_final and (self.checkpoint.remove_after_export or self.huggingface.push_final):
+            raise ValueError("checkpoint.remove_after_export and huggingface.push_final need trainer.export_final=true")
+        return self
+
+    @property
+    def epoch_limit(self) -> int | None:
+        return 1 if self.epochs is None and self.max_steps is None else self.epochs

@@ -1,0 +1,1 @@
+"""The Hugging Face format: its config, and its safetensors files in and out."""

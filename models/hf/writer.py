@@ -1,0 +1,79 @@
+"""Our parameters as sharded safetensors files, written a tensor at a time."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from models.architecture import is_stacked
+from models.hf.names import is_transposed, tensor_name
+from models.hf.reader import DTYPES, INDEX_FILE, SINGLE_FILE
+from models.weights import Index, StoredArrays
+
+MAX_FILE_BYTES = 5 * 10**9
+
+
+class Tensor(NamedTuple):
+    """One Hugging Face tensor, and where it lies in our parameter `path`."""
+
+    name: str
+    shape: tuple[int, ...]
+    path: str
+    selection: Index
+
+
+def list_tensors(weights: StoredArrays) -> Iterator[Tensor]:
+    for path, array in weights.types.items():
+        shape = array.shape[1:] if is_stacked(path) else array.shape
+        whole, shape = (slice(None),) * len(shape), shape[::-1] if is_transposed(path) else shape
+        if is_stacked(path):
+            for layer in range(array.shape[0]):
+                yield Tensor(tensor_name(path, layer), shape, path, (slice(layer, layer + 1), *whole))
+        else:
+            yield Tensor(tensor_name(path), shape, path, whole)
+
+
+def write_safetensors(weights: StoredArrays, folder: Path, dtype: Any, max_file_bytes: int = MAX_FILE_BYTES) -> None:
+    shards: list[list[Tensor]] = []
+    room = 0
+    for tensor in list_tensors(weights):
+        if _size(tensor, dtype) > room:
+            shards.append([])
+            room = max_file_bytes
+        shards[-1].append(tensor)
+        room -= _size(tensor, dtype)
+    if len(shards) == 1:
+        _write_file(folder / SINGLE_FILE, shards[0], weights, dtype)
+        return
+    files = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
+    for name, shard in files.items():
+        _write_file(folder / name, shard, weights, dtype)
+    index = {
+        "metadata": {"total_size": sum(_size(tensor, dtype) for shard in shards for tensor in shard)},
+        "weight_map": {tensor.name: name for name, shard in files.items() for tensor in shard},
+    }
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+
+
+def _size(tensor: Tensor, dtype: Any) -> int:
+    return math.prod(tensor.shape) * np.dtype(dtype).itemsize
+
+
+def _write_file(file: Path, tensors: list[Tensor], weights: StoredArrays, dtype: Any) -> None:
+    # The library's writer needs all of a file's tensors in memory. The format is a length, a JSON header, the bytes.
+    code = next(code for code, known in DTYPES.items() if np.dtype(known) == np.dtype(dtype))
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for tensor in tensors:
+        start, end = end, end + _size(tensor, dtype)
+        header[tensor.name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(encoded).to_bytes(8, "little") + encoded)
+        for tensor in tensors:
+            array = weights.read(tensor.path, tensor.selection)
+            stream.write(np.ascontiguousarray(array.mT if is_transposed(tensor.path) else array, dtype).tobytes())

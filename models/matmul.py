@@ -1,0 +1,34 @@
+"""Matrix products that take the compute type and accumulate in float32, in both passes."""
+
+import jax
+import jax.numpy as jnp
+
+
+def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """An einsum with a float32 result. Float32 inputs get full precision, which is not a TPU's or GPU's default."""
+    precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def project(inputs: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`[tokens, in] @ [in, out]` in the inputs' type.
+
+    Autodiff would hand the backward products a float32 gradient, and they would leave the fast bfloat16 path.
+    """
+    return contract("ti,io->to", inputs, kernel).astype(inputs.dtype)
+
+
+def _project_forward(inputs: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    return contract("ti,io->to", inputs, kernel).astype(inputs.dtype), (inputs, kernel)
+
+
+def _project_backward(saved: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    inputs, kernel = saved
+    return (
+        contract("to,io->ti", gradient, kernel).astype(inputs.dtype),
+        contract("ti,to->io", inputs, gradient).astype(kernel.dtype),
+    )
+
+
+project.defvjp(_project_forward, _project_backward)

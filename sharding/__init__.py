@@ -1,0 +1,1 @@
+"""Start-up on the devices, the mesh, and regex rules that become shardings."""

@@ -1,0 +1,20 @@
+"""The console script: `horizonlm COMMAND …` runs what `python -m MODULE …` does."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+_COMMANDS = {"train": "trainers.run", "export": "tools.export"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser("horizonlm", description="Train Llama-family models with JAX.")
+    parser.add_argument("command", choices=_COMMANDS, help="each has its own --help")
+    command = parser.parse_args(arguments[:1]).command
+    return importlib.import_module(_COMMANDS[command]).main(arguments[1:], prog=f"horizonlm {command}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

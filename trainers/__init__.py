@@ -1,0 +1,1 @@
+"""Training: the loop, objectives, the compiled step, checkpoints and tracking."""

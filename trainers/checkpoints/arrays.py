@@ -1,0 +1,84 @@
+"""A checkpoint's arrays: written by Orbax, and read back a slice at a time on any mesh."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
+from flax.traverse_util import unflatten_dict
+
+from configs.errors import UserError, first_line
+from models.architecture import is_stacked
+from models.weights import Index
+
+_CHUNK_BYTES = 64 * 2**20
+
+# Orbax logs each failure with its traceback and then raises it; we report what it raises.
+logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    """A pytree's leaves, in its order, under slash-separated paths."""
+    return {
+        jax.tree_util.keystr(keys, simple=True, separator="/"): leaf for keys, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+class ArrayWriter:
+    def __init__(self) -> None:
+        # Weights hardly compress, and compressing them would take cores from the data pipeline.
+        self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+
+    def start(self, folder: Path, items: Mapping[str, Any]) -> None:
+        """Copy the arrays off the devices, and go on writing them in the background."""
+        arrays = {path: array for path, array in by_path(items).items() if array.size}
+        options = {path: _chunking(path, array) for path, array in arrays.items()}
+        self._orbax.save(folder, args=ocp.args.PyTreeSave(unflatten_dict(arrays, "/"), unflatten_dict(options, "/")))
+
+    def finish(self) -> None:
+        self._orbax.wait_until_finished()
+
+
+def _chunking(path: str, array: jax.Array) -> ocp.SaveArgs:
+    """A stack is stored a layer a chunk, so that an export can read one layer without the others."""
+    if is_stacked(path.removeprefix("params/")):
+        return ocp.SaveArgs(chunk_byte_size=max(2**20, min(_CHUNK_BYTES, array.nbytes // len(array))), shard_axes=(0,))
+    return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)
+
+
+class OrbaxArrays:
+    """One item (`params` or `optimizer`) of an Orbax folder.
+
+    Read through TensorStore, Orbax's storage layer: Orbax itself restores only whole arrays.
+    """
+
+    def __init__(self, folder: Path, item: str) -> None:
+        self._folder = folder
+        try:
+            tree = ocp.PyTreeCheckpointHandler().metadata(folder)
+            stored = {path: leaf for path, leaf in by_path(tree.tree).items() if path.startswith(f"{item}/")}
+            self._stores = {
+                path.removeprefix(f"{item}/"): self._open(leaf.name, tree.use_zarr3) for path, leaf in stored.items()
+            }
+        except (OSError, ValueError, KeyError) as error:
+            raise self._damaged(error) from error
+        self.types = {path: jax.ShapeDtypeStruct(s.shape, s.dtype.numpy_dtype) for path, s in self._stores.items()}
+
+    def read(self, path: str, index: Index) -> np.ndarray:
+        try:
+            return self._stores[path][index].read().result()
+        except ValueError as error:
+            raise self._damaged(error) from error
+
+    def _open(self, name: str, zarr3: bool) -> Any:
+        store: dict[str, Any] = {"driver": "file", "path": f"{self._folder}/{name}/"}
+        if (self._folder / "manifest.ocdbt").exists():
+            store = {"driver": "ocdbt", "base": store | {"path": f"{self._folder}/"}, "path": f"{name}/"}
+        return tensorstore.open({"driver": "zarr3" if zarr3 else "zarr", "kvstore": store}, read=True).result()
+
+    def _damaged(self, error: Exception) -> UserError:
+        return UserError(f"Cannot read the arrays in {self._folder}: {first_line(error)}. Choose another step.")

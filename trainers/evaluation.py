@@ -1,0 +1,60 @@
+"""Held-out loss and sample answers, before, during and after training."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from collators.chat.messages import Conversation
+from collators.examples import MicroBatch
+from collators.pipeline import Pipeline
+from configs.errors import log
+from models.generation import generate_greedily
+from models.llama import LlamaForCausalLM
+from trainers.inputs import Inputs
+from trainers.objective import Objective
+from trainers.step.learner import Learner, divisor_of
+
+
+@dataclass
+class Evaluator:
+    objective: Objective
+    inputs: Inputs
+    learner: Learner
+    _has_reported_notices: bool = False
+
+    def is_due(self, step: int) -> bool:
+        trainer = self.objective.config.trainer
+        intervals = (trainer.eval_interval, trainer.checkpoint.keep_best and trainer.checkpoint.interval)
+        return any(interval and step % interval == 0 for interval in intervals)
+
+    def evaluate(self, when: str) -> dict[str, float]:
+        if self.inputs.held_out is None:
+            return {}
+        sums = self.learner.evaluate(self._micro_batches(self.inputs.held_out))
+        metrics = {"loss": float(sums["loss"]) / divisor_of(sums)} | self.objective.summary_metrics(sums)
+        log.info(f"Held-out loss {when}: {metrics['loss']:.4f}")
+        return {f"eval_{name}": value for name, value in metrics.items() if math.isfinite(value)}
+
+    def show_samples(self, when: str) -> None:
+        trainer, layout, tokenizer = self.objective.config.trainer, self.learner.programs.layout, self.inputs.tokenizer
+        model = LlamaForCausalLM(layout.architecture, layout.compute_dtype)
+        for question in trainer.sample_prompts:
+            text = self.inputs.collator.template.text(
+                Conversation([{"role": "user", "content": question}]), prompt=True
+            )
+            prompt, stops = tokenizer.encode(text, add_special_tokens=False), self.inputs.generation["eos_token_id"]
+            answer = generate_greedily(model, self.learner.compute_params(), prompt, stops, trainer.sample_tokens)
+            shown = tokenizer.decode(answer, skip_special_tokens=True) + ("" if answer[-1] in stops else " […]")
+            log.info(f"Sample {when}:\n  > {question}\n  " + shown.strip().replace("\n", "\n  "))
+
+    def _micro_batches(self, pipeline: Pipeline) -> Iterator[MicroBatch]:
+        programs, notices = self.learner.programs, Counter[str]()
+        with pipeline.updates(programs.layout.mesh.size, programs.plan.row_tokens) as batches:
+            for batch in batches:
+                notices += batch.notices
+                yield from batch.micro_batches
+        if not self._has_reported_notices:
+            for notice, count in notices.items():
+                log.warning(f"In the held-out rows, {count:,} {notice}.")
+        self._has_reported_notices = True

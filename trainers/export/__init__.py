@@ -1,0 +1,1 @@
+"""Writing a Hugging Face model folder, and pushing folders to the Hub."""

@@ -1,0 +1,87 @@
+"""Writing a stored model as a folder that `transformers` loads, on the host alone, and checking the result."""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from collators.chat.template import ChatTemplate
+from collators.chat.tokenizer import fingerprint_tokenizer, has_tokenizer, load_tokenizer
+from configs.errors import UserError, log
+from configs.schema import CollatorConfig
+from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
+from models.hf.reader import SafetensorsWeights
+from models.hf.writer import MAX_FILE_BYTES, list_tensors, write_safetensors
+from trainers.export.model_card import model_card
+from trainers.export.tokenizer_files import generation_settings, write_json, write_tokenizer_files
+from trainers.storage.location import Location, disk_errors, locate
+from trainers.stored_model import StoredModel
+
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_STAGING_PREFIX = ".partial-export-"
+
+
+def export_model(
+    model: StoredModel, out: Location, dtype: Any = None, overwrite: bool = False, max_file_bytes: int = MAX_FILE_BYTES
+) -> list[str]:
+    """Gives the files' names. `out` changes only once they are complete and verified."""
+    existing = [name for name in out.children() if not name.startswith(_STAGING_PREFIX)]
+    if existing and not overwrite:
+        raise UserError(f"{out} is not empty. Choose another folder, or pass --overwrite to replace the model in it.")
+    dtype = jnp.dtype(dtype or model.natural_dtype())
+    with disk_errors(out):
+        if out.path:
+            out.path.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=out.path) as staging:
+            _write(model, Path(staging), dtype, max_file_bytes)
+            _verify_weights(model, Path(staging), dtype)
+            written = _publish(Path(staging), out, stale=list(filter(_WEIGHT_FILE.fullmatch, existing)))
+    log.info(f"Exported {model.label} to {out} in {dtype.name}, and verified every tensor.")
+    return written
+
+
+def _write(model: StoredModel, folder: Path, dtype: Any, max_file_bytes: int) -> None:
+    source, tokenizer, end_of_turn = model.tokenizer_folder(), None, None
+    if has_tokenizer(source):
+        tokenizer = load_tokenizer(source, model.label)
+    else:
+        log.warning(f"{model.label} has no tokenizer, so neither has the export. --tokenizer names one.")
+    if tokenizer is not None and tokenizer.chat_template:
+        end_of_turn = ChatTemplate(tokenizer, CollatorConfig().template_date, model.label).end_of_turn
+    generation = generation_settings(source, tokenizer, end_of_turn)
+    write_tokenizer_files(folder, tokenizer, generation)
+    if tokenizer is not None and fingerprint_tokenizer(load_tokenizer(folder, "the export")) != fingerprint_tokenizer(
+        tokenizer
+    ):
+        raise UserError(f"The tokenizer of {model.label} changes when it is saved and loaded, so nothing was exported.")
+    ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
+    write_json(folder / "config.json", architecture_to_hf(model.architecture) | ids | {"torch_dtype": dtype.name})
+    (folder / "README.md").write_text(model_card(model.checkpoint and model.checkpoint.metadata), encoding="utf-8")
+    write_safetensors(model.weights(), folder, dtype, max_file_bytes)
+
+
+def _verify_weights(model: StoredModel, folder: Path, dtype: Any) -> None:
+    written = SafetensorsWeights(folder, architecture_from_hf(read_json(folder / "config.json"), "the export"))
+    for tensor in list_tensors(model.weights()):
+        array = written.read(tensor.path, tensor.selection)
+        if not np.isfinite(array).all():
+            raise UserError(f"{tensor.name} is not finite in {dtype.name}. Export an earlier step, or in float32.")
+        if not np.array_equal(array, model.weights().read(tensor.path, tensor.selection).astype(dtype)):
+            raise UserError(f"{tensor.name} reads back changed, so nothing was exported. Check the disk.")
+
+
+def _publish(staging: Path, out: Location, stale: list[str]) -> list[str]:
+    # Without its config.json a folder does not load, so an interrupted export cannot pass for a model.
+    for name in ["config.json", *stale]:
+        (out / name).remove()
+    names = sorted(locate(staging).files(), key=lambda name: name == "config.json")
+    for name in names:
+        if target := (out / name).path:
+            target.parent.mkdir(exist_ok=True)
+            (staging / name).replace(target)
+        else:
+            (out / name).upload(staging / name)
+    return names

@@ -1,0 +1,52 @@
+"""The horizon objective.
+
+    loss = (sum of assistant NLL + w * sum of auxiliary NLL) / (assistant count + w * auxiliary count)
+
+over the whole global batch, with `w = trainer.aux_loss_weight`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from collators.horizon import ASSISTANT, AUXILIARY, HorizonCollator
+from trainers.step.cross_entropy import Predictions
+from trainers.step.programs import Sums
+from trainers.trainer import Trainer
+
+_KINDS = ((ASSISTANT, "total_loss", "lm_loss"), (AUXILIARY, "total_aux_loss", "aux_loss"))
+
+
+class HorizonLMTrainer(Trainer):
+    def make_collator(self, tokenizer: Any) -> HorizonCollator:
+        return HorizonCollator(self.config.data.collator, tokenizer, self.config.trainer.aux_loss_weight)
+
+    def row_sums(self, predictions: Predictions) -> Sums:
+        targets, episodes = predictions.targets, self.config.data.collator.cluster_length
+
+        def by_group(values: jax.Array) -> jax.Array:  # [episodes, 2]
+            return jax.ops.segment_sum(values, targets.groups, 2 * episodes).reshape(episodes, 2)
+
+        loss, nll = predictions.weighted_nll()
+        counts = by_group((targets.weights != 0).astype(jnp.int32))
+        return {"loss": loss, "divisor": targets.weights.sum(), "nll": by_group(nll), "counts": counts}
+
+    def summary_metrics(self, sums: Sums) -> dict[str, float]:
+        return self._means(sums, {total: (slice(None), kind) for kind, total, _ in _KINDS})
+
+    def detailed_metrics(self, sums: Sums) -> dict[str, float]:
+        episodes = len(sums["nll"])
+        parts: dict[str, tuple] = {}
+        for kind, _, name in _KINDS:
+            parts |= {f"{name}/episode_{episode:02d}": (episode, kind) for episode in range(episodes)}
+            # Episode 0 is left out of its decade: no other episode has come before it.
+            decades = {first // 10: slice(max(1, first), first + 10) for first in range(0, episodes, 10)}
+            parts |= {f"grouped_{name}/decade_{decade:02d}": (span, kind) for decade, span in decades.items()}
+        return self._means(sums, parts)
+
+    @staticmethod
+    def _means(sums: Sums, parts: dict[str, tuple]) -> dict[str, float]:
+        """The mean NLL of each part that has any target."""
+        counts = {name: sums["counts"][part].sum() for name, part in parts.items()}
+        return {name: float(sums["nll"][part].sum() / counts[name]) for name, part in parts.items() if counts[name]}

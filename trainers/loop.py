@@ -1,0 +1,112 @@
+"""The training loop."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from collators.pipeline import UpdateBatch
+from configs.errors import UserError, log
+from configs.schema import RunConfig
+from trainers.checkpoints.saver import Saver
+from trainers.evaluation import Evaluator
+from trainers.guards import StopRequest, Watchdog
+from trainers.outputs import Outputs
+from trainers.progress import Progress
+from trainers.step.learner import Learner
+from trainers.step.schedule import Schedule
+from trainers.tracking.console import ConsoleProgress
+from trainers.tracking.metrics import Meter
+
+_ROWS_NAMED = 8
+
+
+@dataclass
+class Loop:
+    config: RunConfig
+    progress: Progress
+    learner: Learner
+    schedules: dict[str, Schedule]
+    evaluator: Evaluator
+    meter: Meter
+    console: ConsoleProgress
+    outputs: Outputs
+    saver: Saver
+    watchdog: Watchdog
+    stop: StopRequest
+
+    def run(self, batches: Iterator[UpdateBatch], before: dict[str, float]) -> bool:
+        """Train, and save the last step. False if it stopped early. `before` goes into the first line of metrics."""
+        finished = self._has_reached_max_steps()
+        while not finished and not self.stop.reason:
+            self.meter.start_update()
+            if (batch := self._next(batches)) is None:
+                finished = True
+                break
+            metrics = self._update(batch) | before
+            finished, before = batch.is_last or self._has_reached_max_steps(), {}
+            self.console.log(metrics, finished)
+            if finished or self.evaluator.is_due(self.progress.step):
+                with self.watchdog.watching("evaluating"):
+                    metrics |= self.evaluator.evaluate(f"after update {self.progress.step}")
+            self._record(metrics)
+            self._stop_if_diverged()
+            if not finished and not self.stop.reason:
+                self._save(is_last=False)
+        self._save(is_last=True)
+        return finished
+
+    def _next(self, batches: Iterator[UpdateBatch]) -> UpdateBatch | None:
+        try:
+            with self.watchdog.watching("waiting for data"):
+                batch = next(batches, None)
+        except UserError as error:
+            raise self._saved_before(error) from error
+        self.meter.note_data_ready()
+        return batch
+
+    def _update(self, batch: UpdateBatch) -> dict[str, Any]:
+        for notice in sorted(batch.notices.keys() - self.progress.notices.keys()):
+            log.warning(f"In update {self.progress.step + 1}, {batch.notices[notice]:,} {notice}.")
+        rates = {name: schedule(self.progress.step) for name, schedule in self.schedules.items()}
+        with self.watchdog.watching("computing an update"):
+            result = self.learner.update(batch.micro_batches, rates)
+        if not result.applied:
+            rows = "; ".join(batch.origins[:_ROWS_NAMED]) + (
+                "; and more, in metrics.jsonl" * (len(batch.origins) > _ROWS_NAMED)
+            )
+            log.warning(
+                f"Update {self.progress.step + 1} is skipped: its loss or gradient is not finite. Its rows: {rows}"
+            )
+        self.progress.batches_skipped = self.config.data.skip_batches
+        return self.meter.finish_update(batch, result, rates)
+
+    def _record(self, metrics: dict[str, Any]) -> None:
+        self.progress.metrics = {
+            name: value for name, value in metrics.items() if "/" not in name and name != "skipped_rows"
+        }
+        self.outputs.log(metrics)
+
+    def _stop_if_diverged(self) -> None:
+        if (count := self.progress.non_finite_in_a_row) >= self.config.trainer.max_skipped_updates:
+            raise self._saved_before(
+                UserError(
+                    f"{count} updates in a row were not finite (trainer.max_skipped_updates). None reached the weights. "
+                    "Look at their rows, or start from an earlier checkpoint with a lower learning rate."
+                )
+            )
+
+    def _save(self, is_last: bool) -> None:
+        if self.progress.metrics:  # else no update has been done
+            with self.watchdog.watching("saving"):
+                self.saver.save_if_due(self.learner.state, self.progress, is_last)
+                if is_last:
+                    self.saver.wait()
+
+    def _saved_before(self, error: UserError) -> UserError:
+        self._save(is_last=True)
+        return UserError(
+            f"{error} The run is saved at step {self.progress.step}." if self.progress.metrics else str(error)
+        )
+
+    def _has_reached_max_steps(self) -> bool:
+        return self.config.trainer.max_steps is not None and self.progress.step >= self.config.trainer.max_steps

@@ -1,0 +1,143 @@
+"""Everything that a run writes: metrics, checkpoints and their copies, and the final export."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from configs.errors import UserError, log
+from configs.schema import RunConfig
+from trainers.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints
+from trainers.checkpoints.copies import Copier, mirror_newest
+from trainers.checkpoints.saver import Saver
+from trainers.export.hub_repo import HubRepo
+from trainers.export.model_folder import export_model
+from trainers.export.tokenizer_files import write_tokenizer_files
+from trainers.inputs import Inputs
+from trainers.starting_point import StartingPoint
+from trainers.storage.location import Location, disk_errors, locate
+from trainers.stored_model import open_model
+from trainers.tracking.metrics_file import MetricsFile
+from trainers.tracking.wandb_tracker import WandbTracker
+
+FINISHED = "finished.json"
+"""Marks a run whose checkpoints were removed after its export, so that the same command does not train it again."""
+
+
+@dataclass(frozen=True)
+class Destinations:
+    folder: Location
+    mirror: Location | None
+    repo: HubRepo | None
+
+    @classmethod
+    def from_config(cls, config: RunConfig) -> "Destinations":
+        folder, root = locate(config.trainer.run_dir), config.trainer.checkpoint.persist_root
+        mirror = locate(root) / config.name if root else None
+        if mirror and (
+            mirror == folder or (mirror.path and folder.path and mirror.path.resolve() == folder.path.resolve())
+        ):
+            raise UserError(
+                f"trainer.checkpoint.persist_root leads to the run folder itself, {folder}. Give another place."
+            )
+        return cls(folder, mirror, HubRepo.for_run(config))
+
+    @property
+    def folders(self) -> list[Location]:
+        return [self.folder, self.mirror] if self.mirror else [self.folder]
+
+
+class Outputs:
+    def __init__(
+        self, config: RunConfig, places: Destinations, metrics: MetricsFile, wandb: WandbTracker | None
+    ) -> None:
+        self.config, self.places, self.metrics, self.wandb = config, places, metrics, wandb
+        self.copiers: dict[str, list[Copier]] = {NUMBERED: [], RESUME: []}
+        if mirror := places.mirror:
+            self.copiers[NUMBERED].append(mirror_newest(mirror / NUMBERED))
+            self.copiers[RESUME].append(mirror_newest(mirror / RESUME, before=lambda: metrics.copy_to(mirror)))
+        self._uploader = None
+        if places.repo and config.trainer.huggingface.enabled:
+            self._uploader = Copier(self._upload, places.repo, newest_only=False)
+            self.copiers[NUMBERED].append(self._uploader)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        self.metrics.log(metrics)
+        if self.wandb:
+            self.wandb.log(metrics)
+
+    def catch_up(self, step: int) -> None:
+        """Hand the copiers what an earlier process saved and may not have copied."""
+        for kind, copiers in self.copiers.items():
+            for checkpoint in list_checkpoints(self.places.folder / kind) if copiers else []:
+                if checkpoint.step <= step and checkpoint.is_committed():
+                    for copier in copiers:
+                        copier.submit(checkpoint)
+
+    def finish_copies(self, wait_for_uploads: bool) -> None:
+        for copier in (copier for copiers in self.copiers.values() for copier in copiers):
+            copier.finish(wait=wait_for_uploads or copier is not self._uploader)
+
+    def export_final(self, step: int) -> None:
+        folder, trainer = self.places.folder, self.config.trainer
+        model = open_model(str(Checkpoint.at_step(folder / NUMBERED, step).location))
+        written = export_model(model, folder / "export", overwrite=True)
+        if self.places.repo and trainer.huggingface.push_final:
+            self.places.repo.upload(folder / "export", written, f"Final model, step {step}")
+            log.info(f"Pushed the final model to {self.places.repo}.")
+        if not trainer.checkpoint.remove_after_export:
+            return
+        if any(copier.pending() for copiers in self.copiers.values() for copier in copiers):
+            log.warning("The checkpoints are kept, because some have not been copied yet.")
+            return
+        (folder / FINISHED).write(json.dumps({"step": step}).encode())
+        for kind in (NUMBERED, RESUME):
+            (folder / kind).remove()
+        log.info("Removed the checkpoints, as trainer.checkpoint.remove_after_export asks.")
+
+    def _upload(self, checkpoint: Checkpoint) -> None:
+        repo, name = self.places.repo, checkpoint.location.name
+        assert repo is not None
+        if not repo.has_file(f"{name}/{METADATA}", (checkpoint.location / METADATA).read() or b""):
+            repo.upload(checkpoint.location, checkpoint.location.files(), f"Checkpoint at step {checkpoint.step}", name)
+
+
+@contextlib.contextmanager
+def open_outputs(
+    config: RunConfig, places: Destinations, inputs: Inputs, start: StartingPoint, check_lease: Callable[[], None]
+) -> Iterator[tuple[Outputs, Saver]]:
+    folder, step = places.folder, start.progress.step
+    resumed_here = (
+        start.resumed is not None and start.resumed.location == Checkpoint.at_step(folder / RESUME, step).location
+    )
+    with contextlib.ExitStack() as stack:
+        metrics = MetricsFile(folder, step, recover_from=places.mirror if start.resumed and not resumed_here else None)
+        stack.callback(metrics.close)
+        wandb = None
+        if config.trainer.wandb.enabled and not config.trainer.debug:
+            wandb = WandbTracker(config, start.description["wandb_run_id"], folder.path)
+            stack.push(lambda error_type, *_: wandb.close(failed=error_type is not None))
+        tokenizer_files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="horizonlm-")))
+        with disk_errors(tokenizer_files):
+            write_tokenizer_files(tokenizer_files, inputs.tokenizer, inputs.generation)
+        outputs = Outputs(config, places, metrics, wandb)
+        older = [
+            state.step for state in list_checkpoints(folder / RESUME) if state.step <= step and state.is_committed()
+        ]
+        saver = Saver(
+            folder,
+            config.trainer.checkpoint,
+            start.description,
+            tokenizer_files,
+            outputs.copiers,
+            metrics.flush,
+            check_lease,
+            intact_states=older if resumed_here else [],
+        )
+        stack.callback(saver.wait)
+        if start.resumed:
+            outputs.catch_up(step)
+        yield outputs, saver

@@ -1,0 +1,40 @@
+"""How far a run has come: all of its state that is not an array."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from collators.order import Position
+from collators.pipeline import UpdateBatch
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    """Updates done, skipped ones included."""
+    position: Position = field(default_factory=Position)
+    """The data position after the last update done, not the last one prefetched."""
+    batches_skipped: int = 0
+    """How much of `data.skip_batches` the position already includes."""
+    atoms_seen: int = 0
+    seconds: float = 0.0
+    non_finite_in_a_row: int = 0
+    notices: Counter[str] = field(default_factory=Counter)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """Those of the last update."""
+
+    def advance(self, batch: UpdateBatch, tokens: int, applied: bool, seconds: float) -> None:
+        self.step += 1
+        self.position, self.seconds = batch.position, seconds
+        self.atoms_seen += tokens
+        self.non_finite_in_a_row = 0 if applied else self.non_finite_in_a_row + 1
+        self.notices += batch.notices
+
+    def to_dict(self) -> dict[str, Any]:
+        own = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return own | {"position": self.position._asdict(), "notices": dict(self.notices)}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Progress":
+        return cls(**stored | {"position": Position(**stored["position"]), "notices": Counter(stored["notices"])})

@@ -1,0 +1,37 @@
+"""Train: `python -m trainers.run name=quickstart [key=value …]`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from configs.errors import run_command
+
+
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers.run") -> int:
+    parser = argparse.ArgumentParser(
+        prog,
+        description="Train a model. Running the same command again goes on from the last save.",
+        epilog="Recipes: quickstart, horizon, baseline-fixed. docs/configuration.md lists every key.",
+    )
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="name=RECIPE, or name=… recipe=…; then any keys"
+    )
+    parser.add_argument("--cfg", choices=["job"], help="print the resolved config as YAML and exit")
+    options = parser.parse_intermixed_args(arguments)
+    return run_command(lambda: _train(options.overrides, only_print=options.cfg is not None))
+
+
+def _train(overrides: Sequence[str], only_print: bool) -> None:
+    from hydra.utils import get_class
+
+    from configs.loading import config_as_yaml, load_config
+
+    config = load_config(overrides)
+    if only_print:
+        print(config_as_yaml(config), end="")
+    else:
+        get_class(config.trainer.target)(config).train()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,139 @@
+"""Where a run starts from (a saved state, `initialization`, or scratch), and where it will end."""
+
+import dataclasses
+import secrets
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from configs.errors import UserError, log
+from configs.loading import public_config
+from configs.schema import RunConfig
+from models.llama import LlamaForCausalLM, Params
+from models.weights import StoredArrays
+from trainers.checkpoints.checkpoint import Checkpoint
+from trainers.checkpoints.resume import check_fresh_start, load_state, newest_intact_state, resumed_progress
+from trainers.inputs import Inputs
+from trainers.progress import Progress
+from trainers.step.schedule import Schedule, resolve_schedule
+from trainers.step.state import StateLayout, TrainState, shardings_of
+from trainers.storage.location import Location
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    progress: Progress
+    resumed: Checkpoint | None
+    layout: StateLayout
+    weights: StoredArrays | None
+    optimizer: StoredArrays | None
+    total_steps: int | None
+    schedules: dict[str, Schedule]
+    description: dict[str, Any]
+    """What every checkpoint of the run says about it."""
+
+    def load(self, seed: int) -> TrainState:
+        if self.weights is not None:
+            return load_state(self.layout, self.weights, self.optimizer)
+        types = self.layout.params
+
+        def initialize(key: jax.Array) -> Params:
+            params = LlamaForCausalLM(self.layout.architecture).initial_params(key)
+            return {path: params[path].astype(array.dtype) for path, array in types.items()}
+
+        params = jax.jit(initialize, out_shardings=shardings_of(types))(jax.random.key(seed))
+        return TrainState(params, self.layout.initial_optimizer_state(params))
+
+
+def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Location]) -> StartingPoint:
+    """`folders` are the run's own and, if there is one, its copy under `persist_root`."""
+    continued = _checkpoint_to_continue(config, inputs)
+    first_step = continued.step if continued else 0
+    total_steps = _total_steps(config, inputs, first_step)
+    schedules = {name: resolve_schedule(name, group, total_steps) for name, group in config.trainer.groups.items()}
+    description = _describe(config, inputs, schedules)
+    accept_changes = config.trainer.checkpoint.accept_changes
+
+    weights: StoredArrays | None
+    if resumed := newest_intact_state(folders):
+        progress = resumed_progress(resumed, description, accept_changes)
+        description |= {key: resumed.metadata[key] for key in ("wandb_run_id", "export_dtype")}
+        weights, optimizer = resumed.arrays("params"), resumed.arrays("optimizer")
+    else:
+        check_fresh_start(folders[0], description, accept_changes)
+        _warn_about_likely_mistakes(config, inputs, first_step, total_steps, schedules)
+        progress = Progress(step=first_step)
+        description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(inputs).name}
+        weights, optimizer = inputs.origin and inputs.origin.weights(), continued and continued.arrays("optimizer")
+    dtypes = {path: array.dtype for path, array in weights.types.items()} if weights else {}
+    layout = dataclasses.replace(inputs.layout, stored_dtypes=dtypes)
+    return StartingPoint(progress, resumed, layout, weights, optimizer, total_steps, schedules, description)
+
+
+def _checkpoint_to_continue(config: RunConfig, inputs: Inputs) -> Checkpoint | None:
+    if not config.trainer.checkpoint.load_state:
+        return None
+    checkpoint = inputs.origin and inputs.origin.checkpoint
+    if not checkpoint or "optimizer" not in checkpoint.metadata.get("checkpoint_items", []):
+        raise UserError(
+            f"trainer.checkpoint.load_state=true needs an optimizer state, and {config.initialization} has none at "
+            "that step. Take a checkpoint saved with save_optimizer=true, or one in resume/."
+        )
+    return checkpoint
+
+
+def _total_steps(config: RunConfig, inputs: Inputs, first_step: int) -> int | None:
+    order, max_steps, skipped = inputs.training.order, config.trainer.max_steps, config.data.skip_batches
+    batches = order.count_batches(order.source.num_rows or config.data.num_rows)
+    if max_steps is not None and max_steps <= first_step:
+        raise UserError(f"The loaded state is at step {first_step}, so trainer.max_steps must be more than that.")
+    if batches is not None and 0 < batches <= skipped:
+        raise UserError(f"data.skip_batches={skipped} leaves none of the {batches} batches. Lower it, or add epochs.")
+    ends = [end for end in (max_steps, batches and first_step + batches - skipped) if end is not None]
+    return min(ends, default=None)
+
+
+def _describe(config: RunConfig, inputs: Inputs, schedules: dict[str, Schedule]) -> dict[str, Any]:
+    architecture = dataclasses.asdict(inputs.layout.architecture)
+    return {
+        "git_commit": _git_commit(),
+        "config": public_config(config.model_copy(update={"model": config.model.model_copy(update=architecture)})),
+        "fingerprints": inputs.fingerprints(),
+        "schedules": {name: schedule._asdict() for name, schedule in schedules.items()},
+    }
+
+
+def _export_dtype(inputs: Inputs) -> Any:
+    """The type that the model came in, unless the run computes in a wider one."""
+    computed = inputs.layout.compute_dtype
+    return jnp.dtype(inputs.origin.natural_dtype() if inputs.origin and computed != jnp.float32 else computed)
+
+
+def _warn_about_likely_mistakes(
+    config: RunConfig, inputs: Inputs, first_step: int, total_steps: int | None, schedules: dict[str, Schedule]
+) -> None:
+    for name, schedule in schedules.items():
+        if total_steps is not None and total_steps <= schedule.warmup:
+            log.warning(
+                f"The run ends within the warm-up of {schedule.warmup} updates; see trainer.groups.{name}.warmup_steps."
+            )
+    if inputs.origin is None and config.trainer.frozen:
+        log.warning("From scratch, what trainer.frozen matches stays random. trainer.frozen=[] trains everything.")
+    if first_step and not config.data.skip_batches:
+        log.warning(f"The data starts from its beginning; data.skip_batches={first_step} goes on where that run was.")
+
+
+def _git_commit() -> str | None:
+    checkout = Path(__file__).parents[1]
+    if not (checkout / ".git").exists():
+        return None
+    try:
+        return subprocess.run(
+            ["git", "rev-parse", "HEAD"], cwd=checkout, capture_output=True, text=True, check=True
+        ).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):  # no git, or no commit yet
+        return None

@@ -1,0 +1,45 @@
+"""Compiling a run's update to fit its devices, with a cache on disk."""
+
+import os
+from pathlib import Path
+
+import jax
+
+from configs.schema import RunConfig
+from models.attention.layout import Attend
+from trainers.objective import Objective
+from trainers.step.planning import candidate_plans, device_memory, fit_into_memory
+from trainers.step.programs import Plan, Programs
+from trainers.step.state import StateLayout
+
+
+def enable_compilation_cache() -> None:
+    """`JAX_COMPILATION_CACHE_DIR` moves the cache, and `JAX_ENABLE_COMPILATION_CACHE=false` turns it off."""
+    if jax.config.jax_compilation_cache_dir is None:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "horizonlm" / "xla"))
+
+
+def compile_update(
+    objective: Objective, layout: StateLayout, attend: Attend, update_tokens: float, earlier: Plan | None = None
+) -> Programs:
+    """`earlier` is the plan of the run being resumed. It is kept where it can be, so that rounding stays the same."""
+    config, device = objective.config, layout.mesh.devices.flat[0]
+    plans = candidate_plans(config, device.platform, update_tokens / layout.mesh.size)
+    if earlier is not None and _is_allowed(earlier, config):
+        plans.insert(0, earlier)
+
+    def build(plan: Plan) -> Programs:
+        return Programs(layout, objective.row_sums, attend, config.trainer.max_grad_norm, plan)
+
+    return fit_into_memory(layout, plans, build, device_memory(device, layout.mesh.size))
+
+
+def _is_allowed(plan: Plan, config: RunConfig) -> bool:
+    return (
+        config.trainer.micro_batch_tokens in ("auto", plan.row_tokens)
+        and config.model.recompute in ("auto", plan.recompute)
+        and (config.model.gradient_checkpointing or plan.recompute == "none")
+        and config.data.collator.max_length <= plan.row_tokens
+        and plan.logit_chunk <= max(1, plan.row_tokens // config.trainer.num_logit_iterations)
+    )

@@ -1,0 +1,76 @@
+"""Running the compiled programs on a training state."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from collators.examples import MicroBatch
+from models.llama import Params
+from trainers.step.programs import Programs, Sums
+from trainers.step.state import TrainState, shardings_of
+
+
+class UpdateResult(NamedTuple):
+    sums: Sums
+    grad_norm: float
+    applied: bool
+    """False if the loss or the gradient was not finite. The state is then unchanged."""
+
+
+def divisor_of(sums: Sums) -> float:
+    return float(sums["divisor"]) or 1.0
+
+
+class Learner:
+    def __init__(self, programs: Programs, state: TrainState, on_progress: Callable[[], None] = lambda: None) -> None:
+        self.programs, self.state, self._on_progress = programs, state, on_progress
+        workspace = programs.layout.casts, programs.layout.gradients
+        self._casts, self._gradients = jax.jit(
+            lambda: jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), workspace),
+            out_shardings=shardings_of(workspace),
+        )()
+
+    def update(self, micro_batches: Iterable[MicroBatch], rates: Mapping[str, float]) -> UpdateResult:
+        sums = self._add_up(self._accumulate(micro_batches))
+        if not np.isfinite(sums["loss"]):
+            return UpdateResult(sums, float("nan"), applied=False)
+        params, optimizer = self.state
+        trained, optimizer, norm = self.programs.apply(
+            {path: params[path] for path in self.programs.layout.selection.layers},
+            optimizer,
+            self._gradients,
+            np.float32(divisor_of(sums)),
+            {name: np.float32(rate) for name, rate in rates.items()},
+        )
+        self.state = TrainState(params | trained, optimizer)
+        return UpdateResult(sums, float(norm), applied=bool(np.isfinite(norm)))
+
+    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Sums:
+        params = self.compute_params()
+        return self._add_up(self.programs.evaluate(params, batch) for batch in micro_batches)
+
+    def compute_params(self) -> Params:
+        """The current weights in the compute type, valid until the next call."""
+        self._casts, self._gradients = self.programs.prepare(self.state.params, (self._casts, self._gradients))
+        return self.state.params | self._casts
+
+    def _accumulate(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Sums]:
+        params = self.compute_params()
+        for batch in micro_batches:
+            self._gradients, sums = self.programs.accumulate(params, self._gradients, batch)
+            yield sums
+
+    def _add_up(self, results: Iterator[Sums]) -> Sums:
+        """Total in float64. Each result is fetched while the next is computed, so the device always has work."""
+        total: Sums = {}
+        current = next(results, None)
+        while current is not None:
+            following = next(results, None)
+            for name, value in jax.device_get(current).items():
+                total[name] = total.get(name, 0) + np.asarray(value, np.float64)
+            self._on_progress()
+            current = following
+        return total

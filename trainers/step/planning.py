@@ -1,0 +1,89 @@
+"""Choosing the micro-batch size and what to recompute, from the compiler's memory analysis."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+import psutil
+
+from configs.errors import UserError
+from configs.schema import Recompute, RunConfig
+from trainers.step.programs import Plan, Programs
+from trainers.step.state import StateLayout
+
+_BLOCK = 128
+# From the first length on, a row keeps the matrix units busy; beyond the second there is nothing more to gain.
+_EFFICIENT_ROWS = {"cpu": (1024, 1024), "gpu": (4096, 16384), "tpu": (4096, 16384)}
+_LOGIT_CHUNKS = {"cpu": 256, "gpu": 2048, "tpu": 1024}
+_MICRO_BATCHES_WANTED = 8  # the last of an update is half empty on average
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def device_memory(device: Any, devices: int) -> int:
+    """The bytes that one device may use. CPU devices share the machine, and leave a fifth of it to the rest."""
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return int(limit * 0.95)
+    texts = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
+    return int(0.8 * min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())]) / devices)
+
+
+def candidate_plans(config: RunConfig, platform: str, tokens_per_device: float) -> list[Plan]:
+    """The plans that the config allows, fastest first. `tokens_per_device` is about what an update brings."""
+    policies: tuple[Recompute, ...] = get_args(Recompute) if config.model.gradient_checkpointing else ("none",)
+    if config.model.recompute != "auto":
+        policies = (config.model.recompute,)
+    efficient, longest = _EFFICIENT_ROWS[platform]
+    if config.trainer.micro_batch_tokens == "auto":
+        shortest = _round_up(config.data.collator.max_length)
+        useful = max(min(efficient, tokens_per_device), tokens_per_device / _MICRO_BATCHES_WANTED)
+        lengths = [max(shortest, _round_up(min(longest, useful)))]
+        while lengths[-1] > shortest:
+            lengths.append(max(shortest, _round_up(lengths[-1] / 2)))
+    else:
+        lengths = [config.trainer.micro_batch_tokens]
+
+    def chunk(length: int) -> int:
+        return max(1, min(_LOGIT_CHUNKS[platform], length // config.trainer.num_logit_iterations))
+
+    # Recomputing costs more than a shorter row does, until the row is too short to be efficient.
+    plans = [Plan(length, policy, chunk(length)) for policy in policies for length in lengths]
+    return sorted(plans, key=lambda plan: plan.row_tokens < min(efficient, lengths[0]))
+
+
+def memory_by_part(programs: Programs) -> dict[str, int]:
+    """Bytes on each device at the peak of an update."""
+    analyses = (program.memory_analysis() for program in (programs.accumulate, programs.apply))
+    return programs.layout.bytes_per_device() | {"activations": max(each.temp_size_in_bytes for each in analyses)}
+
+
+def fit_into_memory(layout: StateLayout, plans: list[Plan], build: Callable[[Plan], Programs], budget: int) -> Programs:
+    """The programs of the first plan that fits in `budget` bytes a device."""
+    needed = layout.bytes_per_device()
+    if sum(needed.values()) <= budget:
+        for plan in plans:
+            programs = build(plan)
+            if sum((needed := memory_by_part(programs)).values()) <= budget:
+                return programs
+    remedies = "Shard more of the model over more devices, freeze more of it (trainer.frozen), or take a smaller one."
+    if "activations" in needed:
+        remedies += (
+            f" Activations, at {plans[-1].row_tokens} tokens with recompute={plans[-1].recompute}, shrink with "
+            "data.collator.max_length, trainer.micro_batch_tokens=auto and model.gradient_checkpointing=true."
+        )
+    raise UserError(
+        f"Training does not fit: each device has {gigabytes(budget)} and needs {describe_memory(needed)}. {remedies}"
+    )
+
+
+def describe_memory(parts: dict[str, int]) -> str:
+    each = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in parts.items())
+    return f"{gigabytes(sum(parts.values()))} ({each})"
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
+def _round_up(tokens: float) -> int:
+    return math.ceil(tokens / _BLOCK) * _BLOCK

@@ -1,0 +1,46 @@
+"""The learning rate of each update."""
+
+import math
+from typing import NamedTuple
+
+from configs.errors import UserError
+from configs.schema import GroupConfig
+
+
+class Schedule(NamedTuple):
+    """Warmup-stable-decay. It is evaluated on the host, so the rate is exact and changing it compiles nothing."""
+
+    peak: float
+    warmup: int
+    stable: int | None
+    """`None` holds the peak for ever."""
+    decay: int
+    floor: float
+
+    def __call__(self, updates_done: int) -> float:
+        if updates_done < self.warmup:
+            return self.peak * updates_done / self.warmup
+        if self.stable is None or (decayed := updates_done - self.warmup - self.stable) < 0:
+            return self.peak
+        if decayed >= self.decay:
+            return self.floor
+        return self.floor + (self.peak - self.floor) * (1 + math.cos(math.pi * decayed / self.decay)) / 2
+
+
+def resolve_schedule(name: str, group: GroupConfig, total_steps: int | None) -> Schedule:
+    def run_length() -> int:
+        if total_steps is None:
+            raise UserError(
+                f"The schedule of trainer.groups.{name} depends on the run's length, which is unknown for a stream. "
+                "Set trainer.max_steps, or give the stream's length in data.num_rows."
+            )
+        return total_steps
+
+    def updates(length: float) -> int:
+        # Rounded first, or 0.07 * 100 would count as more than 7.
+        return math.ceil(round(length * run_length(), 9)) if 0 < length < 1 else int(length)
+
+    warmup, stable, decay = updates(group.warmup_steps), group.stable_steps, updates(group.decay_steps)
+    if stable is None and decay:
+        stable = max(0, run_length() - warmup - decay)
+    return Schedule(group.lr, warmup, stable, decay, group.lr * group.min_lr_ratio)

@@ -1,0 +1,108 @@
+"""The arrays that training keeps on the devices: their types, shapes and shardings."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+
+from configs.errors import UserError
+from configs.schema import RunConfig
+from models.architecture import EMBEDDING, Architecture, is_stacked
+from models.llama import Params
+from sharding.collectives import per_replica
+from sharding.mesh import make_mesh
+from sharding.rules import parameter_shardings
+from trainers.step.optimizer import GroupedOptimizer
+from trainers.step.selection import Selection, select_trainable
+
+Types = dict[str, jax.ShapeDtypeStruct]
+
+
+class TrainState(NamedTuple):
+    params: Params
+    optimizer: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    architecture: Architecture
+    mesh: Mesh
+    shardings: dict[str, NamedSharding]
+    selection: Selection
+    optimizer: GroupedOptimizer
+    compute_dtype: Any
+    stored_dtypes: Mapping[str, Any]
+    """The types that the weights come in. Frozen ones stay so: they are saved unchanged and need no float32 copy."""
+
+    @classmethod
+    def from_config(cls, config: RunConfig, architecture: Architecture, mesh: Mesh | None = None) -> "StateLayout":
+        mesh, shapes = mesh or make_mesh(config.mesh), architecture.parameter_shapes()
+        shardings = parameter_shardings(shapes, config.model.sharding, mesh)
+        for path, sharding in shardings.items():
+            if is_stacked(path) and any(sharding.spec[:1]):
+                raise UserError(
+                    f"Cannot shard {path} along axis 0, which runs over the layers. Start its spec with null."
+                )
+        selection = select_trainable(shapes, config.trainer.frozen)
+        optimizer = GroupedOptimizer(config.trainer.groups, selection.layers)
+        return cls(architecture, mesh, shardings, selection, optimizer, jnp.dtype(config.model.compute_dtype), {})
+
+    @functools.cached_property
+    def params(self) -> Types:
+        def dtype(path: str) -> Any:
+            return jnp.float32 if path in self.selection else self.stored_dtypes.get(path, self.compute_dtype)
+
+        shapes = self.architecture.parameter_shapes()
+        return {path: self._typed(path, shape, dtype(path)) for path, shape in shapes.items()}
+
+    @functools.cached_property
+    def trainable(self) -> Types:
+        shapes = self.selection.shapes(self.architecture.parameter_shapes())
+        return {path: self._typed(path, shape, jnp.float32) for path, shape in shapes.items()}
+
+    @functools.cached_property
+    def optimizer_state(self) -> dict[str, Any]:
+        return self.optimizer.state_types(self.trainable)
+
+    @functools.cached_property
+    def casts(self) -> Types:
+        """The copies in the compute type that are made once an update.
+
+        Norm scales need none. A trainable embedding gets none, or a frequent token's gradient would sum in bfloat16.
+        """
+        return {
+            path: self._typed(path, array.shape, self.compute_dtype)
+            for path, array in self.params.items()
+            if array.dtype != self.compute_dtype
+            and (path.endswith("/kernel") or (path == EMBEDDING and path not in self.selection))
+        }
+
+    @functools.cached_property
+    def gradients(self) -> Types:
+        return {path: per_replica(array, jnp.float32) for path, array in self.trainable.items()}
+
+    def bytes_per_device(self) -> dict[str, int]:
+        parts = {"weights": [self.params, self.casts], "gradients": self.gradients, "optimizer": self.optimizer_state}
+        return {name: sum(map(_shard_bytes, jax.tree.leaves(part))) for name, part in parts.items()}
+
+    def initial_optimizer_state(self, params: Params) -> dict[str, Any]:
+        def init(params: Params) -> dict[str, Any]:
+            return self.optimizer.init(self.selection.take(params))
+
+        return jax.jit(init, out_shardings=shardings_of(self.optimizer_state))(params)
+
+    def _typed(self, path: str, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self.shardings[path])
+
+
+def shardings_of(types: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, types)
+
+
+def _shard_bytes(array: jax.ShapeDtypeStruct) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize

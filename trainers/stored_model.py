@@ -1,0 +1,157 @@
+"""A `MODEL`: a run folder, a checkpoint folder, a Hugging Face folder or a Hub id."""
+
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax.numpy as jnp
+from pydantic import ValidationError
+
+from collators.chat.tokenizer import TOKENIZER_FILES
+from configs import hub
+from configs.errors import UserError
+from configs.schema import ArchitectureConfig
+from models.architecture import HEAD, Architecture, resolve_architecture
+from models.hf.config import architecture_from_hf, read_json
+from models.hf.reader import INDEX_FILE, SafetensorsWeights, weight_files
+from models.weights import StoredArrays, check_shapes
+from trainers.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints, step_name
+from trainers.storage.location import Location, locate
+
+_SMALL_FILES = (*TOKENIZER_FILES, "generation_config.json", INDEX_FILE)
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """Opening one reads only its config. The rest is fetched when it is asked for."""
+
+    label: str
+    architecture: Architecture
+    weights: Callable[[], StoredArrays]
+    tokenizer_folder: Callable[[], Path]
+    """Also holds the model's `generation_config.json`, if it has one."""
+    commit: str | None = None
+    checkpoint: Checkpoint | None = None
+
+    def natural_dtype(self) -> Any:
+        """What an export is written in by default."""
+        if self.checkpoint and "export_dtype" in self.checkpoint.metadata:
+            return jnp.dtype(self.checkpoint.metadata["export_dtype"])
+        return jnp.result_type(*(array.dtype for array in self.weights().types.values()))
+
+
+def open_model(reference: str, step: int | None = None, revision: str | None = None) -> StoredModel:
+    if _is_on_the_hub(reference):
+        return _open_hub(reference, step, revision)
+    if revision is not None:
+        raise UserError(f"A revision selects within a Hub repository, and {reference} is a folder. Leave it out.")
+    location = locate(reference)
+    names = location.children()
+    if "config.json" in names and step is None:
+        return _open_hf_folder(reference, location)
+    if checkpoint := _find_checkpoint(location, names, step):
+        return _from_checkpoint(checkpoint)
+    if "export" in names:
+        return _open_hf_folder(reference, location / "export")
+    raise UserError(
+        f"There is no model in {reference}. Give a Hub id, a folder with config.json and safetensors weights, "
+        "a run folder with a complete checkpoint, or a checkpoint's folder."
+    )
+
+
+def find_tokenizer(reference: str) -> Path:
+    """A local folder with the tokenizer of a `MODEL`, or of a folder or Hub repository that has no weights."""
+    if _is_on_the_hub(reference):
+        return hub.download(reference, _SMALL_FILES)
+    location = locate(reference)
+    if not (names := set(location.children())):
+        raise UserError(f"There is no tokenizer in {reference}. Give a Hub id, or a folder with tokenizer.json.")
+    if location.path and not names & {METADATA, NUMBERED, RESUME}:
+        return location.path
+    return open_model(reference).tokenizer_folder()
+
+
+def _is_on_the_hub(reference: str) -> bool:
+    return not Path(reference).expanduser().exists() and hub.looks_like_hub_id(reference)
+
+
+def _open_hf_folder(label: str, location: Location, fetch_weights: Callable[[], object] = lambda: None) -> StoredModel:
+    scratch = None if location.path else tempfile.TemporaryDirectory(prefix="horizonlm-")
+
+    @functools.cache
+    def folder() -> Path:
+        if scratch is None:
+            return Path(location.url)
+        for name in location.files():
+            (location / name).download(Path(scratch.name, name))
+        return Path(scratch.name)
+
+    @functools.cache
+    def weights() -> StoredArrays:
+        fetch_weights()
+        return SafetensorsWeights(folder(), architecture)
+
+    architecture = architecture_from_hf(read_json(folder() / "config.json"), label)
+    return StoredModel(label, architecture, weights, folder)
+
+
+def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredModel:
+    folder = hub.download(repo_id, _SMALL_FILES, revision)
+    commit = folder.name
+    if step is None and (folder / "config.json").exists():
+        model = _open_hf_folder(repo_id, locate(folder), lambda: hub.download(repo_id, weight_files(folder), commit))
+        return dataclasses.replace(model, commit=commit)
+    with hub.explain_failures(repo_id, "model"):
+        parts = [name.partition("/") for name in huggingface_hub.list_repo_files(repo_id, revision=commit)]
+    steps = {int(name): name for name, _, rest in parts if name.isdecimal() and rest == METADATA}
+    if not steps and step is None:
+        raise UserError(f"{repo_id} has neither a config.json nor folders of checkpoints. Check the name.")
+    name = steps[_choose_step(list(steps), step, repo_id)]
+    model = _from_checkpoint(Checkpoint(locate(hub.download(repo_id, [f"{name}/*"], commit) / name)))
+    return dataclasses.replace(model, label=f"{repo_id}/{name}")
+
+
+def _find_checkpoint(location: Location, names: list[str], step: int | None) -> Checkpoint | None:
+    if METADATA in names or "state" in names:
+        found = [Checkpoint(location)]
+    else:
+        parents = (location / RESUME, location / NUMBERED, location)
+        found = [each for parent in parents for each in list_checkpoints(parent) if each.is_committed()]
+    by_step = {checkpoint.step: checkpoint for checkpoint in found}
+    return by_step[_choose_step(list(by_step), step, location)] if found or step is not None else None
+
+
+def _choose_step(steps: list[int], step: int | None, place: object) -> int:
+    if step is not None and step not in steps:
+        saved = ", ".join(map(str, sorted(steps)[-20:])) or "none"
+        raise UserError(f"{place} has no complete checkpoint {step_name(step)}. The newest steps it has: {saved}.")
+    return max(steps) if step is None else step
+
+
+def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
+    config, label = checkpoint.metadata["config"], str(checkpoint.location)
+    try:
+        keys = {key: value for key, value in config["model"].items() if key in ArchitectureConfig.model_fields}
+        if keys.get("tie_word_embeddings") is None:  # metadata without a format version does not say
+            keys["tie_word_embeddings"] = HEAD not in checkpoint.arrays("params").types
+        architecture = resolve_architecture(ArchitectureConfig.model_validate(keys))
+    except (KeyError, ValidationError) as error:
+        raise UserError(f"The {METADATA} of {label} does not describe a model: {error}") from error
+
+    @functools.cache
+    def weights() -> StoredArrays:
+        arrays = checkpoint.arrays("params")
+        check_shapes(arrays, architecture, label)
+        return arrays
+
+    def tokenizer_folder() -> Path:
+        if "format_version" in checkpoint.metadata:
+            return checkpoint.fetch("tokenizer")
+        return find_tokenizer(config["data"]["collator"]["tokenizer_url"])
+
+    return StoredModel(label, architecture, weights, tokenizer_folder, checkpoint=checkpoint)

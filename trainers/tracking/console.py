@@ -1,0 +1,45 @@
+"""Progress on the terminal: a bar, or plain lines when the output goes to a file."""
+
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from configs.errors import log
+
+_SECONDS_BETWEEN_LINES = 1.0
+
+
+class ConsoleProgress:
+    def __init__(self, steps_done: int, total_steps: int | None) -> None:
+        self._total, self._last_line = total_steps, -_SECONDS_BETWEEN_LINES
+        self._step_times: deque[float] = deque(maxlen=50)
+        self._bar = Progress(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
+        self._task = self._bar.add_task("", total=total_steps, completed=steps_done)
+        self._is_terminal = sys.stdout.isatty()
+
+    def __enter__(self) -> "ConsoleProgress":
+        if self._is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_terminal:
+            self._bar.stop()
+
+    def log(self, metrics: dict[str, Any], is_last: bool) -> None:
+        step = metrics["step"]
+        self._step_times.append(metrics["step_time_s"])
+        loss = "not finite" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
+        status = f"loss {loss}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        if self._total is not None:
+            seconds = max(0, self._total - step) * sum(self._step_times) / len(self._step_times)
+            status += f"  {timedelta(seconds=round(seconds))} left"
+        if self._is_terminal:
+            self._bar.update(self._task, completed=step, description=status)
+        elif is_last or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            log.info(f"step {step}{f'/{self._total}' if self._total else ''}  {status}")

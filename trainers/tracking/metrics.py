@@ -1,0 +1,55 @@
+"""One update's line of metrics."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from collators.pipeline import UpdateBatch
+from trainers.objective import Objective
+from trainers.progress import Progress
+from trainers.step.learner import UpdateResult, divisor_of
+from trainers.step.state import StateLayout
+from trainers.tracking.speed import Work, necessary_flops, peak_flops, peak_memory_bytes
+
+
+class Meter:
+    """Times each update, moves `progress` on by it, and gives its metrics."""
+
+    def __init__(self, objective: Objective, layout: StateLayout, progress: Progress) -> None:
+        self._objective, self._layout, self._progress = objective, layout, progress
+        self._devices = list(layout.mesh.devices.flat)
+        self._peak_flops = peak_flops(self._devices, layout.compute_dtype)
+        self._update_start = self._data_ready = time.monotonic()
+        self._run_start = self._update_start - progress.seconds
+
+    def start_update(self) -> None:
+        self._update_start = time.monotonic()
+
+    def note_data_ready(self) -> None:
+        self._data_ready = time.monotonic()
+
+    def finish_update(self, batch: UpdateBatch, result: UpdateResult, rates: Mapping[str, float]) -> dict[str, Any]:
+        progress, work, now = self._progress, Work.of(batch.micro_batches), time.monotonic()
+        seconds = now - self._update_start
+        progress.advance(batch, work.tokens, result.applied, now - self._run_start)
+        metrics = {
+            "step": progress.step,
+            "loss": float(result.sums["loss"]) / divisor_of(result.sums),
+            **self._objective.summary_metrics(result.sums),
+            "grad_norm": result.grad_norm,
+            **{"lr" if len(rates) == 1 else f"{name}_lr": rate for name, rate in rates.items()},
+            "atom_count": work.tokens,
+            "atoms_seen": progress.atoms_seen,
+            "step_time_s": seconds,
+            "steps_per_hour": 3600 / seconds,
+            "hours_elapsed": progress.seconds / 3600,
+            "tokens_per_second": work.tokens / seconds,
+            "mfu": necessary_flops(work, self._layout) / seconds / self._peak_flops,
+            "packing_fill": work.tokens / work.slots,
+            "data_wait_s": self._data_ready - self._update_start,
+            "peak_memory_gb": peak_memory_bytes(self._devices) / 1e9,
+            **self._objective.detailed_metrics(result.sums),
+        }
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        return finite if result.applied else finite | {"skipped": True, "skipped_rows": batch.origins}
