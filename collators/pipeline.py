@@ -2,6 +2,10 @@
 
 import contextlib
 import itertools
+import os
+import signal
+import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -38,6 +42,7 @@ class Pipeline:
     order: DataOrder
     collate: Collate
     records_per_row: int
+    workers: int = 0
 
     @contextlib.contextmanager
     def updates(
@@ -45,6 +50,9 @@ class Pipeline:
     ) -> Iterator[Iterator[UpdateBatch]]:
         """The updates after `start`, less the first `skip`, as micro-batches of `[rows, row_tokens]`."""
         dataset = _RecordBatches(self.order, start, skip).map(lambda batch: self._prepare(batch, rows, row_tokens))
+        if self.workers:
+            options = grain.MultiprocessingOptions(num_workers=self.workers, per_worker_buffer_size=1)
+            dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker)
         iterator = iter(grain.experimental.ThreadPrefetchIterDataset(dataset, prefetch_buffer_size=_UPDATES_AHEAD))
         with contextlib.closing(iterator):
             iterator.start_prefetch()
@@ -71,19 +79,38 @@ def _raise_if_error(batch: UpdateBatch | UserError) -> UpdateBatch:
     return batch
 
 
+def _start_worker(*_: int) -> None:
+    # Ctrl-C reaches the whole process group, and the trainer needs its workers until it has saved.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = os.getppid()
+
+    def exit_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
 class _RecordBatches(grain.IterDataset):
     def __init__(self, order: DataOrder, start: Position, skip: int) -> None:
         super().__init__()
-        self._order, self._start, self._skip = order, start, skip
+        self._order, self._start, self._skip, self._stride = order, start, skip, 1
+
+    def set_slice(self, own: slice, sequential_slice: bool = False) -> None:
+        """Grain's way of giving a worker its share. Each walks the whole order, which parses nothing."""
+        self._skip, self._stride = self._skip + own.start, own.step
 
     def __iter__(self) -> grain.DatasetIterator:
-        return _RecordBatchIterator(self._order, self._start, self._skip)
+        return _RecordBatchIterator(self._order, self._start, self._skip, self._stride)
 
 
 class _RecordBatchIterator(grain.DatasetIterator):
-    def __init__(self, order: DataOrder, start: Position, skip: int) -> None:
+    _batches: Iterator[RecordBatch]
+
+    def __init__(self, order: DataOrder, start: Position, skip: int, stride: int) -> None:
         super().__init__()
-        self._order = order
+        self._order, self._stride = order, stride
         self.set_state({"position": start, "skip": skip})
 
     def __next__(self) -> RecordBatch | UserError:
@@ -91,7 +118,7 @@ class _RecordBatchIterator(grain.DatasetIterator):
             batch = next(self._batches)
         except UserError as error:
             return error
-        self._state = {"position": batch.position, "skip": 0}
+        self._state = {"position": batch.position, "skip": self._stride - 1}
         return batch
 
     def get_state(self) -> dict[str, Any]:
@@ -99,4 +126,4 @@ class _RecordBatchIterator(grain.DatasetIterator):
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._state = state
-        self._batches = itertools.islice(self._order.batches(state["position"]), state["skip"], None)
+        self._batches = itertools.islice(self._order.batches(state["position"]), state["skip"], None, self._stride)

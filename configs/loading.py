@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from configs.errors import UserError, first_line, redact, suggest
 from configs.keys import all_keys, flatten, generic_key
 from configs.optimizers import resolve_optimizer
-from configs.overrides import Override, apply_override, clear_architecture, parse_override
+from configs.overrides import Override, apply_override, clear_architecture, escape_interpolation, parse_override
 from configs.recipe_files import read_recipe, shipped_recipes
 from configs.schema import RunConfig
 
@@ -52,7 +52,7 @@ def public_config(config: RunConfig) -> dict[str, Any]:
 
 
 def config_as_yaml(config: RunConfig) -> str:
-    return yaml.safe_dump(public_config(config), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(escape_interpolation(public_config(config)), sort_keys=False, allow_unicode=True)
 
 
 def _choose_recipe(given: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-_COMMANDS = {"train": "trainers.run", "export": "tools.export"}
+_COMMANDS = {"train": "trainers.run", "export": "tools.export", "benchmark": "tools.benchmark"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

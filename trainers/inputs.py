@@ -49,7 +49,9 @@ def open_inputs(objective: Objective, watchdog: Watchdog) -> Inputs:
     origin = None
     if config.initialization is not None:
         origin = open_model(config.initialization, config.initialization_step, config.initialization_revision)
-    layout = StateLayout.from_config(config, resolve_architecture(config.model, origin and origin.architecture))
+    layout = StateLayout.from_config(
+        config, resolve_architecture(config.model, origin.architecture if origin else None)
+    )
 
     tokenizer_url = config.data.collator.tokenizer_url or config.initialization or ""
     follows_origin = origin is not None and tokenizer_url == config.initialization
@@ -61,7 +63,7 @@ def open_inputs(objective: Objective, watchdog: Watchdog) -> Inputs:
 
     with watchdog.watching("opening the data"):
         training = _training_pipeline(config, collator)
-        held_out = config.data.eval_dataset and _held_out_pipeline(config, config.data.eval_dataset, collator)
+        held_out = _held_out_pipeline(config, dataset, collator) if (dataset := config.data.eval_dataset) else None
     return Inputs(origin, layout, tokenizer, generation, collator, training, held_out)
 
 
@@ -93,7 +95,7 @@ def _training_pipeline(config: RunConfig, collator: Collator) -> Pipeline:
         epochs=config.trainer.epoch_limit,
         last_batch=data.last_batch,
     )
-    return dataclasses.replace(pipeline, order=order)
+    return dataclasses.replace(pipeline, order=order, workers=data.workers)
 
 
 def _held_out_pipeline(config: RunConfig, dataset: DatasetConfig, collator: Collator) -> Pipeline:

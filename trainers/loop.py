@@ -1,12 +1,14 @@
 """The training loop."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from collators.pipeline import UpdateBatch
 from configs.errors import UserError, log
 from configs.schema import RunConfig
+from trainers.checkpoints.checkpoint import step_name
 from trainers.checkpoints.saver import Saver
 from trainers.evaluation import Evaluator
 from trainers.guards import StopRequest, Watchdog
@@ -16,6 +18,7 @@ from trainers.step.learner import Learner
 from trainers.step.schedule import Schedule
 from trainers.tracking.console import ConsoleProgress
 from trainers.tracking.metrics import Meter
+from trainers.tracking.profiler import traced
 
 _ROWS_NAMED = 8
 
@@ -68,15 +71,17 @@ class Loop:
         for notice in sorted(batch.notices.keys() - self.progress.notices.keys()):
             log.warning(f"In update {self.progress.step + 1}, {batch.notices[notice]:,} {notice}.")
         rates = {name: schedule(self.progress.step) for name, schedule in self.schedules.items()}
-        with self.watchdog.watching("computing an update"):
-            result = self.learner.update(batch.micro_batches, rates)
+        step, trainer = self.progress.step + 1, self.config.trainer
+        trace = (
+            traced(self.outputs.places.folder / "profile" / step_name(step))
+            if step in trainer.profile
+            else nullcontext()
+        )
+        with self.watchdog.watching("computing an update"), trace:
+            result = self.learner.update(batch.micro_batches, rates, trainer.max_grad_norm)
         if not result.applied:
-            rows = "; ".join(batch.origins[:_ROWS_NAMED]) + (
-                "; and more, in metrics.jsonl" * (len(batch.origins) > _ROWS_NAMED)
-            )
-            log.warning(
-                f"Update {self.progress.step + 1} is skipped: its loss or gradient is not finite. Its rows: {rows}"
-            )
+            rows = "; ".join(batch.origins[:_ROWS_NAMED]) + ("; …" if len(batch.origins) > _ROWS_NAMED else "")
+            log.warning(f"Update {step} is skipped: its loss or gradient is not finite. Rows: {rows}")
         self.progress.batches_skipped = self.config.data.skip_batches
         return self.meter.finish_update(batch, result, rates)
 
@@ -88,12 +93,9 @@ class Loop:
 
     def _stop_if_diverged(self) -> None:
         if (count := self.progress.non_finite_in_a_row) >= self.config.trainer.max_skipped_updates:
-            raise self._saved_before(
-                UserError(
-                    f"{count} updates in a row were not finite (trainer.max_skipped_updates). None reached the weights. "
-                    "Look at their rows, or start from an earlier checkpoint with a lower learning rate."
-                )
-            )
+            cause = f"{count} updates in a row were not finite (trainer.max_skipped_updates), and none was applied."
+            advice = "Look at their rows, or start from an earlier checkpoint with a lower learning rate."
+            raise self._saved_before(UserError(f"{cause} {advice}"))
 
     def _save(self, is_last: bool) -> None:
         if self.progress.metrics:  # else no update has been done

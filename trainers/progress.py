@@ -37,4 +37,5 @@ class Progress:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Progress":
-        return cls(**stored | {"position": Position(**stored["position"]), "notices": Counter(stored["notices"])})
+        typed: dict[str, Any] = {"position": Position(**stored["position"]), "notices": Counter(stored["notices"])}
+        return cls(**stored | typed)

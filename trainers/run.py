@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from configs.errors import run_command
+from sharding.allocator import reuse_freed_memory
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers.run") -> int:
@@ -22,6 +23,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers
 
 
 def _train(overrides: Sequence[str], only_print: bool) -> None:
+    reuse_freed_memory()
     from hydra.utils import get_class
 
     from configs.loading import config_as_yaml, load_config

@@ -59,6 +59,7 @@ def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Locatio
     accept_changes = config.trainer.checkpoint.accept_changes
 
     weights: StoredArrays | None
+    optimizer: StoredArrays | None
     if resumed := newest_intact_state(folders):
         progress = resumed_progress(resumed, description, accept_changes)
         description |= {key: resumed.metadata[key] for key in ("wandb_run_id", "export_dtype")}
@@ -68,7 +69,8 @@ def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Locatio
         _warn_about_likely_mistakes(config, inputs, first_step, total_steps, schedules)
         progress = Progress(step=first_step)
         description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(inputs).name}
-        weights, optimizer = inputs.origin and inputs.origin.weights(), continued and continued.arrays("optimizer")
+        weights = inputs.origin.weights() if inputs.origin else None
+        optimizer = continued.arrays("optimizer") if continued else None
     dtypes = {path: array.dtype for path, array in weights.types.items()} if weights else {}
     layout = dataclasses.replace(inputs.layout, stored_dtypes=dtypes)
     return StartingPoint(progress, resumed, layout, weights, optimizer, total_steps, schedules, description)

@@ -5,6 +5,7 @@ rendering prefixes of the conversation, so the template needs no generation tags
 them.
 """
 
+import functools
 import json
 import re
 from collections import Counter
@@ -22,6 +23,7 @@ LOST_CALLS = "tool calls are missing from the training text, since the chat temp
 LOST_TOOLS = "conversations lost their tool definitions, since the chat template does not render them"
 LOST_TEXT = "messages had their text dropped or rewritten by the chat template"
 
+_DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])(.*?)\1\s*\)""")
 _QUESTION: Message = {"role": "user", "content": "QUESTION"}
 _ANSWER: Message = {"role": "assistant", "content": "ANSWER"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe_function", "arguments": {"x": 1}}}
@@ -65,7 +67,9 @@ class ChatTemplate:
                 tools=conversation.tools,
                 tokenize=False,
                 add_generation_prompt=prompt,
-                strftime_now=self._today.strftime,
+                chat_template=_with_fixed_date(
+                    self._tokenizer.get_chat_template(tools=conversation.tools), self._today
+                ),
             )
         except (TemplateError, TypeError, ValueError, RecursionError) as error:
             raise BadRow(f"the chat template of {self._origin} fails: {first_line(error)}") from error
@@ -139,6 +143,15 @@ class ChatTemplate:
             return self.text(Conversation([_QUESTION, turn])).count("probe_function")
         except BadRow:
             return 0
+
+
+@functools.cache
+def _with_fixed_date(template: str, today: date) -> str:
+    # Written into the template's text, because transformers lets no function of ours into its sandbox.
+    fixed = _DATE_CALL.sub(lambda call: json.dumps(today.strftime(call[2])), template)
+    if re.search(r"strftime_now\s*\(", fixed):
+        raise ValueError("it prints today's date in a way that cannot be fixed, so no run could be repeated")
+    return fixed
 
 
 def _shared_length(first: str, second: str) -> int:

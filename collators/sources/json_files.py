@@ -46,7 +46,7 @@ class JsonLinesStream(Source):
 
     def window(self, cursor: Cursor, size: int) -> Window:
         first_file, offset, lines_before = cursor or (0, 0, 0)
-        records = []
+        records: list[Record] = []
         for file_number, file in enumerate(self.files[first_file:], first_file):
             for number, start, line in _lines(file, offset, lines_before):
                 if len(records) == size:

@@ -24,11 +24,13 @@ class DatasetConfig(Section):
 
 
 class CollatorConfig(Section):
-    target: Literal["collators.horizon.HorizonCollator"] = Field("collators.horizon.HorizonCollator", alias="_target_")
+    target: Literal["collators.horizon.HorizonCollator"] = Field(
+        default="collators.horizon.HorizonCollator", alias="_target_"
+    )
     """Turns rows into tokens and loss weights."""
     tokenizer_url: str | None = None
     """A Hub id or folder with the tokenizer and chat template; by default `initialization`."""
-    max_length: int = Field(1024, ge=2)
+    max_length: int = Field(default=1024, ge=2)
     """Episodes are cut on the right to this many tokens."""
     cluster_length: PositiveInt = 1
     """Episodes in a horizon."""
@@ -53,3 +55,5 @@ class DataConfig(Section):
     """The length of a stream, where a schedule needs it."""
     skip_batches: NonNegativeInt = 0
     """Pass over this many updates' rows before the first update."""
+    workers: NonNegativeInt = 0
+    """Processes that tokenise and pack, each taking every n-th update. With 0 a thread does it."""

@@ -75,7 +75,7 @@ class ArchitectureConfig(Section):
 
 
 class ModelConfig(ArchitectureConfig):
-    target: Literal["models.llama.LlamaForCausalLM"] = Field("models.llama.LlamaForCausalLM", alias="_target_")
+    target: Literal["models.llama.LlamaForCausalLM"] = Field(default="models.llama.LlamaForCausalLM", alias="_target_")
     """The decoder."""
     sharding: ShardingConfig = ShardingConfig()
     compute_dtype: Literal["bfloat16", "float32"] = "bfloat16"
@@ -84,8 +84,8 @@ class ModelConfig(ArchitectureConfig):
     """Allow activations to be recomputed where they would not fit."""
     recompute: Literal["auto"] | Recompute = "auto"
     """What the backward pass computes again: no matrix product, the MLP's, or the whole layer."""
-    attention_backend: Literal["auto", "blockwise", "plain"] = "auto"
-    """The attention implementation."""
+    attention_backend: Literal["auto", "splash", "cudnn", "blockwise", "plain"] = "auto"
+    """`auto` takes `splash` on a TPU, `cudnn` on a GPU and `blockwise` elsewhere."""
 
     @model_validator(mode="after")
     def _check_recompute(self) -> Self:

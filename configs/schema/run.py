@@ -20,7 +20,7 @@ class RunConfig(Section):
     """Names the run and, where a recipe of that name ships, selects it."""
     notes: str | None = None
     """Free text, kept with the run and shown in wandb."""
-    seed: int = Field(42, ge=0, lt=2**32)
+    seed: int = Field(default=42, ge=0, lt=2**32)
     """Seeds the data order and a model trained from scratch."""
     initialization: str | None
     """A Hub id, a Hugging Face folder, a run folder or a checkpoint folder; `null` trains from scratch."""

@@ -37,7 +37,7 @@ class GroupConfig(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    target: str = Field("optax.adamw", alias="_target_")
+    target: str = Field(default="optax.adamw", alias="_target_")
     """An Optax optimizer. Further keys of the group are its arguments; `null` leaves one at its default."""
     pattern: Regex | None = None
     """The parameters of this group. The group without a pattern takes the rest."""
@@ -49,7 +49,7 @@ class GroupConfig(Section):
     """Updates at the peak; `null` for what warm-up and decay leave of the run."""
     decay_steps: Length = 0
     """Updates in which the rate falls by a cosine; a fraction is a share of the run."""
-    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
     """The final rate over the peak."""
 
 
@@ -105,7 +105,7 @@ class HuggingFaceConfig(Section):
 
 class TrainerConfig(Section):
     target: Literal["trainers.horizon_lm_trainer.HorizonLMTrainer"] = Field(
-        "trainers.horizon_lm_trainer.HorizonLMTrainer", alias="_target_"
+        default="trainers.horizon_lm_trainer.HorizonLMTrainer", alias="_target_"
     )
     """The trainer, which sets the objective."""
     run_dir: str = Field(min_length=1)
@@ -142,6 +142,8 @@ class TrainerConfig(Section):
     """Dump all stacks and exit if no micro-batch or save ends for this long."""
     export_final: bool = False
     """Export the final weights to `<run_dir>/export`."""
+    profile: list[PositiveInt] = Field(default_factory=list)
+    """Updates to trace into `<run_dir>/profile`, such as `[5,6]`."""
     debug: bool = False
     """A trial run: nothing goes to wandb or the Hub."""
     checkpoint: CheckpointConfig = CheckpointConfig()

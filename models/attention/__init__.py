@@ -1,1 +1,1 @@
-"""Attention over packed rows. Every back end is an `Attend` and gives the result of `plain_attention`."""
+"""Attention over packed rows. Every back end is a `layout.Backend` and gives the result of `plain_attention`."""

@@ -27,4 +27,4 @@ def cached_attention(
     rows = jnp.arange(len(positions))[:, None]
     cache = KVCache(cache.keys.at[rows, positions].set(key), cache.values.at[rows, positions].set(value))
     visible = jnp.arange(cache.keys.shape[1]) <= positions[..., None]  # [batch, queries, slots]
-    return masked_attention(query, cache.keys, cache.values, visible), cache
+    return masked_attention(visible, query, cache.keys, cache.values), cache

@@ -1,7 +1,7 @@
 """Where each token of a packed row stands, and so what it may attend to."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,18 +24,36 @@ class TokenLayout(NamedTuple):
         return cls(positions, jnp.ones_like(positions), jnp.zeros_like(positions))
 
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array, TokenLayout], jax.Array]
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """Queries `[batch, length, heads, dim]`, keys and values `[batch, length, kv_heads, dim]` -> the queries' shape."""
 
+Backend = Callable[[TokenLayout], Attend]
+"""Does once what all layers share, such as building a mask. The result is a pytree, so it can be passed to a scan."""
 
-def visibility(layout: TokenLayout, queries: jax.Array, keys: jax.Array) -> jax.Array:
-    """`[batch, queries, keys]` for two lists of token indices.
 
-    A token sees those up to itself in its segment that are on branch 0 or on its own branch.
-    """
-    key_branches = layout.branches[:, None, keys]
-    return (
-        (keys[None, :] <= queries[:, None])
-        & (layout.segments[:, queries, None] == layout.segments[:, None, keys])
-        & ((key_branches == 0) | (key_branches == layout.branches[:, queries, None]))
-    )
+class Places(NamedTuple):
+    """All that visibility depends on, for tokens in any arrangement."""
+
+    indices: jax.Array
+    segments: jax.Array
+    branches: jax.Array
+
+    @classmethod
+    def of(cls, layout: TokenLayout) -> "Places":
+        indices = jnp.broadcast_to(jnp.arange(layout.segments.shape[1]), layout.segments.shape)
+        return cls(indices, layout.segments, layout.branches)
+
+    def at(self, index: Any) -> "Places":
+        return Places(*(array[index] for array in self))
+
+
+def sees(query: Places, key: Places) -> jax.Array:
+    """A token sees those up to itself in its segment that are on branch 0 or on its own branch. Broadcasts."""
+    on_the_way = (key.branches == 0) | (key.branches == query.branches)
+    return (key.indices <= query.indices) & (key.segments == query.segments) & on_the_way
+
+
+def visibility(layout: TokenLayout) -> jax.Array:
+    """The whole mask, `[batch, queries, keys]`."""
+    places = Places.of(layout)
+    return sees(places.at(jnp.s_[:, :, None]), places.at(jnp.s_[:, None, :]))

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from configs.errors import UserError, first_line
-from models.architecture import Architecture, is_stacked
+from models.architecture import EMBEDDING, HEAD, Architecture, is_stacked
 from models.hf.config import read_json
 from models.hf.names import is_transposed, tensor_name
 from models.weights import Index
@@ -61,8 +61,8 @@ class SafetensorsWeights:
         return part.T if transposed else part
 
     def _head_is_the_embedding(self) -> bool:
-        names = ("lm_head.weight", "model.embed_tokens.weight")
-        return np.array_equal(*(self._read_tensor(name, (slice(None),)) for name in names))
+        head, embedding = (self._read_tensor(tensor_name(path), (slice(None),)) for path in (HEAD, EMBEDDING))
+        return np.array_equal(head, embedding)
 
 
 def _read_header(file: Path) -> dict[str, tuple[tuple[int, ...], str]]:

@@ -1,6 +1,8 @@
 """A checkpoint's arrays: written by Orbax, and read back a slice at a time on any mesh."""
 
+import functools
 import logging
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,8 +19,13 @@ from models.weights import Index
 
 _CHUNK_BYTES = 64 * 2**20
 
-# Orbax logs each failure with its traceback and then raises it; we report what it raises.
-logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+@functools.cache
+def _silence_echoes_of_failures() -> None:
+    """Orbax raises a failed save, and we report that. It also logs it, and each unfinished write prints a traceback."""
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
 
 
 def by_path(tree: Any) -> dict[str, Any]:
@@ -30,6 +37,7 @@ def by_path(tree: Any) -> dict[str, Any]:
 
 class ArrayWriter:
     def __init__(self) -> None:
+        _silence_echoes_of_failures()
         # Weights hardly compress, and compressing them would take cores from the data pipeline.
         self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
 

@@ -59,7 +59,9 @@ def _write(model: StoredModel, folder: Path, dtype: Any, max_file_bytes: int) ->
         raise UserError(f"The tokenizer of {model.label} changes when it is saved and loaded, so nothing was exported.")
     ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
     write_json(folder / "config.json", architecture_to_hf(model.architecture) | ids | {"torch_dtype": dtype.name})
-    (folder / "README.md").write_text(model_card(model.checkpoint and model.checkpoint.metadata), encoding="utf-8")
+    (folder / "README.md").write_text(
+        model_card(model.checkpoint.metadata if model.checkpoint else None), encoding="utf-8"
+    )
     write_safetensors(model.weights(), folder, dtype, max_file_bytes)
 
 

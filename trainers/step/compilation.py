@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 
 from configs.schema import RunConfig
-from models.attention.layout import Attend
+from models.attention.layout import Backend
 from trainers.objective import Objective
 from trainers.step.planning import candidate_plans, device_memory, fit_into_memory
 from trainers.step.programs import Plan, Programs
@@ -15,13 +15,13 @@ from trainers.step.state import StateLayout
 
 def enable_compilation_cache() -> None:
     """`JAX_COMPILATION_CACHE_DIR` moves the cache, and `JAX_ENABLE_COMPILATION_CACHE=false` turns it off."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(caches / "horizonlm" / "xla"))
 
 
 def compile_update(
-    objective: Objective, layout: StateLayout, attend: Attend, update_tokens: float, earlier: Plan | None = None
+    objective: Objective, layout: StateLayout, attention: Backend, update_tokens: float, earlier: Plan | None = None
 ) -> Programs:
     """`earlier` is the plan of the run being resumed. It is kept where it can be, so that rounding stays the same."""
     config, device = objective.config, layout.mesh.devices.flat[0]
@@ -30,7 +30,7 @@ def compile_update(
         plans.insert(0, earlier)
 
     def build(plan: Plan) -> Programs:
-        return Programs(layout, objective.row_sums, attend, config.trainer.max_grad_norm, plan)
+        return Programs(layout, objective.row_sums, attention, plan)
 
     return fit_into_memory(layout, plans, build, device_memory(device, layout.mesh.size))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from collators.examples import Targets
-from models.matmul import contract
+from models.matmul import contract, outer_sum
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _run_chunks(
         if d_rows is not None:
             d_rows = d_rows.at[i].set(contract("tv,vh->th", d_logits, head))
         if d_head is not None:
-            d_head += contract("tv,th->vh", d_logits, row_chunks[i])
+            d_head += outer_sum(d_logits, row_chunks[i])
         return nll, d_rows, d_head
 
     gradients = (

@@ -33,20 +33,25 @@ class Learner:
             out_shardings=shardings_of(workspace),
         )()
 
-    def update(self, micro_batches: Iterable[MicroBatch], rates: Mapping[str, float]) -> UpdateResult:
+    def update(
+        self, micro_batches: Iterable[MicroBatch], rates: Mapping[str, float], max_grad_norm: float | None
+    ) -> UpdateResult:
         sums = self._add_up(self._accumulate(micro_batches))
-        if not np.isfinite(sums["loss"]):
-            return UpdateResult(sums, float("nan"), applied=False)
+        self._gradients, norm_of_sum = self.programs.reduce(self._gradients)
+        norm = float(norm_of_sum) / divisor_of(sums)
+        if not np.isfinite([sums["loss"], norm]).all():
+            return UpdateResult(sums, norm, applied=False)
+        clipping = max_grad_norm / norm if max_grad_norm and norm > max_grad_norm else 1.0
         params, optimizer = self.state
-        trained, optimizer, norm = self.programs.apply(
+        trained, optimizer = self.programs.apply(
             {path: params[path] for path in self.programs.layout.selection.layers},
             optimizer,
             self._gradients,
-            np.float32(divisor_of(sums)),
+            np.float32(clipping / divisor_of(sums)),
             {name: np.float32(rate) for name, rate in rates.items()},
         )
-        self.state = TrainState(params | trained, optimizer)
-        return UpdateResult(sums, float(norm), applied=bool(np.isfinite(norm)))
+        self.state = TrainState(params | jax.block_until_ready(trained), optimizer)
+        return UpdateResult(sums, norm, applied=True)
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Sums:
         params = self.compute_params()

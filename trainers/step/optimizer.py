@@ -31,7 +31,8 @@ class GroupedOptimizer:
         self, gradients: Params, state: dict[str, Any], params: Params, rates: Mapping[str, Any]
     ) -> tuple[Params, dict[str, Any]]:
         """The new parameters and state, with each group at its learning rate."""
-        updates, new_state = {}, {}
+        updates: Params = {}
+        new_state = {}
         for name in self.members:
             transform = self._transform(name, rates[name])
             own, new_state[name] = transform.update(self._own(name, gradients), state[name], self._own(name, params))

@@ -9,12 +9,12 @@ import psutil
 
 from configs.errors import UserError
 from configs.schema import Recompute, RunConfig
+from models.attention.backends import LONGEST_MASKED_ROW
 from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
 
-_BLOCK = 128
-# From the first length on, a row keeps the matrix units busy; beyond the second there is nothing more to gain.
-_EFFICIENT_ROWS = {"cpu": (1024, 1024), "gpu": (4096, 16384), "tpu": (4096, 16384)}
+# From the first length on, a row keeps the matrix units busy; the second is the longest worth taking.
+_EFFICIENT_ROWS = {"cpu": (1024, 1024), "gpu": (4096, LONGEST_MASKED_ROW), "tpu": (4096, LONGEST_MASKED_ROW)}
 _LOGIT_CHUNKS = {"cpu": 256, "gpu": 2048, "tpu": 1024}
 _MICRO_BATCHES_WANTED = 8  # the last of an update is half empty on average
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -53,7 +53,7 @@ def candidate_plans(config: RunConfig, platform: str, tokens_per_device: float) 
 
 def memory_by_part(programs: Programs) -> dict[str, int]:
     """Bytes on each device at the peak of an update."""
-    analyses = (program.memory_analysis() for program in (programs.accumulate, programs.apply))
+    analyses = (program.memory_analysis() for program in (programs.accumulate, programs.reduce, programs.apply))
     return programs.layout.bytes_per_device() | {"activations": max(each.temp_size_in_bytes for each in analyses)}
 
 
@@ -86,4 +86,5 @@ def gigabytes(size: float) -> str:
 
 
 def _round_up(tokens: float) -> int:
-    return math.ceil(tokens / _BLOCK) * _BLOCK
+    block = 512 if tokens > 1024 else 128  # the attention kernels work in these
+    return math.ceil(tokens / block) * block

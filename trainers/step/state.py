@@ -52,6 +52,10 @@ class StateLayout:
         optimizer = GroupedOptimizer(config.trainer.groups, selection.layers)
         return cls(architecture, mesh, shardings, selection, optimizer, jnp.dtype(config.model.compute_dtype), {})
 
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
     @functools.cached_property
     def params(self) -> Types:
         def dtype(path: str) -> Any:

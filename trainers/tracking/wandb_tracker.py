@@ -37,11 +37,12 @@ class WandbTracker:
             raise UserError(
                 f"Cannot start wandb: {first_line(error)}. Set WANDB_MODE=offline, or trainer.wandb.enabled=false."
             ) from error
+        self._first_new_step = self._run.step
         self.description = self._run.url if mode == "online" else f"{mode}, in {Path(self._run.dir).parent}"
 
     def log(self, metrics: dict[str, Any]) -> None:
         # After a restart wandb already has the first few steps, and would warn about each.
-        if metrics["step"] >= self._run.starting_step:
+        if metrics["step"] >= self._first_new_step:
             self._run.log(metrics, step=metrics["step"], commit=True)
 
     def close(self, failed: bool) -> None:
