@@ -1,0 +1,70 @@
+"""Speed, memory and robustness, measured: `python -m tools.benchmark SUITE [--json FILE]`."""
+
+import argparse
+import importlib
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from configs.errors import UserError, run_command
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.benchmark") -> int:
+    parser = argparse.ArgumentParser(prog, description="Run a benchmark suite. docs/performance.md has the methods.")
+    suites = parser.add_subparsers(dest="suite", required=True)
+
+    def add_suite(name: str, summary: str) -> argparse.ArgumentParser:
+        suite = suites.add_parser(name, help=summary, description=summary)
+        suite.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+        return suite
+
+    horizon = add_suite("horizon", "SmolLM2-135M on this CPU, beside padding, TRL and Tunix")
+    horizon.add_argument("--data", metavar="FILE", help="conversations to train on, in place of generated ones")
+    horizon.add_argument("--tunix-python", default=".venv-tunix/bin/python", metavar="PATH", help="a Python with Tunix")
+    accelerator = add_suite("accelerator", "Llama-3.2-1B's shape with random weights, beside a PyTorch loop")
+    accelerator.add_argument("--model", metavar="FOLDER", help="take the shape from this folder's config.json")
+    for suite, episodes in ((horizon, 16), (accelerator, 256)):
+        suite.add_argument("--episodes", type=_positive, default=episodes, help="episodes an update (%(default)s)")
+        suite.add_argument("--updates", type=_positive, default=1, help="timed updates after the warm-up (%(default)s)")
+        suite.add_argument("--repeats", type=_positive, default=3, help="interleaved repeats (%(default)s)")
+        suite.add_argument("--peers", nargs="*", metavar="NAME", help="run only these peers")
+        suite.add_argument("--memory-gb", type=float, default=14, help="end a contender that takes more (%(default)s)")
+        suite.add_argument("--chart", type=Path, metavar="FILE", help="draw the speeds here, with matplotlib")
+    scaling = add_suite(
+        "scaling", "The data pipeline's speed, and how memory and time grow with rows, steps and length"
+    )
+    for suite in (horizon, scaling):
+        suite.add_argument("--model", default=SMOLLM2, help="a Hub id or folder (%(default)s)")
+    faults = add_suite("faults", "Kill a tiny run at random moments, and compare it with the unbroken run")
+    faults.add_argument("--kills", type=_positive, default=50, help="(%(default)s)")
+    options = parser.parse_args(arguments)
+    return run_command(lambda: _run(options))
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def _run(options: argparse.Namespace) -> None:
+    if options.json and not options.json.parent.is_dir():
+        raise UserError(f"The folder of {options.json} does not exist. Create it first.")
+    with tempfile.TemporaryDirectory(prefix="horizonlm-benchmark-") as scratch:
+        results = importlib.import_module(f"tools.benchmarks.{options.suite}").run(options, Path(scratch))
+    if options.json:
+        options.json.write_text(json.dumps({"suite": options.suite} | results, indent=2) + "\n")
+    if getattr(options, "chart", None):
+        from tools.benchmarks.chart import draw_speeds
+
+        draw_speeds(results, options.chart)
+    if results.get("failure"):
+        raise UserError(results["failure"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

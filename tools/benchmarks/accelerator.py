@@ -1,0 +1,71 @@
+"""Suite `accelerator`: Llama-3.2-1B's shape with random weights, beside a PyTorch loop. It downloads nothing."""
+
+import argparse
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from configs.schema import RopeConfig
+from models.architecture import Architecture
+from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
+from models.hf.writer import write_safetensors
+from models.weights import Index
+from tools.benchmarks.contenders.job import Episode
+from tools.benchmarks.episodes import ASSISTANT_SHARE, episode_lengths
+from tools.benchmarks.race import OURS, Contender, Race
+
+LLAMA_3_2_1B = Architecture(
+    vocab_size=128256,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=64,
+    max_position_embeddings=131072,
+    rope=RopeConfig(theta=500000.0, factor=32.0),
+    rms_norm_eps=1e-5,
+    tie_word_embeddings=True,
+)
+_TORCH_CHOICES: dict[str, list[Any]] = {
+    "reuse_memory": [False],
+    "row_tokens": [2048, 4096, 8192],
+    "compiled": [False, True],
+    "attention": ["sdpa", "flex_attention"],
+}
+
+
+class _RandomWeights:
+    def __init__(self, architecture: Architecture) -> None:
+        self.types = {
+            path: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for path, shape in architecture.parameter_shapes().items()
+        }
+
+    def read(self, path: str, index: Index) -> np.ndarray:
+        shape = [len(range(size)[part]) for size, part in zip(self.types[path].shape, index, strict=True)]
+        chance = np.random.default_rng(zlib.crc32(f"{path}{index}".encode()))
+        return 0.02 * chance.standard_normal(shape, np.float32) + path.endswith("/scale")
+
+
+def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    architecture, chance = LLAMA_3_2_1B, np.random.default_rng(0)
+    if options.model:
+        architecture = architecture_from_hf(read_json(Path(options.model, "config.json")), options.model)
+    (scratch / "config.json").write_text(json.dumps(architecture_to_hf(architecture)))
+    write_safetensors(_RandomWeights(architecture), scratch, jnp.bfloat16)
+
+    def episode(length: int) -> Episode:
+        is_target = np.arange(length) >= length * (1 - ASSISTANT_SHARE)
+        return Episode(chance.integers(0, architecture.vocab_size, length).tolist(), is_target.tolist())
+
+    updates = [list(map(episode, episode_lengths(options.episodes, chance))) for _ in range(1 + options.updates)]
+    contenders = {
+        OURS: Contender("ours", {"reuse_memory": [False]}),
+        "transformers": Contender("torch_loop", _TORCH_CHOICES),
+    }
+    return Race(scratch, updates, options, scratch).run(contenders)

@@ -1,0 +1,60 @@
+"""The work that every contender does. A peer's own Python imports this, so it needs only NumPy."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from collators.packing import assign_rows
+
+UPDATE_MARK, FACTS_MARK = "UPDATE ", "FACTS "
+LR, B1, B2, EPS, MAX_GRAD_NORM = 3e-5, 0.9, 0.95, 1e-6, 1.0
+"""AdamW without weight decay, on float32 masters of everything but the embedding and the head."""
+
+
+class Episode(NamedTuple):
+    tokens: list[int]
+    is_target: list[bool]
+
+
+class Job(NamedTuple):
+    model: str
+    """A Hugging Face folder."""
+    updates: list[list[Episode]]
+    setting: dict[str, Any]
+
+    @classmethod
+    def from_command_line(cls) -> "Job":
+        model, updates, setting = json.loads(Path(sys.argv[1]).read_text())
+        return cls(model, [[Episode(*episode) for episode in update] for update in updates], setting)
+
+    def model_config(self) -> dict[str, Any]:
+        return json.loads(Path(self.model, "config.json").read_text())
+
+
+def report_update(loss: float, **facts: Any) -> None:
+    """Call this once an update's weights are computed, not when they are merely dispatched."""
+    print(f"\n{UPDATE_MARK}{json.dumps({'loss': loss, 'time': time.time(), **facts})}", flush=True)
+
+
+def report_facts(**facts: Any) -> None:
+    print(f"\n{FACTS_MARK}{json.dumps(facts)}", flush=True)
+
+
+def packed_rows(update: list[Episode], row_tokens: int) -> list[dict[str, list[int]]]:
+    """For peers that take packed rows: our own packer's, padded with segment 0."""
+    rows = []
+    for indices in assign_rows([len(episode.tokens) for episode in update], row_tokens):
+        cells = [
+            (token, is_target and position > 0, position, segment)
+            for segment, index in enumerate(indices, 1)
+            for position, (token, is_target) in enumerate(zip(*update[index], strict=True))
+        ]
+        cells += [(0, False, position, 0) for position in range(row_tokens - len(cells))]
+        rows.append(
+            dict(
+                zip(("tokens", "is_target", "positions", "segments"), map(list, zip(*cells, strict=True)), strict=True)
+            )
+        )
+    return rows

@@ -1,0 +1,59 @@
+"""Suite `horizon`: a real model on this CPU, beside padding, TRL and Tunix."""
+
+import argparse
+import itertools
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from collators.chat.tokenizer import load_tokenizer
+from collators.horizon import HorizonCollator
+from collators.sources.opening import open_source
+from configs.errors import UserError, log
+from configs.schema import CollatorConfig, DatasetConfig
+from tools.benchmarks.contenders.job import Episode
+from tools.benchmarks.episodes import MAX_LENGTH, write_conversations
+from tools.benchmarks.race import OURS, Contender, Race
+from trainers.stored_model import open_model
+
+_TRL_BATCHING = [(1, False), (2, False), (4, False), (8, False), (2, True), (4, True)]
+_PRECISIONS = ["bfloat16", "float32"]
+
+
+def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    model = open_model(options.model)
+    if model.checkpoint:
+        raise UserError("The peers read only Hugging Face folders. Export the checkpoint first.")
+    model.weights()
+    folder, count = model.tokenizer_folder(), 1 + options.updates
+    tokenizer = load_tokenizer(folder, options.model)
+    data = options.data or str(write_conversations(scratch / "rows.jsonl", tokenizer, count, options.episodes))
+    episodes = _read_episodes(data, tokenizer, count * options.episodes)
+    updates = [episodes[first : first + options.episodes] for first in range(0, len(episodes), options.episodes)]
+    contenders = {
+        OURS: Contender("ours", {"reuse_memory": [True]}),
+        "padded": Contender("ours", {"reuse_memory": [True], "padded": [True]}),
+        "trl": Contender(
+            "trl_sft", {"reuse_memory": [False, True], "batching": _TRL_BATCHING, "precision": _PRECISIONS}
+        ),
+        "tunix": Contender(
+            "tunix_peft", {"reuse_memory": [False, True], "precision": _PRECISIONS}, options.tunix_python
+        ),
+    }
+    return Race(folder, updates, options, scratch).run(contenders)
+
+
+def _read_episodes(path: str, tokenizer: Any, count: int) -> list[Episode]:
+    collator, notices = HorizonCollator(CollatorConfig(max_length=MAX_LENGTH), tokenizer, 0.0), Counter[str]()
+    episodes = []
+    for record in itertools.islice(open_source(DatasetConfig(path=path)), count):
+        (example,) = collator([record], notices)
+        is_target = np.isin(np.arange(len(example.tokens)), example.targets.sources + 1)
+        episodes.append(Episode(example.tokens.tolist(), is_target.tolist()))
+    if len(episodes) < count:
+        raise UserError(f"{path} has {len(episodes)} rows, and the benchmark needs {count}. Lower --episodes.")
+    for notice, times in notices.items():
+        log.warning(f"{times} {notice}.")
+    return episodes

@@ -1,0 +1,184 @@
+"""Contenders on the same work: find each one's best setting, then time them in turns."""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from configs.errors import UserError, log
+from tools.benchmarks.child import run_child
+from tools.benchmarks.contenders.job import FACTS_MARK, UPDATE_MARK, Episode, Job
+
+OURS = "horizonlm"
+_LOSS_TOLERANCE = 0.01
+# What `sharding.allocator` does for our own training. Every peer may have it too.
+_REUSED_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+@dataclass(frozen=True)
+class Contender:
+    module: str
+    choices: dict[str, list[Any]] = field(default_factory=dict)
+    """Its settings, each with the values to try. They are tuned one after another, from the first values."""
+    python: str = sys.executable
+
+
+class Lap(NamedTuple):
+    """One process: a warm-up update, then the timed ones."""
+
+    first_loss: float
+    first_update_s: float
+    seconds: float
+    peak_bytes: int
+    updates: list[dict[str, Any]]
+    facts: dict[str, Any]
+
+
+@dataclass
+class Race:
+    model: Path
+    updates: list[list[Episode]]
+    options: argparse.Namespace
+    scratch: Path
+
+    def run(self, contenders: dict[str, Contender]) -> dict[str, Any]:
+        if unknown := set(self.options.peers or []) - contenders.keys():
+            raise UserError(f"There is no peer {', '.join(unknown)}. Choose from {', '.join(list(contenders)[1:])}.")
+        chosen = [
+            name for name in contenders if name == OURS or self.options.peers is None or name in self.options.peers
+        ]
+        trials = {name: self._tune(name, contenders[name]) for name in chosen}
+        best = {name: winner for name in chosen if (winner := _fastest(trials[name]))}
+        if OURS not in best:
+            raise UserError(f"HorizonLM itself did not run: {trials[OURS][0][1]}")
+        laps: dict[str, list[Lap]] = {name: [] for name in best}
+        for _ in range(self.options.repeats):
+            for name, (setting, _) in best.items():
+                if isinstance(lap := self._lap(name, contenders[name], setting), str):
+                    raise UserError(f"{name} ran once and then failed: {lap}")
+                laps[name].append(lap)
+        return self._results(trials, best, laps)
+
+    def _tune(self, name: str, contender: Contender) -> list[tuple[dict[str, Any], Lap | str]]:
+        first = {key: values[0] for key, values in contender.choices.items()}
+        trials = [(first, self._lap(name, contender, first))]
+        for key, values in contender.choices.items():
+            for value in values[1:]:
+                if winner := _fastest(trials):
+                    setting = winner[0] | {key: value}
+                    trials.append((setting, self._lap(name, contender, setting, winner[1].seconds)))
+        return trials
+
+    def _lap(self, name: str, contender: Contender, setting: dict[str, Any], to_beat: float = math.inf) -> Lap | str:
+        """The measurement, or why there is none."""
+        if not os.path.exists(contender.python):
+            log.warning(f"{name} is left out, because {contender.python} does not exist. See docs/performance.md.")
+            return "not installed"
+        (job := self.scratch / "job.json").write_text(json.dumps(Job(str(self.model), self.updates, setting)))
+        environment = {"JAX_COMPILATION_CACHE_DIR": str(self.scratch / "xla" / name)}
+
+        def is_beaten(output: str) -> str | None:
+            done = _marked(output, UPDATE_MARK)
+            return "slower" if 0 < len(done) < len(self.updates) and time.time() - done[0]["time"] > to_beat else None
+
+        command = [contender.python, "-m", f"tools.benchmarks.contenders.{contender.module}", str(job)]
+        child = run_child(
+            command,
+            self.options.memory_gb,
+            environment | (_REUSED_MEMORY if setting["reuse_memory"] else {}),
+            is_beaten,
+        )
+        updates = _marked(child.output, UPDATE_MARK)
+        if child.problem or len(updates) != len(self.updates):
+            log.info(f"{name} {json.dumps(setting)}: {(problem := child.problem or 'it skipped updates')}")
+            return problem
+        seconds, peak = updates[-1]["time"] - updates[0]["time"], updates[-1].get("device_bytes", child.peak_bytes)
+        log.info(f"{name} {json.dumps(setting)}: {self._tokens / seconds:,.0f} tokens/s, {peak / 1e9:.2f} GB")
+        facts = next(iter(_marked(child.output, FACTS_MARK)), {})
+        return Lap(updates[0]["loss"], updates[0]["time"] - child.started, seconds, peak, updates, facts)
+
+    @property
+    def _tokens(self) -> int:
+        return sum(len(episode.tokens) for update in self.updates[1:] for episode in update)
+
+    def _results(self, trials: dict[str, list], best: dict[str, tuple], laps: dict[str, list[Lap]]) -> dict[str, Any]:
+        ours = laps[OURS][0]
+        flops = sum(update["flops"] for update in ours.updates[1:])
+        matmul_flops = max(lap.facts["matmul_flops"] for own in laps.values() for lap in own if lap.facts)
+        rows = {}
+        for name, own in laps.items():
+            speeds = [self._tokens / lap.seconds for lap in own]
+            rows[name] = {
+                "setting": best[name][0],
+                "tokens_per_second": statistics.median(speeds),
+                "repeats": speeds,
+                "utilisation": flops / statistics.median(lap.seconds for lap in own) / matmul_flops,
+                "peak_memory_gb": statistics.median(lap.peak_bytes for lap in own) / 1e9,
+                "first_update_s": best[name][1].first_update_s,
+                "first_update_cached_s": statistics.median(lap.first_update_s for lap in own),
+                "first_loss": own[0].first_loss,
+            }
+        astray = [
+            name
+            for name, row in rows.items()
+            if not math.isclose(row["first_loss"], ours.first_loss, rel_tol=_LOSS_TOLERANCE)
+        ]
+        peers = [name for name in rows if name != OURS and name not in astray]
+        results = {
+            "device": ours.updates[0]["device"],
+            "plan": ours.updates[0]["plan"],
+            "matmul_gflops": matmul_flops / 1e9,
+            "useful_tokens_timed": self._tokens,
+            "contenders": rows,
+            "ratios": {name: rows[OURS]["tokens_per_second"] / rows[name]["tokens_per_second"] for name in peers},
+            "trials": {name: [self._describe_trial(*trial) for trial in own] for name, own in trials.items()},
+            "failure": f"The first loss of {', '.join(astray)} is not ours, so the work differs." if astray else None,
+        }
+        log.info(_table(results))
+        return results
+
+    def _describe_trial(self, setting: dict[str, Any], lap: Lap | str) -> dict[str, Any]:
+        if isinstance(lap, str):
+            return {"setting": setting, "outcome": lap}
+        return {
+            "setting": setting,
+            "tokens_per_second": self._tokens / lap.seconds,
+            "peak_memory_gb": lap.peak_bytes / 1e9,
+        }
+
+
+def _fastest(trials: list[tuple[dict[str, Any], Lap | str]]) -> tuple[dict[str, Any], Lap] | None:
+    finished = [(setting, lap) for setting, lap in trials if isinstance(lap, Lap)]
+    return min(finished, key=lambda trial: trial[1].seconds, default=None)
+
+
+def _marked(output: str, mark: str) -> list[dict[str, Any]]:
+    whole_lines = output.split("\n")[:-1]
+    return [json.loads(line.removeprefix(mark)) for line in whole_lines if line.startswith(mark)]
+
+
+def _table(results: dict[str, Any]) -> str:
+    lines = [
+        f"\nOn {results['device']}, which multiplies matrices at {results['matmul_gflops']:,.0f} GFLOP/s:\n",
+        "| Contender | Useful tokens/s (range) | Our speed over it | Utilisation "
+        "| Peak memory | First update (cached) | First loss |",
+        "| --- " * 7 + "|",
+    ]
+    for name, row in results["contenders"].items():
+        cells = (
+            name,
+            f"{row['tokens_per_second']:,.0f} ({min(row['repeats']):,.0f} to {max(row['repeats']):,.0f})",
+            f"{results['ratios'][name]:.2f}x" if name in results["ratios"] else "",
+            f"{row['utilisation']:.0%}",
+            f"{row['peak_memory_gb']:.2f} GB",
+            f"{row['first_update_s']:.0f} s ({row['first_update_cached_s']:.0f} s)",
+            f"{row['first_loss']:.4f}",
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
