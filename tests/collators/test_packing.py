@@ -1,0 +1,52 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from collators.examples import Example
+from collators.packing import assign_rows, pack
+
+lengths = st.lists(st.integers(1, 16), max_size=40)
+
+
+@given(lengths, st.integers(1, 4), st.integers(16, 40), st.randoms())
+def test_every_example_and_target_is_packed_once_and_whole(sizes, rows, row_tokens, chance):
+    # Token 100 n + i is the i-th of example n, so each token says where it belongs.
+    weights = [np.array([chance.choice([0, 0.1, 1]) for _ in range(size)]) for size in sizes]
+    examples = [
+        Example.from_sequence(100 * n + np.arange(len(w)), w, np.full(len(w), n)) for n, w in enumerate(weights)
+    ]
+    segments, targets = [], []
+    for batch in pack(examples, rows, row_tokens):
+        assert {field.shape for field in (*batch[:4], *batch.targets)} == {(rows, row_tokens)}
+        for row in range(rows):
+            for segment in set(batch.segments[row]) - {0}:
+                where = np.flatnonzero(batch.segments[row] == segment)
+                assert batch.positions[row, where].tolist() == (where - where[0]).tolist() == list(range(len(where)))
+                segments.append(batch.tokens[row, where].tolist())
+            live = np.count_nonzero(batch.targets.weights[row])
+            sources, ids, own_weights, groups = (field[row, :live] for field in batch.targets)
+            assert (batch.tokens[row, sources] + 1).tolist() == ids.tolist()
+            assert groups.tolist() == (ids // 100).tolist()
+            targets += zip(ids.tolist(), own_weights.tolist(), strict=True)
+    assert sorted(segments) == [example.tokens.tolist() for example in examples]
+    expected = [(100 * n + i, np.float32(w[i])) for n, w in enumerate(weights) for i in range(1, len(w)) if w[i]]
+    assert sorted(targets) == expected
+
+
+@given(lengths, st.integers(16, 40))
+def test_no_two_rows_could_be_merged(sizes, row_tokens):
+    fills = sorted(sum(sizes[index] for index in row) for row in assign_rows(sizes, row_tokens))
+    assert len(fills) < 2 or fills[0] + fills[1] > row_tokens
+
+
+def test_realistic_lengths_take_close_to_the_fewest_rows():
+    sizes = np.random.default_rng(0).gamma(4.7, 78, 2000).astype(int).clip(20, 1024).tolist()
+    assert len(assign_rows(sizes, 4096)) <= math.ceil(sum(sizes) / 4096) + 1
+
+
+def test_an_example_longer_than_a_row_is_refused():
+    with pytest.raises(ValueError, match="17 tokens"):
+        assign_rows([3, 17], 16)

@@ -1,0 +1,105 @@
+"""The environment of all tests: 8 simulated CPU devices, and stand-ins on loopback for every remote service."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.hub_server import HubServer
+
+# Set before any library reads them. Tests of the real model start processes in the untouched `USER_ENV`.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # or the client also calls Google's gRPC API
+    FSSPEC_GCS='{"token": "anon"}',
+    HF_HUB_DISABLE_TELEMETRY="1",
+    WANDB_ERROR_REPORTING="false",
+)
+USER_ENV = dict(os.environ)
+_SCRATCH = tempfile.TemporaryDirectory(prefix="horizonlm-tests-")
+_HUB = HubServer()
+for name in ("HF_ID", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "WANDB_API_KEY", "WANDB_MODE", "AWS_PROFILE"):
+    os.environ.pop(name, None)
+os.environ.update(
+    XLA_FLAGS="--xla_force_host_platform_device_count=8",
+    JAX_COMPILATION_CACHE_DIR=f"{_SCRATCH.name}/xla",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05",
+    HF_ENDPOINT=_HUB.url,
+    HF_HOME=f"{_SCRATCH.name}/hf",
+    HF_TOKEN=_HUB.token,
+    HF_HUB_DISABLE_XET="1",
+    WANDB_BASE_URL=_HUB.url,
+    WANDB_CONFIG_DIR=f"{_SCRATCH.name}/wandb",
+    WANDB_CACHE_DIR=f"{_SCRATCH.name}/wandb",
+    NETRC=f"{_SCRATCH.name}/netrc",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def hub():
+    _HUB.reset()
+    return _HUB
+
+
+@pytest.fixture(scope="session")
+def user_env():
+    return USER_ENV
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.tiny import write_model
+
+    return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_data(tmp_path_factory):
+    from tests.support.tiny import horizons, write_rows
+
+    return write_rows(tmp_path_factory.mktemp("data") / "horizons.jsonl", horizons(20))
+
+
+@pytest.fixture
+def run(tiny_model, tiny_data, tmp_path):
+    from tests.support.runs import TinyRun
+
+    return TinyRun(tmp_path / "run", tiny_model, tiny_data)
+
+
+@pytest.fixture(scope="session")
+def unbroken(tiny_model, tiny_data, tmp_path_factory):
+    """A finished run of 8 updates, which crosses an epoch's end. Tests only read it."""
+    from tests.support.runs import TinyRun
+
+    finished = TinyRun(tmp_path_factory.mktemp("unbroken") / "run", tiny_model, tiny_data)
+    finished.train().succeeded()
+    return finished
+
+
+@pytest.fixture(scope="session", params=["stored", pytest.param("live", marks=pytest.mark.peer)])
+def peer_values(request):
+    import numpy as np
+
+    from tests.support import peer
+
+    return dict(np.load(peer.STORED)) if request.param == "stored" else peer.compute()
+
+
+@pytest.fixture(scope="session")
+def transformers_paths():
+    """For each major version, what to put on `PYTHONPATH` to get it."""
+    older = Path(sys.prefix, "transformers-4")
+    assert older.exists(), "transformers 4 is not installed: run scripts/test --peer"
+    return {"4": str(older), "5": ""}

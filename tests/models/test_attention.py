@@ -1,0 +1,116 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from configs.errors import UserError
+from models.architecture import Architecture
+from models.attention import backends
+from models.attention.blockwise import blockwise_attention
+from models.attention.cudnn import cudnn_attention
+from models.attention.layout import TokenLayout
+from models.attention.plain import plain_attention
+from models.attention.splash import splash_attention
+
+ON_A_CPU = {
+    "plain": plain_attention,
+    "blockwise": functools.partial(blockwise_attention, block=32),
+    "splash": functools.partial(splash_attention, interpret=True),
+    "cudnn": functools.partial(cudnn_attention, implementation="xla"),
+}
+SHAPE = Architecture(8, 8, 8, 1, num_attention_heads=4, num_key_value_heads=2, head_dim=16)
+# (segment, branch, tokens): a plain example, a prompt with two answers, a short example, and padding.
+RUNS = [(1, 0, 140), (2, 0, 50), (2, 1, 70), (2, 2, 61), (3, 0, 2), (0, 0, 7)]
+SEGMENTS, BRANCHES = (np.repeat([run[field] for run in RUNS], [run[2] for run in RUNS]) for field in (0, 1))
+LAYOUT = TokenLayout(np.zeros((1, 330), np.int32), SEGMENTS[None], BRANCHES[None])
+REAL = SEGMENTS > 0
+QUERY, KEY, VALUE, D_OUTPUT = (
+    np.random.default_rng(n).normal(size=(1, 330, h, 16)).astype("f") for n, h in enumerate((4, 2, 2, 4))
+)
+D_OUTPUT[:, ~REAL] = 0
+
+
+def by_the_formula():
+    """The output and the three gradients, a token and a head at a time, in float64."""
+    output, d_query, d_key, d_value = (np.zeros(array.shape[1:]) for array in (QUERY, QUERY, KEY, VALUE))
+    for t in np.flatnonzero(REAL):
+        seen = [s for s in range(t + 1) if SEGMENTS[s] == SEGMENTS[t] and BRANCHES[s] in (0, BRANCHES[t])]
+        for head in range(4):
+            keys, values, query = KEY[0, seen, head // 2], VALUE[0, seen, head // 2], QUERY[0, t, head].astype(float)
+            weights = np.exp(keys @ query / 4)
+            weights /= weights.sum()
+            output[t, head] = weights @ values
+            d_scores = weights * (values - output[t, head]).dot(D_OUTPUT[0, t, head]) / 4
+            d_query[t, head] = d_scores @ keys
+            d_key[seen, head // 2] += np.outer(d_scores, query)
+            d_value[seen, head // 2] += np.outer(weights, D_OUTPUT[0, t, head])
+    return output, d_query, d_key, d_value
+
+
+@pytest.mark.parametrize("name", ON_A_CPU)
+def test_both_passes_follow_the_formula_and_examples_stay_apart(name):
+    @jax.jit
+    def run(layout, *inputs):
+        output, pullback = jax.vjp(ON_A_CPU[name](layout), *inputs)
+        return output, *pullback(D_OUTPUT)
+
+    results = run(LAYOUT, QUERY, KEY, VALUE)
+    for found, expected in zip(results, by_the_formula(), strict=True):
+        np.testing.assert_allclose(found[0][REAL], expected[REAL], atol=2e-5)
+    is_first = (SEGMENTS == 1)[None, :, None, None]
+    changed = run(LAYOUT, QUERY, np.where(is_first, -KEY, KEY), np.where(is_first, 7.0, VALUE))[0]
+    np.testing.assert_array_equal(changed[0, SEGMENTS > 1], results[0][0, SEGMENTS > 1])
+
+
+def test_blockwise_never_reads_the_blocks_of_another_example():
+    poisoned = np.where((np.arange(330) < 128)[None, :, None, None], np.nan, VALUE).astype("f")
+    output = jax.jit(blockwise_attention(LAYOUT, block=32))(QUERY, KEY, poisoned)
+    assert np.isfinite(output[0, 160:]).all()
+
+
+def test_splash_marks_the_blocks_between_examples_as_dead():
+    segments = jnp.repeat(jnp.array([[1, 2, 3]]), 128, axis=1)
+    (kernel,) = splash_attention(TokenLayout.unpacked(1, 384)._replace(segments=segments)).args[0]
+    np.testing.assert_array_equal(kernel.fwd_mask_info.block_mask[0] != 0, np.eye(3, dtype=bool))
+
+
+def ignores_segments(layout):
+    return plain_attention(layout._replace(segments=jnp.ones_like(layout.segments)))
+
+
+def has_no_key_gradient(layout):
+    return lambda query, key, value: plain_attention(layout)(query, jax.lax.stop_gradient(key), value)
+
+
+def choose(requested, platform="gpu", dtype=jnp.bfloat16, max_length=1024):
+    return backends.choose_backend(requested, platform, SHAPE, dtype, max_length)
+
+
+@pytest.mark.parametrize(("platform", "name"), [("gpu", "cudnn"), ("tpu", "splash")])
+def test_auto_takes_a_fused_kernel_that_passes_the_check(platform, name, monkeypatch):
+    monkeypatch.setitem(backends.BACKENDS, name, ON_A_CPU[name])
+    assert choose("auto", platform) == name
+    assert {
+        choose("auto", platform, jnp.float32),
+        choose("auto", platform, max_length=16384),
+        choose("auto", "cpu"),
+    } == {"blockwise"}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [(ignores_segments, "output differs"), (has_no_key_gradient, "key gradient"), (cudnn_attention, "failed")],
+)
+def test_a_faulty_kernel_is_a_warning_for_auto_and_an_error_when_asked_for(kernel, problem, monkeypatch, caplog):
+    monkeypatch.setitem(backends.BACKENDS, "cudnn", kernel)
+    assert choose("auto") == "blockwise"
+    assert problem in caplog.text
+    with pytest.raises(UserError, match=problem):
+        choose("cudnn")
+
+
+def test_a_kernel_of_another_platform_is_refused():
+    with pytest.raises(UserError, match="does not run on a cpu"):
+        choose("splash", "cpu")

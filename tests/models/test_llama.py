@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from models.attention.layout import TokenLayout
+from models.generation import generate_greedily
+from models.llama import LlamaForCausalLM
+from tests.support import peer, tiny
+from tests.support.models import load_folder, our_logits
+
+
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_logits_agree_with_transformers(variant, peer_values, tmp_path):
+    folder = tiny.write_model(tmp_path, **tiny.VARIANTS[variant])
+    np.testing.assert_allclose(our_logits(folder), peer_values[f"logits/{variant}"], rtol=0, atol=1e-4)
+
+
+def test_those_logits_would_show_a_wrong_scaling_factor(tmp_path):
+    wrong = our_logits(tiny.write_model(tmp_path, rope_scaling=tiny.llama3_scaling(8.0)))
+    assert np.abs(wrong - np.load(peer.STORED)["logits/tied_llama3_32"])[1].max() > 0.1
+
+
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_fresh_parameters_have_the_declared_shapes(variant, tmp_path):
+    model, _ = load_folder(tiny.write_model(tmp_path, **tiny.VARIANTS[variant]))
+    fresh = jax.eval_shape(model.initial_params, jax.random.key(0))
+    assert {path: array.shape for path, array in fresh.items()} == model.architecture.parameter_shapes()
+
+
+def test_cached_generation_equals_recomputing_the_prefix(tmp_path):
+    model, params = load_folder(tiny.write_model(tmp_path, tie_word_embeddings=False))
+    prompt = [5, 17, 200, 3]
+    answer = generate_greedily(model, params, prompt, stop_ids=[], max_tokens=12)
+    best = jax.jit(model)(params, jnp.array([prompt + answer]))[0].argmax(axis=-1)
+    assert answer == best[3:-1].tolist()
+    assert generate_greedily(model, params, prompt, [answer[2]], 12) == answer[: answer.index(answer[2]) + 1]
+
+
+def test_two_branches_see_the_prompt_and_not_each_other(tiny_model):
+    model, params = load_folder(tiny_model)
+    prompt, first, second = [1, 2, 3], [4, 5], [6, 7, 8]
+    fields = [0, 1, 2, 3, 4, 3, 4, 5], [1] * 8, [0, 0, 0, 1, 1, 2, 2, 2]
+    forward = jax.jit(LlamaForCausalLM(model.architecture))
+    packed = forward(params, jnp.array([prompt + first + second]), TokenLayout(*(jnp.array([f]) for f in fields)))[0]
+    np.testing.assert_allclose(packed[:5], forward(params, jnp.array([prompt + first]))[0], atol=1e-5)
+    np.testing.assert_allclose(packed[5:], forward(params, jnp.array([prompt + second]))[0, 3:], atol=1e-5)

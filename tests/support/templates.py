@@ -1,0 +1,38 @@
+"""Published chat templates, read from TRL's package, on a small tokenizer whose tokens span several characters."""
+
+import functools
+import importlib.util
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+_SPECIAL = {
+    "llama": ["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>"],
+    "mistral": ["<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"],
+    "": ["<|endoftext|>", "<|im_end|>", "<|im_start|>"],
+}
+_CORPUS = ["system user assistant\n\nthe answer is here.\n\n\nthink of a question, name the parameters"] * 10
+
+
+def published(name):
+    trl = importlib.util.find_spec("trl")  # found and not imported: it would need PyTorch
+    if trl is None:
+        pytest.fail("These tests read TRL's templates: pip install --no-deps trl")
+    return (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+@functools.cache
+def tokenizer_for(name):
+    special = next(tokens for family, tokens in _SPECIAL.items() if name.startswith(family))
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator(
+        _CORPUS, trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    )
+    # As Llama's does, it adds a start token of its own when asked to.
+    backend.post_processor = processors.TemplateProcessing(single=f"{special[0]} $A", special_tokens=[(special[0], 0)])
+    names = {"bos_token": special[0], "eos_token": special[1], "pad_token": special[1]}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=published(name), **names)

@@ -1,0 +1,135 @@
+"""Run folders in buckets, through the real clients: moto's S3 server and a Cloud Storage emulator, on loopback."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+
+import fsspec
+import pytest
+
+from configs.errors import UserError
+from tests.support.runs import assert_same_arrays, export, read_tensors
+from trainers.storage import lease, location
+from trainers.storage.location import locate
+from trainers.tracking.metrics_file import MetricsFile
+
+SERVERS = {
+    "s3": ("AWS_ENDPOINT_URL", ["moto.server", "-H", "127.0.0.1", "-p", "{port}"]),
+    "gs": (
+        "STORAGE_EMULATOR_HOST",
+        ["gcp_storage_emulator", "start", "--host=127.0.0.1", "--port={port}", "--in-memory", "--default-bucket=runs"],
+    ),
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def forget_clients():
+    location._filesystem.cache_clear()
+    for scheme in SERVERS:
+        fsspec.get_filesystem_class(scheme).clear_instance_cache()
+
+
+@contextlib.contextmanager
+def bucket_server(scheme):
+    port, (variable, arguments) = free_port(), SERVERS[scheme]
+    command = [sys.executable, "-m", *(argument.format(port=port) for argument in arguments)]
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
+    ):
+        try:
+            patch.setenv(variable, f"http://127.0.0.1:{port}")
+            patch.setenv("AWS_ACCESS_KEY_ID", "test-key-id")
+            patch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret-key")
+            patch.setattr(lease, "HEARTBEAT_SECONDS", 0.3)
+            for _ in range(300):
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            forget_clients()
+            if scheme == "s3":
+                fsspec.filesystem("s3").mkdir("runs")
+                patch.setattr(fsspec.get_filesystem_class("s3"), "retries", 1)
+            yield server
+        finally:
+            server.kill()
+
+
+@pytest.fixture(params=SERVERS)
+def bucket(request):
+    with bucket_server(request.param):
+        yield locate(f"{request.param}://runs/a run [1]")
+
+
+def steps_in(content):
+    return [json.loads(line)["step"] for line in content.splitlines()]
+
+
+def test_a_run_in_a_bucket_resumes_and_exports(bucket, run, unbroken, tmp_path):
+    for steps in (3, 8):
+        run.train(
+            f"trainer.run_dir={bucket}", f"trainer.max_steps={steps}", "trainer.checkpoint.keep_last=2"
+        ).succeeded()
+    assert [json.loads(line)["loss"] for line in (bucket / "metrics.jsonl").read().splitlines()] == unbroken.column(
+        "loss"
+    )
+    assert (bucket / "checkpoints").children() == (bucket / "resume").children() == ["000000000006", "000000000008"]
+    assert "lease.json" not in bucket.children()
+    export(bucket, bucket / "model").succeeded()
+    export(bucket / "model", tmp_path / "from-bucket").succeeded()
+    export(unbroken.folder, tmp_path / "local").succeeded()
+    assert_same_arrays(read_tensors(tmp_path / "from-bucket"), read_tensors(tmp_path / "local"))
+
+
+def test_a_live_lease_refuses_and_a_dead_one_does_not():
+    with bucket_server("s3"):
+        folder = locate("s3://runs/held")
+        with lease.hold_folder(folder), pytest.raises(UserError, match="in use by process"), lease.hold_folder(folder):
+            pass
+        stranger = json.dumps({"id": "other", "holder": "process 1 on elsewhere"}).encode()
+        (folder / "lease.json").write(stranger)
+        with lease.hold_folder(folder) as check:
+            check()
+            with pytest.raises(UserError, match="elsewhere"):  # noqa: PT012 (the heartbeat may win a round)
+                for _ in range(20):
+                    (folder / "lease.json").write(stranger)
+                    check()
+
+
+def test_segments_hold_each_step_once_after_crashes():
+    with bucket_server("s3"):
+        folder = locate("s3://runs/metrics")
+        for resumed_at, flushed_at in [(0, [3, 5, 7]), (2, [4]), (4, [6])]:
+            metrics = MetricsFile(folder, resumed_at)
+            for step in range(resumed_at + 1, flushed_at[-1] + 2):
+                metrics.log({"step": step, "padding": "x" * resumed_at})
+                if step in flushed_at:
+                    metrics.flush()
+        MetricsFile(folder, 6).close()
+        assert steps_in((folder / "metrics.jsonl").read()) == [1, 2, 3, 4, 5, 6]
+
+
+def test_an_unreachable_bucket_is_a_clear_message_and_a_lost_mirror_does_not_end_training(run, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with bucket_server("s3") as server:
+        run.train("trainer.run_dir=s3://absent/run").failed_with("s3://absent/run", "bucket's name")
+        upload = location.BucketLocation.upload
+
+        def upload_after_the_server_died(self, source):
+            server.kill()
+            server.wait()
+            upload(self, source)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(location.BucketLocation, "upload", upload_after_the_server_died)
+            outcome = run.train("trainer.checkpoint.persist_root=s3://runs/safe").succeeded()
+        assert "have not reached s3://runs/safe" in outcome.err
+        assert run.steps() == [2, 4, 6, 8]
+        run.train("trainer.run_dir=s3://runs/run").failed_with("Cannot reach s3://runs/run")

@@ -1,0 +1,55 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from collators.examples import Targets
+from trainers.step.cross_entropy import Predictions
+
+chance = np.random.default_rng(0)
+HIDDEN, HEAD = chance.normal(size=(9, 5)).astype("f"), chance.normal(size=(11, 5)).astype("f")
+# Token 2 predicts two targets, as a prompt's last token does; the last two slots are padding.
+TARGETS = Targets(
+    sources=np.array([0, 1, 2, 2, 4, 5, 7, 0, 0]),
+    ids=np.array([3, 10, 0, 6, 6, 1, 2, 0, 0]),
+    weights=np.array([1, 0.1, 1, 1, 0.5, 1, 0.1, 0, 0], "f"),
+    groups=np.array([0, 0, 0, 1, 1, 2, 2, 0, 0]),
+)
+
+
+def by_the_formula(scales):
+    """Each target's NLL, and the gradients of `sum(scales * nll)`."""
+    rows = HIDDEN[TARGETS.sources].astype(float)
+    probabilities = np.exp(rows @ HEAD.T) / np.exp(rows @ HEAD.T).sum(axis=1, keepdims=True)
+    d_logits = (probabilities - np.eye(11)[TARGETS.ids]) * scales[:, None]
+    nll = -np.log(probabilities[np.arange(9), TARGETS.ids]) * (TARGETS.weights != 0)
+    return nll, np.eye(9)[TARGETS.sources].T @ d_logits @ HEAD, d_logits.T @ rows
+
+
+@pytest.mark.parametrize("chunk", [1, 4, 9])
+def test_the_weighted_sum_and_its_gradients(chunk):
+    def tripled(hidden, head):
+        total, each = Predictions(hidden, head, TARGETS, chunk).weighted_nll()
+        return 3 * total, each
+
+    (total, each), gradients = jax.jit(jax.value_and_grad(tripled, (0, 1), has_aux=True))(HIDDEN, HEAD)
+    nll, *expected = by_the_formula(3 * TARGETS.weights)
+    for found, wanted in zip((total, each, *gradients), (3 * nll @ TARGETS.weights, nll, *expected), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_log_probabilities_by_group_can_go_through_a_nonlinear_loss():
+    def loss(hidden, head):
+        return jnp.sum(Predictions(hidden, head, TARGETS, 4).group_log_probs(3) ** 2)
+
+    value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1)))(HIDDEN, HEAD)
+    sums = np.bincount(TARGETS.groups, by_the_formula(TARGETS.weights)[0] * TARGETS.weights)
+    _, *expected = by_the_formula(2 * sums[TARGETS.groups] * TARGETS.weights)
+    for found, wanted in zip((value, *gradients), ((sums**2).sum(), *expected), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("differentiated", "products"), [((0,), 2), ((0, 1), 3)])
+def test_logits_are_computed_once_and_a_frozen_head_costs_no_product(differentiated, products):
+    gradient = jax.grad(lambda *arrays: Predictions(*arrays, TARGETS, 4).weighted_nll()[0], differentiated)
+    assert str(jax.make_jaxpr(gradient)(HIDDEN, HEAD)).count("dot_general[") == products

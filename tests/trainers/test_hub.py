@@ -1,0 +1,93 @@
+"""Uploads, through the real client against a stand-in for the Hub."""
+
+import dataclasses
+import json
+
+import pytest
+
+import trainers.run
+from tests.support.hub_server import Repo
+from tests.support.runs import call, export
+from trainers.export import hub_repo
+
+UPLOAD = "trainer.huggingface.enabled=true"
+REPO = "someone/oloop-instruct_baseline-fixed"
+
+
+@pytest.fixture(autouse=True)
+def account(monkeypatch):
+    monkeypatch.setenv("HF_ID", "someone")
+    monkeypatch.setattr(hub_repo, "RETRY_WAITS", (0.0, 0.0))
+
+
+def uploaded_steps(hub):
+    return sorted(int(name.partition("/")[0]) for name in hub.repos[REPO].files if name.endswith("/metadata.json"))
+
+
+def test_checkpoints_and_the_final_model_are_uploaded_and_can_be_trained_from(run, hub, unbroken, tmp_path):
+    final = "trainer.export_final=true", "trainer.huggingface.push_final=true"
+    outcome = run.train(UPLOAD, *final, "trainer.checkpoint.keep_last=1").succeeded()
+    assert f"uploading to {REPO} (PUBLIC)" in outcome.out
+    assert (uploaded_steps(hub), run.steps(), hub.repos[REPO].private) == ([2, 4, 6, 8], [8], False)
+    assert hub.repos[REPO].files["model.safetensors"] == (run.folder / "export" / "model.safetensors").read_bytes()
+    later = dataclasses.replace(run, folder=tmp_path / "later", model=REPO)
+    later.train("initialization_step=4", "data.skip_batches=4", "trainer.max_steps=1").succeeded()
+    assert later.column("loss") == unbroken.column("loss")[4:5]
+    later.train("initialization_step=5").failed_with("no complete checkpoint", "2, 4, 6, 8")
+
+
+def test_a_passing_fault_is_retried(run, hub):
+    hub.fail("POST .*/commit/", 429, times=1)
+    hub.fail("POST /api/repos/create", 500, times=1)
+    outcome = run.train(UPLOAD, "trainer.max_steps=4").succeeded()
+    assert "The Hub answered 500" in outcome.err
+    assert uploaded_steps(hub) == [2, 4]
+
+
+@pytest.mark.parametrize("status", [429, 500, 401])
+def test_a_lasting_fault_ends_no_training_and_loses_no_checkpoint(status, run, hub):
+    settings = UPLOAD, "trainer.max_steps=6", "trainer.checkpoint.keep_last=1"
+    hub.fail("POST /api/repos/create", status)
+    outcome = run.train(*settings).succeeded()
+    assert f"The Hub answered {status}" in outcome.err
+    assert "3 checkpoint(s) have not reached" in outcome.err
+    assert run.steps() == [2, 4, 6]
+    hub.recover()
+    run.train(*settings).succeeded()
+    assert (uploaded_steps(hub), run.steps()) == ([2, 4, 6], [6])
+
+
+def test_a_restart_uploads_nothing_twice(run, hub):
+    for steps in (2, 4):
+        run.train(UPLOAD, f"trainer.max_steps={steps}").succeeded()
+    assert hub.repos[REPO].commits == ["Checkpoint at step 2", "Checkpoint at step 4"]
+
+
+@pytest.mark.parametrize("overrides", [[], [UPLOAD, "trainer.debug=true"]])
+def test_nothing_is_uploaded_unless_asked(overrides, run, hub):
+    run.train("trainer.max_steps=1", *overrides).succeeded()
+    assert not hub.requests
+
+
+def test_push_is_private_and_sends_only_the_export(unbroken, hub, tmp_path):
+    (tmp_path / "diary.txt").write_text("mine")
+    export(unbroken.folder, tmp_path, "--overwrite", "--push", "someone/model").succeeded()
+    assert hub.repos["someone/model"].private
+    assert hub.repos["someone/model"].files == {
+        f.name: f.read_bytes() for f in tmp_path.iterdir() if f.name != "diary.txt"
+    }
+    hub.repos["someone/open"] = Repo()
+    export(unbroken.folder, tmp_path, "--overwrite", "--push", "someone/open").failed_with("is public", tmp_path)
+    assert not hub.repos["someone/open"].files
+
+
+def test_no_secret_reaches_a_file_a_log_or_the_hub(run, hub, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wJalr/not-a-real-key")
+    secrets = hub.token, "wJalr/not-a-real-key", "hunter2-password"
+    notes = f"notes={secrets[0]} {secrets[1]} https://me:{secrets[2]}@example.com"
+    settings = notes, UPLOAD, "trainer.max_steps=2", "trainer.export_final=true", "trainer.wandb.enabled=true"
+    outcomes = run.train(*settings).succeeded(), call(trainers.run.main, [*run.arguments(*settings), "--cfg", "job"])
+    texts = [(outcome.out + outcome.err).encode() for outcome in outcomes] + list(hub.repos[REPO].files.values())
+    texts += [file.read_bytes() for file in run.folder.rglob("*") if file.is_file()]
+    assert not [secret for secret in secrets if any(secret.encode() in text for text in texts)]
+    assert json.loads(hub.repos[REPO].files["000000000002/metadata.json"])["config"]["notes"].count("<hidden>") == 3

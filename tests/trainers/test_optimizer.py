@@ -1,0 +1,92 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+from configs.errors import UserError
+from configs.schema import FrozenLayers, GroupConfig
+from trainers.step.optimizer import GroupedOptimizer
+from trainers.step.schedule import resolve_schedule
+from trainers.step.selection import select_trainable
+
+SHAPES = {"layers/mlp/kernel": (3, 6, 4), "layers/norm/scale": (3, 6), "norm/scale": (6,)}
+
+
+def random_arrays(seed):
+    chance = np.random.default_rng(seed)
+    # The layers differ in size, so that treating a stack as one array would show.
+    return {
+        path: (chance.normal(size=shape).T * np.arange(1, shape[0] + 1)).T.astype("f") for path, shape in SHAPES.items()
+    }
+
+
+def unstacked(arrays):
+    return {
+        f"{path}/{i}": layer
+        for path, array in arrays.items()
+        for i, layer in enumerate(array if "layers" in path else [array])
+    }
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb", "adafactor", "contrib.muon", "contrib.prodigy"])
+def test_a_stack_is_optimized_as_its_separate_layers_are(name):
+    factory = getattr(optax.contrib if "." in name else optax, name.rpartition(".")[2])
+    ours, plain = (
+        GroupedOptimizer({"all": GroupConfig(_target_=f"optax.{name}", lr=0.1)}, SHAPES),
+        factory(learning_rate=0.1),
+    )
+    params, expected = random_arrays(0), unstacked(random_arrays(0))
+    state, plain_state = ours.init(params), plain.init(expected)
+    update, plain_update = jax.jit(ours.update), jax.jit(plain.update)
+    for step in range(1, 4):
+        params, state = update(random_arrays(step), state, params, {"all": 0.1})
+        updates, plain_state = plain_update(unstacked(random_arrays(step)), plain_state, expected)
+        expected = optax.apply_updates(expected, updates)
+    for path, array in unstacked(params).items():
+        np.testing.assert_allclose(array, expected[path], rtol=1e-4, atol=1e-5, err_msg=path)
+
+
+def test_each_group_has_its_own_parameters_and_rate():
+    groups = {
+        "rest": GroupConfig(_target_="optax.sgd", lr=1),
+        "norms": GroupConfig(_target_="optax.sgd", lr=1, pattern="scale"),
+    }
+    optimizer, params, gradients = GroupedOptimizer(groups, SHAPES), random_arrays(0), random_arrays(1)
+    updated, _ = optimizer.update(gradients, optimizer.init(params), params, {"rest": 0.5, "norms": 2.0})
+    for path, rate in zip(SHAPES, (0.5, 2.0, 2.0), strict=True):
+        np.testing.assert_allclose(updated[path], params[path] - rate * gradients[path], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "message"), [(["scale"], "layers/mlp/kernel is in no group"), ([None, "absent"], "gets no parameter")]
+)
+def test_every_parameter_needs_a_group_and_every_group_a_parameter(patterns, message):
+    with pytest.raises(UserError, match=message):
+        GroupedOptimizer({str(n): GroupConfig(lr=1, pattern=pattern) for n, pattern in enumerate(patterns)}, SHAPES)
+
+
+def test_warmup_stable_decay():
+    schedule = resolve_schedule(
+        "g", GroupConfig(lr=8, warmup_steps=4, stable_steps=2, decay_steps=3, min_lr_ratio=0.5), None
+    )
+    # The cosine at 0, 1/3 and 2/3 of its half turn leaves 1, 3/4 and 1/4 of the way from 4 to 8.
+    assert [schedule(done) for done in [*range(11), 2**40]] == pytest.approx([0, 2, 4, 6, 8, 8, 8, 7, 5, 4, 4, 4])
+
+
+def test_fractions_are_shares_of_the_run():
+    group = GroupConfig(lr=1, warmup_steps=0.07, decay_steps=0.205)
+    assert resolve_schedule("g", group, 100)[1:4] == (7, 72, 21)
+    with pytest.raises(UserError, match=r"data\.num_rows"):
+        resolve_schedule("g", group, None)
+
+
+def test_freezing_by_pattern_and_by_layer():
+    frozen = ["^norm/", FrozenLayers(pattern="mlp", layers=[0]), FrozenLayers(pattern=".", layers=[-1])]
+    assert select_trainable(SHAPES, frozen).layers == {"layers/mlp/kernel": (1,), "layers/norm/scale": (0, 1)}
+    for rules, message in [
+        (["attn"], "matches none"),
+        (["."], "nothing to train"),
+        ([FrozenLayers(pattern=".", layers=[3])], "0 to 2"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            select_trainable(SHAPES, rules)

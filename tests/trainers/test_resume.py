@@ -1,0 +1,204 @@
+"""Stopping and going on."""
+
+import dataclasses
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from tests.support import tiny
+from tests.support.runs import FIXTURES, assert_same_arrays, export, read_checkpoint, read_tensors
+from trainers.storage.lease import hold_folder
+from trainers.storage.location import locate
+
+ACCEPT = "trainer.checkpoint.accept_changes=true"
+
+
+@pytest.fixture
+def copy(run, unbroken):
+    """A copy of the finished run, free to be damaged."""
+    shutil.copytree(unbroken.folder, run.folder)
+    return run
+
+
+def largest_file(folder):
+    return max((file for file in (folder / "state").rglob("*") if file.is_file()), key=lambda file: file.stat().st_size)
+
+
+def test_a_run_extended_in_steps_is_the_unbroken_one(run, unbroken):
+    run.train("trainer.max_steps=3").succeeded()
+    harmless = "notes=again", "trainer.checkpoint.interval=100", "trainer.micro_batch_tokens=auto"
+    assert "resuming after 3" in run.train("trainer.max_steps=5", *harmless).succeeded().out
+    run.data = shutil.copy(run.data, run.folder / "moved.jsonl")
+    run.train().succeeded()
+    run.assert_same_as(unbroken)
+    assert run.metadata(3)["wandb_run_id"] == run.metadata(8)["wandb_run_id"]
+    run.train().succeeded()
+    run.assert_same_as(unbroken)
+
+
+def test_a_stream_resumes_across_windows_and_epochs(run, tmp_path):
+    stream = (
+        "data.dataset.streaming=true",
+        "data.shuffle_window=6",
+        "data.last_batch=wrap",
+        "trainer.global_batch_size=7",
+    )
+    whole = dataclasses.replace(run, folder=tmp_path / "whole")
+    whole.train(*stream).succeeded()
+    for steps in (3, 8):
+        run.train(*stream, f"trainer.max_steps={steps}").succeeded()
+    run.assert_same_as(whole)
+
+
+def test_a_run_saved_on_8_devices_goes_on_on_2_and_on_1(run, unbroken):
+    for devices, steps in [(8, 3), (2, 6), (1, 8)]:
+        run.train(f"trainer.max_steps={steps}", devices=devices).succeeded()
+    assert run.column("atom_count") == unbroken.column("atom_count")
+    np.testing.assert_allclose(run.column("loss"), unbroken.column("loss"), rtol=1e-5)
+    expected = read_checkpoint(unbroken.saved(8, "resume"))
+    for path, array in read_checkpoint(run.saved(8, "resume")).items():
+        np.testing.assert_allclose(array, expected[path], atol=2e-5, err_msg=path)
+
+
+def truncate(folder):
+    largest_file(folder).write_bytes(largest_file(folder).read_bytes()[:1000])
+
+
+def flip_a_bit(folder):
+    content = bytearray(largest_file(folder).read_bytes())
+    content[len(content) // 2] ^= 1
+    largest_file(folder).write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("damage", "finding"),
+    [
+        (truncate, "bytes, not"),
+        (flip_a_bit, "checksum"),
+        (lambda folder: (folder / "metadata.json").unlink(), "did not finish"),
+    ],
+)
+def test_a_damaged_state_is_passed_over_and_saved_again(damage, finding, copy, unbroken):
+    damage(copy.saved(8, "resume"))
+    with (copy.folder / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 9, "lo')
+    outcome = copy.train().succeeded()
+    assert finding in outcome.err
+    assert "resuming after 6" in outcome.out
+    copy.assert_same_as(unbroken)
+    assert (copy.steps(), copy.steps("resume")) == ([2, 4, 6, 8], [6, 8])
+
+
+def test_when_every_state_is_damaged_nothing_is_started_over(copy, unbroken):
+    for step in (6, 8):
+        truncate(copy.saved(step, "resume"))
+    copy.train().failed_with("Every saved state", "initialization_step")
+    assert (copy.metrics(), copy.steps()) == (unbroken.metrics(), [2, 4, 6, 8])
+
+
+def test_a_truncated_checkpoint_is_not_exported(copy, tmp_path):
+    truncate(copy.saved(8))
+    export(copy.folder, tmp_path / "out").failed_with("is damaged", "Choose another step")
+    export(copy.folder, tmp_path / "out", "--step", 6).succeeded()
+
+
+def test_a_change_to_the_training_is_named_and_refused(copy, unbroken, tmp_path):
+    copy.train("trainer.groups.slow.lr=1e-4", "seed=1").failed_with(
+        "trainer.groups.slow.lr: 0.003 -> 0.0001", "seed: 42 -> 1", ACCEPT
+    )
+    copy.train(f"data.dataset.path={tiny.write_rows(tmp_path / 'other.jsonl', tiny.horizons(21))}").failed_with(
+        "the data:"
+    )
+    tokenizer = shutil.copytree(copy.model, tmp_path / "tokenizer")
+    (tokenizer / "chat_template.jinja").write_text("Hi" + (tokenizer / "chat_template.jinja").read_text())
+    copy.train(f"data.collator.tokenizer_url={tokenizer}").failed_with("the template:")
+    (tokenizer / "tokenizer.json").write_text((tokenizer / "tokenizer.json").read_text().replace("<0x00>", "<nul>"))
+    copy.train(f"data.collator.tokenizer_url={tokenizer}").failed_with("the tokenizer:")
+    assert copy.metrics() == unbroken.metrics()
+
+
+def test_max_steps_may_not_change_under_a_schedule_that_depends_on_it(run):
+    relative = "trainer.groups.slow.stable_steps=null", "trainer.groups.slow.decay_steps=0.5"
+    run.train(*relative, "trainer.max_steps=4").succeeded()
+    run.train(*relative).failed_with("the schedule of group slow")
+
+
+def test_a_confirmed_change_goes_on_and_moves_aside_what_it_would_overwrite(copy, unbroken):
+    shutil.rmtree(copy.saved(8, "resume"))
+    outcome = copy.train("trainer.frozen=[mlp]", ACCEPT).succeeded()
+    assert "trainer.frozen" in outcome.err
+    assert "start afresh" in outcome.err
+    assert copy.column("loss")[:7] == pytest.approx(unbroken.column("loss")[:7])
+    (aside,) = (copy.folder / "superseded").iterdir()
+    assert_same_arrays(read_checkpoint(aside), read_checkpoint(unbroken.saved(8)))
+
+
+def test_another_training_does_not_start_over_a_folders_checkpoints(copy):
+    shutil.rmtree(copy.folder / "resume")
+    copy.train("seed=1").failed_with("checkpoints of another training")
+
+
+def test_skipped_batches_are_skipped_once(run, unbroken):
+    for steps in (2, 5):
+        run.train("data.skip_batches=3", f"trainer.max_steps={steps}").succeeded()
+    assert run.column("atom_count") == unbroken.column("atom_count")[3:]
+
+
+def test_load_state_takes_the_optimizer_and_the_step(run, unbroken):
+    run.model = unbroken.saved(6, "resume")
+    run.train(
+        "trainer.checkpoint.load_state=true", "data.skip_batches=6", "trainer.checkpoint.save_optimizer=true"
+    ).succeeded()
+    assert run.column("step") == [7, 8]
+    assert_same_arrays(read_checkpoint(run.saved(8)), read_checkpoint(unbroken.saved(8, "resume")))
+
+
+def test_the_time_limit_saves_and_exits(run):
+    run.train("trainer.max_steps=3").succeeded()
+    outcome = run.train(
+        "trainer.max_steps=100000", "trainer.time_limit=4s", "trainer.checkpoint.interval=100000"
+    ).succeeded()
+    assert "Stopped by trainer.time_limit" in outcome.out
+    assert run.steps("resume")[-1] == run.steps()[-1] == len(run.metrics()) < 100000
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_the_last_update_and_a_second_process_is_refused(number, run, unbroken):
+    with run.process("trainer.max_steps=1000000", "trainer.checkpoint.interval=1000000") as process:
+        run.wait_for_step(8, process)
+        run.train().failed_with(f"in use by process {process.pid}")
+        process.send_signal(number)
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == 0, output
+    assert run.steps("resume") == run.steps() == [len(run.metrics())]
+    assert "planned checkpoints" not in output
+    assert run.column("loss")[:8] == unbroken.column("loss")
+
+
+def test_a_dead_process_leaves_no_lock(tmp_path):
+    (tmp_path / ".lock").write_text("process 1 on elsewhere")
+    with hold_folder(locate(tmp_path)):
+        assert "elsewhere" not in (tmp_path / ".lock").read_text()
+
+
+def test_a_newer_format_asks_for_an_upgrade(copy):
+    (copy.saved(8, "resume") / "metadata.json").write_text(
+        json.dumps(copy.metadata(8, "resume") | {"format_version": 2})
+    )
+    copy.train().failed_with("format version 2", "Upgrade")
+
+
+def test_a_run_of_format_1_resumes_and_exports(run, tmp_path, monkeypatch):
+    """The fixture is never written again: every release must open it as it is."""
+    shutil.copytree(FIXTURES / "format_1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    export("run", "out", "--dtype", "float32").succeeded()
+    sums = {name: float(np.abs(tensor).sum(dtype=float)) for name, tensor in read_tensors("out").items()}
+    assert sums == pytest.approx(expected["absolute_sums"], rel=1e-9)
+    run.model, run.data = "model", "rows.jsonl"
+    assert "resuming after 2" in run.train("trainer.max_steps=4").succeeded().out
+    assert run.column("loss") == pytest.approx(expected["losses"], rel=1e-5)
