@@ -7,7 +7,7 @@ from typing import Literal
 
 import httpx2
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import errors, utils
 
 from configs.errors import UserError, first_line
 
@@ -16,7 +16,7 @@ Kind = Literal["model", "dataset"]
 
 def looks_like_hub_id(text: str) -> bool:
     try:
-        huggingface_hub.utils.validate_repo_id(text)
+        utils.validate_repo_id(text)
     except errors.HFValidationError:
         return False
     return True
@@ -24,7 +24,7 @@ def looks_like_hub_id(text: str) -> bool:
 
 def download(repo_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:
     """Fetch a model's matching files into the cache. The folder that holds them is named after their commit."""
-    with explain_failures(repo_id, "model"), huggingface_hub.utils.disable_progress_bars():
+    with explain_failures(repo_id, "model"), utils.disable_progress_bars():
         return Path(huggingface_hub.snapshot_download(repo_id, revision=revision, allow_patterns=list(patterns)))
 
 

@@ -1,22 +1,34 @@
-"""Keeping freed memory in the process, when the CPU does the training."""
+"""Tuning glibc's allocator, when the CPU does the training."""
 
-import ctypes
 import importlib.util
 import os
 import platform
+import sys
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+# XLA allocates a micro-batch's activations anew each time, and the kernel would map them again 4 kB at a time.
+# So large blocks get huge pages, and small ones stay in the process.
+TUNABLES = (
+    "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:"
+    "glibc.malloc.trim_threshold=1073741824:glibc.malloc.arena_max=1"
+)
 
 
-def reuse_freed_memory() -> None:
-    """XLA allocates a micro-batch's activations anew each time, and glibc would have the kernel map and zero them anew.
+def restart_with_tuned_allocator() -> None:
+    """Start the command again in this process, since glibc reads these settings only at the start.
 
-    Call this before any thread starts: only the first arena can hold large blocks.
+    It does nothing if the user has set `GLIBC_TUNABLES`, or if another program has called ours.
     """
-    has_accelerator_plugin = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
-    if platform.libc_ver()[0] != "glibc" or (has_accelerator_plugin and os.environ.get("JAX_PLATFORMS") != "cpu"):
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_ARENA_MAX, 1)
-    mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, -1)
+    *before, program = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1] or [""]
+    is_our_command = os.path.basename(program) in ("trainers.run", "horizonlm") and all(
+        flag.startswith("-") for flag in before[1:]
+    )
+    has_accelerator = (
+        any(map(importlib.util.find_spec, ("libtpu", "jax_plugins"))) and os.environ.get("JAX_PLATFORMS") != "cpu"
+    )
+    if (
+        is_our_command
+        and not has_accelerator
+        and platform.libc_ver()[0] == "glibc"
+        and "GLIBC_TUNABLES" not in os.environ
+    ):
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": TUNABLES})

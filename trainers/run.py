@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from configs.errors import run_command
-from sharding.allocator import reuse_freed_memory
+from sharding.allocator import restart_with_tuned_allocator
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers.run") -> int:
@@ -19,11 +19,11 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers
     )
     parser.add_argument("--cfg", choices=["job"], help="print the resolved config as YAML and exit")
     options = parser.parse_intermixed_args(arguments)
+    restart_with_tuned_allocator()
     return run_command(lambda: _train(options.overrides, only_print=options.cfg is not None))
 
 
 def _train(overrides: Sequence[str], only_print: bool) -> None:
-    reuse_freed_memory()
     from hydra.utils import get_class
 
     from configs.loading import config_as_yaml, load_config

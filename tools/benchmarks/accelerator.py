@@ -33,7 +33,6 @@ LLAMA_3_2_1B = Architecture(
     tie_word_embeddings=True,
 )
 _TORCH_CHOICES: dict[str, list[Any]] = {
-    "reuse_memory": [False],
     "row_tokens": [2048, 4096, 8192],
     "compiled": [False, True],
     "attention": ["sdpa", "flex_attention"],
@@ -65,7 +64,7 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 
     updates = [list(map(episode, episode_lengths(options.episodes, chance))) for _ in range(1 + options.updates)]
     contenders = {
-        OURS: Contender("ours", {"reuse_memory": [False]}),
+        OURS: Contender("ours"),
         "transformers": Contender("torch_loop", _TORCH_CHOICES),
     }
     return Race(scratch, updates, options, scratch).run(contenders)

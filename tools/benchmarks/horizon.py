@@ -15,7 +15,7 @@ from configs.errors import UserError, log
 from configs.schema import CollatorConfig, DatasetConfig
 from tools.benchmarks.contenders.job import Episode
 from tools.benchmarks.episodes import MAX_LENGTH, write_conversations
-from tools.benchmarks.race import OURS, Contender, Race
+from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Race
 from trainers.stored_model import open_model
 
 _TRL_BATCHING = [(1, False), (2, False), (4, False), (8, False), (2, True), (4, True)]
@@ -33,13 +33,13 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     episodes = _read_episodes(data, tokenizer, count * options.episodes)
     updates = [episodes[first : first + options.episodes] for first in range(0, len(episodes), options.episodes)]
     contenders = {
-        OURS: Contender("ours", {"reuse_memory": [True]}),
-        "padded": Contender("ours", {"reuse_memory": [True], "padded": [True]}),
+        OURS: Contender("ours", {"allocator": ["huge pages"]}),
+        "padded": Contender("ours", {"allocator": ["huge pages"], "padded": [True]}),
         "trl": Contender(
-            "trl_sft", {"reuse_memory": [False, True], "batching": _TRL_BATCHING, "precision": _PRECISIONS}
+            "trl_sft", {"allocator": list(ALLOCATORS), "batching": _TRL_BATCHING, "precision": _PRECISIONS}
         ),
         "tunix": Contender(
-            "tunix_peft", {"reuse_memory": [False, True], "precision": _PRECISIONS}, options.tunix_python
+            "tunix_peft", {"allocator": list(ALLOCATORS), "precision": _PRECISIONS}, options.tunix_python
         ),
     }
     return Race(folder, updates, options, scratch).run(contenders)

@@ -12,13 +12,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from configs.errors import UserError, log
+from sharding.allocator import TUNABLES
 from tools.benchmarks.child import run_child
 from tools.benchmarks.contenders.job import FACTS_MARK, UPDATE_MARK, Episode, Job
 
 OURS = "horizonlm"
 _LOSS_TOLERANCE = 0.01
-# What `sharding.allocator` does for our own training. Every peer may have it too.
-_REUSED_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# Peers may have the allocator that our own command uses on a CPU, or one that never returns memory.
+ALLOCATORS = {
+    "no unmapping": f"glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}",
+    "huge pages": TUNABLES,
+    "default": "",
+}
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,10 @@ class Race:
             log.warning(f"{name} is left out, because {contender.python} does not exist. See docs/performance.md.")
             return "not installed"
         (job := self.scratch / "job.json").write_text(json.dumps(Job(str(self.model), self.updates, setting)))
-        environment = {"JAX_COMPILATION_CACHE_DIR": str(self.scratch / "xla" / name)}
+        environment = {
+            "JAX_COMPILATION_CACHE_DIR": str(self.scratch / "xla" / name),
+            "GLIBC_TUNABLES": ALLOCATORS[setting.get("allocator", "default")],
+        }
 
         def is_beaten(output: str) -> str | None:
             done = _marked(output, UPDATE_MARK)
@@ -91,12 +99,13 @@ class Race:
         child = run_child(
             command,
             self.options.memory_gb,
-            environment | (_REUSED_MEMORY if setting["reuse_memory"] else {}),
+            environment,
             is_beaten,
         )
         updates = _marked(child.output, UPDATE_MARK)
         if child.problem or len(updates) != len(self.updates):
-            log.info(f"{name} {json.dumps(setting)}: {(problem := child.problem or 'it skipped updates')}")
+            problem = f"{child.problem or 'it skipped updates'}, at {child.peak_bytes / 1e9:.2f} GB"
+            log.info(f"{name} {json.dumps(setting)}: {problem}")
             return problem
         seconds, peak = updates[-1]["time"] - updates[0]["time"], updates[-1].get("device_bytes", child.peak_bytes)
         log.info(f"{name} {json.dumps(setting)}: {self._tokens / seconds:,.0f} tokens/s, {peak / 1e9:.2f} GB")

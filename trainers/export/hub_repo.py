@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import httpx2
 import huggingface_hub
+from huggingface_hub import errors, utils
 
 from configs import hub
 from configs.errors import UserError, first_line, log
@@ -54,7 +55,7 @@ class HubRepo:
         def stored_hashes() -> list[str | None]:
             try:
                 return [getattr(file, "blob_id", None) for file in huggingface_hub.get_paths_info(self.repo_id, name)]
-            except huggingface_hub.errors.RepositoryNotFoundError:
+            except errors.RepositoryNotFoundError:
                 return []
 
         return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest() in self._with_retries(stored_hashes)
@@ -75,7 +76,7 @@ class HubRepo:
                 f"{self} exists and is public, and a private one was asked for. Name another, or allow public."
             )
         additions = [huggingface_hub.CommitOperationAdd(name, file) for name, file in files.items()]
-        with huggingface_hub.utils.disable_progress_bars():
+        with utils.disable_progress_bars():
             huggingface_hub.create_commit(repo_id, additions, commit_message=message)
 
     def _with_retries(self, call: Callable[[], T]) -> T:

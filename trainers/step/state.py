@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from configs.errors import UserError
 from configs.schema import RunConfig
-from models.architecture import EMBEDDING, Architecture, is_stacked
+from models.architecture import EMBEDDING, HEAD, Architecture, is_stacked
 from models.llama import Params
 from sharding.collectives import per_replica
 from sharding.mesh import make_mesh
@@ -78,12 +78,18 @@ class StateLayout:
         """The copies in the compute type that are made once an update.
 
         Norm scales need none. A trainable embedding gets none, or a frequent token's gradient would sum in bfloat16.
+        On a CPU the stacks get none: it copies each layer out of them anyway, and casts on the way.
         """
+
+        def is_cast(path: str) -> bool:
+            if is_stacked(path):
+                return path.endswith("/kernel") and self.platform != "cpu"
+            return path == HEAD or (path == EMBEDDING and path not in self.selection)
+
         return {
             path: self._typed(path, array.shape, self.compute_dtype)
             for path, array in self.params.items()
-            if array.dtype != self.compute_dtype
-            and (path.endswith("/kernel") or (path == EMBEDDING and path not in self.selection))
+            if array.dtype != self.compute_dtype and is_cast(path)
         }
 
     @functools.cached_property
