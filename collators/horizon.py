@@ -12,7 +12,7 @@ from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import COLUMN_FORMS, Conversation, find_conversation, lower_keys, read_conversation
 from collators.chat.template import ChatTemplate
 from collators.examples import Example
-from collators.sources.base import BadRow, Record, Row, Source
+from collators.sources.base import BadRow, Record, Row, Source, blamed
 from configs.errors import UserError
 from configs.schema import CollatorConfig
 
@@ -37,7 +37,7 @@ class HorizonCollator:
         """One horizon's examples, from one row of episodes or up to `cluster_length` plain conversations."""
         examples: list[Example] = []
         for record in records:
-            with record.blamed():
+            with blamed(record.origin):
                 for conversation in self._conversations(record.load(), notices):
                     if len(examples) == self.config.cluster_length:
                         raise BadRow("the data mixes horizons and plain conversations. Keep them in separate sources.")
@@ -49,12 +49,12 @@ class HorizonCollator:
         first = next(iter(source), None)
         if first is None:
             raise UserError(f"{label} has no rows. Check the data set's path and split.")
-        with first.blamed():
+        with blamed(first.origin):
             episodes_in_a_record = self.config.cluster_length if _episode_columns(lower_keys(first.load())) else 1
         notices: Counter[str] = Counter()
         seen, has_answer = 0, False
         for record in itertools.islice(source, max(1, _EPISODES_CHECKED // episodes_in_a_record)):
-            with record.blamed():
+            with blamed(record.origin):
                 for conversation in self._conversations(record.load(), notices):
                     seen += 1
                     if not has_answer:
@@ -86,7 +86,7 @@ class HorizonCollator:
             )
         if len(columns) > wanted:
             notices[UNUSED_EPISODES] += len(columns) - wanted
-        return [read_conversation(row[columns[number]], row.get("tools"), columns[number]) for number in numbers]
+        return [read_conversation(row[columns[number]], row, columns[number]) for number in numbers]
 
     def _example(self, conversation: Conversation, episode: int, notices: Counter[str]) -> Example:
         tokens, is_assistant = self._encode(self.template.render(conversation, notices))

@@ -42,7 +42,11 @@ class _TerminalHandler(logging.Handler):
         # The streams are looked up on each call because the progress bar swaps them while it is shown.
         is_warning = record.levelno >= logging.WARNING
         text = redact(f"warning: {record.getMessage()}" if is_warning else record.getMessage())
-        print(text, file=sys.stderr if is_warning else sys.stdout, flush=True)
+        stream = sys.stderr if is_warning else sys.stdout
+        try:
+            print(text, file=stream, flush=True)
+        except OSError:  # Ctrl-C has ended `| tee`, or the terminal is gone, and the run has yet to save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def run_command(command: Callable[[], int | None]) -> int:

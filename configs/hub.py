@@ -1,6 +1,8 @@
 """Downloads from the Hugging Face Hub, with failures that say how to get access."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
@@ -22,9 +24,15 @@ def looks_like_hub_id(text: str) -> bool:
     return True
 
 
-def download(repo_id: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+def is_hub_id(text: str) -> bool:
+    """A local path of the same name comes first."""
+    return looks_like_hub_id(text) and not os.path.exists(text)
+
+
+def download(repo_id: str, patterns: Sequence[str], revision: str | None = None, is_large: bool = False) -> Path:
     """Fetch a model's matching files into the cache. The folder that holds them is named after their commit."""
-    with explain_failures(repo_id, "model"), utils.disable_progress_bars():
+    bars = contextlib.nullcontext() if is_large and sys.stderr.isatty() else utils.disable_progress_bars()
+    with explain_failures(repo_id, "model"), bars:
         return Path(huggingface_hub.snapshot_download(repo_id, revision=revision, allow_patterns=list(patterns)))
 
 

@@ -52,7 +52,9 @@ def _from_yaml(text: str, path: Path) -> DictConfig:
         raise UserError(f"The recipe {path} must be a mapping of keys, like the output of --cfg job.")
     own = OmegaConf.create(text)
     assert isinstance(own, DictConfig)
-    bases = own.pop("defaults", [])
+    bases = own.pop("defaults", None) or []
+    if isinstance(bases, str):
+        bases = [bases]
     # Hydra would refuse to merge the word `auto` over a base recipe's mapping.
     model = own.pop("model") if own.get("model") == "auto" else None
     own.defaults = list(bases) if "_self_" in bases else [*bases, "_self_"]

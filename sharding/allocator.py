@@ -18,17 +18,21 @@ def restart_with_tuned_allocator() -> None:
 
     It does nothing if the user has set `GLIBC_TUNABLES`, or if another program has called ours.
     """
-    *before, program = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1] or [""]
-    is_our_command = os.path.basename(program) in ("trainers.run", "horizonlm") and all(
-        flag.startswith("-") for flag in before[1:]
-    )
-    has_accelerator = (
-        any(map(importlib.util.find_spec, ("libtpu", "jax_plugins"))) and os.environ.get("JAX_PLATFORMS") != "cpu"
-    )
     if (
-        is_our_command
-        and not has_accelerator
+        _is_our_command()
+        and _trains_on_cpu()
         and platform.libc_ver()[0] == "glibc"
         and "GLIBC_TUNABLES" not in os.environ
     ):
         os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": TUNABLES})
+
+
+def _is_our_command() -> bool:
+    *python_flags, program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1] or [""]
+    return os.path.basename(program) in ("trainers.run", "horizonlm") and all(flag[0] == "-" for flag in python_flags)
+
+
+def _trains_on_cpu() -> bool:
+    # Asking JAX would start it.
+    has_plugin = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
+    return not has_plugin or os.environ.get("JAX_PLATFORMS") == "cpu"

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import sys
 from collections.abc import Sequence
 
@@ -34,6 +35,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
 
 
 def _export(options: argparse.Namespace) -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, and a run may be using the accelerator
     from trainers.export.hub_repo import HubRepo
     from trainers.export.model_folder import export_model
     from trainers.storage.location import locate

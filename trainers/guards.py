@@ -14,7 +14,7 @@ HANG_EXIT_STATUS = 3
 
 
 class StopRequest:
-    """Notes SIGTERM, Ctrl-C and the time limit, for the loop to act on between updates."""
+    """Notes SIGTERM, SIGHUP, Ctrl-C and the time limit, for the loop to act on between updates."""
 
     def __init__(self, time_limit: float | None) -> None:
         self._deadline = None if time_limit is None else time.monotonic() + time_limit
@@ -28,7 +28,10 @@ class StopRequest:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()  # only it may handle signals
-        previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
+        previous = {number: signal.signal(number, self._note) for number in numbers if is_main}
         try:
             yield
         finally:
@@ -36,10 +39,11 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        self._signal = "Ctrl-C" if number == signal.SIGINT else "SIGTERM"
+        self._signal = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         # Not through the log: the interrupted code may hold its lock.
-        os.write(2, f"\n{self._signal}: finishing this update and saving. Ctrl-C now exits at once.\n".encode())
+        with contextlib.suppress(OSError):  # nobody may be reading any more
+            os.write(2, f"\n{self._signal}: finishing this update and saving. Ctrl-C now exits at once.\n".encode())
 
 
 class Watchdog:

@@ -38,7 +38,7 @@ def train(objective: Objective) -> None:
         log.info(f"This run has finished, and its model is in {places.folder / 'export'}.")
         return
     require_free_space(places.folder, config.trainer.checkpoint)
-    inputs = open_inputs(objective, watchdog)
+    inputs = open_inputs(objective, places.folders, watchdog)
 
     with contextlib.ExitStack() as stack:
         check_lease = stack.enter_context(hold_folder(places.folder))
@@ -49,6 +49,8 @@ def train(objective: Objective) -> None:
         print_summary(config, inputs, start, programs, backend, outputs)
         _forecast_disk(places.folder, config.trainer.checkpoint, start)
         learner = Learner(programs, start.load(config.seed), watchdog.note_progress)
+        for checkpoint in filter(None, (start.resumed, inputs.origin.checkpoint if inputs.origin else None)):
+            checkpoint.release()
         loop = Loop(
             config=config,
             progress=start.progress,
@@ -62,7 +64,6 @@ def train(objective: Objective) -> None:
             watchdog=watchdog,
             stop=stop,
         )
-        del start  # a state fetched from a bucket leaves the disk with it
         _finish(loop, finished=_run(loop, inputs))
 
 
@@ -75,7 +76,7 @@ def _compile(objective: Objective, inputs: Inputs, start: StartingPoint) -> tupl
         layout.compute_dtype,
         config.data.collator.max_length,
     )
-    update_tokens = inputs.tokens_per_row() * config.trainer.global_batch_size
+    update_tokens = inputs.tokens_per_row * config.trainer.global_batch_size
     earlier = Plan(**start.resumed.metadata["plan"]) if start.resumed else None
     return compile_update(objective, layout, BACKENDS[backend], update_tokens, earlier), backend
 
@@ -91,13 +92,17 @@ def _forecast_disk(folder: Location, config: CheckpointConfig, start: StartingPo
 def _run(loop: Loop, inputs: Inputs) -> bool:
     progress, programs, before = loop.progress, loop.learner.programs, {}
     rows, skip = programs.layout.mesh.size, loop.config.data.skip_batches - progress.batches_skipped
-    with inputs.training.updates(rows, programs.plan.row_tokens, progress.position, skip) as batches:
+    with contextlib.ExitStack() as data:
+        batches = data.enter_context(inputs.training.updates(rows, programs.plan.row_tokens, progress.position, skip))
         if not progress.metrics:
             with loop.watchdog.watching("evaluating"):
                 before = loop.evaluator.evaluate("before training")
             loop.evaluator.show_samples("before training")
         with loop.stop.listening(), loop.console:
-            return loop.run(batches, {f"initial_{name}": value for name, value in before.items()})
+            finished = loop.run(batches, {f"initial_{name}": value for name, value in before.items()})
+        with loop.watchdog.watching("closing the data"):
+            data.close()
+    return finished
 
 
 def _finish(loop: Loop, finished: bool) -> None:

@@ -72,10 +72,10 @@ class Outputs:
     def catch_up(self, step: int) -> None:
         """Hand the copiers what an earlier process saved and may not have copied."""
         for kind, copiers in self.copiers.items():
-            for checkpoint in list_checkpoints(self.places.folder / kind) if copiers else []:
-                if checkpoint.step <= step and checkpoint.is_committed():
-                    for copier in copiers:
-                        copier.submit(checkpoint)
+            saved = list_checkpoints(self.places.folder / kind) if copiers else []
+            complete = [checkpoint for checkpoint in saved if checkpoint.step <= step and checkpoint.is_committed()]
+            for copier in copiers:
+                copier.submit(*complete)
 
     def finish_copies(self, wait_for_uploads: bool) -> None:
         for copier in (copier for copiers in self.copiers.values() for copier in copiers):
@@ -102,6 +102,7 @@ class Outputs:
         repo, name = self.places.repo, checkpoint.location.name
         assert repo is not None
         if not repo.has_file(f"{name}/{METADATA}", (checkpoint.location / METADATA).read() or b""):
+            checkpoint.verify()
             repo.upload(checkpoint.location, checkpoint.location.files(), f"Checkpoint at step {checkpoint.step}", name)
 
 

@@ -51,26 +51,26 @@ class StartingPoint:
 
 def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Location]) -> StartingPoint:
     """`folders` are the run's own and, if there is one, its copy under `persist_root`."""
-    continued = _checkpoint_to_continue(config, inputs)
-    first_step = continued.step if continued else 0
+    resumed = newest_intact_state(folders)
+    continued = resumed or _checkpoint_to_continue(config, inputs)
+    first_step = resumed.metadata["first_step"] if resumed else continued.step if continued else 0
     total_steps = _total_steps(config, inputs, first_step)
     schedules = {name: resolve_schedule(name, group, total_steps) for name, group in config.trainer.groups.items()}
-    description = _describe(config, inputs, schedules)
+    description = _describe(config, inputs, schedules) | {"first_step": first_step}
     accept_changes = config.trainer.checkpoint.accept_changes
 
     weights: StoredArrays | None
-    optimizer: StoredArrays | None
-    if resumed := newest_intact_state(folders):
+    if resumed:
         progress = resumed_progress(resumed, description, accept_changes)
         description |= {key: resumed.metadata[key] for key in ("wandb_run_id", "export_dtype")}
-        weights, optimizer = resumed.arrays("params"), resumed.arrays("optimizer")
+        weights = resumed.arrays("params")
     else:
         check_fresh_start(folders[0], description, accept_changes)
         _warn_about_likely_mistakes(config, inputs, first_step, total_steps, schedules)
         progress = Progress(step=first_step)
         description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(inputs).name}
         weights = inputs.origin.weights() if inputs.origin else None
-        optimizer = continued.arrays("optimizer") if continued else None
+    optimizer = _optimizer_arrays(continued, description["trained_layers"]) if continued else None
     dtypes = {path: array.dtype for path, array in weights.types.items()} if weights else {}
     layout = dataclasses.replace(inputs.layout, stored_dtypes=dtypes)
     return StartingPoint(progress, resumed, layout, weights, optimizer, total_steps, schedules, description)
@@ -86,6 +86,14 @@ def _checkpoint_to_continue(config: RunConfig, inputs: Inputs) -> Checkpoint | N
             "that step. Take a checkpoint saved with save_optimizer=true, or one in resume/."
         )
     return checkpoint
+
+
+def _optimizer_arrays(checkpoint: Checkpoint, trained_layers: dict[str, list[int]]) -> StoredArrays:
+    """Without the state of stacks in which other layers were trained, though its shape may be the same."""
+    arrays, before = checkpoint.arrays("optimizer"), checkpoint.metadata.get("trained_layers", {})
+    moved = [path for path in before | trained_layers if before.get(path) != trained_layers.get(path)]
+    arrays.types = {name: array for name, array in arrays.types.items() if not any(path in name for path in moved)}
+    return arrays
 
 
 def _total_steps(config: RunConfig, inputs: Inputs, first_step: int) -> int | None:
@@ -104,6 +112,7 @@ def _describe(config: RunConfig, inputs: Inputs, schedules: dict[str, Schedule])
     return {
         "git_commit": _git_commit(),
         "config": public_config(config.model_copy(update={"model": config.model.model_copy(update=architecture)})),
+        "trained_layers": {path: list(layers) for path, layers in inputs.layout.selection.layers.items() if layers},
         "fingerprints": inputs.fingerprints(),
         "schedules": {name: schedule._asdict() for name, schedule in schedules.items()},
     }

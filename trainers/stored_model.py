@@ -34,7 +34,8 @@ class StoredModel:
     architecture: Architecture
     weights: Callable[[], StoredArrays]
     tokenizer_folder: Callable[[], Path]
-    """Also holds the model's `generation_config.json`, if it has one."""
+    settings_folders: Callable[[], list[Path]]
+    """Where the model's own `generation_config.json` is, if it has one."""
     commit: str | None = None
     checkpoint: Checkpoint | None = None
 
@@ -46,7 +47,7 @@ class StoredModel:
 
 
 def open_model(reference: str, step: int | None = None, revision: str | None = None) -> StoredModel:
-    if _is_on_the_hub(reference):
+    if hub.is_hub_id(reference):
         return _open_hub(reference, step, revision)
     if revision is not None:
         raise UserError(f"A revision selects within a Hub repository, and {reference} is a folder. Leave it out.")
@@ -55,7 +56,7 @@ def open_model(reference: str, step: int | None = None, revision: str | None = N
     if "config.json" in names and step is None:
         return _open_hf_folder(reference, location)
     if checkpoint := _find_checkpoint(location, names, step):
-        return _from_checkpoint(checkpoint)
+        return from_checkpoint(checkpoint)
     if "export" in names:
         return _open_hf_folder(reference, location / "export")
     raise UserError(
@@ -66,7 +67,7 @@ def open_model(reference: str, step: int | None = None, revision: str | None = N
 
 def find_tokenizer(reference: str) -> Path:
     """A local folder with the tokenizer of a `MODEL`, or of a folder or Hub repository that has no weights."""
-    if _is_on_the_hub(reference):
+    if hub.is_hub_id(reference):
         return hub.download(reference, _SMALL_FILES)
     location = locate(reference)
     if not (names := set(location.children())):
@@ -74,10 +75,6 @@ def find_tokenizer(reference: str) -> Path:
     if location.path and not names & {METADATA, NUMBERED, RESUME}:
         return location.path
     return open_model(reference).tokenizer_folder()
-
-
-def _is_on_the_hub(reference: str) -> bool:
-    return not Path(reference).expanduser().exists() and hub.looks_like_hub_id(reference)
 
 
 def _open_hf_folder(label: str, location: Location, fetch_weights: Callable[[], object] = lambda: None) -> StoredModel:
@@ -97,14 +94,16 @@ def _open_hf_folder(label: str, location: Location, fetch_weights: Callable[[], 
         return SafetensorsWeights(folder(), architecture)
 
     architecture = architecture_from_hf(read_json(folder() / "config.json"), label)
-    return StoredModel(label, architecture, weights, folder)
+    return StoredModel(label, architecture, weights, folder, lambda: [folder()])
 
 
 def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredModel:
     folder = hub.download(repo_id, _SMALL_FILES, revision)
     commit = folder.name
     if step is None and (folder / "config.json").exists():
-        model = _open_hf_folder(repo_id, locate(folder), lambda: hub.download(repo_id, weight_files(folder), commit))
+        model = _open_hf_folder(
+            repo_id, locate(folder), lambda: hub.download(repo_id, weight_files(folder), commit, is_large=True)
+        )
         return dataclasses.replace(model, commit=commit)
     with hub.explain_failures(repo_id, "model"):
         parts = [name.partition("/") for name in huggingface_hub.list_repo_files(repo_id, revision=commit)]
@@ -112,7 +111,7 @@ def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredMod
     if not steps and step is None:
         raise UserError(f"{repo_id} has neither a config.json nor folders of checkpoints. Check the name.")
     name = steps[_choose_step(list(steps), step, repo_id)]
-    model = _from_checkpoint(Checkpoint(locate(hub.download(repo_id, [f"{name}/*"], commit) / name)))
+    model = from_checkpoint(Checkpoint(locate(hub.download(repo_id, [f"{name}/*"], commit, is_large=True) / name)))
     return dataclasses.replace(model, label=f"{repo_id}/{name}")
 
 
@@ -133,7 +132,7 @@ def _choose_step(steps: list[int], step: int | None, place: object) -> int:
     return max(steps) if step is None else step
 
 
-def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
+def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     config, label = checkpoint.metadata["config"], str(checkpoint.location)
     try:
         keys = {key: value for key, value in config["model"].items() if key in ArchitectureConfig.model_fields}
@@ -149,9 +148,10 @@ def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
         check_shapes(arrays, architecture, label)
         return arrays
 
-    def tokenizer_folder() -> Path:
-        if "format_version" in checkpoint.metadata:
-            return checkpoint.fetch("tokenizer")
-        return find_tokenizer(config["data"]["collator"]["tokenizer_url"])
+    def own_files() -> list[Path]:
+        return [checkpoint.fetch("tokenizer")] if "format_version" in checkpoint.metadata else []
 
-    return StoredModel(label, architecture, weights, tokenizer_folder, checkpoint=checkpoint)
+    def tokenizer_folder() -> Path:
+        return next(iter(own_files()), None) or find_tokenizer(config["data"]["collator"]["tokenizer_url"])
+
+    return StoredModel(label, architecture, weights, tokenizer_folder, own_files, checkpoint=checkpoint)

@@ -24,23 +24,27 @@ def lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:
 def find_conversation(row: Row) -> Conversation | None:
     """The conversation of a row with `lower_keys`, if its columns are of a known form."""
     if "messages" in row:
-        return read_conversation(row["messages"], row.get("tools"), "messages")
+        return read_conversation(row["messages"], row, "messages")
     for question, answer in _QUESTION_ANSWER_COLUMNS:
         if question in row and answer in row:
-            opening = _as_turns(row.get("system", []), "system") + _as_turns(row[question], "user")
-            return read_conversation(
-                opening + _as_turns(row[answer], "assistant"), row.get("tools"), f"{question}/{answer}"
-            )
+            turns = _as_turns(row[question], "user") + _as_turns(row[answer], "assistant")
+            return read_conversation(turns, row, f"{question}/{answer}")
     return None
 
 
-def read_conversation(messages: Any, tools: Any, column: str) -> Conversation:
-    messages, tools = _parsed(messages, column), _parsed(tools or [], "tools")
+def read_conversation(messages: Any, row: Row, column: str) -> Conversation:
+    """`messages` from the row's `column`, with the row's `system` and `tools`."""
+    messages, tools = _parsed(messages, column), _parsed(row.get("tools") or [], "tools")
     if not isinstance(messages, list) or not messages:
         raise BadRow(f"`{column}` must be a list of one or more {{role, content}} messages.")
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("`tools` must be a list of objects.")
     checked = [_read_message(message, f"message {n} of `{column}`") for n, message in enumerate(messages, 1)]
+    if system := _read_content(row.get("system", ""), "`system`"):
+        if checked[0]["role"] != "system":
+            checked.insert(0, {"role": "system", "content": system})
+        elif checked[0]["content"] != system:
+            raise BadRow(f"the column `system` and the first message of `{column}` differ. Keep one of them.")
     return Conversation(checked, tools or None)
 
 

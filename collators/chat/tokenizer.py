@@ -14,6 +14,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    "additional_chat_templates/*",
     "config.json",
 )
 
@@ -31,7 +32,7 @@ def load_tokenizer(folder: Path, origin: str) -> Any:
         raise UserError(f"{origin} has no tokenizer. {advice}")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError, KeyError, ImportError) as error:
+    except Exception as error:  # `tokenizers` raises the bare class for a file that it cannot parse
         raise UserError(f"Cannot load the tokenizer of {origin}: {first_line(error)}. {advice}") from error
 
 

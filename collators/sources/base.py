@@ -14,7 +14,7 @@ Cursor = Any
 
 
 class BadRow(Exception):
-    """What is wrong with a row. `Record.blamed` adds where the row is."""
+    """What is wrong with a row. `blamed` adds where the row is."""
 
 
 class Record(NamedTuple):
@@ -23,12 +23,16 @@ class Record(NamedTuple):
     origin: str
     load: Callable[[], Row]
 
-    @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except BadRow as error:
-            raise UserError(f"{self.origin}: {error}") from error
+
+@contextlib.contextmanager
+def blamed(origin: str) -> Iterator[None]:
+    """Name the place of what goes wrong inside."""
+    try:
+        yield
+    except BadRow as error:
+        raise UserError(f"{origin}: {error}") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {origin}: {error.strerror}. Make the file readable again.") from error
 
 
 class Window(NamedTuple):

@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from collators.sources.base import BadRow, Cursor, IndexedSource, Record, Row, Source, Window
+from collators.sources.base import BadRow, Cursor, IndexedSource, Record, Row, Source, Window, blamed
 from configs.errors import UserError
 
 _WHITESPACE = re.compile(r"[ \t\r\n]*")
@@ -58,7 +58,7 @@ class JsonLinesStream(Source):
 
 def _lines(file: Path, offset: int = 0, lines_before: int = 0) -> Iterator[tuple[int, int, bytes]]:
     """The number, offset and bytes of each line that is not blank."""
-    with file.open("rb") as stream:
+    with blamed(str(file)), file.open("rb") as stream:
         stream.seek(offset)
         for number, line in enumerate(stream, lines_before + 1):
             if line.removeprefix(codecs.BOM_UTF8).strip():

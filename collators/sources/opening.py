@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import huggingface_hub
 
 from collators.sources import json_files, local_files, orders
@@ -33,8 +34,7 @@ def open_source(config: DatasetConfig) -> Source:
 
 
 def _is_on_the_hub(path: str) -> bool:
-    local = Path(path).expanduser()
-    return not local.exists() and local.suffix.lower() not in local_files.FORMATS and hub.looks_like_hub_id(path)
+    return hub.is_hub_id(path) and Path(path).suffix.lower() not in local_files.FORMATS
 
 
 def _open_local(config: DatasetConfig, split: str) -> Source:
@@ -67,12 +67,13 @@ def _open_saved(folder: Path, split: str, streaming: bool) -> Source:
 
 def _open_hub(config: DatasetConfig) -> Source:
     with hub.explain_failures(config.path, "dataset"):
-        commit = config.revision
+        commit, fingerprint = config.revision, f"offline:{config.path}@{config.revision}"
         if not huggingface_hub.is_offline_mode():
             commit = huggingface_hub.dataset_info(config.path, revision=config.revision, timeout=10).sha
+            fingerprint = f"commit:{commit}"
             huggingface_hub.auth_check(config.path, repo_type="dataset")
     options = config.model_dump(include={"name", "data_files", "split", "streaming"})
-    return wrap_dataset(_load(config.path, config.path, revision=commit, **options), config.path, f"commit:{commit}")
+    return wrap_dataset(_load(config.path, config.path, revision=commit, **options), config.path, fingerprint)
 
 
 def _load(label: str, path: str, **options: Any) -> Any:
@@ -80,7 +81,7 @@ def _load(label: str, path: str, **options: Any) -> Any:
 
     try:
         return datasets.load_dataset(path, **options)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+    except (OSError, ValueError, RuntimeError, httpx2.HTTPError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"Cannot load the data set {label}: {first_line(error.__cause__ or error)}") from error
 
 

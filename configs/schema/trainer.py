@@ -16,9 +16,13 @@ from pydantic import (
 
 from configs.schema.base import Regex, Section
 
-# A whole number counts updates; a fraction under 1 is a share of the run.
-Length = NonNegativeInt | Annotated[float, Field(gt=0, lt=1)]
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _refuse_ambiguous_length(value: Any) -> Any:
+    if isinstance(value, float) and value == 1:
+        raise ValueError("write 1 for one update, or a fraction under 1 for a share of the run")
+    return value
 
 
 def _parse_duration(value: Any) -> Any:
@@ -29,6 +33,7 @@ def _parse_duration(value: Any) -> Any:
     return float(match[1]) * _SECONDS[match[2] or "s"]
 
 
+Length = Annotated[NonNegativeInt | Annotated[float, Field(gt=0, lt=1)], BeforeValidator(_refuse_ambiguous_length)]
 Duration = Annotated[PositiveFloat, BeforeValidator(_parse_duration)]
 
 

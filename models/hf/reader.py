@@ -74,6 +74,8 @@ def _read_header(file: Path) -> dict[str, tuple[tuple[int, ...], str]]:
         with safe_open(file, framework="numpy") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a dict)
             return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {first_line(error)}. Check its permissions.") from error
     except SafetensorError as error:
         raise UserError(f"{file} is damaged ({first_line(error)}). Restore or download it again.") from error
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from models.hf.reader import DTYPES, INDEX_FILE, SINGLE_FILE
 from models.weights import Index, StoredArrays
 
 MAX_FILE_BYTES = 5 * 10**9
+WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 class Tensor(NamedTuple):

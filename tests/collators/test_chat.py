@@ -36,7 +36,9 @@ def turn(role, content, *calls):
 def encode(name, messages, tools=None):
     """The ids, the text of each run of assistant tokens, and the notices."""
     tokenizer, counted = tokenizer_for(name), Counter()
-    rendering = ChatTemplate(tokenizer, DAY, name).render(read_conversation(messages, tools, "messages"), counted)
+    rendering = ChatTemplate(tokenizer, DAY, name).render(
+        read_conversation(messages, {"tools": tools}, "messages"), counted
+    )
     ids, mask = ChatEncoder(tokenizer)(rendering)
     runs = itertools.groupby(zip(ids.tolist(), mask, strict=True), key=lambda pair: pair[1])
     return ids.tolist(), [tokenizer.decode([token for token, _ in run]) for marked, run in runs if marked], counted
@@ -150,7 +152,7 @@ def test_real_conversations_get_the_mask_of_trls_generation_tags(file):
     rows = [row for row in rows if all(len(message.get("tool_calls") or []) < 2 for message in row["messages"])][:5]
     assert rows
     for row in rows:
-        conversation = read_conversation(row["messages"], row.get("tools"), "messages")
+        conversation = read_conversation(row["messages"], row, "messages")
         ids, mask = encoder(template.render(conversation, Counter()))
         expected = tagged.apply_chat_template(
             conversation.messages,

@@ -65,6 +65,11 @@ def test_every_form_of_row_gives_the_same_tokens(row):
     assert example.tokens.tolist() == tiny.spell_out(CHAT)[0]
 
 
+def test_a_system_column_opens_the_conversation():
+    (example,), _ = collate({"system": "Be brief.", "messages": CHAT})
+    assert example.tokens.tolist() == tiny.spell_out([{"role": "system", "content": "Be brief."}, *CHAT])[0]
+
+
 def test_unpadded_episode_numbers_are_in_numeric_order_and_extra_ones_are_reported():
     row = {f"episode_{n}": [{"role": "assistant", "content": "x" * n}] for n in sorted(range(1, 13), key=str)}
     examples, notices = collate(row, aux=0, cluster_length=11)

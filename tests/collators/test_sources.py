@@ -5,6 +5,7 @@ import httpx2
 import pytest
 
 from collators.sources import hf_datasets
+from collators.sources.base import blamed
 from collators.sources.opening import open_source
 from configs.errors import UserError
 from configs.schema import DatasetConfig
@@ -21,7 +22,7 @@ def opened(path, **options):
 def read(path, **options):
     rows = []
     for record in opened(path, **options):
-        with record.blamed():
+        with blamed(record.origin):
             rows.append(record.load())
     return rows
 

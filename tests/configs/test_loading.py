@@ -88,6 +88,7 @@ def test_text_stays_text(text):
         ("trainer.groups.slow._target_=os.system", "not an Optax optimizer"),
         ("trainer.groups.slow._target_=optax.sgd", "trainer.groups.slow.b1=null"),
         ("trainer._target_=os.system", "trainer._target_ cannot be"),
+        ("trainer.groups.slow.decay_steps=1.0", "a share of the run"),
         ("trainer.max_steps=true", "not a switch"),
         ("trainer.max_steps=1,2", "several values"),
         ("trainer.global_batch_size=0", "greater than 0"),

@@ -14,6 +14,7 @@ from configs.loading import load_config
 from tests.support import peer, tiny
 from tests.support.models import load_folder, our_logits
 from tests.support.runs import assert_same_arrays, export, read_tensors
+from tools.benchmarks.byte_tokenizer import byte_tokenizer
 from trainers.export.model_card import model_card
 
 
@@ -53,6 +54,12 @@ def test_the_export_has_the_template_every_stop_token_and_a_card(unbroken, tmp_p
     card = (tmp_path / "README.md").read_text()
     assert f"| `loss` | {unbroken.column('loss')[3]:.6g} |" in card
     assert "aux_loss_weight: 0.1" in card
+
+
+def test_another_tokenizer_keeps_the_models_stop_tokens(tiny_model, tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    export(tiny_model, tmp_path / "out", "--tokenizer", tmp_path / "tokenizer").succeeded()
+    assert read_json(tmp_path / "out" / "generation_config.json")["eos_token_id"] == [259, 256, 258]
 
 
 def test_names_and_notes_stay_text_in_the_card():

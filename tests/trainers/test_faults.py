@@ -68,6 +68,16 @@ def test_a_bad_row_found_late_saves_first(run, unbroken, tmp_path, monkeypatch):
     assert run.column("atoms_seen")[4] == unbroken.column("atoms_seen")[4]  # each row once in the first epoch
 
 
+def test_a_failed_evaluation_saves_first(run, tmp_path, monkeypatch):
+    run.train("trainer.max_steps=1").succeeded()
+    monkeypatch.setattr(horizon, "_EPISODES_CHECKED", 1)
+    held_out = tiny.write_rows(tmp_path / "held.jsonl", [*tiny.horizons(2), {"episode_00": "oops"}])
+    run.train(f"data.eval_dataset.path={held_out}", "trainer.eval_interval=3").failed_with(
+        "held.jsonl, line 3", "saved at step 3"
+    )
+    assert run.column("step") == [1, 2, 3]
+
+
 def test_a_hang_in_the_data_becomes_a_stack_dump_and_an_exit(run, tmp_path):
     run.data = shutil.copy(run.data, tmp_path / "rows.jsonl")
     with run.process("trainer.max_steps=1000000", "trainer.watchdog_timeout=4") as process:
@@ -153,6 +163,8 @@ def test_persist_root_brings_a_run_back_when_its_folder_is_lost(run, unbroken, t
         str(file.parent.relative_to(tmp_path / "safe")) for file in (tmp_path / "safe").rglob("metadata.json")
     )
     assert kept == ["baseline-fixed/checkpoints/000000000005", "baseline-fixed/resume/000000000005"]
+    (run.saved(5, "resume") / "metadata.json").write_text("{")  # a damaged state must not replace its good copy
+    assert "resuming after 5" in run.train(persist, "trainer.max_steps=5").succeeded().out
     shutil.rmtree(run.folder)
     assert "resuming after 5" in run.train(persist).succeeded().out
     run.assert_same_as(unbroken)

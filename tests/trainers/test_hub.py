@@ -76,6 +76,8 @@ def test_push_is_private_and_sends_only_the_export(unbroken, hub, tmp_path):
     assert hub.repos["someone/model"].files == {
         f.name: f.read_bytes() for f in tmp_path.iterdir() if f.name != "diary.txt"
     }
+    export(unbroken.folder, tmp_path, "--overwrite", "--push", "someone/model", "--max-shard-gb", 1e-4).succeeded()
+    assert "model.safetensors" not in hub.repos["someone/model"].files
     hub.repos["someone/open"] = Repo()
     export(unbroken.folder, tmp_path, "--overwrite", "--push", "someone/open").failed_with("is public", tmp_path)
     assert not hub.repos["someone/open"].files

@@ -139,6 +139,10 @@ def test_a_confirmed_change_goes_on_and_moves_aside_what_it_would_overwrite(copy
 def test_another_training_does_not_start_over_a_folders_checkpoints(copy):
     shutil.rmtree(copy.folder / "resume")
     copy.train("seed=1").failed_with("checkpoints of another training")
+    metrics = (copy.folder / "metrics.jsonl").read_text()
+    assert "starts from the beginning" in copy.train("trainer.max_steps=2").succeeded().err
+    assert [file.read_text() for file in (copy.folder / "superseded").iterdir()] == [metrics]
+    assert copy.steps() == [2, 4, 6, 8]
 
 
 def test_skipped_batches_are_skipped_once(run, unbroken):
@@ -170,12 +174,30 @@ def test_a_signal_saves_the_last_update_and_a_second_process_is_refused(number, 
     with run.process("trainer.max_steps=1000000", "trainer.checkpoint.interval=1000000") as process:
         run.wait_for_step(8, process)
         run.train().failed_with(f"in use by process {process.pid}")
+        if number == signal.SIGINT:
+            process.stdout.close()  # Ctrl-C ends a `| tee` as well
         process.send_signal(number)
-        output = process.communicate(timeout=60)[0]
-    assert process.returncode == 0, output
+        assert process.wait(timeout=60) == 0
     assert run.steps("resume") == run.steps() == [len(run.metrics())]
-    assert "planned checkpoints" not in output
     assert run.column("loss")[:8] == unbroken.column("loss")
+
+
+def test_a_run_resumes_after_its_initialization_is_gone(run, unbroken, tmp_path):
+    run.model = shutil.copytree(run.model, tmp_path / "model")
+    run.train("trainer.max_steps=3").succeeded()
+    shutil.rmtree(run.model)
+    assert "from the saved state" in run.train().succeeded().err
+    run.assert_same_as(unbroken)
+
+
+def test_the_optimizer_state_of_other_layers_is_not_taken_over(run):
+    run.train("trainer.frozen=[{pattern:mlp,layers:[0]}]", "trainer.max_steps=2").succeeded()
+    assert (
+        "start afresh"
+        in run.train("trainer.frozen=[{pattern:mlp,layers:[2]}]", "trainer.max_steps=3", ACCEPT).succeeded().err
+    )
+    counts = {path: array for path, array in read_checkpoint(run.saved(3, "resume")).items() if path.endswith("count")}
+    assert {("mlp" in path, int(array.max())) for path, array in counts.items()} == {(True, 1), (False, 3)}
 
 
 def test_a_dead_process_leaves_no_lock(tmp_path):

@@ -82,6 +82,7 @@ def test_what_a_person_sees(run, tiny_data):
     ):
         assert re.search(f"^{line}", outcome.out, re.MULTILINE), line
     assert "Nothing will be uploaded" in outcome.err
+    assert "its loss is not held out" in outcome.err
     assert "planned checkpoints" not in outcome.err
     lines = run.metrics()
     assert [line["step"] for line in lines if "eval_loss" in line] == [3, 6, 8]
@@ -113,6 +114,9 @@ def test_from_scratch_with_two_groups_for_one_epoch(run, tiny_model):
         "trainer.groups.fast={_target_:optax.contrib.muon,lr:0.02,pattern:_proj}",
         "trainer.max_steps=null",
         "trainer.global_batch_size=6",
+        "trainer.sample_prompts=[red]",
+        "trainer.sample_tokens=2",
+        devices=2,
     ).succeeded()
     assert (run.column("step"), run.column("fast_lr")) == ([1, 2, 3, 4], [0.02] * 4)
     assert run.column("loss")[-1] < run.column("loss")[0] == pytest.approx(math.log(264), abs=0.05)
@@ -177,7 +181,7 @@ def test_a_hub_model_is_pinned_to_the_commit_it_started_from(run, hub, tmp_path)
     assert run.metadata(2)["fingerprints"]["commit of initialization"] == first
     repo.files["README.md"] = b"a later commit"
     run.train().failed_with("commit of initialization", first)
-    run.train("initialization_revision=v9").failed_with("no such revision")
+    run.train("initialization_revision=v9", f"trainer.run_dir={tmp_path / 'other'}").failed_with("no such revision")
 
 
 def test_the_step_imports_without_the_data_and_tracking_libraries():

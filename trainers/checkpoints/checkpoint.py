@@ -6,17 +6,20 @@
 import functools
 import json
 import tempfile
+import time
 import zlib
 from pathlib import Path
 from typing import Any
 
 from configs.errors import UserError
 from trainers.checkpoints.arrays import OrbaxArrays
-from trainers.storage.location import Location, disk_errors, locate
+from trainers.storage.location import Location, disk_errors, locate, sync_tree
 
 FORMAT_VERSION = 1
 METADATA = "metadata.json"
 NUMBERED, RESUME = "checkpoints", "resume"
+COMMIT = "commit of initialization"
+"""The fingerprint of a model that came from the Hub."""
 
 
 class DamagedCheckpoint(UserError):
@@ -96,8 +99,16 @@ class Checkpoint:
             files[name] = {"bytes": size, "crc32": _crc32(written / name)}
             if not self.location.path:
                 (self.location / name).upload(written / name)
+        if self.location.path:
+            sync_tree(written)
         content = metadata | {"format_version": FORMAT_VERSION, "files": files}
         (self.location / METADATA).write(json.dumps(content, indent=2, ensure_ascii=False).encode())
+
+    def release(self) -> None:
+        """Delete what was downloaded from a bucket. Its arrays can no longer be read."""
+        if scratch := self.__dict__.pop("_scratch", None):
+            scratch.cleanup()
+            self._fetched.clear()
 
     def copy_to(self, target: "Checkpoint") -> None:
         target.remove()
@@ -115,6 +126,11 @@ class Checkpoint:
 
 def step_name(step: int) -> str:
     return f"{step:012d}"
+
+
+def superseded(run_folder: Location, name: str) -> Location:
+    """Where a result goes that would otherwise be overwritten."""
+    return run_folder / "superseded" / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
 
 
 def list_checkpoints(parent: Location) -> list[Checkpoint]:

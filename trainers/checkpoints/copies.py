@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from configs.errors import UserError, log
-from trainers.checkpoints.checkpoint import METADATA, Checkpoint, list_checkpoints
+from trainers.checkpoints.checkpoint import METADATA, Checkpoint, DamagedCheckpoint, list_checkpoints
 from trainers.storage.location import Location
 
 
@@ -17,11 +17,11 @@ class Copier:
         self._lock = threading.Lock()
         self._worker: threading.Thread | None = None
 
-    def submit(self, checkpoint: Checkpoint) -> None:
+    def submit(self, *checkpoints: Checkpoint) -> None:
         with self._lock:
             if self._newest_only:
                 del self._pending[1 if self._worker else 0 :]
-            self._pending.append(checkpoint)
+            self._pending += checkpoints[-1:] if self._newest_only else checkpoints
             if self._worker is None:
                 self._worker = threading.Thread(target=self._work, name="checkpoint copies", daemon=True)
                 self._worker.start()
@@ -41,6 +41,8 @@ class Copier:
         while checkpoint := self._next():
             try:
                 self._copy(checkpoint)
+            except DamagedCheckpoint as error:
+                log.warning(f"{error.finding} It is not copied to {self._destination}.")
             except Exception as error:  # whatever the cause, it is reported and training goes on
                 reason = error if isinstance(error, UserError) else repr(error)
                 log.warning(f"Step {checkpoint.step} was not copied to {self._destination}, and is kept. {reason}")
@@ -64,6 +66,7 @@ def mirror_newest(parent: Location, before: Callable[[], None] = lambda: None) -
         target = Checkpoint.at_step(parent, checkpoint.step)
         if target.is_committed() and (target.location / METADATA).read() == (checkpoint.location / METADATA).read():
             return
+        checkpoint.verify()
         before()
         checkpoint.copy_to(target)
         for other in list_checkpoints(parent):

@@ -7,14 +7,22 @@ import jax
 from configs.errors import UserError, log
 from models.weights import StoredArrays, load_arrays
 from trainers.checkpoints.arrays import by_path
-from trainers.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint, DamagedCheckpoint, list_checkpoints
+from trainers.checkpoints.checkpoint import (
+    NUMBERED,
+    RESUME,
+    Checkpoint,
+    DamagedCheckpoint,
+    list_checkpoints,
+    superseded,
+)
 from trainers.checkpoints.identity import training_changes
 from trainers.progress import Progress
 from trainers.step.state import StateLayout, TrainState
 from trainers.storage.location import Location
+from trainers.tracking.metrics_file import METRICS_FILE
 
 _CONFIRM = "trainer.checkpoint.accept_changes=true"
-_ROW_ORDER = {"the data", "data.shuffle_window", "data.dataset.streaming", "data.dataset.split", "data.dataset.name"}
+_ROW_ORDER = ("the data", "data.shuffle_window", "data.dataset.")
 
 
 def newest_intact_state(folders: list[Location]) -> Checkpoint | None:
@@ -48,7 +56,7 @@ def resumed_progress(state: Checkpoint, current: dict[str, Any], accept_changes:
     progress = Progress.from_dict(state.metadata["progress"])
     if changes:
         log.warning(f"Going on from step {progress.step} with these changes:{_listed(changes)}")
-    if changes.keys() & _ROW_ORDER:
+    if any(what.startswith(_ROW_ORDER) for what in changes):
         progress.position = progress.position.without_cursor()
     if current["config"]["data"]["skip_batches"] < progress.batches_skipped:
         raise UserError(
@@ -68,6 +76,9 @@ def check_fresh_start(folder: Location, current: dict[str, Any], accept_changes:
             f"initialization={folder} starts from those weights."
         )
     log.warning(f"{folder} has checkpoints but no state in {RESUME}/, so training starts from the beginning.")
+    if METRICS_FILE in folder.children():
+        (folder / METRICS_FILE).copy_to(aside := superseded(folder, METRICS_FILE))
+        log.warning(f"The earlier metrics are in {aside}.")
 
 
 def load_state(layout: StateLayout, weights: StoredArrays, optimizer: StoredArrays | None) -> TrainState:

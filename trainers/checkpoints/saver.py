@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,7 +12,14 @@ from typing import Any, NamedTuple
 from configs.errors import UserError, first_line, log
 from configs.schema import CheckpointConfig
 from trainers.checkpoints.arrays import ArrayWriter
-from trainers.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint, DamagedCheckpoint, list_checkpoints
+from trainers.checkpoints.checkpoint import (
+    NUMBERED,
+    RESUME,
+    Checkpoint,
+    DamagedCheckpoint,
+    list_checkpoints,
+    superseded,
+)
 from trainers.checkpoints.copies import Copier
 from trainers.checkpoints.identity import training_changes
 from trainers.checkpoints.retention import RESUME_STATES_KEPT, require_free_space, steps_to_keep
@@ -70,9 +76,7 @@ class Saver:
         if kind == NUMBERED and existing.is_committed():
             if _is_same_training(existing, self.description):
                 return False
-            aside = Checkpoint(
-                self.folder / "superseded" / f"{existing.location.name}-{time.strftime('%Y%m%d-%H%M%S')}"
-            )
+            aside = Checkpoint(superseded(self.folder, existing.location.name))
             log.warning(f"{existing.location} is damaged or from another training; moving it to {aside.location}.")
             existing.copy_to(aside)
         existing.remove()

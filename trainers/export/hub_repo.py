@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx2
 import huggingface_hub
@@ -16,6 +16,7 @@ from huggingface_hub import errors, utils
 from configs import hub
 from configs.errors import UserError, first_line, log
 from configs.schema import RunConfig
+from models.hf.writer import WEIGHT_FILE
 from trainers.storage.location import Location
 
 RETRY_WAITS = (1.0, 3.0, 10.0, 20.0)
@@ -75,9 +76,12 @@ class HubRepo:
             raise UserError(
                 f"{self} exists and is public, and a private one was asked for. Name another, or allow public."
             )
-        additions = [huggingface_hub.CommitOperationAdd(name, file) for name, file in files.items()]
+        changes: list[Any] = [huggingface_hub.CommitOperationAdd(name, file) for name, file in files.items()]
+        if any(map(WEIGHT_FILE.fullmatch, files)):  # an earlier model's single file would be loaded before new shards
+            stale = set(filter(WEIGHT_FILE.fullmatch, huggingface_hub.list_repo_files(repo_id))) - files.keys()
+            changes += map(huggingface_hub.CommitOperationDelete, sorted(stale))
         with utils.disable_progress_bars():
-            huggingface_hub.create_commit(repo_id, additions, commit_message=message)
+            huggingface_hub.create_commit(repo_id, changes, commit_message=message)
 
     def _with_retries(self, call: Callable[[], T]) -> T:
         waits = iter(RETRY_WAITS)

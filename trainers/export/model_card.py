@@ -7,6 +7,7 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from configs.errors import redact
+from trainers.checkpoints.checkpoint import COMMIT
 
 _METRICS = ("loss", "total_loss", "total_aux_loss", "eval_loss", "eval_total_loss", "atoms_seen", "hours_elapsed")
 
@@ -14,7 +15,7 @@ _METRICS = ("loss", "total_loss", "total_aux_loss", "eval_loss", "eval_total_los
 def model_card(metadata: dict[str, Any] | None) -> str:
     """`metadata` is a checkpoint's, or `None` for weights that HorizonLM did not train."""
     config = (metadata or {}).get("config", {})
-    was_on_the_hub = (metadata or {}).get("fingerprints", {}).get("commit of initialization")
+    was_on_the_hub = (metadata or {}).get("fingerprints", {}).get(COMMIT)
     header = ModelCardData(
         library_name="transformers",
         pipeline_tag="text-generation",

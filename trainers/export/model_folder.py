@@ -1,6 +1,5 @@
 """Writing a stored model as a folder that `transformers` loads, on the host alone, and checking the result."""
 
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,12 @@ from configs.errors import UserError, log
 from configs.schema import CollatorConfig
 from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
 from models.hf.reader import SafetensorsWeights
-from models.hf.writer import MAX_FILE_BYTES, list_tensors, write_safetensors
+from models.hf.writer import MAX_FILE_BYTES, WEIGHT_FILE, list_tensors, write_safetensors
 from trainers.export.model_card import model_card
 from trainers.export.tokenizer_files import generation_settings, write_json, write_tokenizer_files
-from trainers.storage.location import Location, disk_errors, locate
+from trainers.storage.location import Location, disk_errors, locate, sync, sync_tree
 from trainers.stored_model import StoredModel
 
-_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _STAGING_PREFIX = ".partial-export-"
 
 
@@ -38,7 +36,7 @@ def export_model(
         with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=out.path) as staging:
             _write(model, Path(staging), dtype, max_file_bytes)
             _verify_weights(model, Path(staging), dtype)
-            written = _publish(Path(staging), out, stale=list(filter(_WEIGHT_FILE.fullmatch, existing)))
+            written = _publish(Path(staging), out, stale=list(filter(WEIGHT_FILE.fullmatch, existing)))
     log.info(f"Exported {model.label} to {out} in {dtype.name}, and verified every tensor.")
     return written
 
@@ -51,7 +49,7 @@ def _write(model: StoredModel, folder: Path, dtype: Any, max_file_bytes: int) ->
         log.warning(f"{model.label} has no tokenizer, so neither has the export. --tokenizer names one.")
     if tokenizer is not None and tokenizer.chat_template:
         end_of_turn = ChatTemplate(tokenizer, CollatorConfig().template_date, model.label).end_of_turn
-    generation = generation_settings(source, tokenizer, end_of_turn)
+    generation = generation_settings([*model.settings_folders(), source], tokenizer, end_of_turn)
     write_tokenizer_files(folder, tokenizer, generation)
     if tokenizer is not None and fingerprint_tokenizer(load_tokenizer(folder, "the export")) != fingerprint_tokenizer(
         tokenizer
@@ -76,6 +74,7 @@ def _verify_weights(model: StoredModel, folder: Path, dtype: Any) -> None:
 
 
 def _publish(staging: Path, out: Location, stale: list[str]) -> list[str]:
+    sync_tree(staging)
     # Without its config.json a folder does not load, so an interrupted export cannot pass for a model.
     for name in ["config.json", *stale]:
         (out / name).remove()
@@ -86,4 +85,6 @@ def _publish(staging: Path, out: Location, stale: list[str]) -> list[str]:
             (staging / name).replace(target)
         else:
             (out / name).upload(staging / name)
+    if out.path:
+        sync(out.path)
     return names

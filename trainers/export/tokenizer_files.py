@@ -8,20 +8,22 @@ from typing import Any
 from models.hf.config import read_json
 
 GENERATION_CONFIG = "generation_config.json"
-TOKEN_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_TOKEN_ID_KEYS = {"bos_token_id", "pad_token_id"}
+_NOT_SETTINGS = {"_from_model_config", "transformers_version"}
 
 
-def generation_settings(source: Path, tokenizer: Any, end_of_turn: str | None) -> dict[str, Any]:
-    """The source model's settings, with all of its stop tokens and the one that ends a turn in training."""
-    config, settings = (
-        read_json(file) if file.exists() else {} for file in (source / "config.json", source / GENERATION_CONFIG)
-    )
-    stops = [*_as_list(settings.get("eos_token_id")), *_as_list(config.get("eos_token_id"))]
+def generation_settings(sources: Sequence[Path], tokenizer: Any, end_of_turn: str | None) -> dict[str, Any]:
+    """The settings in the model's and the tokenizer's folders, with all their stop tokens and the end of a turn."""
+    settings: dict[str, Any] = {}
+    stops: list[int] = []
+    for file in (source / name for source in sources for name in (GENERATION_CONFIG, "config.json")):
+        found = read_json(file) if file.exists() else {}
+        stops += _as_list(found.get("eos_token_id"))
+        names = found.keys() - _NOT_SETTINGS if file.name == GENERATION_CONFIG else _TOKEN_ID_KEYS
+        settings = {name: found[name] for name in sorted(names) if found.get(name) is not None} | settings
     if end_of_turn is not None:
         stops += _as_list(tokenizer.eos_token_id) + _as_list(tokenizer.convert_tokens_to_ids(end_of_turn))
-    ids = {key: config[key] for key in TOKEN_ID_KEYS if config.get(key) is not None}
-    own = {key: value for key, value in settings.items() if key not in ("_from_model_config", "transformers_version")}
-    return ids | own | ({"eos_token_id": list(dict.fromkeys(stops))} if stops else {})
+    return settings | ({"eos_token_id": list(dict.fromkeys(stops))} if stops else {})
 
 
 def write_tokenizer_files(folder: Path, tokenizer: Any, generation: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ Autodiff of a plain scan would build a second copy of all gradients for every mi
 every layer of a stack even where only some are trained.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,12 +43,11 @@ def scan_layers(
 
     `totals` holds a float32 `[1, trainable layers, …]` for each trainable stack.
     """
-    layer = jax.checkpoint(
-        layer, policy=jax.checkpoint_policies.save_only_these_names(*_KEPT[recompute]), prevent_cse=False
-    )
+    policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[recompute])
+    layer = jax.checkpoint(layer, policy=policy, prevent_cse=False)
     depth = len(next(iter(stacks.values())))
     stored = {path: Stack.of(stack) for path, stack in stacks.items()}
-    rebuilders = []
+    rebuilders = []  # tracing `forward` leaves here how to turn its results back into a pullback
 
     def weights_of(index: jax.Array) -> Params:
         return {path: stack[index] for path, stack in stored.items()}
@@ -61,22 +61,17 @@ def scan_layers(
 
     output, activations = jax.lax.scan(forward, hidden, jnp.arange(depth))
 
+    def backward_step(row_offsets: dict[str, int], carry: tuple, index: jax.Array) -> tuple[tuple, None]:
+        d_hidden, totals = carry
+        kept = [Stack.of(stack)[index] for stack in activations]
+        d_weights, d_hidden = rebuilders[-1](kept, (weights_of(index), context))(d_hidden)
+        added = {path: add_at(totals[path], index - skip, d_weights[path], 1) for path, skip in row_offsets.items()}
+        return (d_hidden, totals | added), None
+
     def backward(d_hidden: jax.Array, totals: Params) -> tuple[jax.Array, Params]:
         # One loop for each run of layers that train the same parameters. The compiler drops the unused gradients.
-        for layers, first_rows in reversed(list(_uniform_runs(selection, list(totals), depth))):
-
-            def step(carry: tuple, index: jax.Array, start: int = layers[0], rows: dict[str, int] = first_rows) -> Any:
-                d_hidden, totals = carry
-                pullback = rebuilders[-1](
-                    [Stack.of(stack)[index] for stack in activations], (weights_of(index), context)
-                )
-                d_weights, d_hidden = pullback(d_hidden)
-                added = {
-                    path: add_at(totals[path], row + index - start, d_weights[path], axis=1)
-                    for path, row in rows.items()
-                }
-                return (d_hidden, totals | added), None
-
+        for layers, row_offsets in reversed(list(_uniform_runs(selection, list(totals), depth))):
+            step = functools.partial(backward_step, row_offsets)
             (d_hidden, totals), _ = jax.lax.scan(step, (d_hidden, totals), jnp.array(layers), reverse=True)
         return d_hidden, totals
 
@@ -91,16 +86,15 @@ def _separate(pullback: Any, inputs: Any) -> tuple[list[jax.Array], Callable[[li
 
     def rebuild(activations: list[jax.Array], inputs: Any) -> Any:
         rest, given = iter(activations), jax.tree.leaves(inputs)
-        return jax.tree.unflatten(
-            structure, (next(rest).view(dtype) if at is None else given[at] for at, dtype in sources)
-        )
+        arrays = (next(rest).view(dtype) if source is None else given[source] for source, dtype in sources)
+        return jax.tree.unflatten(structure, arrays)
 
     return [as_bits(leaf) for leaf in leaves if id(leaf) not in known], rebuild
 
 
 def _uniform_runs(selection: Selection, paths: list[str], depth: int) -> Iterator[tuple[list[int], dict[str, int]]]:
-    """Consecutive layers that train the same stacks, with the row of the first of them in each stack's total."""
+    """Consecutive layers that train the same stacks, and for each of those how many frozen layers lie below."""
     trained = {path: list(selection.layers[path] or range(depth)) for path in paths}
     for own, run in itertools.groupby(range(depth), lambda layer: [path for path in paths if layer in trained[path]]):
         layers = list(run)
-        yield layers, {path: trained[path].index(layers[0]) for path in own}
+        yield layers, {path: layers[0] - trained[path].index(layers[0]) for path in own}

@@ -5,16 +5,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
+import jax
 import psutil
 
-from configs.errors import UserError
+from configs.errors import UserError, first_line
 from configs.schema import Recompute, RunConfig
 from models.attention.backends import LONGEST_MASKED_ROW
 from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
 
 # From the first length on, a row keeps the matrix units busy; the second is the longest worth taking.
-_EFFICIENT_ROWS = {"cpu": (1024, 1024), "gpu": (4096, LONGEST_MASKED_ROW), "tpu": (4096, LONGEST_MASKED_ROW)}
+# cuDNN computes the blocks between a row's examples, so there a longer row costs more for each token.
+_EFFICIENT_ROWS = {"cpu": (1024, 1024), "gpu": (2048, 4096), "tpu": (4096, LONGEST_MASKED_ROW)}
 _LOGIT_CHUNKS = {"cpu": 256, "gpu": 2048, "tpu": 1024}
 _MICRO_BATCHES_WANTED = 8  # the last of an update is half empty on average
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -59,21 +61,27 @@ def memory_by_part(programs: Programs) -> dict[str, int]:
 
 def fit_into_memory(layout: StateLayout, plans: list[Plan], build: Callable[[Plan], Programs], budget: int) -> Programs:
     """The programs of the first plan that fits in `budget` bytes a device."""
-    needed = layout.bytes_per_device()
+    needed, refusal = layout.bytes_per_device(), ""
     if sum(needed.values()) <= budget:
         for plan in plans:
             programs = build(plan)
-            if sum((needed := memory_by_part(programs)).values()) <= budget:
+            try:
+                needed = memory_by_part(programs)
+            except jax.errors.JaxRuntimeError as error:  # the TPU's compiler refuses a program that overflows the chip
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                refusal = f" The compiler says: {first_line(error)}"
+                continue
+            if sum(needed.values()) <= budget:
                 return programs
     remedies = "Shard more of the model over more devices, freeze more of it (trainer.frozen), or take a smaller one."
-    if "activations" in needed:
+    if refusal or "activations" in needed:
         remedies += (
             f" Activations, at {plans[-1].row_tokens} tokens with recompute={plans[-1].recompute}, shrink with "
             "data.collator.max_length, trainer.micro_batch_tokens=auto and model.gradient_checkpointing=true."
         )
-    raise UserError(
-        f"Training does not fit: each device has {gigabytes(budget)} and needs {describe_memory(needed)}. {remedies}"
-    )
+    sizes = f"each device has {gigabytes(budget)} and needs at least {describe_memory(needed)}"
+    raise UserError(f"Training does not fit: {sizes}.{refusal} {remedies}")
 
 
 def describe_memory(parts: dict[str, int]) -> str:

@@ -69,9 +69,8 @@ class Programs:
             hidden, embed_backward = jax.vjp(row.embed, ends)
             hidden, layers_backward = row.layers(hidden)
             (d_head, d_hidden), sums = jax.grad(row.loss, argnums=(0, 1), has_aux=True)(ends, hidden)
-            d_hidden, stacks = layers_backward(
-                d_hidden, {path: gradients[path] for path in gradients if path not in ends}
-            )
+            stacks = {path: total for path, total in gradients.items() if is_stacked(path)}
+            d_hidden, stacks = layers_backward(d_hidden, stacks)
             (d_embed,) = embed_backward(d_hidden)
             totals = stacks | {path: gradients[path] + d_head[path] + d_embed[path] for path in ends}
             return totals, jax.lax.psum(sums, BATCH_AXES)

@@ -194,6 +194,13 @@ def _filesystem(scheme: str) -> Any:
     return fsspec.filesystem(scheme, use_listings_cache=False)
 
 
+def sync_tree(folder: Path) -> None:
+    """Make a folder outlast a power cut, before anything that it replaces is deleted."""
+    with disk_errors(folder):
+        for path in (*folder.rglob("*"), folder, folder.parent):
+            sync(path)
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -1,5 +1,6 @@
 """Progress on the terminal: a bar, or plain lines when the output goes to a file."""
 
+import contextlib
 import sys
 import time
 from collections import deque
@@ -28,7 +29,8 @@ class ConsoleProgress:
 
     def __exit__(self, *_: object) -> None:
         if self._is_terminal:
-            self._bar.stop()
+            with contextlib.suppress(OSError):  # the terminal has hung up
+                self._bar.stop()
 
     def log(self, metrics: dict[str, Any], is_last: bool) -> None:
         step = metrics["step"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainers.storage.location import Location, disk_errors, sync
 
-FILE_NAME = "metrics.jsonl"
+METRICS_FILE = "metrics.jsonl"
 
 
 class MetricsFile:
@@ -16,16 +16,17 @@ class MetricsFile:
     byte offset, and whole when the run ends."""
 
     def __init__(self, folder: Location, steps_done: int, recover_from: Location | None = None) -> None:
-        self._target, self._segments = folder / FILE_NAME, None if folder.path else folder / "metrics"
+        self._target, self._segments = folder / METRICS_FILE, None if folder.path else folder / "metrics"
         self._scratch = tempfile.TemporaryDirectory(prefix="horizonlm-")
-        self._path = self._target.path or Path(self._scratch.name, FILE_NAME)
+        self._path = self._target.path or Path(self._scratch.name, METRICS_FILE)
         self._lock = threading.Lock()  # the checkpoint thread flushes
         with disk_errors(self._path):
-            if recover_from and FILE_NAME in recover_from.children():
-                (recover_from / FILE_NAME).download(self._path)
+            if recover_from and METRICS_FILE in recover_from.children():
+                (recover_from / METRICS_FILE).download(self._path)
             elif self._segments:
                 self._join_segments(self._segments)
             self._size = self._cut_after(steps_done)
+        self.last_step = steps_done
         self._sent = 0 if recover_from else self._size
         for name in self._segments.children() if self._segments else []:
             if self._segments and _offset(name) >= self._sent:
@@ -35,7 +36,7 @@ class MetricsFile:
         line = json.dumps(metrics, allow_nan=False).encode() + b"\n"
         with disk_errors(self._path), self._path.open("ab") as file:
             file.write(line)
-        self._size += len(line)
+        self._size, self.last_step = self._size + len(line), metrics["step"]
 
     def flush(self) -> None:
         """Make every line so far durable."""
@@ -49,7 +50,7 @@ class MetricsFile:
                 self._sent = size
 
     def copy_to(self, folder: Location) -> None:
-        (folder / FILE_NAME).upload(self._path)
+        (folder / METRICS_FILE).upload(self._path)
 
     def close(self) -> None:
         self.flush()
