@@ -40,6 +40,8 @@ class RecordBatch(NamedTuple):
     records: list[Record]
     position: Position
     is_last: bool = False
+    ends_epoch: bool = False
+    """The next batch ends in a later epoch, or there is none."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class DataOrder:
         current = next(batches, None)
         while current is not None:
             following = next(batches, None)
-            yield current._replace(is_last=following is None)
+            ends_epoch = following is None or following.position.epoch > current.position.epoch
+            yield current._replace(is_last=following is None, ends_epoch=ends_epoch)
             current = following
 
     def count_batches(self, num_rows: int | None) -> int | None:

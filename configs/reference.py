@@ -40,7 +40,7 @@ def _default(field: FieldInfo) -> str:
 def _meaning(field: FieldInfo) -> str:
     choices = [choice for leaf in leaf_types(field.annotation) for choice in typing.get_args(leaf)]
     listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
-    return f"{field.description}{listed}"
+    return " ".join(f"{field.description}{listed}".split())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """The typed schema of a run's config, one module a section."""
 
 from configs.schema.data import CollatorConfig, DataConfig, DatasetConfig
-from configs.schema.model import ArchitectureConfig, MeshConfig, ModelConfig, Recompute, RopeConfig, ShardingConfig
-from configs.schema.run import DistributedConfig, RunConfig
+from configs.schema.devices import DistributedConfig, MeshConfig
+from configs.schema.model import ArchitectureConfig, ModelConfig, Recompute, RopeConfig, ShardingConfig
+from configs.schema.run import RunConfig
 from configs.schema.trainer import CheckpointConfig, FrozenLayers, GroupConfig, TrainerConfig
 
 __all__ = [

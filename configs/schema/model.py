@@ -1,4 +1,4 @@
-"""Keys under `model` and `mesh`."""
+"""Keys under `model`."""
 
 from typing import Literal, Self
 
@@ -91,17 +91,4 @@ class ModelConfig(ArchitectureConfig):
     def _check_recompute(self) -> Self:
         if not self.gradient_checkpointing and self.recompute not in ("auto", "none"):
             raise ValueError(f"recompute={self.recompute} needs model.gradient_checkpointing=true")
-        return self
-
-
-class MeshConfig(Section):
-    data_axis_size: PositiveInt | Literal[-1] = 1
-    """Devices along `data`; -1 takes the remaining ones."""
-    fsdp_axis_size: PositiveInt | Literal[-1] = -1
-    """Devices along `fsdp`; -1 takes the remaining ones."""
-
-    @model_validator(mode="after")
-    def _check_one_free_axis(self) -> Self:
-        if self.data_axis_size == self.fsdp_axis_size == -1:
-            raise ValueError("only one axis can be -1; give mesh.fsdp_axis_size or mesh.data_axis_size a size")
         return self

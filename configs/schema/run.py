@@ -1,18 +1,14 @@
 """The top of the config, and the rules that span its sections."""
 
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from configs.schema.base import Section
 from configs.schema.data import DataConfig
-from configs.schema.model import MeshConfig, ModelConfig
+from configs.schema.devices import DistributedConfig, MeshConfig
+from configs.schema.model import ModelConfig
 from configs.schema.trainer import TrainerConfig
-
-
-class DistributedConfig(Section):
-    initialize: Literal["auto"] | bool = "auto"
-    """`auto` looks for signs of a multi-host job; `false` trains on this host alone."""
 
 
 class RunConfig(Section):

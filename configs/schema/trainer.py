@@ -16,6 +16,13 @@ from pydantic import (
 
 from configs.schema.base import Regex, Section
 
+TrainerClass = Literal[
+    "trainers.horizon_lm_trainer.HorizonLMTrainer",
+    "trainers.sft_trainer.SFTTrainer",
+    "trainers.pretrain_trainer.PretrainTrainer",
+]
+HORIZON_TRAINER: TrainerClass = "trainers.horizon_lm_trainer.HorizonLMTrainer"
+_HORIZON_DEFAULTS = {"aux_loss_weight": 0.1, "frozen": ["^(embed_tokens|lm_head)/"]}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -109,26 +116,25 @@ class HuggingFaceConfig(Section):
 
 
 class TrainerConfig(Section):
-    target: Literal["trainers.horizon_lm_trainer.HorizonLMTrainer"] = Field(
-        default="trainers.horizon_lm_trainer.HorizonLMTrainer", alias="_target_"
-    )
+    target: TrainerClass = Field(default=HORIZON_TRAINER, alias="_target_")
     """The trainer, which sets the objective."""
     run_dir: str = Field(min_length=1)
     """Where results go: a folder, `gs://…` or `s3://…`. By default `local_data/runs/<name>`."""
     global_batch_size: PositiveInt
-    """Rows (horizons) an update."""
+    """Rows an update: horizons, conversations or texts."""
     max_steps: PositiveInt | None = None
     """Stop after this many updates."""
     epochs: PositiveInt | None = None
     """Stop after this many passes over the data. With neither this nor `max_steps`, one."""
     time_limit: Duration | None = None
     """Save and exit this long after the command started: seconds, or `90m`, `11.5h`, `2d`."""
-    aux_loss_weight: NonNegativeFloat = 0.1
-    """The weight of tokens that are not the assistant's."""
+    aux_loss_weight: NonNegativeFloat = 0.0
+    """For `HorizonLMTrainer`, the weight of tokens that are not the assistant's; by default 0.1 there."""
     groups: dict[str, GroupConfig] = Field(min_length=1)
     """Optimizers by name."""
-    frozen: list[Regex | FrozenLayers] = Field(default_factory=lambda: list[Any](["^(embed_tokens|lm_head)/"]))
-    """Patterns of parameters that are not trained, or `{pattern, layers}` for single layers."""
+    frozen: list[Regex | FrozenLayers] = Field(default_factory=list)
+    """Patterns of parameters that are not trained, or `{pattern, layers}` for single layers. `HorizonLMTrainer`
+    freezes the embedding and the head by default."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the global norm of the trainable gradients to this."""
     micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
@@ -154,6 +160,18 @@ class TrainerConfig(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     wandb: WandbConfig = WandbConfig()
     huggingface: HuggingFaceConfig = HuggingFaceConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_horizon_defaults(cls, values: Any) -> Any:
+        is_horizon = isinstance(values, dict) and values.get("_target_", HORIZON_TRAINER) == HORIZON_TRAINER
+        return _HORIZON_DEFAULTS | values if is_horizon else values
+
+    @model_validator(mode="after")
+    def _check_objective_keys(self) -> Self:
+        if self.aux_loss_weight and self.target != HORIZON_TRAINER:
+            raise ValueError("aux_loss_weight has an effect only in HorizonLMTrainer; leave it out")
+        return self
 
     @model_validator(mode="after")
     def _check_export_is_on(self) -> Self:
