@@ -1,11 +1,18 @@
 """What XLA's CPU back end needs to reach the speed of the processor. All of it leaves other platforms alone."""
 
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 _MOVES_BFLOAT16_SLOWLY = jax.__version_info__ < (0, 12)
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether this processor has instructions for it. Without them, float32 is faster."""
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "bf16" in description.read_text()
 
 
 def compiler_options(platform: str) -> dict[str, Any]:

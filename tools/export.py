@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
-        help="default: the type that the model came in, or float32 if the run computed in that",
+        help="default: the type that the model came in, or float32 if the run had model.compute_dtype=float32",
     )
     parser.add_argument("--tokenizer", metavar="SOURCE", help="a Hub id or folder, in place of the model's own")
     parser.add_argument(

@@ -56,7 +56,10 @@ def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Locatio
     first_step = resumed.metadata["first_step"] if resumed else continued.step if continued else 0
     total_steps = _total_steps(config, inputs, first_step)
     schedules = {name: resolve_schedule(name, group, total_steps) for name, group in config.trainer.groups.items()}
-    description = _describe(config, inputs, schedules) | {"first_step": first_step}
+    dtype = inputs.layout.compute_dtype
+    if resumed and config.model.compute_dtype == "auto":
+        dtype = jnp.dtype(resumed.metadata["compute_dtype"])
+    description = _describe(config, inputs, schedules) | {"first_step": first_step, "compute_dtype": dtype.name}
     accept_changes = config.trainer.checkpoint.accept_changes
 
     weights: StoredArrays | None
@@ -68,11 +71,11 @@ def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Locatio
         check_fresh_start(folders[0], description, accept_changes)
         _warn_about_likely_mistakes(config, inputs, first_step, total_steps, schedules)
         progress = Progress(step=first_step)
-        description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(inputs).name}
+        description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(config, inputs).name}
         weights = inputs.origin.weights() if inputs.origin else None
     optimizer = _optimizer_arrays(continued, description["trained_layers"]) if continued else None
     dtypes = {path: array.dtype for path, array in weights.types.items()} if weights else {}
-    layout = dataclasses.replace(inputs.layout, stored_dtypes=dtypes)
+    layout = dataclasses.replace(inputs.layout, compute_dtype=dtype, stored_dtypes=dtypes)
     return StartingPoint(progress, resumed, layout, weights, optimizer, total_steps, schedules, description)
 
 
@@ -118,10 +121,11 @@ def _describe(config: RunConfig, inputs: Inputs, schedules: dict[str, Schedule])
     }
 
 
-def _export_dtype(inputs: Inputs) -> Any:
-    """The type that the model came in, unless the run computes in a wider one."""
-    computed = inputs.layout.compute_dtype
-    return jnp.dtype(inputs.origin.natural_dtype() if inputs.origin and computed != jnp.float32 else computed)
+def _export_dtype(config: RunConfig, inputs: Inputs) -> Any:
+    """The type that the model came in, unless the config asks for float32."""
+    if config.model.compute_dtype == "float32":
+        return jnp.dtype(jnp.float32)
+    return jnp.dtype(inputs.origin.natural_dtype() if inputs.origin else jnp.bfloat16)
 
 
 def _warn_about_likely_mistakes(

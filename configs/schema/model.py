@@ -78,8 +78,9 @@ class ModelConfig(ArchitectureConfig):
     target: Literal["models.llama.LlamaForCausalLM"] = Field(default="models.llama.LlamaForCausalLM", alias="_target_")
     """The decoder."""
     sharding: ShardingConfig = ShardingConfig()
-    compute_dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """The type of the arithmetic. Norms, softmax, loss sums and trainable masters are always float32."""
+    compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The type of the arithmetic. `auto` is bfloat16, or float32 on a CPU without instructions for that; a resumed run
+    keeps its own. Norms, softmax, loss sums and trainable masters are always float32."""
     gradient_checkpointing: bool = True
     """Allow activations to be recomputed where they would not fit."""
     recompute: Literal["auto"] | Recompute = "auto"

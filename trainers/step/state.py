@@ -15,6 +15,7 @@ from configs.schema import RunConfig
 from models.architecture import EMBEDDING, HEAD, Architecture, is_stacked
 from models.llama import Params
 from sharding.collectives import per_replica
+from sharding.cpu import multiplies_bfloat16
 from sharding.mesh import make_mesh
 from sharding.rules import parameter_shardings
 from trainers.step.optimizer import GroupedOptimizer
@@ -50,7 +51,10 @@ class StateLayout:
                 )
         selection = select_trainable(shapes, config.trainer.frozen)
         optimizer = GroupedOptimizer(config.trainer.groups, selection.layers)
-        return cls(architecture, mesh, shardings, selection, optimizer, jnp.dtype(config.model.compute_dtype), {})
+        dtype = config.model.compute_dtype
+        if dtype == "auto":
+            dtype = "bfloat16" if mesh.devices.flat[0].platform != "cpu" or multiplies_bfloat16() else "float32"
+        return cls(architecture, mesh, shardings, selection, optimizer, jnp.dtype(dtype), {})
 
     @property
     def platform(self) -> str:

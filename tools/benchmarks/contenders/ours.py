@@ -59,7 +59,7 @@ def train(job: common.Job) -> None:
         sums = learner.update(batches, {"slow": common.LR}, common.MAX_GRAD_NORM).sums
         facts = {
             "flops": necessary_flops(Work.of(batches), layout),
-            "plan": {"attention": backend, **programs.plan._asdict()},
+            "plan": {"precision": layout.compute_dtype.name, "attention": backend, **programs.plan._asdict()},
         }
         memory = {} if layout.platform == "cpu" else {"device_bytes": peak_memory_bytes(devices)}
         common.report_update(float(sums["loss"]) / divisor_of(sums), device=devices[0].device_kind, **facts, **memory)
