@@ -27,6 +27,8 @@ def resolve_optimizer(name: str, group: GroupConfig) -> Callable[..., Any]:
     factory = optimizers[group.target]
     parameters = dict(inspect.signature(factory).parameters)
     del parameters["learning_rate"]
+    if group.no_weight_decay and "weight_decay" not in parameters:
+        raise UserError(f"{group.target} has no weight decay to skip. Set {key}.no_weight_decay=null.")
     arguments = {}
     for argument, value in (group.model_extra or {}).items():
         if value is None:

@@ -3,12 +3,15 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from configs.errors import UserError, log
-from configs.schema import ArchitectureConfig, RopeConfig
+from configs.schema import ArchitectureConfig, Family, LoraConfig, ModelConfig, RopeConfig
 
 EMBEDDING = "embed_tokens/embedding"
 HEAD = "lm_head/kernel"
+VOCABULARY_AXES = {EMBEDDING: 0, HEAD: 1}
+LORA_A, LORA_B = "lora_a", "lora_b"
 _SHAPE_KEYS = (
     "vocab_size",
     "hidden_size",
@@ -25,6 +28,30 @@ def is_stacked(path: str) -> bool:
     return path.startswith("layers/")
 
 
+def is_adapter(path: str) -> bool:
+    return path.endswith((LORA_A, LORA_B))
+
+
+def inner_axis(path: str) -> int | None:
+    """The axis of a layer's parameter, from the end, that runs over the heads or the MLP's features."""
+    *_, module, leaf = path.split("/")
+    if module in ("o_proj", "down_proj"):
+        return None if leaf == LORA_B else -2
+    return -1 if module.endswith("_proj") and leaf != LORA_A else None
+
+
+class Adapter(NamedTuple):
+    """LoRA on one projection of every layer: its kernel becomes `kernel + alpha / rank * lora_a @ lora_b`."""
+
+    module: str
+    rank: int
+    alpha: float
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
 @dataclass(frozen=True)
 class Architecture:
     vocab_size: int
@@ -39,12 +66,45 @@ class Architecture:
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     pad_token_id: int = -1
+    model_type: Family = "llama"
+    sliding_window: int | None = None
+    adapters: tuple[Adapter, ...] = ()
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:
             raise UserError("model.num_attention_heads must be a multiple of model.num_key_value_heads.")
         if self.head_dim % 2:
             raise UserError("model.head_dim must be even, since rotary embedding turns its halves in pairs.")
+        if self.sliding_window and self.model_type != "mistral":
+            raise UserError(f"model.sliding_window is for Mistral, and this is {self.model_type}. Leave it out.")
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.model_type == "qwen2"
+
+    @property
+    def has_qk_norm(self) -> bool:
+        return self.model_type == "qwen3"
+
+    def adapter(self, module: str) -> Adapter | None:
+        return next((adapter for adapter in self.adapters if adapter.module == module), None)
+
+    def with_adapters(self, lora: LoraConfig | None) -> "Architecture":
+        if lora is None:
+            return dataclasses.replace(self, adapters=())
+        adapters = (
+            Adapter(module, lora.ranks.get(module, lora.rank), lora.alphas.get(module, lora.alpha))
+            for module in dict.fromkeys(lora.modules)
+        )
+        return dataclasses.replace(self, adapters=tuple(adapters))
+
+    def part(self, parts: int) -> "Architecture":
+        """With one of `parts` equal shares of the heads and of the MLP's features."""
+        sizes = {key: getattr(self, key) for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size")}
+        for key, size in sizes.items():
+            if size % parts:
+                raise UserError(f"mesh.tensor_axis_size ({parts}) must divide model.{key} ({size}). Change the mesh.")
+        return dataclasses.replace(self, **{key: size // parts for key, size in sizes.items()})
 
     @property
     def head_path(self) -> str:
@@ -66,6 +126,15 @@ class Architecture:
             "layers/mlp/down_proj/kernel": (layers, inner, hidden),
             "norm/scale": (hidden,),
         }
+        if self.has_qkv_bias:
+            widths = {"q": query, "k": key_value, "v": key_value}
+            shapes |= {f"layers/self_attn/{name}_proj/bias": (layers, width) for name, width in widths.items()}
+        if self.has_qk_norm:
+            shapes |= {f"layers/self_attn/{name}_norm/scale": (layers, self.head_dim) for name in "qk"}
+        for adapter in self.adapters:
+            module = next(path for path in shapes if path.endswith(f"/{adapter.module}/kernel")).removesuffix("kernel")
+            _, inputs, outputs = shapes[f"{module}kernel"]
+            shapes[module + LORA_A], shapes[module + LORA_B] = (layers, inputs, adapter.rank), (layers, adapter.rank, outputs)
         return shapes if self.tie_word_embeddings else shapes | {HEAD: (hidden, self.vocab_size)}
 
     @property
@@ -77,14 +146,18 @@ def resolve_architecture(config: ArchitectureConfig, stored: Architecture | None
     """The config's keys, completed from the `stored` weights' architecture if there is one."""
     given = {key: value for key in ArchitectureConfig.model_fields if (value := getattr(config, key)) is not None}
     if stored is None:
-        return _from_scratch(given)
+        return _from_scratch(config, given)
     changed = {key: value for key, value in given.items() if value != getattr(stored, key)}
+    is_larger = changed.get("vocab_size", 0) > stored.vocab_size
+    if is_larger and isinstance(config, ModelConfig) and config.extend_vocabulary:
+        stored = dataclasses.replace(stored, vocab_size=changed.pop("vocab_size"))
     # Untying copies the embedding, which is sound; tying would throw a trained head away.
-    if contradictions := [key for key in changed if key in _SHAPE_KEYS or changed[key] is True]:
+    if contradictions := [key for key in changed if key in (*_SHAPE_KEYS, "model_type") or changed[key] is True]:
         details = "; ".join(f"model.{key} is {changed[key]}, not {getattr(stored, key)}" for key in contradictions)
         raise UserError(
             f"The config contradicts the weights of `initialization`: {details}. "
             "Add model=auto to take the architecture from the weights."
+            + " To add rows to the vocabulary, set model.extend_vocabulary=true." * (is_larger and contradictions == ["vocab_size"])
         )
     for key in changed.keys() - {"pad_token_id"}:
         log.warning(
@@ -94,8 +167,13 @@ def resolve_architecture(config: ArchitectureConfig, stored: Architecture | None
     return dataclasses.replace(stored, **changed)
 
 
-def _from_scratch(given: dict) -> Architecture:
-    if missing := [f"model.{key}" for key in _SHAPE_KEYS[:5] if key not in given]:
+def missing_shape_keys(config: ArchitectureConfig) -> list[str]:
+    """What the config lacks to describe a model without any weights."""
+    return [f"model.{key}" for key in _SHAPE_KEYS[:5] if getattr(config, key) is None]
+
+
+def _from_scratch(config: ArchitectureConfig, given: dict) -> Architecture:
+    if missing := missing_shape_keys(config):
         raise UserError(f"With initialization=null the shape must be given: set {', '.join(missing)}.")
     heads = given["num_attention_heads"]
     return Architecture(**{"num_key_value_heads": heads, "head_dim": given["hidden_size"] // heads} | given)

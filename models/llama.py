@@ -1,5 +1,6 @@
-"""The Llama decoder: embed, scan over the layers, normalise, project."""
+"""The decoder of Llama, Mistral and Qwen: embed, scan over the layers, normalise, project."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.ad_checkpoint import checkpoint_name
 
 from models import rope
-from models.architecture import EMBEDDING, HEAD, Architecture, is_stacked
+from models.architecture import EMBEDDING, HEAD, LORA_A, LORA_B, Architecture, is_stacked
 from models.attention.blockwise import blockwise_attention
 from models.attention.cache import KVCache, cached_attention
 from models.attention.layout import Attend, Backend, TokenLayout
@@ -27,18 +28,39 @@ class Context(NamedTuple):
 
     attend: Attend
     rotation: tuple[jax.Array, jax.Array]
-    positions: jax.Array
+    layout: TokenLayout
+
+
+class BlockEdges(NamedTuple):
+    """Applied to the input and the output of attention and of the MLP, where devices share those blocks."""
+
+    enter: Callable[[jax.Array], jax.Array] = lambda hidden: hidden
+    leave: Callable[[jax.Array], jax.Array] = lambda hidden: hidden
 
 
 class Linear(nn.Module):
+    architecture: Architecture
     features: int
+    has_bias: bool = False
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        kernel = self.param("kernel", _INITIALIZER, (inputs.shape[-1], self.features))
-        outputs = project(inputs.reshape(-1, inputs.shape[-1]), kernel.astype(inputs.dtype))
+        def times(rows: jax.Array, name: str, width: int) -> jax.Array:
+            return project(rows, self.param(name, _INITIALIZER, (rows.shape[-1], width)).astype(rows.dtype))
+
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        outputs = times(rows, "kernel", self.features)
+        if adapter := self.architecture.adapter(str(self.name)):
+            outputs += times(times(rows, LORA_A, adapter.rank) * adapter.scale, LORA_B, self.features)
+        if self.has_bias:
+            bias = self.param("bias", nn.initializers.zeros, (self.features,))
+            outputs = (outputs + bias.astype(jnp.float32)).astype(rows.dtype)
         # Named, so that training can choose to keep it for the backward pass or to compute it again.
         return checkpoint_name(outputs, self.name).reshape(*inputs.shape[:-1], self.features)
+
+
+def _normalise(architecture: Architecture, inputs: jax.Array, name: str) -> jax.Array:
+    return nn.RMSNorm(architecture.rms_norm_eps, dtype=inputs.dtype, name=name)(inputs)
 
 
 class Attention(nn.Module):
@@ -49,16 +71,19 @@ class Attention(nn.Module):
         shape = self.architecture
 
         def heads(count: int, name: str) -> jax.Array:  # [batch, length, count, head_dim]
-            return Linear(count * shape.head_dim, name=name)(hidden).reshape(*hidden.shape[:2], count, -1)
+            projection = Linear(shape, count * shape.head_dim, shape.has_qkv_bias, name=name)
+            return projection(hidden).reshape(*hidden.shape[:2], count, -1)
 
-        query = rope.rotate(heads(shape.num_attention_heads, "q_proj"), *context.rotation)
-        key = rope.rotate(heads(shape.num_key_value_heads, "k_proj"), *context.rotation)
-        value = heads(shape.num_key_value_heads, "v_proj")
+        query = heads(shape.num_attention_heads, "q_proj")
+        key, value = heads(shape.num_key_value_heads, "k_proj"), heads(shape.num_key_value_heads, "v_proj")
+        if shape.has_qk_norm:
+            query, key = _normalise(shape, query, "q_norm"), _normalise(shape, key, "k_norm")
+        query, key = rope.rotate(query, *context.rotation), rope.rotate(key, *context.rotation)
         if cache is None:
             mixed = context.attend(query, key, value)
         else:
-            mixed, cache = cached_attention(query, key, value, context.positions, cache)
-        return Linear(shape.hidden_size, name="o_proj")(mixed.reshape(*hidden.shape[:2], -1)), cache
+            mixed, cache = cached_attention(query, key, value, context.layout, cache)
+        return Linear(shape, shape.hidden_size, name="o_proj")(mixed.reshape(*hidden.shape[:2], -1)), cache
 
 
 class MLP(nn.Module):
@@ -66,24 +91,24 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, hidden: jax.Array) -> jax.Array:
-        gate = Linear(self.architecture.intermediate_size, name="gate_proj")(hidden)
-        up = Linear(self.architecture.intermediate_size, name="up_proj")(hidden)
+        shape = self.architecture
+        gate = Linear(shape, shape.intermediate_size, name="gate_proj")(hidden)
+        up = Linear(shape, shape.intermediate_size, name="up_proj")(hidden)
         gated = (nn.silu(gate.astype(jnp.float32)) * up).astype(hidden.dtype)
-        return Linear(self.architecture.hidden_size, name="down_proj")(gated)
+        return Linear(shape, shape.hidden_size, name="down_proj")(gated)
 
 
 class Layer(nn.Module):
     architecture: Architecture
+    edges: BlockEdges
 
     @nn.compact
     def __call__(self, hidden: jax.Array, context: Context, cache: KVCache | None) -> tuple[jax.Array, KVCache | None]:
-        def normalised(name: str) -> jax.Array:
-            return nn.RMSNorm(self.architecture.rms_norm_eps, dtype=hidden.dtype, name=name)(hidden)
-
-        attention = Attention(self.architecture, name="self_attn")
-        attended, cache = attention(normalised("input_layernorm"), context, cache)
-        hidden = hidden + attended
-        hidden = hidden + MLP(self.architecture, name="mlp")(normalised("post_attention_layernorm"))
+        shape, (enter, leave) = self.architecture, self.edges
+        attention, mlp = Attention(shape, name="self_attn"), MLP(shape, name="mlp")
+        attended, cache = attention(enter(_normalise(shape, hidden, "input_layernorm")), context, cache)
+        hidden = hidden + checkpoint_name(leave(attended), "self_attn")
+        hidden = hidden + leave(mlp(enter(_normalise(shape, hidden, "post_attention_layernorm"))))
         return hidden, cache
 
 
@@ -94,6 +119,7 @@ class LlamaForCausalLM:
     architecture: Architecture
     dtype: Any = jnp.float32
     attention: Backend = blockwise_attention
+    edges: BlockEdges = BlockEdges()  # noqa: RUF009 (a tuple)
 
     def __call__(self, params: Params, tokens: jax.Array, layout: TokenLayout | None = None) -> jax.Array:
         """Float32 logits `[batch, length, vocabulary]`. Training takes them a chunk at a time instead."""
@@ -118,14 +144,15 @@ class LlamaForCausalLM:
 
     def context(self, layout: TokenLayout) -> Context:
         rotation = rope.rotation(self.architecture.rope, self.architecture.head_dim, layout.positions)
-        return Context(self.attention(layout), rotation, layout.positions)
+        layout = layout.within_window(self.architecture.sliding_window)
+        return Context(self.attention(layout), rotation, layout)
 
     def layer(
         self, weights: Params, hidden: jax.Array, context: Context, cache: KVCache | None = None
     ) -> tuple[jax.Array, KVCache | None]:
         """`weights` holds one layer's slice of each stacked parameter."""
         variables = {"params": unflatten_dict(weights, sep="/")["layers"]}
-        outputs: Any = Layer(self.architecture).apply(variables, hidden, context, cache)
+        outputs: Any = Layer(self.architecture, self.edges).apply(variables, hidden, context, cache)
         return outputs
 
     def final_norm(self, params: Params, hidden: jax.Array) -> jax.Array:
@@ -138,7 +165,7 @@ class LlamaForCausalLM:
 
     def initial_params(self, key: jax.Array) -> Params:
         shapes, layout = self.architecture.parameter_shapes(), TokenLayout.unpacked(1, 1)
-        layer, hidden = Layer(self.architecture), jnp.zeros((1, 1, self.architecture.hidden_size))
+        layer, hidden = Layer(self.architecture, self.edges), jnp.zeros((1, 1, self.architecture.hidden_size))
         keys = jax.random.split(key, 2 + self.architecture.num_hidden_layers)
         stacks = jax.vmap(lambda key: layer.init(key, hidden, self.context(layout), None))(keys[2:])
         matrices = {

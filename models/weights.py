@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from configs.errors import UserError
-from models.architecture import EMBEDDING, HEAD, Architecture
+from models.architecture import Architecture
 
 Index = tuple[slice, ...]
 
@@ -36,14 +36,9 @@ def check_shapes(weights: StoredArrays, architecture: Architecture, origin: str)
 def load_arrays(stored: StoredArrays, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
     """Build each target, with its type and sharding. The host reads only its own shards, an array at a time."""
 
-    def read(path: str, index: Index) -> np.ndarray:
-        if path == HEAD and HEAD not in stored.types:  # an untied head starts as the embedding
-            return stored.read(EMBEDDING, index[::-1]).T
-        return stored.read(path, index)
-
     def load(path: str, target: jax.ShapeDtypeStruct) -> jax.Array:
         return jax.make_array_from_callback(
-            target.shape, target.sharding, lambda index: np.asarray(read(path, index or ()), target.dtype, order="C")
+            target.shape, target.sharding, lambda index: np.asarray(stored.read(path, index or ()), target.dtype, order="C")
         ).block_until_ready()
 
     return {path: load(path, target) for path, target in targets.items()}

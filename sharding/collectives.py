@@ -1,14 +1,18 @@
-"""What one device needs of a sharded parameter, inside `shard_map`."""
+"""What devices exchange inside `shard_map`.
+
+Each exchange is linear, and its gradient is its transpose. So a device's gradients are its share of a sum, on any mesh.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sharding.mesh import BATCH_AXES
-from sharding.rules import axes_of
+from sharding.mesh import SEQUENCE, TENSOR
+from sharding.rules import axes_of, replica_axes
 
 
 def gather(shard: jax.Array, spec: Sequence[Any]) -> jax.Array:
@@ -19,14 +23,53 @@ def gather(shard: jax.Array, spec: Sequence[Any]) -> jax.Array:
     return shard
 
 
+def own_part(array: jax.Array, dimension: int, axis: str) -> jax.Array:
+    """This device's share, along the mesh's `axis`, of an array that it has whole."""
+    if (parts := jax.lax.axis_size(axis)) == 1:
+        return array
+    size = array.shape[dimension] // parts
+    return jax.lax.dynamic_slice_in_dim(array, jax.lax.axis_index(axis) * size, size, dimension % array.ndim)
+
+
+def gather_tensor_part(shard: jax.Array, spec: Sequence[Any], dimension: int | None) -> jax.Array:
+    """This device's share along `tensor` of `dimension`, with the rest whole. A rule that stores it so saves traffic."""
+    if dimension is None:
+        return gather(shard, spec)
+    entries = [axes_of(entry) for entry in (*spec, *[None] * (shard.ndim - len(spec)))]
+    if entries[dimension][:1] != (TENSOR,):
+        return own_part(gather(shard, spec), dimension, TENSOR)
+    entries[dimension] = entries[dimension][1:]
+    return gather(shard, entries)
+
+
+def gather_rows(array: jax.Array) -> jax.Array:
+    """`[1, …]` -> the rows of all devices along `tensor`, since each computes its heads and features for all."""
+    return gather(array, [TENSOR])
+
+
+def scatter_rows(partial_sums: jax.Array) -> jax.Array:
+    """The way back: this device's row, summed over the devices along `tensor`."""
+    return jax.lax.psum_scatter(partial_sums, TENSOR, tiled=True) if jax.lax.axis_size(TENSOR) > 1 else partial_sums
+
+
+def attend_to_whole_rows(attend: Callable[..., jax.Array], query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """Attention where each device along `sequence` has a part of the tokens, `[rows, tokens, heads, dim]`.
+
+    The devices trade all heads of some tokens for some heads of all tokens, as in Ulysses (Jacobs et al., 2023).
+    """
+    if (parts := jax.lax.axis_size(SEQUENCE)) == 1:
+        return attend(query, key, value)
+    copies = parts // math.gcd(parts, key.shape[2])  # every device needs the keys of its queries
+    inputs = query, jnp.repeat(key, copies, axis=2), jnp.repeat(value, copies, axis=2)
+    output = attend(*(jax.lax.all_to_all(array, SEQUENCE, 2, 1, tiled=True) for array in inputs))
+    return jax.lax.all_to_all(output, SEQUENCE, 1, 2, tiled=True)
+
+
 def per_replica(array: jax.ShapeDtypeStruct, dtype: Any) -> jax.ShapeDtypeStruct:
     """The type of `[replicas, *array.shape]`: one unreduced sum for each copy that the mesh holds of `array`.
 
     Gradients accumulate in this form with no traffic between replicas, and are reduced once an update.
     """
-    mesh, spec = array.sharding.mesh, array.sharding.spec
-    used = {axis for entry in spec for axis in axes_of(entry)}
-    replica_axes = tuple(axis for axis in BATCH_AXES if axis not in used)
-    replicas = math.prod(mesh.shape[axis] for axis in replica_axes)
-    sharding = NamedSharding(mesh, PartitionSpec(replica_axes or None, *spec))
-    return jax.ShapeDtypeStruct((replicas, *array.shape), dtype, sharding=sharding)
+    mesh, axes = array.sharding.mesh, replica_axes(array)
+    sharding = NamedSharding(mesh, PartitionSpec(axes or None, *array.sharding.spec))
+    return jax.ShapeDtypeStruct((math.prod(mesh.shape[axis] for axis in axes), *array.shape), dtype, sharding=sharding)

@@ -5,23 +5,43 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
 
 from configs.errors import UserError
 from configs.schema import MeshConfig
 
-BATCH_AXES = ("data", "fsdp")
-"""Each device along these axes computes its own packed row."""
+SEQUENCE, TENSOR = "sequence", "tensor"
+AXES = ("data", "fsdp", SEQUENCE, TENSOR)
+ROW_AXES = ("data", "fsdp", TENSOR)
+"""Each device along these axes has a packed row of its own. Those along `sequence` share one."""
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    devices = jax.devices() if devices is None else devices
-    asked = [config.data_axis_size, config.fsdp_axis_size]
-    remaining = len(devices) // math.prod(size for size in asked if size != -1)
-    sizes = [remaining if size == -1 else size for size in asked]
+    devices, asked = jax.devices() if devices is None else devices, config.sizes
+    remaining = len(devices) // math.prod(size for size in asked.values() if size != -1)
+    sizes = [remaining if asked[axis] == -1 else asked[axis] for axis in AXES]
     if math.prod(sizes) != len(devices):
+        given = " and ".join(f"mesh.{axis}_axis_size={size}" for axis, size in asked.items() if size != 1)
         raise UserError(
-            f"mesh.data_axis_size={asked[0]} and mesh.fsdp_axis_size={asked[1]} do not fit {len(devices)} device(s). "
+            f"The sizes {given or 'of the mesh'} do not fit {len(devices)} device(s). "
             "Their product must be the number of devices; -1 takes the remaining ones."
         )
-    return jax.make_mesh(sizes, BATCH_AXES, axis_types=(AxisType.Auto,) * len(sizes), devices=devices)
+    return Mesh(_arrange(sizes, devices), AXES)
+
+
+def count_rows(mesh: Mesh) -> int:
+    """Of a micro-batch."""
+    return math.prod(mesh.shape[axis] for axis in ROW_AXES)
+
+
+def _arrange(sizes: list[int], devices: Sequence[Any]) -> Any:
+    """The slow links, between TPU slices or GPU nodes, go to `data`, and to later axes only as far as they must."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices == 1:
+        return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    between: list[int] = []
+    for size in sizes:
+        between.append(math.gcd(size, slices // math.prod(between)))
+    within = [size // outer for size, outer in zip(sizes, between, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)

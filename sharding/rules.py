@@ -5,15 +5,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from configs.errors import UserError, suggest
-from configs.schema import ShardingConfig
+from configs.schema import ShardingConfig, ShardingRule
 
 
 def parameter_shardings(
-    shapes: Mapping[str, tuple[int, ...]], config: ShardingConfig, mesh: Mesh
+    shapes: Mapping[str, tuple[int, ...]], config: ShardingConfig, mesh: Mesh, vocabulary_axes: Mapping[str, int] | None = None
 ) -> dict[str, NamedSharding]:
+    """A matrix in `vocabulary_axes` whose vocabulary does not divide is split along its other axis instead."""
     for rule in config.rules:
         if not rule.optional and not any(re.search(rule.pattern, path) for path in shapes):
             raise UserError(
@@ -22,8 +24,10 @@ def parameter_shardings(
             )
     shardings = {}
     for path, shape in shapes.items():
-        match = next((rule for rule in config.rules if re.search(rule.pattern, path)), None)
-        spec = match.spec if match else config.default
+        match = matching_rule(path, config)
+        spec: list[Any] = match.spec if match else config.default
+        if vocabulary_axes and path in vocabulary_axes:
+            spec = _spare_axis(spec, shape, vocabulary_axes[path], mesh)
         if problem := _find_problem(spec, shape, mesh):
             origin = f"the rule {match.pattern!r}" if match else "model.sharding.default"
             raise UserError(f"Cannot shard {path} of shape {shape} as {spec}, from {origin}: {problem}")
@@ -31,16 +35,44 @@ def parameter_shardings(
     return shardings
 
 
+def matching_rule(path: str, config: ShardingConfig) -> ShardingRule | None:
+    return next((rule for rule in config.rules if re.search(rule.pattern, path)), None)
+
+
+def split_among_replicas(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """`array` with its longest axis that divides also split along each mesh axis that holds copies of it."""
+    mesh, spec = array.sharding.mesh, [*array.sharding.spec, *[None] * array.ndim][: array.ndim]
+    for axis in replica_axes(array):
+        sizes = NamedSharding(mesh, PartitionSpec(*spec)).shard_shape(array.shape)
+        if dividing := [number for number, size in enumerate(sizes) if size % mesh.shape[axis] == 0]:
+            longest = max(dividing, key=sizes.__getitem__)
+            spec[longest] = (*axes_of(spec[longest]), axis)
+    return array.update(sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def replica_axes(array: jax.ShapeDtypeStruct) -> tuple[str, ...]:
+    used = {axis for entry in array.sharding.spec for axis in axes_of(entry)}
+    return tuple(axis for axis, size in array.sharding.mesh.shape.items() if axis not in used and size > 1)
+
+
 def axes_of(entry: Any) -> tuple[str, ...]:
     """The mesh axes in one entry of a spec."""
     return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
+
+
+def _spare_axis(spec: list[Any], shape: tuple[int, ...], axis: int, mesh: Mesh) -> list[Any]:
+    entries = [axes_of(entry) for entry in (*spec, None, None)]
+    if len(spec) > 2 or shape[axis] % math.prod(mesh.shape.get(name, 1) for name in entries[axis]) == 0:
+        return spec
+    moved = [*entries[1 - axis], *entries[axis]]
+    return [moved, None] if axis else [None, moved]
 
 
 def _find_problem(spec: list[Any], shape: tuple[int, ...], mesh: Mesh) -> str | None:
     used = [axis for entry in spec for axis in axes_of(entry)]
     for axis in used:
         if axis not in mesh.shape:
-            return f"the mesh has no axis {axis!r}, only {' and '.join(mesh.shape)}.{suggest(axis, mesh.shape)}"
+            return f"the mesh has no axis {axis!r}, only {', '.join(mesh.shape)}.{suggest(axis, mesh.shape)}"
         if used.count(axis) > 1:
             return f"the axis {axis!r} can be used only once."
     if len(spec) > len(shape):

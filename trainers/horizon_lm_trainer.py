@@ -28,7 +28,7 @@ class HorizonLMTrainer(Trainer):
         def by_group(values: jax.Array) -> jax.Array:  # [episodes, 2]
             return jax.ops.segment_sum(values, targets.groups, 2 * episodes).reshape(episodes, 2)
 
-        loss, nll = predictions.weighted_nll()
+        loss, nll = predictions.weighted_nll(self.config.trainer.z_loss, self.config.trainer.label_smoothing)
         counts = by_group((targets.weights != 0).astype(jnp.int32))
         return {"loss": loss, "divisor": targets.weights.sum(), "nll": by_group(nll), "counts": counts}
 

@@ -2,9 +2,10 @@
 
 from configs.schema.data import CollatorConfig, DataConfig, DatasetConfig
 from configs.schema.devices import DistributedConfig, MeshConfig
-from configs.schema.model import ArchitectureConfig, ModelConfig, Recompute, RopeConfig, ShardingConfig
+from configs.schema.model import ArchitectureConfig, Family, LoraConfig, ModelConfig, Recompute, RopeConfig, ShardingConfig, ShardingRule
+from configs.schema.optimization import FrozenLayers, GroupConfig, TrainedLayers
 from configs.schema.run import RunConfig
-from configs.schema.trainer import CheckpointConfig, FrozenLayers, GroupConfig, TrainerConfig
+from configs.schema.trainer import CheckpointConfig, Interval, TrainerConfig
 
 __all__ = [
     "ArchitectureConfig",
@@ -13,13 +14,18 @@ __all__ = [
     "DataConfig",
     "DatasetConfig",
     "DistributedConfig",
+    "Family",
     "FrozenLayers",
     "GroupConfig",
+    "Interval",
+    "LoraConfig",
     "MeshConfig",
     "ModelConfig",
     "Recompute",
     "RopeConfig",
     "RunConfig",
     "ShardingConfig",
+    "ShardingRule",
+    "TrainedLayers",
     "TrainerConfig",
 ]

@@ -1,6 +1,6 @@
 """Keys under `model`."""
 
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -8,6 +8,8 @@ from configs.schema.base import Regex, Section
 
 Spec = list[str | list[str] | None]
 Recompute = Literal["none", "mlp", "layer"]
+Family = Literal["llama", "mistral", "qwen2", "qwen3"]
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 class ShardingRule(Section):
@@ -48,6 +50,8 @@ class RopeConfig(Section):
 class ArchitectureConfig(Section):
     """The keys that `model=auto` clears. One that is null comes from `initialization`."""
 
+    model_type: Family | None = None
+    """The family. Qwen2 adds biases to queries, keys and values, and Qwen3 norms to queries and keys."""
     vocab_size: PositiveInt | None = None
     """Rows of the embedding."""
     pad_token_id: int | None = None
@@ -72,11 +76,38 @@ class ArchitectureConfig(Section):
     """Added to the mean square in each norm."""
     tie_word_embeddings: bool | None = None
     """Use the embedding as the output head."""
+    sliding_window: PositiveInt | None = None
+    """In Mistral, how many tokens each sees, itself included."""
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    """The rank of the adapters. Setting any `model.lora` key turns LoRA on."""
+    alpha: PositiveFloat = 32.0
+    """An adapter's output is scaled by its alpha over its rank."""
+    modules: list[Projection] = Field(default_factory=lambda: list(get_args(Projection)), min_length=1)
+    """The projections that get an adapter in every layer."""
+    ranks: dict[Projection, PositiveInt] = Field(default_factory=dict)
+    """Other ranks for single projections, such as `{q_proj: 32}`."""
+    alphas: dict[Projection, PositiveFloat] = Field(default_factory=dict)
+    """Other alphas for single projections."""
+    also_train: list[Regex] = Field(default_factory=list)
+    """Patterns of the base's parameters that are trained beside the adapters."""
+
+    @model_validator(mode="after")
+    def _check_modules(self) -> Self:
+        if unused := sorted((self.ranks.keys() | self.alphas.keys()) - set(self.modules)):
+            raise ValueError(f"{unused[0]} has a rank or an alpha and is not in model.lora.modules; add it there")
+        return self
 
 
 class ModelConfig(ArchitectureConfig):
     target: Literal["models.llama.LlamaForCausalLM"] = Field(default="models.llama.LlamaForCausalLM", alias="_target_")
     """The decoder."""
+    extend_vocabulary: bool = False
+    """Let `model.vocab_size` exceed that of the weights. New rows start as the mean of the old ones."""
+    lora: LoraConfig | None = None
+    """Train low-rank adapters on a frozen base."""
     sharding: ShardingConfig = ShardingConfig()
     compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type of the arithmetic. `auto` is bfloat16, or float32 on a CPU without instructions for that; a resumed run

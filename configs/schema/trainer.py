@@ -5,16 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
 from configs.schema.base import Regex, Section
+from configs.schema.optimization import FrozenLayers, GroupConfig, TrainedLayers
 
 TrainerClass = Literal[
     "trainers.horizon_lm_trainer.HorizonLMTrainer",
@@ -26,12 +25,6 @@ _HORIZON_DEFAULTS = {"aux_loss_weight": 0.1, "frozen": ["^(embed_tokens|lm_head)
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
-def _refuse_ambiguous_length(value: Any) -> Any:
-    if isinstance(value, float) and value == 1:
-        raise ValueError("write 1 for one update, or a fraction under 1 for a share of the run")
-    return value
-
-
 def _parse_duration(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -40,46 +33,18 @@ def _parse_duration(value: Any) -> Any:
     return float(match[1]) * _SECONDS[match[2] or "s"]
 
 
-Length = Annotated[NonNegativeInt | Annotated[float, Field(gt=0, lt=1)], BeforeValidator(_refuse_ambiguous_length)]
+Interval = PositiveInt | Literal["epoch"]
 Duration = Annotated[PositiveFloat, BeforeValidator(_parse_duration)]
 
 
-class GroupConfig(Section):
-    """An optimizer with its schedule. Any further key is an argument of the optimizer."""
-
-    model_config = ConfigDict(extra="allow")
-
-    target: str = Field(default="optax.adamw", alias="_target_")
-    """An Optax optimizer. Further keys of the group are its arguments; `null` leaves one at its default."""
-    pattern: Regex | None = None
-    """The parameters of this group. The group without a pattern takes the rest."""
-    lr: NonNegativeFloat
-    """The peak learning rate."""
-    warmup_steps: Length = 0
-    """Updates in which the rate rises from 0; a fraction is a share of the run."""
-    stable_steps: NonNegativeInt | None = None
-    """Updates at the peak; `null` for what warm-up and decay leave of the run."""
-    decay_steps: Length = 0
-    """Updates in which the rate falls by a cosine; a fraction is a share of the run."""
-    min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
-    """The final rate over the peak."""
-
-
-class FrozenLayers(Section):
-    pattern: Regex
-    """Searched for in the paths of the stacked parameters."""
-    layers: list[int] = Field(min_length=1)
-    """The layers in which they are frozen; negative indices count from the end."""
-
-
 class CheckpointConfig(Section):
-    interval: PositiveInt = 500
-    """Updates between numbered checkpoints. The last step is always saved."""
+    interval: Interval = 500
+    """Updates between numbered checkpoints, or `epoch`. The last step is always saved."""
     save_optimizer: bool = False
     """Put the optimizer state in numbered checkpoints too."""
     load_state: bool = False
     """Take the optimizer state and the step from `initialization` as well as the weights."""
-    resume_interval: PositiveInt | None = None
+    resume_interval: Interval | None = None
     """Updates between the full states in `resume/`; by default `interval`."""
     accept_changes: bool = False
     """Resume although the config, data, tokenizer or template has changed."""
@@ -135,14 +100,31 @@ class TrainerConfig(Section):
     frozen: list[Regex | FrozenLayers] = Field(default_factory=list)
     """Patterns of parameters that are not trained, or `{pattern, layers}` for single layers. `HorizonLMTrainer`
     freezes the embedding and the head by default."""
+    trained_layers: TrainedLayers | None = None
+    """Freeze all layers but these."""
+    z_loss: NonNegativeFloat = 0.0
+    """Add this times the squared log of the softmax's denominator to each target's loss."""
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
+    """The share of each target's probability that is spread over the whole vocabulary."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the global norm of the trainable gradients to this."""
     micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
     """Tokens that one device computes at a time. Changes memory and speed, not the result."""
     num_logit_iterations: PositiveInt = 1
     """The least number of chunks that a micro-batch's logits are computed in."""
-    eval_interval: PositiveInt | None = None
-    """Updates between evaluations. `data.eval_dataset` is always evaluated before and after training."""
+    shard_optimizer: bool = False
+    """Split the optimizer state among the devices that hold copies of a parameter (ZeRO-1)."""
+    offload_optimizer: bool = False
+    """Keep the optimizer state in host memory between updates."""
+    log_interval: Interval = 1
+    """Updates between reports to the trackers and lines of progress, or `epoch`. `metrics.jsonl` has every update."""
+    progress: Literal["auto", "json"] = "auto"
+    """`auto` shows a bar in a terminal and plain lines elsewhere. `json` prints each report as a line of JSON, and
+    sends all other output to standard error."""
+    tensorboard: bool = False
+    """Log to TensorBoard, in `<run_dir>/tensorboard`."""
+    eval_interval: Interval | None = None
+    """Updates between evaluations, or `epoch`. `data.eval_dataset` is always evaluated before and after training."""
     sample_prompts: list[str] = Field(default_factory=list)
     """Questions that the model answers, greedily, before and after training."""
     sample_tokens: PositiveInt = 64

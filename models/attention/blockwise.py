@@ -48,19 +48,23 @@ def _attend_in_blocks(block: int, layout: TokenLayout, query: jax.Array, key: ja
         return array.transpose(1, 0, 3, 4, 2, 5).reshape(blocks, batch * kv_heads, -1, array.shape[-1])
 
     def places(heads: int) -> Places:
-        return Places(*(into_blocks(jnp.tile(array[:, :, None, None], (heads, 1))) for array in Places.of(layout)))
+        return jax.tree.map(lambda array: into_blocks(jnp.tile(array[:, :, None, None], (heads, 1))), Places.of(layout))
 
-    grid = _Grid(Places(*(array.mT for array in places(heads))), places(kv_heads), _first_columns(layout, block))
+    grid = _Grid(jax.tree.map(jnp.matrix_transpose, places(heads)), places(kv_heads), _first_columns(layout, block))
     output = _attend(into_blocks(query), into_blocks(key), into_blocks(value), grid)
     output = output.reshape(blocks, batch, kv_heads, -1, block, dim).transpose(1, 0, 4, 2, 3, 5)
     return output.reshape(batch, -1, heads, dim)[:, :length]
 
 
 def _first_columns(layout: TokenLayout, block: int) -> jax.Array:
-    segments = layout.segments
+    segments, indices = layout.segments, jnp.arange(layout.segments.shape[1])
     starts_here = (segments != jnp.roll(segments, 1, axis=1)) | (segments == 0)
-    segment_starts = jax.lax.cummax(jnp.where(starts_here, jnp.arange(segments.shape[1]), 0), axis=1)
-    return segment_starts[:, ::block].min(axis=0) // block
+    first_seen = jax.lax.cummax(jnp.where(starts_here, indices, 0), axis=1)
+    if layout.earliest is not None:  # on another branch, a window reaches back past the tokens of those between
+        window_starts = jnp.where(layout.branches == 0, indices - (layout.positions - layout.earliest), 0)
+        first_seen = jnp.maximum(first_seen, window_starts)
+    first_seen = jnp.pad(first_seen.min(axis=0), (0, -len(indices) % block), mode="edge")
+    return first_seen.reshape(-1, block).min(axis=1) // block
 
 
 def _scores(queries: jax.Array, keys: jax.Array, grid: _Grid, row: jax.Array, column: jax.Array) -> jax.Array:

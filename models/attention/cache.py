@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from models.architecture import Architecture
+from models.attention.layout import TokenLayout
 from models.attention.plain import masked_attention
 
 
@@ -22,9 +23,12 @@ class KVCache(NamedTuple):
 
 
 def cached_attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, positions: jax.Array, cache: KVCache
+    query: jax.Array, key: jax.Array, value: jax.Array, layout: TokenLayout, cache: KVCache
 ) -> tuple[jax.Array, KVCache]:
+    positions, slots = layout.positions, jnp.arange(cache.keys.shape[1])
     rows = jnp.arange(len(positions))[:, None]
     cache = KVCache(cache.keys.at[rows, positions].set(key), cache.values.at[rows, positions].set(value))
-    visible = jnp.arange(cache.keys.shape[1]) <= positions[..., None]  # [batch, queries, slots]
+    visible = slots <= positions[..., None]  # [batch, queries, slots]
+    if layout.earliest is not None:
+        visible &= slots >= layout.earliest[..., None]
     return masked_attention(visible, query, cache.keys, cache.values), cache

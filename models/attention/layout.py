@@ -11,11 +11,16 @@ ATTENTION_RESIDUALS = "attention_residuals"
 
 
 class TokenLayout(NamedTuple):
-    """Three int32 arrays `[batch, length]`. A segment's tokens are contiguous; segment 0 is padding."""
+    """Int32 arrays `[batch, length]`. A segment's tokens are contiguous; segment 0 is padding."""
 
     positions: jax.Array
     segments: jax.Array
     branches: jax.Array
+    earliest: jax.Array | None = None
+    """With a sliding window, the earliest position that each token sees."""
+
+    def within_window(self, window: int | None) -> "TokenLayout":
+        return self._replace(earliest=self.positions - window + 1) if window else self
 
     @classmethod
     def unpacked(cls, batch: int, length: int) -> "TokenLayout":
@@ -37,19 +42,24 @@ class Places(NamedTuple):
     indices: jax.Array
     segments: jax.Array
     branches: jax.Array
+    window: tuple[jax.Array, jax.Array] | None
+    """Each token's position and the earliest that it sees."""
 
     @classmethod
     def of(cls, layout: TokenLayout) -> "Places":
         indices = jnp.broadcast_to(jnp.arange(layout.segments.shape[1]), layout.segments.shape)
-        return cls(indices, layout.segments, layout.branches)
+        window = None if layout.earliest is None else (layout.positions, layout.earliest)
+        return cls(indices, layout.segments, layout.branches, window)
 
     def at(self, index: Any) -> "Places":
-        return Places(*(array[index] for array in self))
+        return jax.tree.map(lambda array: array[index], self)
 
 
 def sees(query: Places, key: Places) -> jax.Array:
     """A token sees those up to itself in its segment that are on branch 0 or on its own branch. Broadcasts."""
     on_the_way = (key.branches == 0) | (key.branches == query.branches)
+    if query.window and key.window:
+        on_the_way &= key.window[0] >= query.window[1]
     return (key.indices <= query.indices) & (key.segments == query.segments) & on_the_way
 
 

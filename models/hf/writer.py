@@ -48,11 +48,11 @@ def write_safetensors(weights: StoredArrays, folder: Path, dtype: Any, max_file_
         shards[-1].append(tensor)
         room -= _size(tensor, dtype)
     if len(shards) == 1:
-        _write_file(folder / SINGLE_FILE, shards[0], weights, dtype)
+        write_file(folder / SINGLE_FILE, shards[0], weights, dtype)
         return
     files = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
     for name, shard in files.items():
-        _write_file(folder / name, shard, weights, dtype)
+        write_file(folder / name, shard, weights, dtype)
     index = {
         "metadata": {"total_size": sum(_size(tensor, dtype) for shard in shards for tensor in shard)},
         "weight_map": {tensor.name: name for name, shard in files.items() for tensor in shard},
@@ -64,7 +64,7 @@ def _size(tensor: Tensor, dtype: Any) -> int:
     return math.prod(tensor.shape) * np.dtype(dtype).itemsize
 
 
-def _write_file(file: Path, tensors: list[Tensor], weights: StoredArrays, dtype: Any) -> None:
+def write_file(file: Path, tensors: list[Tensor], weights: StoredArrays, dtype: Any) -> None:
     # The library's writer needs all of a file's tensors in memory. The format is a length, a JSON header, the bytes.
     code = next(code for code, known in DTYPES.items() if np.dtype(known) == np.dtype(dtype))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}

@@ -2,13 +2,19 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from collators.examples import Targets
 from models.matmul import contract, outer_sum
+
+
+class _Options(NamedTuple):
+    chunk: int
+    z_loss: float = 0.0
+    label_smoothing: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -22,17 +28,20 @@ class Predictions:
     targets: Targets
     chunk: int
 
-    def weighted_nll(self) -> tuple[jax.Array, jax.Array]:
-        """The weighted sum of negative log-likelihoods, and each target's own.
+    def weighted_nll(self, z_loss: float = 0.0, label_smoothing: float = 0.0) -> tuple[jax.Array, jax.Array]:
+        """The weighted sum of the targets' losses, and each target's plain negative log-likelihood.
+
+        A target's loss is `(1 - label_smoothing) * its NLL + label_smoothing * the mean NLL of the vocabulary +
+        z_loss * log(the softmax's denominator) ** 2`.
 
         Only the sum has a gradient. It is taken in the same pass, so no logit is computed twice.
         """
-        total, each = _weighted_nll(self.chunk, *self._arguments())
+        total, each = _weighted_nll(_Options(self.chunk, z_loss, label_smoothing), *self._arguments())
         return total, jax.lax.stop_gradient(each)
 
     def group_log_probs(self, groups: int) -> jax.Array:
         """`[groups]` weighted sums of log-probabilities, for a loss that is not linear in them."""
-        each = _nll(self.chunk, *self._arguments())
+        each = _nll(_Options(self.chunk), *self._arguments())
         return -jax.ops.segment_sum(each * self.targets.weights, self.targets.groups, groups)
 
     def _arguments(self) -> tuple[jax.Array, ...]:
@@ -40,10 +49,10 @@ class Predictions:
 
 
 def _run_chunks(
-    chunk: int, rows: jax.Array, head: jax.Array, ids: jax.Array, weights: jax.Array, wanted: tuple[bool, bool]
-) -> tuple[jax.Array, Any, Any]:
-    """Each target's NLL, and the float32 gradients of their weighted sum for the wanted ones of `(rows, head)`."""
-    count = len(ids)
+    options: _Options, rows: jax.Array, head: jax.Array, ids: jax.Array, weights: jax.Array, wanted: tuple[bool, bool]
+) -> tuple[tuple[jax.Array, jax.Array], Any, Any]:
+    """The weighted loss and each target's NLL, and the loss's float32 gradients for the wanted of `(rows, head)`."""
+    count, (chunk, z_loss, smoothing) = len(ids), options
     live_chunks = -(-jnp.max(jnp.where(weights != 0, jnp.arange(count) + 1, 0)) // chunk)
 
     def in_chunks(array: jax.Array) -> jax.Array:
@@ -53,25 +62,32 @@ def _run_chunks(
     row_chunks, id_chunks, weight_chunks = in_chunks(rows), in_chunks(ids), in_chunks(weights)
 
     def add_chunk(i: jax.Array, carry: tuple) -> tuple:
-        nll, d_rows, d_head = carry
+        losses, d_rows, d_head = carry
         logits = contract("th,vh->tv", row_chunks[i], head)
         log_totals = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
         right = id_chunks[i][:, None]
-        nll = nll.at[i].set((log_totals - jnp.take_along_axis(logits, right, axis=-1))[:, 0])
-        errors = jnp.exp(logits - log_totals) - (jnp.arange(len(head)) == right)
-        d_logits = (errors * weight_chunks[i][:, None]).astype(head.dtype)
+        loss = nll = log_totals - jnp.take_along_axis(logits, right, axis=-1)
+        predicted, wished = jnp.exp(logits - log_totals), (jnp.arange(len(head)) == right).astype(jnp.float32)
+        if smoothing:
+            loss += smoothing * (log_totals - logits.mean(axis=-1, keepdims=True) - nll)
+            wished = (1 - smoothing) * wished + smoothing / len(head)
+        if z_loss:
+            loss += z_loss * log_totals**2
+            predicted *= 1 + 2 * z_loss * log_totals
+        losses = losses.at[i].set(jnp.concatenate([loss, nll], axis=-1))
+        d_logits = ((predicted - wished) * weight_chunks[i][:, None]).astype(head.dtype)
         if d_rows is not None:
             d_rows = d_rows.at[i].set(contract("tv,vh->th", d_logits, head))
         if d_head is not None:
             d_head += outer_sum(d_logits, row_chunks[i])
-        return nll, d_rows, d_head
+        return losses, d_rows, d_head
 
     gradients = (
         jnp.zeros(array.shape) if want else None for array, want in zip((row_chunks, head), wanted, strict=True)
     )
-    nll, d_rows, d_head = jax.lax.fori_loop(0, live_chunks, add_chunk, (jnp.zeros(id_chunks.shape), *gradients))
-    nll = jnp.where(weights != 0, nll.reshape(-1)[:count], 0)
-    return nll, None if d_rows is None else d_rows.reshape(-1, rows.shape[-1])[:count], d_head
+    losses, d_rows, d_head = jax.lax.fori_loop(0, live_chunks, add_chunk, (jnp.zeros((*id_chunks.shape, 2)), *gradients))
+    loss, nll = jnp.where(weights != 0, losses.reshape(-1, 2)[:count].T, 0)
+    return (jnp.sum(loss * weights), nll), None if d_rows is None else d_rows.reshape(-1, rows.shape[-1])[:count], d_head
 
 
 def _cast(gradient: jax.Array | None, like: jax.Array) -> jax.Array | None:
@@ -79,37 +95,36 @@ def _cast(gradient: jax.Array | None, like: jax.Array) -> jax.Array | None:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _weighted_nll(chunk: int, rows: Any, head: Any, ids: Any, weights: Any) -> tuple[jax.Array, jax.Array]:
-    nll, _, _ = _run_chunks(chunk, rows, head, ids, weights, (False, False))
-    return jnp.sum(nll * weights), nll
+def _weighted_nll(options: _Options, rows: Any, head: Any, ids: Any, weights: Any) -> tuple[jax.Array, jax.Array]:
+    return _run_chunks(options, rows, head, ids, weights, (False, False))[0]
 
 
-def _weighted_nll_forward(chunk: int, rows: Any, head: Any, ids: Any, weights: Any) -> tuple[tuple, tuple]:
+def _weighted_nll_forward(options: _Options, rows: Any, head: Any, ids: Any, weights: Any) -> tuple[tuple, tuple]:
     # `perturbed` says whether a gradient is asked for, so a frozen head costs no product.
     wanted = rows.perturbed, head.perturbed
-    nll, d_rows, d_head = _run_chunks(chunk, rows.value, head.value, ids.value, weights.value, wanted)
-    return (jnp.sum(nll * weights.value), nll), (_cast(d_rows, rows.value), _cast(d_head, head.value))
+    losses, d_rows, d_head = _run_chunks(options, rows.value, head.value, ids.value, weights.value, wanted)
+    return losses, (_cast(d_rows, rows.value), _cast(d_head, head.value))
 
 
-def _weighted_nll_backward(_: int, gradients: tuple, cotangents: tuple) -> tuple:
+def _weighted_nll_backward(_: _Options, gradients: tuple, cotangents: tuple) -> tuple:
     return *jax.tree.map(lambda gradient: _cast(gradient * cotangents[0], gradient), gradients), None, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _nll(chunk: int, rows: Any, head: Any, ids: Any, weights: Any) -> jax.Array:
-    return _run_chunks(chunk, rows, head, ids, weights, (False, False))[0]
+def _nll(options: _Options, rows: Any, head: Any, ids: Any, weights: Any) -> jax.Array:
+    return _run_chunks(options, rows, head, ids, weights, (False, False))[0][1]
 
 
-def _nll_forward(chunk: int, rows: Any, head: Any, ids: Any, weights: Any) -> tuple[jax.Array, tuple]:
+def _nll_forward(options: _Options, rows: Any, head: Any, ids: Any, weights: Any) -> tuple[jax.Array, tuple]:
     values = rows.value, head.value, ids.value, weights.value
     # The backward pass sees only the structure of these flags: an empty tuple for yes, None for no.
-    return _nll(chunk, *values), (values, [() if argument.perturbed else None for argument in (rows, head)])
+    return _nll(options, *values), (values, [() if argument.perturbed else None for argument in (rows, head)])
 
 
-def _nll_backward(chunk: int, saved: tuple, d_nll: jax.Array) -> tuple:
+def _nll_backward(options: _Options, saved: tuple, d_nll: jax.Array) -> tuple:
     (rows, head, ids, weights), flags = saved
     wanted = flags[0] is not None, flags[1] is not None
-    _, d_rows, d_head = _run_chunks(chunk, rows, head, ids, jnp.where(weights != 0, d_nll, 0), wanted)
+    _, d_rows, d_head = _run_chunks(options, rows, head, ids, jnp.where(weights != 0, d_nll, 0), wanted)
     return _cast(d_rows, rows), _cast(d_head, head), None, None
 
 

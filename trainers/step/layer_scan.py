@@ -23,7 +23,7 @@ LayerFunction = Callable[[Params, jax.Array, Context], jax.Array]
 """One layer's weights, its input and the context -> its output."""
 
 # What a layer keeps for the backward pass, beside its input. Elementwise results and gathered weights never are.
-_ATTENTION = ("o_proj", ATTENTION_RESIDUALS)
+_ATTENTION = ("self_attn", ATTENTION_RESIDUALS)
 _KEPT: dict[Recompute, tuple[str, ...]] = {
     "none": (*_ATTENTION, "gate_proj", "up_proj"),
     "mlp": _ATTENTION,

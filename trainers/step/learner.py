@@ -55,7 +55,7 @@ class Learner:
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Sums:
         params = self.compute_params()
-        return self._add_up(self.programs.evaluate(params, batch) for batch in micro_batches)
+        return self._add_up(self.programs.evaluate(params, self._place(batch)) for batch in micro_batches)
 
     def compute_params(self) -> Params:
         """The current weights in the compute type, valid until the next call."""
@@ -65,8 +65,12 @@ class Learner:
     def _accumulate(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Sums]:
         params = self.compute_params()
         for batch in micro_batches:
-            self._gradients, sums = self.programs.accumulate(params, self._gradients, batch)
+            self._gradients, sums = self.programs.accumulate(params, self._gradients, self._place(batch))
             yield sums
+
+    def _place(self, own_rows: MicroBatch) -> MicroBatch:
+        """This host's rows, as its part of the micro-batch of all hosts."""
+        return jax.make_array_from_process_local_data(self.programs.rows, own_rows)
 
     def _add_up(self, results: Iterator[Sums]) -> Sums:
         """Total in float64. Each result is fetched while the next is computed, so the device always has work."""

@@ -1,5 +1,6 @@
 """Optax optimizers over groups of parameters, acting on a stack as they would on its separate layers."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -62,23 +63,32 @@ class GroupedOptimizer:
 
     def _transform(self, name: str, rate: Any) -> optax.GradientTransformation:
         # Given as a schedule, which every optimizer takes; some compare a plain number with 0 while tracing.
-        transform = self._factories[name](learning_rate=lambda _: rate)
-        return transform if self._groups[name].target in _SUM_OVER_PARAMETERS else _for_each_layer(transform)
+        group, build = self._groups[name], functools.partial(self._factories[name], learning_rate=lambda _: rate)
+
+        def for_path(path: str) -> optax.GradientTransformation:
+            return build(weight_decay=0.0) if re.search(group.no_weight_decay or "(?!)", path) else build()
+
+        if group.target not in _SUM_OVER_PARAMETERS:
+            return _for_each_layer(for_path)
+        if group.no_weight_decay:
+            raise UserError(f"{group.target} decays a whole group alike. Set trainer.groups.{name}.no_weight_decay=null.")
+        return build()
 
 
-def _for_each_layer(transform: optax.GradientTransformation) -> optax.GradientTransformation:
+def _for_each_layer(transform: Callable[[str], optax.GradientTransformation]) -> optax.GradientTransformation:
     """Muon and LAMB treat an array as a whole, and would take a stack of norm scales for a matrix."""
 
     def over_layers(function: Callable[..., Any], path: str) -> Callable[..., Any]:
         return jax.vmap(function) if is_stacked(path) else function
 
     def init(params: Params) -> dict[str, Any]:
-        return {path: over_layers(transform.init, path)(array) for path, array in params.items()}
+        return {path: over_layers(transform(path).init, path)(array) for path, array in params.items()}
 
     def update(gradients: Params, state: dict[str, Any], params: Params) -> tuple[Params, dict[str, Any]]:
         updates, new_state = {}, {}
         for path, array in params.items():
-            updates[path], new_state[path] = over_layers(transform.update, path)(gradients[path], state[path], array)
+            own = over_layers(transform(path).update, path)
+            updates[path], new_state[path] = own(gradients[path], state[path], array)
         return updates, new_state
 
     return optax.GradientTransformation(init, update)

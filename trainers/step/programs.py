@@ -17,19 +17,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 from collators.examples import MicroBatch
 from configs.schema import Recompute
 from models.architecture import is_stacked
-from models.attention.layout import Backend, TokenLayout
-from models.llama import Context, LlamaForCausalLM, Params
-from sharding.collectives import gather
+from models.attention.layout import Backend
+from models.llama import Params
 from sharding.cpu import compiler_options
-from sharding.mesh import BATCH_AXES
+from sharding.mesh import AXES, ROW_AXES, count_rows
 from trainers.step.cross_entropy import Predictions
-from trainers.step.layer_scan import scan_layers
+from trainers.step.device_row import DeviceRow
 from trainers.step.state import StateLayout, shardings_of
 
 Sums = dict[str, Any]
 """Totals over rows. An update's loss is `sums["loss"] / sums["divisor"]`."""
-
-_ROWS = PartitionSpec(BATCH_AXES)
 
 
 class Plan(NamedTuple):
@@ -64,16 +61,16 @@ class Programs:
         """`(compute params, gradients, micro-batch) -> (gradients, sums)`"""
 
         def accumulate(shards: Params, gradients: Params, batch: MicroBatch) -> tuple[Params, Sums]:
-            row = _Row(self, shards, batch)
+            row = DeviceRow(self.layout, self.attention, shards, batch)
             ends = {path: shards[path] for path in gradients if not is_stacked(path)}
             hidden, embed_backward = jax.vjp(row.embed, ends)
-            hidden, layers_backward = row.layers(hidden)
-            (d_head, d_hidden), sums = jax.grad(row.loss, argnums=(0, 1), has_aux=True)(ends, hidden)
+            hidden, layers_backward = row.layers(hidden, self.plan.recompute)
+            (d_head, d_hidden), sums = jax.grad(self._loss, argnums=(1, 2), has_aux=True)(row, ends, hidden)
             stacks = {path: total for path, total in gradients.items() if is_stacked(path)}
             d_hidden, stacks = layers_backward(d_hidden, stacks)
             (d_embed,) = embed_backward(d_hidden)
             totals = stacks | {path: gradients[path] + d_head[path] + d_embed[path] for path in ends}
-            return totals, jax.lax.psum(sums, BATCH_AXES)
+            return totals, jax.lax.psum(sums, AXES)
 
         out_specs = _specs_of(self.layout.gradients), PartitionSpec()
         arguments = self._compute_types, self.layout.gradients, self._batch_types
@@ -84,9 +81,9 @@ class Programs:
         """`(compute params, micro-batch) -> sums`"""
 
         def evaluate(shards: Params, batch: MicroBatch) -> Sums:
-            row = _Row(self, shards, batch)
-            hidden, _ = row.layers(row.embed({}))
-            return jax.lax.psum(row.loss({}, hidden)[1], BATCH_AXES)
+            row = DeviceRow(self.layout, self.attention, shards, batch)
+            hidden, _ = row.layers(row.embed({}), self.plan.recompute)
+            return jax.lax.psum(self._loss(row, {}, hidden)[1], AXES)
 
         arguments = self._compute_types, self._batch_types
         return self._compile(jax.jit(self._per_device(evaluate, arguments, PartitionSpec())), *arguments)
@@ -115,6 +112,8 @@ class Programs:
 
         def apply(params: Params, state: Any, copies: Params, scale: jax.Array, rates: Mapping[str, Any]) -> tuple:
             gradients = optax.tree.scale(scale, own_copy(copies))
+            if layout.offloads_optimizer:
+                state = jax.device_put(state, jax.memory.Space.Device)
             trained, state = layout.optimizer.update(gradients, state, layout.selection.take(params), rates)
             return layout.selection.put(params, trained), state
 
@@ -122,6 +121,15 @@ class Programs:
         jitted = jax.jit(apply, donate_argnums=(0, 1), out_shardings=shardings_of(state))
         rates = dict.fromkeys(layout.optimizer.members, self._scalar)
         return self._compile(jitted, *state, layout.gradients, self._scalar, rates)
+
+    @property
+    def rows(self) -> NamedSharding:
+        """How a micro-batch lies on the mesh."""
+        return NamedSharding(self.layout.mesh, PartitionSpec(ROW_AXES))
+
+    def _loss(self, row: DeviceRow, trainable: Params, hidden: jax.Array) -> tuple[jax.Array, Sums]:
+        sums = self.row_sums(row.predictions(trainable, hidden, self.plan.logit_chunk))
+        return sums["loss"], sums
 
     def _per_device(self, function: Any, arguments: tuple, out_specs: Any) -> Any:
         # Without `check_vma`, the gradient of a replicated parameter stays on its device, unreduced.
@@ -142,43 +150,8 @@ class Programs:
 
     @property
     def _batch_types(self) -> MicroBatch:
-        rows = NamedSharding(self.layout.mesh, _ROWS)
-        empty = MicroBatch.empty(self.layout.mesh.size, self.plan.row_tokens)
-        return jax.tree.map(lambda field: jax.ShapeDtypeStruct(field.shape, field.dtype, sharding=rows), empty)
-
-
-class _Row:
-    """The model's stages on one device: its shards of the parameters, and one packed row `[1, row_tokens]`."""
-
-    def __init__(self, programs: Programs, shards: Params, batch: MicroBatch) -> None:
-        layout = programs.layout
-        self._programs, self._shards, self._batch, self._specs = programs, shards, batch, _specs_of(layout.params)
-        self._model = LlamaForCausalLM(layout.architecture, layout.compute_dtype, programs.attention)
-
-    def embed(self, trainable: Params) -> jax.Array:
-        return self._model.embed(self._gather_ends(trainable), self._batch.tokens)
-
-    def layers(self, hidden: jax.Array) -> tuple[jax.Array, Callable[..., tuple[jax.Array, Params]]]:
-        layout = TokenLayout(self._batch.positions, self._batch.segments, self._batch.branches)
-
-        def layer(shards: Params, hidden: jax.Array, context: Context) -> jax.Array:
-            weights = {path: gather(shard, self._specs[path][1:]) for path, shard in shards.items()}
-            return self._model.layer(weights, hidden, context)[0]
-
-        stacks = {path: shard for path, shard in self._shards.items() if is_stacked(path)}
-        selection, recompute = self._programs.layout.selection, self._programs.plan.recompute
-        return scan_layers(layer, stacks, hidden, self._model.context(layout), selection, recompute)
-
-    def loss(self, trainable: Params, hidden: jax.Array) -> tuple[jax.Array, Sums]:
-        params, targets = self._gather_ends(trainable), jax.tree.map(lambda field: field[0], self._batch.targets)
-        hidden, head = self._model.final_norm(params, hidden)[0], self._model.head(params)
-        sums = self._programs.row_sums(Predictions(hidden, head, targets, self._programs.plan.logit_chunk))
-        return sums["loss"], sums
-
-    def _gather_ends(self, trainable: Params) -> Params:
-        """The parameters outside the layers, whole. Those in `trainable` are the ones being differentiated."""
-        shards = self._shards | trainable
-        return {path: gather(shard, self._specs[path]) for path, shard in shards.items() if not is_stacked(path)}
+        empty = MicroBatch.empty(count_rows(self.layout.mesh), self.plan.row_tokens)
+        return jax.tree.map(lambda field: jax.ShapeDtypeStruct(field.shape, field.dtype, sharding=self.rows), empty)
 
 
 def _specs_of(types: Any) -> Any:

@@ -8,23 +8,27 @@ from configs.schema import GroupConfig
 
 
 class Schedule(NamedTuple):
-    """Warmup-stable-decay. It is evaluated on the host, so the rate is exact and changing it compiles nothing."""
+    """Warm up, hold, decay. It is evaluated on the host, so the rate is exact and changing it compiles nothing."""
 
     peak: float
     warmup: int
     stable: int | None
     """`None` holds the peak for ever."""
     decay: int
-    floor: float
+    final: float
+    initial: float = 0.0
+    is_linear: bool = False
+    """The decay's shape, which is otherwise a cosine."""
 
     def __call__(self, updates_done: int) -> float:
         if updates_done < self.warmup:
-            return self.peak * updates_done / self.warmup
+            return self.initial + (self.peak - self.initial) * updates_done / self.warmup
         if self.stable is None or (decayed := updates_done - self.warmup - self.stable) < 0:
             return self.peak
         if decayed >= self.decay:
-            return self.floor
-        return self.floor + (self.peak - self.floor) * (1 + math.cos(math.pi * decayed / self.decay)) / 2
+            return self.final
+        left = 1 - decayed / self.decay if self.is_linear else (1 + math.cos(math.pi * decayed / self.decay)) / 2
+        return self.final + (self.peak - self.final) * left
 
 
 def resolve_schedule(name: str, group: GroupConfig, total_steps: int | None) -> Schedule:
@@ -40,7 +44,13 @@ def resolve_schedule(name: str, group: GroupConfig, total_steps: int | None) -> 
         # Rounded first, or 0.07 * 100 would count as more than 7.
         return math.ceil(round(length * run_length(), 9)) if 0 < length < 1 else int(length)
 
-    warmup, stable, decay = updates(group.warmup_steps), group.stable_steps, updates(group.decay_steps)
-    if stable is None and decay:
-        stable = max(0, run_length() - warmup - decay)
-    return Schedule(group.lr, warmup, stable, decay, group.lr * group.min_lr_ratio)
+    def rest_of_run(taken: int) -> int:
+        return max(0, run_length() - taken - group.floor_steps)
+
+    warmup, stable, decay = updates(group.warmup_steps), group.stable_steps, updates(group.decay_steps or 0)
+    if group.schedule in ("cosine", "linear"):
+        stable, decay = 0, decay or rest_of_run(warmup)
+    elif stable is None and decay:
+        stable = rest_of_run(warmup + decay)
+    final = group.lr * group.min_lr_ratio if group.final_lr is None else group.final_lr
+    return Schedule(group.lr, warmup, stable, decay, final, group.initial_lr, group.schedule == "linear")

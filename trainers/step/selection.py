@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 
 from configs.errors import UserError
-from configs.schema import FrozenLayers
-from models.architecture import is_stacked
+from configs.schema import FrozenLayers, LoraConfig, TrainedLayers
+from models.architecture import is_adapter, is_stacked
 
 
 @dataclass(frozen=True)
@@ -43,24 +43,49 @@ class Selection:
         return sum(map(math.prod, self.shapes(whole).values()))
 
 
-def select_trainable(shapes: Mapping[str, tuple[int, ...]], frozen: Sequence[str | FrozenLayers]) -> Selection:
-    layers: dict[str, tuple[int, ...] | None] = dict.fromkeys(shapes)
+def select_trainable(
+    shapes: Mapping[str, tuple[int, ...]],
+    frozen: Sequence[str | FrozenLayers],
+    trained_layers: TrainedLayers | None = None,
+    lora: LoraConfig | None = None,
+) -> Selection:
+    """A parameter is trained unless one of the three freezes it."""
+    paths, stacks = list(shapes), list(filter(is_stacked, shapes))
+    layers: dict[str, tuple[int, ...] | None] = dict.fromkeys(paths)
+
+    def keep(path: str, kept: Collection[int]) -> None:
+        remaining = layers[path]
+        layers[path] = tuple(i for i in (range(shapes[path][0]) if remaining is None else remaining) if i in kept)
+
+    if lora:
+        also = [path for pattern in lora.also_train for path in _matching(pattern, paths, "model.lora.also_train")]
+        layers |= {path: () for path in paths if not is_adapter(path) and path not in also}
+    if trained_layers:
+        for path in stacks:
+            keep(path, _chosen_layers(trained_layers, shapes[path][0]))
     for rule in frozen:
         if isinstance(rule, str):
-            layers |= dict.fromkeys(_matching(rule, list(shapes)), ())
+            layers |= dict.fromkeys(_matching(rule, paths, "trainer.frozen"), ())
             continue
-        for path in _matching(rule.pattern, list(filter(is_stacked, shapes))):
-            depth, remaining = shapes[path][0], layers[path]
+        for path in _matching(rule.pattern, stacks, "trainer.frozen"):
+            depth = shapes[path][0]
             if outside := [layer for layer in rule.layers if not -depth <= layer < depth]:
                 raise UserError(f"trainer.frozen names layer {outside[0]}, and the model has layers 0 to {depth - 1}.")
-            named = {layer % depth for layer in rule.layers}
-            layers[path] = tuple(i for i in (range(depth) if remaining is None else remaining) if i not in named)
+            keep(path, set(range(depth)) - {layer % depth for layer in rule.layers})
     if not (trainable := {path: rows for path, rows in layers.items() if rows != ()}):
         raise UserError("trainer.frozen leaves nothing to train. Remove or narrow one of its patterns.")
     return Selection(trainable)
 
 
-def _matching(pattern: str, paths: list[str]) -> list[str]:
+def _chosen_layers(choice: TrainedLayers, depth: int) -> Collection[int]:
+    if choice.count > depth:
+        raise UserError(f"trainer.trained_layers.count is {choice.count}, and the model has {depth} layers. Lower it.")
+    if choice.which == "interleaved":
+        return [(run + 1) * depth // choice.count - 1 for run in range(choice.count)]
+    return range(choice.count) if choice.which == "first" else range(depth - choice.count, depth)
+
+
+def _matching(pattern: str, paths: list[str], key: str) -> list[str]:
     if not (found := [path for path in paths if re.search(pattern, path)]):
-        raise UserError(f"The pattern {pattern!r} in trainer.frozen matches none of {', '.join(paths)}. Correct it.")
+        raise UserError(f"The pattern {pattern!r} in {key} matches none of {', '.join(paths)}. Correct it.")
     return found

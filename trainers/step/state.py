@@ -12,16 +12,17 @@ from jax.sharding import Mesh, NamedSharding
 
 from configs.errors import UserError
 from configs.schema import RunConfig
-from models.architecture import EMBEDDING, HEAD, Architecture, is_stacked
+from models.architecture import EMBEDDING, HEAD, VOCABULARY_AXES, Architecture, is_stacked
 from models.llama import Params
 from sharding.collectives import per_replica
 from sharding.cpu import multiplies_bfloat16
-from sharding.mesh import make_mesh
-from sharding.rules import parameter_shardings
+from sharding.mesh import SEQUENCE, TENSOR, make_mesh
+from sharding.rules import parameter_shardings, split_among_replicas
 from trainers.step.optimizer import GroupedOptimizer
 from trainers.step.selection import Selection, select_trainable
 
 Types = dict[str, jax.ShapeDtypeStruct]
+_HOST_MEMORY = "pinned_host"
 
 
 class TrainState(NamedTuple):
@@ -39,22 +40,27 @@ class StateLayout:
     compute_dtype: Any
     stored_dtypes: Mapping[str, Any]
     """The types that the weights come in. Frozen ones stay so: they are saved unchanged and need no float32 copy."""
+    shards_optimizer: bool = False
+    offloads_optimizer: bool = False
 
     @classmethod
     def from_config(cls, config: RunConfig, architecture: Architecture, mesh: Mesh | None = None) -> "StateLayout":
+        architecture, trainer = architecture.with_adapters(config.model.lora), config.trainer
         mesh, shapes = mesh or make_mesh(config.mesh), architecture.parameter_shapes()
-        shardings = parameter_shardings(shapes, config.model.sharding, mesh)
+        _check_heads_divide(architecture, mesh)
+        shardings = parameter_shardings(shapes, config.model.sharding, mesh, VOCABULARY_AXES)
         for path, sharding in shardings.items():
             if is_stacked(path) and any(sharding.spec[:1]):
                 raise UserError(
                     f"Cannot shard {path} along axis 0, which runs over the layers. Start its spec with null."
                 )
-        selection = select_trainable(shapes, config.trainer.frozen)
-        optimizer = GroupedOptimizer(config.trainer.groups, selection.layers)
+        selection = select_trainable(shapes, trainer.frozen, trainer.trained_layers, config.model.lora)
+        optimizer = GroupedOptimizer(trainer.groups, selection.layers)
         dtype = config.model.compute_dtype
         if dtype == "auto":
             dtype = "bfloat16" if mesh.devices.flat[0].platform != "cpu" or multiplies_bfloat16() else "float32"
-        return cls(architecture, mesh, shardings, selection, optimizer, jnp.dtype(dtype), {})
+        placement = trainer.shard_optimizer, trainer.offload_optimizer
+        return cls(architecture, mesh, shardings, selection, optimizer, jnp.dtype(dtype), {}, *placement)
 
     @property
     def platform(self) -> str:
@@ -75,7 +81,12 @@ class StateLayout:
 
     @functools.cached_property
     def optimizer_state(self) -> dict[str, Any]:
-        return self.optimizer.state_types(self.trainable)
+        def place(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            array = split_among_replicas(array) if self.shards_optimizer else array
+            is_offloaded = self.offloads_optimizer and array.ndim > 1  # the rest is counters and single norms
+            return array.update(sharding=array.sharding.with_memory_kind(_HOST_MEMORY)) if is_offloaded else array
+
+        return jax.tree.map(place, self.optimizer.state_types(self.trainable))
 
     @functools.cached_property
     def casts(self) -> Types:
@@ -102,7 +113,10 @@ class StateLayout:
 
     def bytes_per_device(self) -> dict[str, int]:
         parts = {"weights": [self.params, self.casts], "gradients": self.gradients, "optimizer": self.optimizer_state}
-        return {name: sum(map(_shard_bytes, jax.tree.leaves(part))) for name, part in parts.items()}
+        return {
+            name: sum(shard_bytes(array) for array in jax.tree.leaves(part) if array.sharding.memory_kind != _HOST_MEMORY)
+            for name, part in parts.items()
+        }
 
     def initial_optimizer_state(self, params: Params) -> dict[str, Any]:
         def init(params: Params) -> dict[str, Any]:
@@ -118,5 +132,13 @@ def shardings_of(types: Any) -> Any:
     return jax.tree.map(lambda array: array.sharding, types)
 
 
-def _shard_bytes(array: jax.ShapeDtypeStruct) -> int:
+def shard_bytes(array: jax.ShapeDtypeStruct) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+def _check_heads_divide(architecture: Architecture, mesh: Mesh) -> None:
+    if architecture.part(mesh.shape[TENSOR]).num_attention_heads % mesh.shape[SEQUENCE]:
+        raise UserError(
+            f"mesh.sequence_axis_size ({mesh.shape[SEQUENCE]}) times mesh.tensor_axis_size ({mesh.shape[TENSOR]}) must "
+            f"divide model.num_attention_heads ({architecture.num_attention_heads}). Change the mesh."
+        )

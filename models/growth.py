@@ -1,0 +1,65 @@
+"""Stored weights, seen as those of a model that has more: an untied head, a larger vocabulary, or adapters."""
+
+import functools
+import zlib
+
+import jax
+import numpy as np
+
+from models.architecture import EMBEDDING, HEAD, LORA_B, VOCABULARY_AXES, Architecture, is_adapter
+from models.weights import Index, StoredArrays
+
+_ROWS_AT_A_TIME = 8192
+
+
+class GrownWeights:
+    """What is new depends on the seed alone, whichever slices a host reads. The logits of old tokens stay the same."""
+
+    def __init__(self, stored: StoredArrays, architecture: Architecture, seed: int) -> None:
+        self._stored, self._seed = stored, seed
+        self._mean_row = functools.cache(self._compute_mean_row)
+        self.types = {
+            path: jax.ShapeDtypeStruct(shape, np.float32 if is_adapter(path) else stored.types[self._source(path)].dtype)
+            for path, shape in architecture.parameter_shapes().items()
+        }
+
+    def read(self, path: str, index: Index) -> np.ndarray:
+        if path == HEAD:
+            return self._read_rows(self._source(path), *index[::-1]).T
+        if path == EMBEDDING:
+            return self._read_rows(path, *index)
+        if path in self._stored.types:
+            return self._stored.read(path, index)
+        return np.stack([self._new_adapter(path, layer)[index[1:]] for layer in range(self.types[path].shape[0])[index[0]]])
+
+    def _source(self, path: str) -> str:
+        return EMBEDDING if path == HEAD and HEAD not in self._stored.types else path
+
+    def _read_rows(self, path: str, tokens: slice, features: slice) -> np.ndarray:
+        """`[tokens, features]` of the embedding or the head."""
+        wanted, known = range(self.types[EMBEDDING].shape[0])[tokens], self._known_tokens
+        parts = [self._stored_rows(path, slice(wanted.start, min(wanted.stop, known)), features)] if wanted.start < known else []
+        if (new := wanted.stop - max(wanted.start, known)) > 0:
+            parts.append(np.tile(self._mean_row(path)[features], (new, 1)))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    @property
+    def _known_tokens(self) -> int:
+        return self._stored.types[EMBEDDING].shape[VOCABULARY_AXES[EMBEDDING]]
+
+    def _stored_rows(self, path: str, tokens: slice, features: slice) -> np.ndarray:
+        return self._stored.read(path, (features, tokens)).T if path == HEAD else self._stored.read(path, (tokens, features))
+
+    def _compute_mean_row(self, path: str) -> np.ndarray:
+        known = self._known_tokens
+        spans = (slice(first, min(first + _ROWS_AT_A_TIME, known)) for first in range(0, known, _ROWS_AT_A_TIME))
+        sums = [self._stored_rows(path, span, slice(None)).astype(np.float64).sum(axis=0) for span in spans]
+        return (np.sum(sums, axis=0) / known).astype(self._stored.types[path].dtype)
+
+    def _new_adapter(self, path: str, layer: int) -> np.ndarray:
+        """As in PEFT: the first factor is uniform within one over the root of its inputs, and the second is zero."""
+        shape = self.types[path].shape[1:]
+        if path.endswith(LORA_B):
+            return np.zeros(shape, np.float32)
+        chance = np.random.RandomState([self._seed, zlib.crc32(path.encode()), layer])
+        return (chance.uniform(-1, 1, shape) * shape[0] ** -0.5).astype(np.float32)
