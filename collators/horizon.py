@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from collators.chat.encoder import ChatEncoder
-from collators.chat.messages import COLUMN_FORMS, Conversation, find_conversation, lower_keys, read_conversation
+from collators.chat.messages import Conversation, find_conversations, read_conversation
 from collators.chat.template import ChatTemplate
 from collators.examples import Example
-from collators.sources.base import BadRow, Record, Row, Source, blamed
+from collators.rows import CONVERSATION_COLUMNS, RowGuard, missing_columns, read_row
+from collators.sources.base import BadRow, Record, Row, Source
 from configs.errors import UserError
 from configs.schema import CollatorConfig
 
@@ -30,36 +31,32 @@ _EPISODES_CHECKED = 10_000
 class HorizonCollator:
     def __init__(self, config: CollatorConfig, tokenizer: Any, aux_loss_weight: float) -> None:
         self.config, self.aux_loss_weight = config, aux_loss_weight
-        self.template = ChatTemplate(tokenizer, config.template_date, str(config.tokenizer_url))
+        self.template = ChatTemplate(tokenizer, config.template_date, str(config.chat_template or config.tokenizer_url))
         self._encode = ChatEncoder(tokenizer)
 
     def __call__(self, records: Sequence[Record], notices: Counter[str]) -> list[Example]:
         """One horizon's examples, from one row of episodes or up to `cluster_length` plain conversations."""
         examples: list[Example] = []
         for record in records:
-            with blamed(record.origin):
-                for conversation in self._conversations(record.load(), notices):
-                    if len(examples) == self.config.cluster_length:
-                        raise BadRow("the data mixes horizons and plain conversations. Keep them in separate sources.")
-                    examples.append(self._example(conversation, len(examples), notices))
+            with RowGuard(self.config).around(record, notices) as own:
+                conversations = self._conversations(read_row(record), own)
+                if len(examples) + len(conversations) > self.config.cluster_length:
+                    raise BadRow("the data mixes horizons and plain conversations. Keep them in separate sources.")
+                examples += [self._example(each, n, own) for n, each in enumerate(conversations, len(examples))]
         return examples
 
     def inspect(self, source: Source, label: str) -> int:
         """Check the start of a source before anything is compiled, and give the records that make one horizon."""
-        first = next(iter(source), None)
-        if first is None:
-            raise UserError(f"{label} has no rows. Check the data set's path and split.")
-        with blamed(first.origin):
-            episodes_in_a_record = self.config.cluster_length if _episode_columns(lower_keys(first.load())) else 1
-        notices: Counter[str] = Counter()
-        seen, has_answer = 0, False
-        for record in itertools.islice(source, max(1, _EPISODES_CHECKED // episodes_in_a_record)):
-            with blamed(record.origin):
-                for conversation in self._conversations(record.load(), notices):
-                    seen += 1
-                    if not has_answer:
-                        self._example(conversation, 0, notices)
-                        has_answer = notices[NO_ANSWER] < seen
+        guard, notices = RowGuard(self.config), Counter[str]()
+        seen, has_answer, episodes_in_a_record = 0, False, 0
+        for record in itertools.islice(source, _EPISODES_CHECKED):
+            with guard.around(record, notices) as own:
+                conversations = self._conversations(read_row(record), own)
+                has_answer = has_answer or any(self._has_answer(each, own) for each in conversations)
+                seen, episodes_in_a_record = seen + len(conversations), episodes_in_a_record or len(conversations)
+            if seen >= _EPISODES_CHECKED:
+                break
+        guard.report(label, any_is_good=seen > 0)
         if not has_answer:
             cause = "Each conversation needs a message with the role `assistant`."
             if notices[CUT]:
@@ -67,15 +64,17 @@ class HorizonCollator:
             raise UserError(f"There is no assistant token in the first {seen} episodes of {label}. {cause}")
         return self.config.cluster_length // episodes_in_a_record
 
-    def _conversations(self, raw: Row, notices: Counter[str]) -> list[Conversation]:
-        row, wanted = lower_keys(raw), self.config.cluster_length
+    def _has_answer(self, conversation: Conversation, notices: Counter[str]) -> bool:
+        return ASSISTANT in self._example(conversation, 0, notices).targets.groups
+
+    def _conversations(self, row: Row, notices: Counter[str]) -> list[Conversation]:
+        wanted = self.config.cluster_length
         if not (columns := _episode_columns(row)):
-            if (conversation := find_conversation(row)) is None:
-                raise BadRow(
-                    f"a column is missing or null: found {', '.join(row) or 'none'}. "
-                    f"A row needs `episode_00`, `episode_01`, …, or {COLUMN_FORMS}."
-                )
-            return [conversation]
+            if not (conversations := find_conversations(row)):
+                raise missing_columns(row, f"`episode_00`, `episode_01`, …; {CONVERSATION_COLUMNS}")
+            if len(conversations) > 1:
+                raise BadRow("a plain row makes one episode, and this has several `instances`. Give each its own row.")
+            return conversations
         # Older data sets count from `episode_1`, without padding.
         first, spelling = (1, "episode_{}") if 0 not in columns and "episode_1" in row else (0, "episode_{:02d}")
         numbers = range(first, first + wanted)
@@ -89,6 +88,8 @@ class HorizonCollator:
         return [read_conversation(row[columns[number]], row, columns[number]) for number in numbers]
 
     def _example(self, conversation: Conversation, episode: int, notices: Counter[str]) -> Example:
+        if any(message["role"] == "assistant" and message.get("weight") == 0 for message in conversation.messages):
+            raise BadRow("a message has a `weight`, and this objective weighs all answers alike. Remove the field.")
         tokens, is_assistant = self._encode(self.template.render(conversation, notices))
         if len(tokens) > self.config.max_length:
             notices[CUT] += 1

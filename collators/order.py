@@ -2,6 +2,7 @@
 
 An epoch reads the source in windows and permutes each by `(seed, epoch, first row of the window)`. So the order does
 not depend on hosts, workers or devices, and going on from a position reads one window again and nothing before it.
+In a mixture each source is ordered so on its own, and they take turns.
 """
 
 import itertools
@@ -13,13 +14,17 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from collators.sources.base import Cursor, Record, Source
+from collators.sources.mixture import Mixture
 from configs.errors import UserError
 
 STREAM_WINDOW = 1000
 
 
 class Position(NamedTuple):
-    """`row` rows of `epoch` are done. `cursor` leads to the window that starts at `window_row`."""
+    """`row` rows of `epoch` are done. `cursor` leads to the window that starts at `window_row`.
+
+    A mixture's cursor has, for each source, the rows that it has given in this epoch and its own position.
+    """
 
     epoch: int = 0
     row: int = 0
@@ -46,7 +51,7 @@ class RecordBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class DataOrder:
-    source: Source
+    source: Source | Mixture
     batch_records: int
     seed: int | None = None
     """`None` keeps the source's order."""
@@ -106,14 +111,44 @@ class DataOrder:
             )
 
     def _rest_of_epoch(self, start: Position) -> Iterator[tuple[Record, Position]]:
-        size = self.window or self.source.num_rows or STREAM_WINDOW
+        if isinstance(self.source, Mixture):
+            return self._mixed(self.source, start)
+        return self._shuffled(self.source, start)
+
+    def _mixed(self, mixture: Mixture, start: Position) -> Iterator[tuple[Record, Position]]:
+        """An epoch ends once every source has been read through. One that runs out before that starts over."""
+        states = start.cursor or [[0, *START]] * len(mixture.sources)
+        taken, positions = [state[0] for state in states], [Position(*state[1:]) for state in states]
+        streams = [self._endless(source, positions[n], start.epoch, n) for n, source in enumerate(mixture.sources)]
+        while any(position.epoch == 0 for position in positions):
+            turn = mixture.next_turn(taken)
+            record, positions[turn] = next(streams[turn])
+            taken[turn] += 1
+            if sum(taken) > start.row:
+                cursor = [[count, *position] for count, position in zip(taken, positions, strict=True)]
+                yield record, Position(start.epoch, sum(taken), cursor=cursor)
+
+    def _endless(self, source: Source, start: Position, *salt: int) -> Iterator[tuple[Record, Position]]:
+        """The position after an epoch's last row is the start of the next."""
+        while True:
+            rows, end = self._shuffled(source, start, *salt), Position(start.epoch + 1)
+            if (current := next(rows, None)) is None:
+                raise UserError("A source of data.mixture has no rows left to train on. Lower data.held_out.")
+            for following in rows:
+                yield current
+                current = following
+            yield current[0], end
+            start = end
+
+    def _shuffled(self, source: Source, start: Position, *salt: int) -> Iterator[tuple[Record, Position]]:
+        size = self.window or source.num_rows or STREAM_WINDOW
         first, cursor = start.window_row, start.cursor
         while True:
-            window = self.source.window(cursor, size)
-            order = np.arange(window.length)
+            window = source.window(cursor, size)
+            order = np.arange(window.length, dtype=np.min_scalar_type(window.length))
             if self.seed is not None:
                 # Unlike `Generator`, `RandomState` is promised to give the same numbers in every NumPy release.
-                np.random.RandomState([self.seed, start.epoch, *divmod(first, 2**32)]).shuffle(order)
+                np.random.RandomState([self.seed, start.epoch, *divmod(first, 2**32), *salt]).shuffle(order)
             for offset in range(max(0, start.row - first), window.length):
                 yield window.record(int(order[offset])), Position(start.epoch, first + offset + 1, first, cursor)
             if window.next_cursor is None:

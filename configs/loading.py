@@ -76,6 +76,8 @@ def _resolve(tree: DictConfig) -> dict[str, Any]:
     }
     try:
         merged = OmegaConf.merge({"name": "???", "initialization": "???"}, followers, tree)
+        if OmegaConf.select(merged, "data.mixture") and merged.data.get("dataset") == {"path": "???"}:
+            merged.data.dataset = None  # the recipe asks for data, and the mixture is that
         values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UserError(f"This recipe needs a value for {error.full_key}: add {error.full_key}=….") from error
@@ -88,6 +90,8 @@ def _key_of(detail: ErrorDetails) -> str:
     """The dotted key of an error, without the names of union members that pydantic puts among its parts."""
     parts: list[str] = []
     for part in map(str, detail["loc"]):
+        if part == "[key]":  # the name of a map's entry is wrong, not its value
+            return ".".join(parts[:-1])
         generic = generic_key(".".join([*parts, part]))
         if generic in all_keys() or generic.endswith("*"):
             parts.append(part)

@@ -1,17 +1,18 @@
 """Everything that a run reads, opened and checked before any weight is downloaded or anything is compiled."""
 
 import dataclasses
-import itertools
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from collators.chat.borrowing import adapt_tokenizer
 from collators.chat.tokenizer import fingerprint_tokenizer, load_tokenizer
 from collators.order import DataOrder
 from collators.pipeline import Pipeline
-from collators.sources.opening import open_source
+from collators.splits import Split, describe_sources, open_splits
 from configs.errors import UserError, first_line, log
-from configs.schema import DatasetConfig, RunConfig
+from configs.schema import RunConfig
 from models.architecture import Architecture, resolve_architecture
 from trainers.checkpoints.checkpoint import COMMIT
 from trainers.checkpoints.resume import newest_intact_state
@@ -22,11 +23,12 @@ from trainers.step.state import StateLayout
 from trainers.storage.location import Location
 from trainers.stored_model import StoredModel, find_tokenizer, from_checkpoint, open_model
 
-_ROWS_SAMPLED = 4
+_LEAST_ROWS_SAMPLED, _MOST_ROWS_SAMPLED, _EXAMPLES_SAMPLED = 4, 64, 32
 
 
 @dataclass(frozen=True)
 class Inputs:
+    config: RunConfig
     origin: StoredModel | None
     """`None` from scratch."""
     layout: StateLayout
@@ -42,6 +44,23 @@ class Inputs:
         commit = {COMMIT: self.origin.commit} if self.origin and self.origin.commit else {}
         return {"data": self.training.order.source.fingerprint} | fingerprint_tokenizer(self.tokenizer) | commit
 
+    def describe_data(self) -> str:
+        """One line for the start-up summary."""
+        data, rows = self.config.data, self.config.trainer.global_batch_size
+        episodes = data.collator.cluster_length
+        parts = [
+            describe_sources(data, self.training.order.source),
+            f"an update takes {rows:,} " + (f"x {episodes} episodes" if episodes > 1 else "rows"),
+        ]
+        if self.held_out and data.held_out:
+            parts.append(f"{self.held_out.order.source.num_rows:,} more are held out")
+        if (template := self.collator.template) is None:
+            parts.append("no chat template")
+        elif data.collator.chat_template or data.collator.end_of_turn:
+            origin = data.collator.chat_template or data.collator.tokenizer_url
+            parts.append(f"the chat template of {origin}, ending turns with {template.end_of_turn}")
+        return "; ".join(parts)
+
 
 def open_inputs(objective: Objective, run_folders: list[Location], watchdog: Watchdog) -> Inputs:
     config = objective.config
@@ -50,22 +69,44 @@ def open_inputs(objective: Objective, run_folders: list[Location], watchdog: Wat
         config, resolve_architecture(config.model, origin.architecture if origin else None)
     )
 
+    tokenizer, folder = open_tokenizer(config, origin)
+    _check_model_suits_data(layout.architecture, tokenizer, config)
+    collator = objective.make_collator(tokenizer)
+    sources = [*(origin.settings_folders() if origin else []), folder]
+    generation = generation_settings(sources, tokenizer, collator.template.end_of_turn if collator.template else None)
+
+    with watchdog.watching("opening the data"):
+        training, held_out = open_pipelines(config, collator)
+        tokens_per_row = _mean_tokens(training)
+    return Inputs(config, origin, layout, tokenizer, generation, collator, training, held_out, tokens_per_row)
+
+
+def open_tokenizer(config: RunConfig, origin: StoredModel | None) -> tuple[Any, Path]:
+    """The tokenizer as the run uses and saves it, and the folder that it came from."""
     tokenizer_url = config.data.collator.tokenizer_url or config.initialization or ""
     follows_origin = origin is not None and tokenizer_url == config.initialization
     folder = origin.tokenizer_folder() if origin and follows_origin else find_tokenizer(tokenizer_url)
     tokenizer = load_tokenizer(folder, tokenizer_url)
-    _check_model_suits_data(layout.architecture, tokenizer, config)
-    collator = objective.make_collator(tokenizer)
-    sources = [*(origin.settings_folders() if origin else []), folder]
-    generation = generation_settings(sources, tokenizer, collator.template.end_of_turn)
+    adapt_tokenizer(tokenizer, config.data.collator, find_tokenizer)
+    return tokenizer, folder
 
-    with watchdog.watching("opening the data"):
-        training = _training_pipeline(config, collator)
-        tokens_per_row = _mean_tokens(training)
-        held_out = _held_out_pipeline(config, dataset, collator) if (dataset := config.data.eval_dataset) else None
-    if held_out and _are_the_same_rows(config, training, held_out):
-        log.warning("data.eval_dataset is the training data, so its loss is not held out. Set its split, or its path.")
-    return Inputs(origin, layout, tokenizer, generation, collator, training, held_out, tokens_per_row)
+
+def open_pipelines(config: RunConfig, collator: Collator) -> tuple[Pipeline, Pipeline | None]:
+    """For training, and for the held-out rows if there are any."""
+    data = config.data
+    training, held_out = open_splits(data, collator.inspect)
+
+    def pipeline(split: Split, workers: int = 0, **options: Any) -> Pipeline:
+        order = DataOrder(split.source, config.trainer.global_batch_size * split.records_per_row, **options)
+        return Pipeline(order, collator, split.records_per_row, workers)
+
+    seed, epochs, cap = config.seed if data.shuffle else None, config.trainer.epoch_limit, data.max_eval_rows
+    return (
+        pipeline(
+            training, data.workers, seed=seed, window=data.shuffle_window, epochs=epochs, last_batch=data.last_batch
+        ),
+        pipeline(held_out, max_records=cap and cap * held_out.records_per_row) if held_out else None,
+    )
 
 
 def _open_origin(config: RunConfig, run_folders: list[Location]) -> StoredModel | None:
@@ -96,40 +137,11 @@ def _check_model_suits_data(architecture: Architecture, tokenizer: Any, config: 
         )
 
 
-def _are_the_same_rows(config: RunConfig, training: Pipeline, held_out: Pipeline) -> bool:
-    first, second = (
-        each.model_dump(include={"name", "data_files", "split"})
-        for each in (config.data.dataset, config.data.eval_dataset)
-        if each
-    )
-    return first == second and training.order.source.fingerprint == held_out.order.source.fingerprint
-
-
-def _in_source_order(config: RunConfig, dataset: DatasetConfig, collator: Collator) -> Pipeline:
-    source = open_source(dataset)
-    records_per_row = collator.inspect(source, dataset.path)
-    return Pipeline(DataOrder(source, config.trainer.global_batch_size * records_per_row), collator, records_per_row)
-
-
-def _training_pipeline(config: RunConfig, collator: Collator) -> Pipeline:
-    pipeline, data = _in_source_order(config, config.data.dataset, collator), config.data
-    order = dataclasses.replace(
-        pipeline.order,
-        seed=config.seed if data.shuffle else None,
-        window=data.shuffle_window,
-        epochs=config.trainer.epoch_limit,
-        last_batch=data.last_batch,
-    )
-    return dataclasses.replace(pipeline, order=order, workers=data.workers)
-
-
-def _held_out_pipeline(config: RunConfig, dataset: DatasetConfig, collator: Collator) -> Pipeline:
-    pipeline, rows = _in_source_order(config, dataset, collator), config.data.max_eval_rows
-    order = dataclasses.replace(pipeline.order, max_records=rows and rows * pipeline.records_per_row)
-    return dataclasses.replace(pipeline, order=order)
-
-
 def _mean_tokens(pipeline: Pipeline) -> float:
-    records = iter(pipeline.order.source)
-    rows = list(filter(None, (list(itertools.islice(records, pipeline.records_per_row)) for _ in range(_ROWS_SAMPLED))))
-    return sum(len(example.tokens) for row in rows for example in pipeline.collate(row, Counter())) / len(rows)
+    lengths: list[int] = []
+    order = DataOrder(pipeline.order.source, pipeline.records_per_row, window=_MOST_ROWS_SAMPLED)
+    for rows, batch in enumerate(order.batches(), 1):
+        lengths += [len(example.tokens) for example in pipeline.collate(batch.records, Counter())]
+        if rows == _MOST_ROWS_SAMPLED or (rows >= _LEAST_ROWS_SAMPLED and len(lengths) >= _EXAMPLES_SAMPLED):
+            break
+    return max(1.0, sum(lengths) / rows)

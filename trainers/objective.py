@@ -14,10 +14,12 @@ from trainers.step.programs import Sums
 
 
 class Collator(Protocol):
-    template: ChatTemplate
+    @property
+    def template(self) -> ChatTemplate | None:
+        """`None` for a base model that has borrowed none."""
 
     def __call__(self, records: Sequence[Record], notices: Counter[str]) -> list[Example]:
-        """One row's examples."""
+        """One row's examples: none if it is dropped or skipped, and several if it is split."""
 
     def inspect(self, source: Source, label: str) -> int:
         """Check a source before anything is compiled, and give the number of its records that make one row."""

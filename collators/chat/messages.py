@@ -1,96 +1,142 @@
 """Checking a row's conversation and bringing it to the form that chat templates expect."""
 
-import json
 from typing import Any, NamedTuple
 
+from collators.rows import EXCHANGES, INSTRUCTIONS, MESSAGE_LISTS, lower_keys, parsed
 from collators.sources.base import BadRow, Row
 
 Message = dict[str, Any]
+MAX_MESSAGES = 1000
+"""Finding the assistant's turns takes time in the square of their number."""
+
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
-_QUESTION_ANSWER_COLUMNS = (("question", "answer"), ("prompt", "completion"))
-COLUMN_FORMS = "`messages`, " + ", or ".join(f"`{first}` and `{second}`" for first, second in _QUESTION_ANSWER_COLUMNS)
+_OTHER_ROLE_NAMES = {
+    "developer": "system",
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function"), "tool"),
+}
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
+    """An assistant's message with `weight` 0 is context, and not to be learnt."""
     tools: list[dict[str, Any]] | None = None
+    completion_start: int | None = None
+    """The first message of the completion, if the row tells that from its prompt."""
 
 
-def lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:
-    """The entries that are not null, under lower-case names. Arrow gives every row the fields of all rows."""
-    return {key.strip().lower(): value for key, value in mapping.items() if value is not None}
-
-
-def find_conversation(row: Row) -> Conversation | None:
-    """The conversation of a row with `lower_keys`, if its columns are of a known form."""
-    if "messages" in row:
-        return read_conversation(row["messages"], row, "messages")
-    for question, answer in _QUESTION_ANSWER_COLUMNS:
+def find_conversations(row: Row) -> list[Conversation]:
+    """The conversations of a row with `lower_keys`: none if its columns are of no known form."""
+    for column in MESSAGE_LISTS:
+        if column in row:
+            return [read_conversation(row[column], row, column)]
+    if "instruction" in row and "instances" in row:
+        instances = parsed(row["instances"], "`instances`")
+        cases = [lower_keys(c) if isinstance(c, dict) else {} for c in instances] if isinstance(instances, list) else []
+        if not cases or not all("output" in case for case in cases):
+            raise BadRow("`instances` must be a list of one or more {input, output} objects.")
+        return [_read_instruction(row | case, "output") for case in cases]
+    for instruction, answer in INSTRUCTIONS:
+        if instruction in row and answer in row:
+            return [_read_instruction(row, answer)]
+    for question, answer in EXCHANGES:
         if question in row and answer in row:
-            turns = _as_turns(row[question], "user") + _as_turns(row[answer], "assistant")
-            return read_conversation(turns, row, f"{question}/{answer}")
-    return None
+            return [read_exchange(row[question], row[answer], row, f"{question}/{answer}")]
+    return []
+
+
+def read_exchange(prompt: Any, completion: Any, row: Row, columns: str) -> Conversation:
+    """`prompt` and `completion` are each text or a list of messages."""
+    if not (answers := _as_turns(completion, "assistant")):
+        raise BadRow(f"the second of `{columns}` is an empty list. Give it an answer.")
+    conversation = read_conversation(_as_turns(prompt, "user") + answers, row, columns)
+    return conversation._replace(completion_start=len(conversation.messages) - len(answers))
 
 
 def read_conversation(messages: Any, row: Row, column: str) -> Conversation:
     """`messages` from the row's `column`, with the row's `system` and `tools`."""
-    messages, tools = _parsed(messages, column), _parsed(row.get("tools") or [], "tools")
+    messages, tools = parsed(messages, column), parsed(row.get("tools") or row.get("functions") or [], "tools")
     if not isinstance(messages, list) or not messages:
         raise BadRow(f"`{column}` must be a list of one or more {{role, content}} messages.")
+    if len(messages) > MAX_MESSAGES:
+        raise BadRow(f"`{column}` has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}. Split the row.")
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("`tools` must be a list of objects.")
     checked = [_read_message(message, f"message {n} of `{column}`") for n, message in enumerate(messages, 1)]
-    if system := _read_content(row.get("system", ""), "`system`"):
+    if system := read_content(row.get("system", ""), "`system`"):
         if checked[0]["role"] != "system":
             checked.insert(0, {"role": "system", "content": system})
         elif checked[0]["content"] != system:
             raise BadRow(f"the column `system` and the first message of `{column}` differ. Keep one of them.")
+    if not row.get("tools") or "from" in lower_keys(messages[0]):
+        # ShareGPT and OpenAI's older `functions` list bare functions, and a served model is given them wrapped.
+        tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     return Conversation(checked, tools or None)
 
 
+def _read_instruction(row: Row, answer: str) -> Conversation:
+    """Alpaca's form. The answers in `history` are trained on too, so no completion is marked."""
+    given = [read_content(row.get(column, ""), f"`{column}`") for column in ("instruction", "input", "context")]
+    history = parsed(row.get("history") or [], "`history`")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRow("`history` must be a list of [question, answer] pairs.")
+    pairs = [*history, ("\n\n".join(filter(str.strip, given)), row[answer])]
+    turns = [{"role": role, "content": pair[n]} for pair in pairs for n, role in enumerate(("user", "assistant"))]
+    return read_conversation(turns, row, f"instruction/{answer}")
+
+
 def _as_turns(value: Any, role: str) -> list[Any]:
-    return value if isinstance(value, list) else [{"role": role, "content": value}]
-
-
-def _parsed(value: Any, place: str) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise BadRow(f"{place} is text that is not valid JSON ({error}). Correct the row.") from error
+    is_content = not isinstance(value, list) or (value and all(map(_is_text_part, value)))
+    return [{"role": role, "content": value}] if is_content else value
 
 
 def _read_message(raw: Any, place: str) -> Message:
     if not isinstance(raw, dict):
         raise BadRow(f"{place} must be an object with `role` and `content`.")
     message = lower_keys(raw)
-    role = str(message.get("role")).strip().lower()
-    if role not in _ROLES:
+    for ours, sharegpts in (("role", "from"), ("content", "value")):
+        if ours not in message and sharegpts in message:
+            message[ours] = message.pop(sharegpts)
+    name = str(message.get("role")).strip().lower()
+    if (role := _OTHER_ROLE_NAMES.get(name, name)) not in _ROLES:
         raise BadRow(f"{place} has the role {message.get('role')!r}. Use one of {', '.join(_ROLES)}.")
+    if name == "function_call" and "content" in message:
+        message["function_call"] = message.pop("content")
+    if older := parsed(message.pop("function_call", None) or [], f"the function call in {place}"):
+        message["tool_calls"] = message.get("tool_calls") or (older if isinstance(older, list) else [older])
     # Llama 3's template takes any message with this key, even an empty one, for a call.
-    if calls := _parsed(message.pop("tool_calls", None) or [], f"`tool_calls` in {place}"):
+    if calls := parsed(message.pop("tool_calls", None) or [], f"`tool_calls` in {place}"):
         if role != "assistant" or not isinstance(calls, list):
             raise BadRow(f"{place} has `tool_calls`, which must be a list in an assistant's message.")
         message["tool_calls"] = [_read_call(call, place) for call in calls]
     elif "content" not in message:
         raise BadRow(f"{place} has no `content`. Give it text, or remove the message.")
-    if message.get("weight", 1) != 1:
-        raise BadRow(f"{place} has a `weight`, and the objective weighs all assistant turns alike. Remove the field.")
-    return message | {"role": role, "content": _read_content(message.get("content", ""), place)}
+    if message.get("weight", 0) not in (0, 1):
+        raise BadRow(f"{place} has the `weight` {message['weight']!r}. It must be 0 or 1.")
+    return message | {"role": role, "content": read_content(message.get("content", ""), place)}
 
 
-def _read_content(content: Any, place: str) -> str:
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        return "".join(part["text"] for part in content)
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(lower_keys(part).get("text"), str)
+
+
+def read_content(content: Any, place: str) -> str:
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return "".join(lower_keys(part)["text"] for part in content)
     if type(content) not in (str, int, float):
         raise BadRow(f"the content of {place} must be text or a list of text parts.")
     return str(content)
 
 
 def _read_call(call: Any, place: str) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    call = lower_keys(call) if isinstance(call, dict) else {}
+    function = call.get("function", call)
+    if not isinstance(function, dict) or not isinstance((function := lower_keys(function)).get("name"), str):
         raise BadRow(f"a tool call in {place} must have the form {{type, function: {{name, arguments}}}}.")
     # Templates encode the arguments themselves, so a JSON string would be encoded twice.
-    arguments = _parsed(function.get("arguments") or {}, f"`arguments` of a tool call in {place}")
+    arguments = parsed(
+        function.get("arguments") or function.get("parameters") or {}, f"`arguments` of a call in {place}"
+    )
     identity = {"id": call["id"]} if call.get("id") else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -5,10 +5,13 @@ rendering prefixes of the conversation, so the template needs no generation tags
 them.
 """
 
+import copy
 import functools
+import itertools
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -19,9 +22,12 @@ from collators.sources.base import BadRow
 from configs.errors import UserError, first_line
 
 SPLIT_CALLS = "turns with parallel tool calls became consecutive turns, since the chat template takes one call a turn"
+NEW_CALL_IDS = "conversations had their tool calls' ids rewritten, since the chat template takes only nine characters"
 LOST_CALLS = "tool calls are missing from the training text, since the chat template does not render them"
 LOST_TOOLS = "conversations lost their tool definitions, since the chat template does not render them"
 LOST_TEXT = "messages had their text dropped or rewritten by the chat template"
+
+BORROW = "Set data.collator.chat_template to a model that has one, such as the Instruct version, or to a .jinja file."
 
 _DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])(.*?)\1\s*\)""")
 _QUESTION: Message = {"role": "user", "content": "QUESTION"}
@@ -37,71 +43,55 @@ class Rendering(NamedTuple):
 class ChatTemplate:
     def __init__(self, tokenizer: Any, today: date, origin: str) -> None:
         if not tokenizer.chat_template:
-            raise UserError(
-                f"The tokenizer of {origin} has no chat template. Set data.collator.tokenizer_url to one that has, "
-                "such as the model's Instruct version."
-            )
+            raise UserError(f"The tokenizer of {origin} has no chat template. {BORROW}")
         self._tokenizer, self._today, self._origin = tokenizer, today, origin
         specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")
-        try:
-            _, found, closing = self.text(Conversation([_QUESTION, _ANSWER])).partition("ANSWER")
-            prompt, bare = (self.text(Conversation([_QUESTION]), prompt=flag) for flag in (True, False))
-        except BadRow as error:
-            raise UserError(f"On a plain question and answer, {error}") from error
-        if not found or not (end_of_turn := self._special.search(closing)):
+        closing, self._header = closing_and_header(tokenizer, today, origin)
+        if not (end_of_turn := self._special.search(closing)):
             raise UserError(
                 f"The chat template of {origin} does not end an answer with a special token, so a model could not "
-                "learn to stop. Set data.collator.tokenizer_url to a tokenizer with another template."
+                f"learn to stop. Choose one of this tokenizer's with data.collator.end_of_turn "
+                f"(its end of sequence is {tokenizer.eos_token}), or set another data.collator.chat_template."
             )
         self.end_of_turn: str = end_of_turn.group()
         self._separator = closing[end_of_turn.end() :]
-        self._header = prompt[_shared_length(prompt, bare) :]
         self._takes_parallel_calls = self._rendered_calls(2) == 2 or self._rendered_calls(1) == 0
+        self._needs_call_ids = self._rendered_calls(1, id="call_1") < self._rendered_calls(1)
 
     def text(self, conversation: Conversation, prompt: bool = False) -> str:
         """The template's rendering; with `prompt`, ready for the assistant's next turn."""
-        try:
-            return self._tokenizer.apply_chat_template(
-                conversation.messages,
-                tools=conversation.tools,
-                tokenize=False,
-                add_generation_prompt=prompt,
-                chat_template=_with_fixed_date(
-                    self._tokenizer.get_chat_template(tools=conversation.tools), self._today
-                ),
-            )
-        except (TemplateError, TypeError, ValueError, RecursionError) as error:
-            raise BadRow(f"the chat template of {self._origin} fails: {first_line(error)}") from error
+        return _apply(self._tokenizer, self._today, self._origin, conversation, prompt)
 
     def render(self, conversation: Conversation, notices: Counter[str]) -> Rendering:
         if not self._takes_parallel_calls:
             conversation = conversation._replace(messages=_one_call_a_turn(conversation.messages, notices))
+        if self._needs_call_ids:
+            conversation = conversation._replace(messages=_with_valid_ids(conversation.messages, notices))
         text = self.text(conversation)
         _count_losses(conversation, text, notices)
         turns = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
         prefixes = self._prefixes(conversation, turns, text)
-        if all(map(text.startswith, prefixes)):
-            bounds = [len(prefix) for prefix in prefixes]
-        else:
+        bounds = [len(prefix) for prefix in itertools.takewhile(text.startswith, prefixes)]
+        if len(bounds) < 2 * len(turns):
             bounds = self._align(conversation, turns, len(text))
         spans = list(zip(bounds[::2], bounds[1::2], strict=True))
         if bounds != sorted(bounds) or any(start == end for start, end in spans):
             raise self._cannot_find_turns()
-        return Rendering(text, spans)
+        weights = (conversation.messages[turn].get("weight", 1) for turn in turns)
+        return Rendering(text, list(itertools.compress(spans, weights)))
 
-    def _prefixes(self, conversation: Conversation, turns: list[int], text: str) -> list[str]:
+    def _prefixes(self, conversation: Conversation, turns: list[int], text: str) -> Iterator[str]:
         """For each assistant turn, the rendering up to its start and up to its end."""
-        messages, prefixes = conversation.messages, []
+        messages = conversation.messages
         for turn in turns:
             if turn > 0:
-                prefixes.append(self.text(conversation._replace(messages=messages[:turn]), prompt=True))
+                yield self.text(conversation._replace(messages=messages[:turn]), prompt=True)
             else:  # templates cannot render an empty conversation
-                prefixes.append("".join(text.partition(self._header)[:2]) if self._header else "")
+                yield "".join(text.partition(self._header)[:2]) if self._header else ""
             is_last = turn == len(messages) - 1
             through = text if is_last else self.text(conversation._replace(messages=messages[: turn + 1]))
-            prefixes.append(through.removesuffix(self._separator))
-        return prefixes
+            yield through.removesuffix(self._separator)
 
     def _align(self, conversation: Conversation, turns: list[int], length: int) -> list[int]:
         """Place prefixes that the template rewrites as the chat goes on, as Qwen3's does with reasoning.
@@ -121,7 +111,10 @@ class ChatTemplate:
             if not specials or len(same) < tokens.count(tokens[-1]):
                 raise self._cannot_find_turns()
             anchor, tail = same[tokens.count(tokens[-1]) - 1].end(), prefix[specials[-1].end() :]
-            bounds.append(anchor + _shared_length(tail, text[anchor:]))
+            shared = _shared_length(tail, text[anchor : anchor + len(tail)])
+            if len(tail) - shared > len(self._header):  # the template has moved text that no special token follows
+                raise self._cannot_find_turns()
+            bounds.append(anchor + shared)
         return bounds
 
     def _blank(self, value: Any) -> Any:
@@ -134,15 +127,39 @@ class ChatTemplate:
     def _cannot_find_turns(self) -> BadRow:
         return BadRow(
             f"cannot find the assistant's turns in what the chat template of {self._origin} renders. "
-            "Set data.collator.tokenizer_url to a tokenizer with another template."
+            "Set another data.collator.chat_template."
         )
 
-    def _rendered_calls(self, count: int) -> int:
-        turn = {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}
+    def _rendered_calls(self, count: int, **changes: str) -> int:
+        turn = {"role": "assistant", "content": "", "tool_calls": [_CALL | changes] * count}
         try:
             return self.text(Conversation([_QUESTION, turn])).count("probe_function")
         except BadRow:
             return 0
+
+
+def closing_and_header(tokenizer: Any, today: date, origin: str) -> tuple[str, str]:
+    """What a template writes after an answer, and what it writes to ask for one."""
+    render = functools.partial(_apply, tokenizer, today, origin)
+    try:
+        closing = render(Conversation([_QUESTION, _ANSWER]), False).partition("ANSWER")[2]
+        prompt, bare = (render(Conversation([_QUESTION]), flag) for flag in (True, False))
+    except BadRow as error:
+        raise UserError(f"On a plain question and answer, {error}") from error
+    return closing, prompt[_shared_length(prompt, bare) :]
+
+
+def _apply(tokenizer: Any, today: date, origin: str, conversation: Conversation, prompt: bool) -> str:
+    try:
+        return tokenizer.apply_chat_template(
+            conversation.messages,
+            tools=conversation.tools,
+            tokenize=False,
+            add_generation_prompt=prompt,
+            chat_template=_with_fixed_date(tokenizer.get_chat_template(tools=conversation.tools), today),
+        )
+    except (TemplateError, TypeError, ValueError, RecursionError) as error:
+        raise BadRow(f"the chat template of {origin} fails: {first_line(error)}") from error
 
 
 @functools.cache
@@ -166,20 +183,44 @@ def _one_call_a_turn(messages: list[Message], notices: Counter[str]) -> list[Mes
         if len(calls) > 1:
             notices[SPLIT_CALLS] += 1
             turns.append(message | {"tool_calls": calls[:1]})
-            turns += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+            empty = {"role": "assistant", "content": "", "weight": message.get("weight", 1)}
+            turns += [empty | {"tool_calls": [call]} for call in calls[1:]]
         else:
             turns.append(message)
     return turns
 
 
+def _with_valid_ids(messages: list[Message], notices: Counter[str]) -> list[Message]:
+    """Ids as Mistral's templates demand them. A reply that names no call answers the oldest one still open."""
+    ids = [call.get("id") for message in messages for call in message.get("tool_calls", [])]
+    ids += [message.get("tool_call_id") for message in messages if message["role"] == "tool"]
+    if all(isinstance(each, str) and len(each) == 9 for each in ids):
+        return messages
+    notices[NEW_CALL_IDS] += 1
+    fresh = (f"call{number:05d}" for number in itertools.count(1))
+    messages, unanswered = copy.deepcopy(messages), []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            unanswered = [(call.get("id"), call) for call in calls]
+            for call in calls:
+                call["id"] = next(fresh)
+        elif message["role"] == "tool" and unanswered:
+            named = (n for n, (old, _) in enumerate(unanswered) if old == message.get("tool_call_id"))
+            message["tool_call_id"] = unanswered.pop(next(named, 0))[1]["id"]
+    return messages
+
+
 def _count_losses(conversation: Conversation, text: str, notices: Counter[str]) -> None:
     for message in conversation.messages:
-        content = message["content"].strip()
-        if content not in text and json.dumps(content, ensure_ascii=False)[1:-1] not in text:
+        parts = (str(message.get(field, "")).strip() for field in ("content", "reasoning_content"))
+        if any(part not in text and json.dumps(part, ensure_ascii=False)[1:-1] not in text for part in parts):
             notices[LOST_TEXT] += 1
         for call in message.get("tool_calls", []):
             if call["function"]["name"] not in text:
                 notices[LOST_CALLS] += 1
-    names = (str((tool.get("function") or tool).get("name", "")) for tool in conversation.tools or [])
+    functions = (
+        tool["function"] if isinstance(tool.get("function"), dict) else tool for tool in conversation.tools or []
+    )
+    names = (str(function.get("name", "")) for function in functions)
     if not all(name in text for name in names):
         notices[LOST_TOOLS] += 1

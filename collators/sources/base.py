@@ -12,9 +12,18 @@ Row = dict[str, Any]
 Cursor = Any
 """A place in a source, as JSON data. `None` is the start."""
 
+MAX_ROW_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES // 2**20} MiB. Split it into several."
+TOO_DEEP = f"the JSON is nested too deeply; the limit is {MAX_DEPTH} levels. Flatten it."
+
 
 class BadRow(Exception):
     """What is wrong with a row. `blamed` adds where the row is."""
+
+
+class RowError(UserError):
+    """A `BadRow` with its place. The rows after it can still be read."""
 
 
 class Record(NamedTuple):
@@ -30,7 +39,7 @@ def blamed(origin: str) -> Iterator[None]:
     try:
         yield
     except BadRow as error:
-        raise UserError(f"{origin}: {error}") from error
+        raise RowError(f"{origin}: {error}") from error
     except OSError as error:
         raise UserError(f"Cannot read {origin}: {error.strerror}. Make the file readable again.") from error
 

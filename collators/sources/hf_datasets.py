@@ -20,7 +20,7 @@ def wrap_dataset(dataset: Any, label: str, fingerprint: str) -> Source:
         return DatasetStream(dataset, label, fingerprint)
 
     def record(index: int) -> Record:
-        return Record(f"{label}, row {index + 1}", functools.partial(dataset.__getitem__, index))
+        return Record(f"{label}, row {index + 1}", lambda: _without_nulls(dataset[index]))
 
     return IndexedSource(range(len(dataset)), record, fingerprint)
 
@@ -58,12 +58,21 @@ class DatasetStream(Source):
             iterator = iter(self._dataset)
         before = cursor["rows"] if cursor else 0
         rows = enumerate(itertools.islice(iterator, size), before + 1)
-        records = [Record(f"{self._label}, row {number}", row.copy) for number, row in rows]
+        records = [Record(f"{self._label}, row {n}", functools.partial(_without_nulls, row)) for n, row in rows]
         if len(records) < size:
             return Window.of(records, None)
         following = {"rows": before + size, "state": self._dataset.state_dict()}
         self._open = following, iterator
         return Window.of(records, following)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the fields of all others, so one tool's arguments would show up in another's call."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value
 
 
 def _is_passing(error: Exception) -> bool:

@@ -1,125 +1,90 @@
-"""JSON Lines and JSON files, read here and not by Arrow so that a bad row is named by its line.
+"""JSON Lines, a JSON list of objects, and indented objects one after another."""
 
-Arrow would also merge the objects of all rows into one schema, which fills each tool's arguments with the others'.
-"""
-
-import array
-import bisect
 import codecs
-import functools
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
+from typing import IO
 
-from collators.sources.base import BadRow, Cursor, IndexedSource, Record, Row, Source, Window, blamed
-from configs.errors import UserError
+from collators.sources.base import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, BadRow, Row
+from collators.sources.files import BLOCK, suffix_of
+from collators.sources.reader import Piece, Reader, filled_lines
+from configs.errors import UserError, first_line
 
-_WHITESPACE = re.compile(r"[ \t\r\n]*")
-
-
-def is_json_list(file: Path) -> bool:
-    with file.open("rb") as stream:
-        start = stream.read(4096)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise UserError(f"{file} is encoded as UTF-16. Save it as UTF-8.")
-    return file.suffix.lower() == ".json" and start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+_BETWEEN_VALUES = re.compile(r"[ \t\r\n,]*")
 
 
-def index_json_files(files: Sequence[Path], fingerprint: str) -> IndexedSource:
-    parts = [_index_list(file) if is_json_list(file) else _index_lines(file) for file in files]
-    starts = [0, *itertools.accumulate(count for count, _ in parts)]
-
-    def record(index: int) -> Record:
-        part = bisect.bisect_right(starts, index) - 1
-        return parts[part][1](index - starts[part])
-
-    return IndexedSource(range(starts[-1]), record, fingerprint)
+def json_reader(file: str, head: bytes) -> Reader:
+    start = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    if suffix_of(file) == ".json" and start.startswith(b"["):
+        return JsonValues(file, head, is_list=True)
+    return JsonValues(file, head, is_list=False) if re.match(rb"\{\s*\n", start) else JsonLines(file, head)
 
 
-class JsonLinesStream(Source):
-    """A cursor is `[file number, byte offset, lines before it]`, so resuming is one seek."""
+class JsonLines(Reader):
+    advice = "Each line must hold one whole JSON object."
 
-    def __init__(self, files: Sequence[Path], fingerprint: str) -> None:
-        self.files, self.fingerprint = files, fingerprint
+    def split(self, stream: IO[bytes], offset: int, line: int) -> Iterator[Piece]:
+        return filled_lines(stream, offset, line)
 
-    def window(self, cursor: Cursor, size: int) -> Window:
-        first_file, offset, lines_before = cursor or (0, 0, 0)
-        records: list[Record] = []
-        for file_number, file in enumerate(self.files[first_file:], first_file):
-            for number, start, line in _lines(file, offset, lines_before):
-                if len(records) == size:
-                    return Window.of(records, [file_number, start, number - 1])
-                records.append(Record(f"{file}, line {number}", functools.partial(_parse, line)))
-            offset = lines_before = 0
-        return Window.of(records, None)
-
-
-def _lines(file: Path, offset: int = 0, lines_before: int = 0) -> Iterator[tuple[int, int, bytes]]:
-    """The number, offset and bytes of each line that is not blank."""
-    with blamed(str(file)), file.open("rb") as stream:
-        stream.seek(offset)
-        for number, line in enumerate(stream, lines_before + 1):
-            if line.removeprefix(codecs.BOM_UTF8).strip():
-                yield number, offset, line
-            offset += len(line)
+    def parse(self, text: str, continues: bool) -> Row:
+        try:
+            value = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise BadRow(f"not valid JSON ({error.msg}, at column {error.colno}). {self.advice}") from error
+        except (RecursionError, ValueError) as error:
+            raise BadRow(_beyond_python(error)) from error
+        if not isinstance(value, dict):
+            raise BadRow(f'a row must be a JSON object, such as {{"messages": […]}}, not a {type(value).__name__}.')
+        return value
 
 
-def _index_lines(file: Path) -> tuple[int, Callable[[int], Record]]:
-    numbers, offsets = array.array("q"), array.array("q")
-    for number, offset, _ in _lines(file):
-        numbers.append(number)
-        offsets.append(offset)
+class JsonValues(JsonLines):
+    """Rows that span lines. Only the parser can tell where one ends, so there is no going on after a syntax error."""
 
-    def load(offset: int) -> Row:
-        with file.open("rb") as stream:
-            stream.seek(offset)
-            return _parse(stream.readline())
+    advice = "Correct the file."
 
-    return len(offsets), lambda i: Record(f"{file}, line {numbers[i]}", functools.partial(load, offsets[i]))
+    def __init__(self, file: str, head: bytes, is_list: bool) -> None:
+        super().__init__(file, head)
+        self._is_list = is_list
+        if is_list:
+            self.start = head.index(b"[") + 1, head.partition(b"[")[0].count(b"\n") + 1
 
+    def origin(self, line: int, number: int) -> str:
+        return f"{self.file}, line {line} (item {number})"
 
-def _index_list(file: Path) -> tuple[int, Callable[[int], Record]]:
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-        items = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{file}, line {error.lineno}: not valid JSON ({error.msg}). Correct the file.") from error
-    except (UnicodeDecodeError, RecursionError) as error:
-        raise UserError(f"{file}: {_unreadable(error)}") from error
-    decoder, lines, line, start, end = json.JSONDecoder(), [], 1, 0, 0
-    for _ in items:
-        previous, start = start, _skip_space(text, _skip_space(text, end) + 1)  # past the `[` or `,`
-        line += text.count("\n", previous, start)
-        lines.append(line)
-        end = decoder.raw_decode(text, start)[1]
-    return len(items), lambda i: Record(f"{file}, line {lines[i]} (item {i + 1})", functools.partial(_as_row, items[i]))
+    def split(self, stream: IO[bytes], offset: int, line: int) -> Iterator[Piece]:
+        # Read as Latin-1, a character is a byte. `offset` is that of `text[0]`, and `line` that of `text[done]`.
+        decoder, text, done = json.JSONDecoder(strict=False), "", 0
 
+        def fault(at: int, cause: str) -> UserError:
+            number = line + text.count("\n", done, at)
+            return UserError(f"{self.file}, line {number}: {cause}")
 
-def _skip_space(text: str, start: int) -> int:
-    match = _WHITESPACE.match(text, start)
-    return match.end() if match else start
-
-
-def _parse(line: bytes) -> Row:
-    try:
-        return _as_row(json.loads(line.decode("utf-8-sig")))
-    except json.JSONDecodeError as error:
-        raise BadRow(
-            f"not valid JSON ({error.msg}, at column {error.pos + 1}). Each line must hold one whole JSON object."
-        ) from error
-    except (UnicodeDecodeError, RecursionError) as error:
-        raise BadRow(_unreadable(error)) from error
-
-
-def _unreadable(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return "the JSON is nested too deeply. Flatten it."
-    return "the text is not UTF-8. Save the file as UTF-8."
+        while True:
+            start = match.end() if (match := _BETWEEN_VALUES.match(text, done)) else done
+            if self._is_list and text.startswith("]", start):
+                if text[start + 1 :].strip() or stream.read(BLOCK).strip():
+                    raise fault(start, "more follows the end of the JSON list. Put all rows into one list.")
+                return
+            try:
+                end = decoder.raw_decode(text, start)[1]
+            except json.JSONDecodeError as error:
+                held = len(text) - done
+                if held <= MAX_ROW_BYTES and (more := stream.read(max(BLOCK, held))):
+                    offset, text, done = offset + done, text[done:] + more.decode("latin-1"), 0
+                    continue
+                if held > MAX_ROW_BYTES and (error.pos > MAX_ROW_BYTES or error.msg.startswith("Unterminated")):
+                    raise fault(start, TOO_LARGE) from error
+                if start == len(text) and not self._is_list:
+                    return
+                cause = "the file ends too early" if error.pos == len(text) else error.msg
+                raise fault(error.pos, f"not valid JSON ({cause}). {self.advice}") from error
+            except (RecursionError, ValueError) as error:
+                raise fault(start, _beyond_python(error)) from error
+            yield Piece(offset + start, line + text.count("\n", done, start), text[start:end].encode("latin-1"))
+            line, done = line + text.count("\n", done, end), end
 
 
-def _as_row(value: object) -> Row:
-    if not isinstance(value, dict):
-        raise BadRow(f'a row must be a JSON object, such as {{"messages": […]}}, not a {type(value).__name__}.')
-    return value
+def _beyond_python(error: Exception) -> str:
+    return TOO_DEEP if isinstance(error, RecursionError) else f"a number is too long ({first_line(error)})."

@@ -1,68 +1,95 @@
 """From `data.dataset` to a source."""
 
 import dataclasses
-import re
+import functools
+import glob
+import os
 from pathlib import Path
 from typing import Any
 
 import httpx2
 import huggingface_hub
 
-from collators.sources import json_files, local_files, orders
-from collators.sources.base import IndexedSource, Source
+from collators.sources import orders
+from collators.sources.base import MAX_ROW_BYTES, IndexedSource, Source
+from collators.sources.csv_files import CsvReader
+from collators.sources.files import fingerprint_files, is_compressed, is_remote, local_copy, reading, suffix_of
+from collators.sources.finding import FORMATS, choose_split, find_files, format_of
 from collators.sources.hf_datasets import wrap_dataset
+from collators.sources.json_files import json_reader
+from collators.sources.row_files import FileStream, MakeReader, index_files
+from collators.sources.text_files import TextReader
 from configs import hub
-from configs.errors import UserError, first_line, suggest
+from configs.errors import UserError, first_line
 from configs.schema import DatasetConfig
 
+_BYTES_A_TOKEN = 3
+"""Low for most text, so that a passage seldom has to be split again."""
 
-def open_source(config: DatasetConfig) -> Source:
-    if _is_on_the_hub(config.path):
+
+def open_source(config: DatasetConfig, max_length: int = 1024) -> Source:
+    """`max_length` sizes the passages of a plain text."""
+    if hub.is_hub_id(config.path) and suffix_of(config.path) not in FORMATS:
         return _open_hub(config)
     if config.name is not None or config.revision is not None:
         raise UserError(
-            f"`name` and `revision` select within a Hub data set, and {config.path} is local. Leave them out."
+            f"`name` and `revision` select within a Hub data set, and {config.path} is local or in a bucket. "
+            "Leave them out."
         )
-    if "://" in config.path:
-        raise UserError(f"Cannot read data from {config.path}. Copy it to this machine, or give a Hub id.")
     split, is_sliced = config.split.partition("[")[0], "[" in config.split
-    try:
-        source = orders.generate_orders(split) if config.path == orders.PATH else _open_local(config, split)
-    except OSError as error:
-        raise UserError(f"Cannot read {config.path}: {first_line(error)}") from error
+    if config.path == orders.PATH:
+        _refuse_text_rows(config)
+        source: Source = orders.generate_orders(split)
+    else:
+        source = _open_files(config, split, max_length)
     return _slice(source, config.split) if is_sliced else source
 
 
-def _is_on_the_hub(path: str) -> bool:
-    return hub.is_hub_id(path) and Path(path).suffix.lower() not in local_files.FORMATS
-
-
-def _open_local(config: DatasetConfig, split: str) -> Source:
+def _open_files(config: DatasetConfig, split: str, max_length: int) -> Source:
     folder = Path(config.path).expanduser()
-    if config.data_files is None and any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
-        return _open_saved(folder, split, config.streaming)
-    files = local_files.find_files(config.path, config.data_files, split)
-    kind, fingerprint = local_files.format_of(files), local_files.fingerprint_files(files, sampled=config.streaming)
-    if kind != "json":
-        # `datasets` would take brackets in a file's name for a glob.
-        names = [re.sub(r"([\[*?])", r"[\1]", str(file.resolve())) for file in files]
+    with reading(config.path):
+        if config.data_files is None and any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
+            return _open_saved(folder, split, config)
+    files = find_files(config.path, config.data_files, split)
+    kind, fingerprint = format_of(files), fingerprint_files(files, sampled=config.streaming)
+    make_reader: MakeReader
+    if kind == "text":
+        unit, size = config.text_rows or "passage", min(_BYTES_A_TOKEN * max_length, MAX_ROW_BYTES // 2)
+        make_reader = functools.partial(TextReader, unit=unit, passage_bytes=size)
+        fingerprint += f" by {size} bytes" if unit == "passage" else f" by {unit}"
+    else:
+        _refuse_text_rows(config)
+        if kind in ("parquet", "arrow"):
+            return _open_columnar(config, kind, files, fingerprint)
+        make_reader = CsvReader if kind == "csv" else json_reader
+    if config.streaming:
+        return FileStream(files, make_reader, fingerprint)
+    return index_files(files, make_reader, fingerprint)
+
+
+def _refuse_text_rows(config: DatasetConfig) -> None:
+    if config.text_rows is not None:
+        raise UserError(f"`text_rows` has an effect only on .txt files, and {config.path} has none. Leave it out.")
+
+
+def _open_columnar(config: DatasetConfig, kind: str, files: list[str], fingerprint: str) -> Source:
+    paths = [file if config.streaming and not is_compressed(file) else local_copy(file) for file in files]
+    # `datasets` would take brackets in a file's name for a glob.
+    names = [glob.escape(path if is_remote(path) else os.path.realpath(path)) for path in paths]
+    with reading(config.path):
         dataset = _load(config.path, kind, data_files=names, split="train", streaming=config.streaming)
-        return wrap_dataset(dataset, config.path, fingerprint)
-    if not any(map(json_files.is_json_list, files)) and config.streaming:
-        return json_files.JsonLinesStream(files, fingerprint)
-    return json_files.index_json_files(files, fingerprint)
+    return wrap_dataset(dataset, config.path, fingerprint)
 
 
-def _open_saved(folder: Path, split: str, streaming: bool) -> Source:
-    """A `save_to_disk` folder. It is memory-mapped, so there is nothing to gain from streaming it."""
+def _open_saved(folder: Path, split: str, config: DatasetConfig) -> Source:
+    """A local `save_to_disk` folder. It is memory-mapped, so there is nothing to gain from streaming it."""
     import datasets
 
+    _refuse_text_rows(config)
     saved = datasets.load_from_disk(str(folder))
-    splits = saved if isinstance(saved, dict) else {"train": saved}
-    if split not in splits:
-        raise UserError(f"{folder} has no split {split!r}, only {', '.join(splits)}.{suggest(split, splits)}")
-    files = [Path(file["filename"]) for file in splits[split].cache_files]
-    return wrap_dataset(splits[split], str(folder), local_files.fingerprint_files(files, sampled=streaming))
+    dataset = choose_split(saved if isinstance(saved, dict) else {"train": saved}, split, str(folder))
+    files = [file["filename"] for file in dataset.cache_files]
+    return wrap_dataset(dataset, str(folder), fingerprint_files(files, sampled=config.streaming))
 
 
 def _open_hub(config: DatasetConfig) -> Source:
@@ -73,6 +100,12 @@ def _open_hub(config: DatasetConfig) -> Source:
             fingerprint = f"commit:{commit}"
             huggingface_hub.auth_check(config.path, repo_type="dataset")
     options = config.model_dump(include={"name", "data_files", "split", "streaming"})
+    if config.text_rows == "passage":
+        raise UserError(
+            f"Text on the Hub is not read by passage. Choose another `text_rows`, or download {config.path}."
+        )
+    if config.text_rows is not None:  # `datasets` refuses this for any other format
+        options["sample_by"] = "document" if config.text_rows == "file" else config.text_rows
     return wrap_dataset(_load(config.path, config.path, revision=commit, **options), config.path, fingerprint)
 
 

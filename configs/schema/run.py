@@ -5,10 +5,16 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from configs.schema.base import Section
-from configs.schema.data import DataConfig
+from configs.schema.data import HORIZON_COLLATOR, PRETRAIN_COLLATOR, SFT_COLLATOR, DataConfig
 from configs.schema.devices import DistributedConfig, MeshConfig
 from configs.schema.model import ModelConfig
-from configs.schema.trainer import TrainerConfig
+from configs.schema.trainer import HORIZON_TRAINER, TrainerConfig
+
+_COLLATORS = {
+    HORIZON_TRAINER: HORIZON_COLLATOR,
+    "trainers.sft_trainer.SFTTrainer": SFT_COLLATOR,
+    "trainers.pretrain_trainer.PretrainTrainer": PRETRAIN_COLLATOR,
+}
 
 
 class RunConfig(Section):
@@ -37,14 +43,25 @@ class RunConfig(Section):
             raise ValueError("the name becomes a folder, so it needs letters or digits and no slash")
         return name
 
+    @model_validator(mode="before")
+    @classmethod
+    def _add_the_trainers_collator(cls, values: Any) -> Any:
+        match values:
+            case {"trainer": {"_target_": str(trainer)}, "data": dict(data)} if trainer in _COLLATORS:
+                if isinstance(collator := data.get("collator", {}), dict):
+                    return values | {"data": data | {"collator": {"_target_": _COLLATORS[trainer]} | collator}}
+        return values
+
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
         trainer, data = self.trainer, self.data
+        if data.collator.target != (collator := _COLLATORS[trainer.target]):
+            raise ValueError(f"{trainer.target} needs data.collator._target_={collator}")
         tokens, max_length = trainer.micro_batch_tokens, data.collator.max_length
         if tokens != "auto" and tokens < max_length:
             raise ValueError(
                 f"trainer.micro_batch_tokens ({tokens}) must be at least data.collator.max_length ({max_length}), "
-                "because an episode is never split"
+                "because an example is never spread over two micro-batches"
             )
         if self.initialization is None:
             if data.collator.tokenizer_url is None:
@@ -57,9 +74,9 @@ class RunConfig(Section):
                     "trainer.checkpoint.load_state": trainer.checkpoint.load_state or None,
                 },
             )
-        if data.eval_dataset is None:
+        if data.eval_dataset is None and data.held_out is None:
             _refuse_set_keys(
-                "data.eval_dataset.path",
+                "data.eval_dataset.path or data.held_out",
                 {
                     "trainer.eval_interval": trainer.eval_interval,
                     "data.max_eval_rows": data.max_eval_rows,
@@ -68,7 +85,7 @@ class RunConfig(Section):
             )
         if not data.shuffle:
             _refuse_set_keys("data.shuffle=true", {"data.shuffle_window": data.shuffle_window})
-        if not data.dataset.streaming:
+        if not any(source.streaming for source in data.sources):
             _refuse_set_keys("data.dataset.streaming=true", {"data.num_rows": data.num_rows})
         return self
 

@@ -11,6 +11,7 @@ from collators.chat import template as notices
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import read_conversation
 from collators.chat.template import ChatTemplate
+from collators.sources.base import BadRow
 from configs.errors import UserError
 from tests.support.runs import SHARED
 from tests.support.templates import tokenizer_for
@@ -178,3 +179,59 @@ def test_an_unusable_template_is_named(template, message):
     with pytest.raises(UserError, match=message) as raised:
         ChatTemplate(tokenizer, DAY, "that/model")
     assert "that/model" in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        *((name, "<|eot_id|>") for name in ("llama3", "llama3_1")),
+        *((name, "<|im_end|>") for name in ("qwen2_5", "qwen2_5_base", "qwen3", "qwen3_instruct_2507")),
+        *((name, "</s>") for name in ("mistral", "mistral_v2", "mistral_v3", "mistral_with_tools")),
+    ],
+)
+@settings(max_examples=20)
+@given(
+    st.lists(
+        st.tuples(*[st.lists(st.sampled_from([*PIECES, "</s>", "[/INST]"]), max_size=3)] * 2), min_size=1, max_size=3
+    )
+)
+def test_each_kind_of_template_masks_its_answers_whatever_the_text_spells(name, end, exchanges):
+    messages = [
+        {"role": role, "content": f"<{number}{''.join(pieces)}>"}
+        for number, exchange in enumerate(exchanges)
+        for role, pieces in zip(("user", "assistant"), exchange, strict=True)
+    ]
+    ids, marked, counted = encode(name, messages)
+    assert ids == tokenizer_for(name).apply_chat_template(messages, return_dict=False)
+    expected = [message["content"] + end for message in messages[1::2]]
+    if name == "qwen3":  # the model must write the empty reasoning that the template gives the last answer
+        expected[-1] = "<think>\n\n</think>\n\n" + expected[-1]
+    # After `[/INST]` the model writes the space too, where the template has one.
+    assert [text.removeprefix(" ") if end == "</s>" else text for text in marked] == expected
+    assert not counted
+
+
+def test_call_ids_are_rewritten_only_for_a_template_that_refuses_them():
+    calls = [{"id": f"call_{name}", "function": {"name": name}} for name in "ab"]
+    replies = [{"role": "tool", "tool_call_id": f"call_{name}", "content": name.upper()} for name in "ba"]
+    messages = [turn("system", "zebra"), turn("user", "q"), {"role": "assistant", "tool_calls": calls}, *replies]
+    messages += [turn("assistant", "so"), turn("user", "r"), turn("assistant", "end")]
+    ids, marked, counted = encode("mistral_with_tools", messages, tools=[{"function": {"name": "a"}}])
+    assert marked == ["[TOOL_CALLS] a:call00001 b:call00002</s>", " so</s>", " end</s>"]
+    assert "call00002=B[/TOOL_RESULTS][TOOL_RESULTS]call00001=A" in tokenizer_for("mistral").decode(ids)
+    assert counted == {notices.NEW_CALL_IDS: 1, notices.LOST_TEXT: 1}
+    assert encode("qwen2_5", messages)[2] == {}
+
+
+def test_a_template_that_moves_text_between_plain_markers_is_refused_and_not_guessed_at():
+    tokenizer = byte_tokenizer()  # `[INST]` is no token here
+    tokenizer.chat_template, tokenizer.bos_token = tokenizer_for("mistral_with_tools").chat_template, "<|im_start|>"
+    conversation = read_conversation([turn("system", "zebra"), turn("user", "q"), turn("assistant", "a")], {}, "")
+    with pytest.raises(BadRow, match="cannot find the assistant's turns"):
+        ChatTemplate(tokenizer, DAY, "").render(conversation, Counter())
+
+
+def test_reasoning_that_a_template_leaves_out_is_counted():
+    messages = [turn("user", "q"), turn("assistant", "a") | {"reasoning_content": "because"}]
+    assert encode("qwen3", messages)[1:] == (["<think>\nbecause\n</think>\n\na<|im_end|>"], {})
+    assert encode("qwen2_5", messages)[1:] == (["a<|im_end|>"], {notices.LOST_TEXT: 1})

@@ -15,6 +15,21 @@ _SPECIAL = {
 }
 _CORPUS = ["system user assistant\n\nthe answer is here.\n\n\nthink of a question, name the parameters"] * 10
 
+# TRL ships Mistral's earlier templates only. This one does what that of v0.3 adds: the tools stand before the last
+# question, the system prompt is kept only if that question ends the chat, and a call's id must have nine characters.
+_MISTRAL_WITH_TOOLS = (
+    "{{ bos_token }}{% set questions = messages | selectattr('role', 'eq', 'user') | list %}"
+    "{% for m in messages %}{% if m.role == 'user' %}"
+    "{% if tools and m is sameas questions[-1] %}[TOOLS]{{ tools | tojson }}{% endif %}[INST] "
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}\n\n{% endif %}{{ m.content }}[/INST]"
+    "{% elif m.tool_calls %}[TOOL_CALLS]{% for call in m.tool_calls %}"
+    "{% if call.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %} {{ call.function.name }}:{{ call.id }}"
+    "{% endfor %}{{ eos_token }}"
+    "{% elif m.role == 'tool' %}{% if m.tool_call_id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}"
+    "[TOOL_RESULTS]{{ m.tool_call_id }}={{ m.content }}[/TOOL_RESULTS]"
+    "{% elif m.role == 'assistant' %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+)
+
 
 def published(name):
     trl = importlib.util.find_spec("trl")  # found and not imported: it would need PyTorch
@@ -35,4 +50,5 @@ def tokenizer_for(name):
     # As Llama's does, it adds a start token of its own when asked to.
     backend.post_processor = processors.TemplateProcessing(single=f"{special[0]} $A", special_tokens=[(special[0], 0)])
     names = {"bos_token": special[0], "eos_token": special[1], "pad_token": special[1]}
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=published(name), **names)
+    template = _MISTRAL_WITH_TOOLS if name == "mistral_with_tools" else published(name)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **names)

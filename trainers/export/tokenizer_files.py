@@ -21,8 +21,10 @@ def generation_settings(sources: Sequence[Path], tokenizer: Any, end_of_turn: st
         stops += _as_list(found.get("eos_token_id"))
         names = found.keys() - _NOT_SETTINGS if file.name == GENERATION_CONFIG else _TOKEN_ID_KEYS
         settings = {name: found[name] for name in sorted(names) if found.get(name) is not None} | settings
+    if tokenizer is not None:
+        stops += _as_list(tokenizer.eos_token_id)
     if end_of_turn is not None:
-        stops += _as_list(tokenizer.eos_token_id) + _as_list(tokenizer.convert_tokens_to_ids(end_of_turn))
+        stops += _as_list(tokenizer.convert_tokens_to_ids(end_of_turn))
     return settings | ({"eos_token_id": list(dict.fromkeys(stops))} if stops else {})
 
 

@@ -1,0 +1,111 @@
+"""A pipeline's examples for people and for scripts, in the order of training."""
+
+import dataclasses
+import itertools
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from collators.examples import Example
+from collators.packing import assign_rows
+from collators.pipeline import Pipeline
+from collators.splits import describe_sources
+from configs.schema import RunConfig
+
+_EXAMPLES_MEASURED = 2000
+_CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+class _Statistics:
+    def __init__(self) -> None:
+        self.notices: Counter[str] = Counter()
+        self.updates: dict[int, list[int]] = {}
+        """The lengths of each update's examples."""
+        self.rows = self.examples = self.targets = 0
+
+    def add(self, update: int, examples: list[Example]) -> None:
+        self.updates.setdefault(update, []).extend(len(example.tokens) for example in examples)
+        self.rows, self.examples = self.rows + 1, self.examples + len(examples)
+        self.targets += sum(len(example.targets.ids) for example in examples)
+
+    def describe(self, config: RunConfig) -> str:
+        lengths = np.array(list(itertools.chain(*self.updates.values())), int)
+        lines = {"Measured": f"{self.rows:,} rows, which give {self.examples:,} examples"}
+        if self.examples:
+            setting, total = config.trainer.micro_batch_tokens, lengths.sum()
+            row_tokens = config.data.collator.max_length if setting == "auto" else setting
+            slots = row_tokens * sum(len(assign_rows(update, row_tokens)) for update in self.updates.values())
+            low, median, high = np.percentile(lengths, [10, 50, 90], method="nearest")
+            lines |= {
+                "Tokens": f"{total:,}, of which {self.targets:,} ({self.targets / total:.1%}) carry loss",
+                "Length": f"mean {lengths.mean():,.0f}; shortest {lengths.min():,}; 10th, 50th, 90th percentile "
+                f"{low:,}, {median:,}, {high:,}; longest {lengths.max():,}",
+                "Packing": f"{total / slots:.1%} fill of micro-batches of {row_tokens:,} tokens on one device",
+            }
+        notes = [("Note", f"{count:,} {notice}") for notice, count in self.notices.items()]
+        return "\n".join(f"{name:<10}{text}" for name, text in [*lines.items(), *notes])
+
+
+def print_json(pipeline: Pipeline, config: RunConfig, rows: int | None) -> None:
+    """The statistics go to standard error."""
+    statistics = _Statistics()
+    for update, origin, examples in itertools.islice(_rows(pipeline, config, statistics.notices), rows):
+        statistics.add(update, examples)
+        for example in examples:
+            print(json.dumps({"input_ids": example.tokens.tolist(), "weights": _weights(example), "origin": origin}))
+    print(statistics.describe(config), file=sys.stderr)
+
+
+def print_preview(pipeline: Pipeline, config: RunConfig, rows: int, tokenizer: Any) -> None:
+    console, statistics = Console(highlight=False, markup=False, emoji=False, soft_wrap=True), _Statistics()
+    has_colour = console.color_system is not None and not console.no_color
+    legend = "Weight 1 is green, 0 is dim, others yellow." if has_colour else "⟦w|text⟧ has the weight w; the rest, 0."
+    console.print(legend)
+    batch_rows = config.trainer.global_batch_size
+    for update, origin, examples in _rows(pipeline, config, statistics.notices):
+        statistics.add(update, examples)
+        if statistics.rows <= rows:
+            for example in examples:
+                console.print(f"\n── {origin}: {len(example.tokens):,} tokens", style="bold")
+                console.print(_coloured(example, tokenizer, has_colour))
+            if not examples:
+                console.print(f"\n── {origin}: no example", style="bold")
+        is_enough = statistics.rows >= rows and max(statistics.examples, statistics.rows) >= _EXAMPLES_MEASURED
+        if is_enough and statistics.rows % batch_rows == 0:
+            break
+    console.print(f"\n{'Data':<10}{describe_sources(config.data, pipeline.order.source)}")
+    console.print(statistics.describe(config))
+
+
+def _rows(pipeline: Pipeline, config: RunConfig, notices: Counter[str]) -> Iterator[tuple[int, str, list[Example]]]:
+    """For each row of the first epoch: its update, where it is from, and its examples."""
+    order = dataclasses.replace(pipeline.order, epochs=1, last_batch="short")
+    for update, batch in enumerate(itertools.islice(order.batches(), config.data.skip_batches, None)):
+        for first in range(0, len(batch.records), pipeline.records_per_row):
+            records = batch.records[first : first + pipeline.records_per_row]
+            origin = records[0].origin + (f" and {len(records) - 1} more" if len(records) > 1 else "")
+            yield update, origin, pipeline.collate(records, notices)
+
+
+def _weights(example: Example) -> list[float]:
+    """The weight on predicting each token."""
+    weights = np.zeros(len(example.tokens))
+    weights[example.targets.sources + 1] = example.targets.weights
+    return weights.tolist()
+
+
+def _coloured(example: Example, tokenizer: Any, has_colour: bool) -> Text:
+    text = Text()
+    for weight, run in itertools.groupby(zip(_weights(example), example.tokens.tolist(), strict=True), lambda x: x[0]):
+        words = tokenizer.decode([token for _, token in run]).translate(_CONTROL_CHARACTERS)
+        if has_colour:
+            text.append(words, {0.0: "dim", 1.0: "green"}.get(weight, "yellow"))
+        else:
+            text.append(f"⟦{weight:g}|{words}⟧" if weight else words)
+    return text

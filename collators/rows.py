@@ -1,0 +1,148 @@
+"""A row's columns: the forms that are recognised, other names for them, limits, and what a bad row leads to."""
+
+import contextlib
+import functools
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from collators.sources.base import (
+    MAX_DEPTH,
+    MAX_ROW_BYTES,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRow,
+    Record,
+    Row,
+    RowError,
+    Source,
+    blamed,
+)
+from collators.sources.views import MappedSource
+from configs.errors import UserError, log, suggest
+from configs.schema import CollatorConfig
+
+MESSAGE_LISTS = ("messages", "conversations", "conversation")
+INSTRUCTIONS = (("instruction", "output"), ("instruction", "response"))
+EXCHANGES = (("question", "answer"), ("prompt", "completion"), ("prompt", "response"), ("input", "output"))
+MASKS = ("completion_mask", "assistant_masks", "labels")
+CONVERSATION_COLUMNS = (
+    "`messages` or `conversations`; `instruction` and `output`; `prompt` and `completion`; `question` and `answer`"
+)
+SKIPPED = "bad rows were skipped, as data.collator.skip_bad_rows allows"
+
+_FORMS = [
+    *({column, "system", "tools"} for column in MESSAGE_LISTS),
+    *({*pair, "input", "history", "system", "tools"} for pair in (*INSTRUCTIONS, ("instruction", "instances"))),
+    *({*pair, "system", "tools"} for pair in EXCHANGES),
+    *({"input_ids", mask} for mask in MASKS),
+    {"text"},
+]
+"""The columns that are read together."""
+_ROWS_SEARCHED = 1000
+_BAD_ROWS_SHOWN = 3
+
+
+def read_row(record: Record) -> Row:
+    return lower_keys(_within_limits(record.load()))
+
+
+def lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:
+    """The entries that are not null, under lower-case names. Of `Text` and `text`, the second is taken."""
+    present = {key: value for key, value in mapping.items() if value is not None}
+    return {key.strip().lower(): present.get(key.strip().lower(), value) for key, value in present.items()}
+
+
+def parsed(value: Any, place: str) -> Any:
+    """A field that may be given as JSON text, as any list in a CSV file is."""
+    try:
+        return _within_limits(json.loads(value)) if isinstance(value, str) else value
+    except RecursionError as error:
+        raise BadRow(TOO_DEEP) from error
+    except ValueError as error:
+        raise BadRow(f"{place} is text that is not valid JSON ({error}). Correct the row.") from error
+
+
+def missing_columns(row: Row, needed: str) -> BadRow:
+    found = ", ".join(row)[:300] or "none"
+    return BadRow(
+        f"a column is missing or null: found {found}. A row needs one of: {needed}. "
+        "data.dataset.columns maps other names to these."
+    )
+
+
+def with_columns(source: Source, columns: Mapping[Any, str], label: str) -> Source:
+    """`columns` gives the source's name for each of ours. Columns that would make the row another form are hidden."""
+    if not (forms := [form for form in _FORMS if form >= columns.keys()]):
+        raise UserError(f"The `columns` of {label} name {', '.join(columns)}, which no one form of row has together.")
+    theirs = {ours: name.strip().lower() for ours, name in columns.items()}
+    _check_columns_exist(source, set(theirs.values()), label)
+    hidden = set().union(*_FORMS).difference(*forms) | theirs.keys() | set(theirs.values())
+    return MappedSource(source, functools.partial(_renamed, theirs, hidden))
+
+
+class RowGuard:
+    """Stops at a bad row, or with `skip_bad_rows` counts it and goes on."""
+
+    def __init__(self, config: CollatorConfig) -> None:
+        self._skips = config.skip_bad_rows
+        self._errors: list[RowError] = []
+
+    @contextlib.contextmanager
+    def around(self, record: Record, notices: Counter[str]) -> Iterator[Counter[str]]:
+        """Gives a counter for the row's notices, which are kept only if the row is."""
+        own: Counter[str] = Counter()
+        try:
+            with blamed(record.origin):
+                yield own
+        except RowError as error:
+            if not self._skips:
+                raise
+            self._errors.append(error)
+            own = Counter([SKIPPED])
+        notices.update(own)
+
+    def report(self, label: str, any_is_good: bool) -> None:
+        """After a look at the start of a source."""
+        if not any_is_good and self._errors:
+            raise UserError(f"All of the first {len(self._errors):,} rows of {label} are bad. {self._errors[0]}")
+        if not any_is_good:
+            raise UserError(f"{label} has no rows. Check the data set's path and split.")
+        for error in self._errors[:_BAD_ROWS_SHOWN]:
+            log.warning(f"Skipping {error}")
+
+
+def _within_limits(value: Any) -> Any:
+    level, size = [value], 0
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        items = list(itertools.chain.from_iterable(inner))
+        size += len(items) + sum(len(item) for item in items if type(item) is str)
+        if size > MAX_ROW_BYTES:
+            raise BadRow(TOO_LARGE)
+        if not (level := [item for item in items if type(item) in (dict, list)]):
+            return value
+    raise BadRow(TOO_DEEP)
+
+
+def _check_columns_exist(source: Source, wanted: set[str], label: str) -> None:
+    found: set[str] = set()
+    for record in itertools.islice(source, _ROWS_SEARCHED):
+        with blamed(record.origin), contextlib.suppress(BadRow):  # the collator reports or counts a bad row
+            found |= lower_keys(record.load()).keys()
+        if wanted <= found:
+            return
+    if found:
+        name = min(wanted - found)
+        raise UserError(
+            f"The `columns` of {label} name `{name}`, and its first rows have only {', '.join(sorted(found))}."
+            + suggest(name, found)
+        )
+
+
+def _renamed(theirs: dict[str, str], hidden: set[str], raw: Row) -> Row:
+    row = lower_keys(raw)
+    kept = {name: value for name, value in row.items() if name not in hidden}
+    return kept | {ours: row.get(name) for ours, name in theirs.items()}

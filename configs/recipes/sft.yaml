@@ -1,0 +1,25 @@
+# Supervised fine-tuning of your own model on your own data: one epoch, with the loss on the answers.
+name: sft
+initialization: ???
+
+data:
+  dataset:
+    path: ???
+  collator:
+    max_length: 2048
+
+trainer:
+  _target_: trainers.sft_trainer.SFTTrainer
+  global_batch_size: 32
+  groups:
+    slow:
+      _target_: optax.adamw
+      lr: 2.0e-5
+      b1: 0.9
+      b2: 0.95
+      eps: 1.0e-8
+      weight_decay: 0.0
+      warmup_steps: 0.03
+      decay_steps: 0.2
+  checkpoint:
+    resume_interval: 50

@@ -1,0 +1,53 @@
+"""Show examples as the model sees them: `python -m tools.preview CONFIG [--json] [--rows N]`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from configs.errors import run_command
+
+_ROWS_SHOWN = 3
+
+
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.preview") -> int:
+    parser = argparse.ArgumentParser(prog, description="Show a run's first examples, their lengths and packing fill.")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="what training takes")
+    parser.add_argument("--json", action="store_true", help="one line an example, with input_ids and weights")
+    parser.add_argument(
+        "--rows", type=int, metavar="N", help=f"rows to show (default: {_ROWS_SHOWN}, or an epoch with --json)"
+    )
+    options = parser.parse_intermixed_args(arguments)
+    if options.rows is not None and options.rows < 1:
+        parser.error("--rows must be at least 1")
+    try:
+        return run_command(lambda: _preview(options))
+    except BrokenPipeError:  # `| head` has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _preview(options: argparse.Namespace) -> None:
+    from configs.loading import load_config
+
+    config = load_config(options.overrides)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a run may be using the accelerator
+    from hydra.utils import get_class
+
+    from collators.preview import print_json, print_preview
+    from trainers.inputs import open_pipelines, open_tokenizer
+    from trainers.stored_model import open_model
+
+    origin = None
+    if config.initialization and config.data.collator.tokenizer_url in (None, config.initialization):
+        origin = open_model(config.initialization, config.initialization_step, config.initialization_revision)
+    tokenizer, _ = open_tokenizer(config, origin)
+    pipeline, _ = open_pipelines(config, get_class(config.trainer.target)(config).make_collator(tokenizer))
+    if options.json:
+        print_json(pipeline, config, options.rows)
+    else:
+        print_preview(pipeline, config, options.rows or _ROWS_SHOWN, tokenizer)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
