@@ -1,0 +1,5 @@
+import sys
+
+from tools.tpu import main
+
+sys.exit(main())

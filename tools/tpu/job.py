@@ -1,0 +1,156 @@
+"""From a launch's arguments to a job, with every check that can be made before a slice is paid for."""
+
+import hashlib
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import yaml
+
+from configs import hub
+from configs.errors import UserError, log
+from configs.loading import load_config, public_config
+from configs.overrides import escape_interpolation, parse_override
+from configs.schema import RunConfig
+from tools.tpu import files
+from tools.tpu.environment import collect_environment, secrets_in
+from tools.tpu.hardware import Hardware
+
+_BUCKET_EXTRAS = {"gs://": "gcs", "s3://": "s3"}
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    run_dir: str
+    outlives_slice: bool
+    """Whether the run folder is somewhere else than on a worker's disk."""
+    recipe: str
+    """The resolved config, so that the workers run what was checked here."""
+    files: dict[str, Path]
+    extras: list[str]
+    mount: str | None
+    commit: str
+    hub_repos: dict[str, hub.Kind]
+    environment: dict[str, str] = field(repr=False)
+
+    @property
+    def run_id(self) -> str:
+        return _digest(f"{self.name}/{self.run_dir}")
+
+    @property
+    def config_id(self) -> str:
+        return _digest(self.recipe)
+
+    def order(self, bundle_id: str) -> dict[str, Any]:
+        """What a worker needs to start the run."""
+        return {
+            "name": self.name,
+            "config_id": self.config_id,
+            "bundle_id": bundle_id,
+            "run_folder": None if self.outlives_slice else self.run_dir,
+            "environment": self.environment | {"HORIZONLM_GIT_COMMIT": self.commit},
+            "hidden": secrets_in(self.environment),
+        }
+
+
+def prepare_job(
+    overrides: Sequence[str], hardware: Hardware, bucket: str | None, mount: str | None, variables: Sequence[str]
+) -> Job:
+    if mount is not None and not os.path.isabs(mount):
+        raise UserError(f"--mount {mount} must be the absolute path that the workers have it at.")
+    config = load_config([*overrides, *_bucket_override(bucket, overrides)])
+    values, trainer = config.to_dict(), config.trainer
+    if values != public_config(config):
+        raise UserError("The config holds a credential, which would stay on the workers. Pass it with --env instead.")
+    _check_devices(config, hardware)
+    outlives_slice = _is_bucket(trainer.run_dir) or files.is_under(trainer.run_dir, mount)
+    _check_run_folder(trainer.run_dir, outlives_slice, hardware)
+
+    sources: dict[str, hub.Kind] = {
+        section[name]: "dataset" if name == "path" else "model" for _, section, name in files.input_keys(values)
+    }
+    hub_repos = {source: kind for source, kind in sources.items() if files.is_on_the_hub(source)}
+    places = [*sources, trainer.run_dir, trainer.checkpoint.persist_root or ""]
+    extras = [extra for scheme, extra in _BUCKET_EXTRAS.items() if any(place.startswith(scheme) for place in places)]
+    uploads = (trainer.huggingface.enabled or trainer.huggingface.push_final) and not trainer.debug
+    environment = collect_environment(
+        variables,
+        hub=uploads or bool(hub_repos),
+        wandb=trainer.wandb.enabled and not trainer.debug,
+        s3="s3" in extras,
+    )
+    checkout = files.find_checkout()
+    shipped = files.working_tree(checkout) | files.relocate_inputs(values, mount)
+    return Job(
+        name=config.name,
+        run_dir=trainer.run_dir,
+        outlives_slice=outlives_slice,
+        recipe=yaml.safe_dump(escape_interpolation(values), sort_keys=False, allow_unicode=True),
+        files=shipped,
+        extras=["tpu", *extras],
+        mount=mount,
+        commit=files.head_commit(checkout),
+        hub_repos=hub_repos,
+        environment=environment,
+    )
+
+
+def check_hub_access(job: Job) -> None:
+    """The workers get the same token, so what the Hub refuses here it would refuse there."""
+    for repo_id, kind in job.hub_repos.items():
+        try:
+            with hub.explain_failures(repo_id, kind):
+                huggingface_hub.auth_check(repo_id, repo_type=kind)
+        except UserError as error:
+            if hub.http_status(error) in (401, 403, 404):
+                raise
+            log.warning(f"The Hub cannot be asked from here, so your access to {repo_id} is not checked.")
+
+
+def _bucket_override(bucket: str | None, overrides: Sequence[str]) -> list[str]:
+    if bucket is None:
+        return []
+    if not _is_bucket(bucket):
+        raise UserError(f"--bucket {bucket} is not a bucket. Give gs://bucket/folder or s3://bucket/folder.")
+    if any(parse_override(override).key == "trainer.run_dir" for override in overrides):
+        raise UserError("--bucket sets trainer.run_dir. Give one of the two.")
+    return [f"trainer.run_dir={escape_interpolation(bucket.rstrip('/'))}/${{name}}"]
+
+
+def _is_bucket(text: str) -> bool:
+    return text.startswith(tuple(_BUCKET_EXTRAS)) and bool(text.partition("://")[2].strip("/"))
+
+
+def _check_run_folder(run_dir: str, outlives_slice: bool, hardware: Hardware) -> None:
+    if outlives_slice:
+        return
+    if "://" in run_dir:
+        raise UserError(f"Cannot use {run_dir}. Give a folder, gs://bucket/folder or s3://bucket/folder.")
+    if hardware.has_several_hosts or hardware.tier == "spot":
+        reason = "The workers share no disk" if hardware.has_several_hosts else "A preemption wipes the worker's disk"
+        raise UserError(
+            f"{reason}, so the run folder cannot be {run_dir}. Add --bucket gs://bucket/folder, or give "
+            "--mount DIR and a trainer.run_dir under it."
+        )
+
+
+def _check_devices(config: RunConfig, hardware: Hardware) -> None:
+    if hardware.has_several_hosts and config.distributed.initialize is False:
+        raise UserError(f"A {hardware.accelerator} has several hosts. Leave out distributed.initialize=false.")
+    axes = {key: size for key, size in config.mesh.model_dump().items() if key.endswith("_axis_size")}
+    fixed = math.prod(size for size in axes.values() if size != -1)
+    if hardware.devices % fixed or (-1 not in axes.values() and fixed != hardware.devices):
+        sizes = " ".join(f"mesh.{key}={size}" for key, size in axes.items())
+        raise UserError(
+            f"A {hardware.accelerator} has {hardware.devices} devices, which {sizes} does not fit. "
+            "The sizes must multiply to that, with -1 for the remaining ones."
+        )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]
