@@ -10,10 +10,9 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import tools.tpu
-from tests.support import tpu_api
+from tests.support import background, tpu_api
 from tests.support.runs import ROOT, Outcome, call
 from tests.support.tpu_api import PROJECT, ZONE, State
 
@@ -139,7 +138,6 @@ class Pod:
             "HOME": self.folder / "home",
             "TMPDIR": self.folder / "tmp",
             "USER": "me",
-            "LOGNAME": "me",
             "CLOUDSDK_CONFIG": self.folder / "gcloud-config",
             "CLOUDSDK_CORE_PROJECT": PROJECT,
             "CLOUDSDK_AUTH_ACCESS_TOKEN_FILE": self.folder / "token",
@@ -170,16 +168,13 @@ class Pod:
 
     @contextlib.contextmanager
     def process(self, *arguments):
-        # -P keeps the checkout's stand-in for `trainers` off the path.
-        command = [sys.executable, "-P", "-m", "tools.tpu", *map(str, arguments), "--zone", ZONE]
         out, err = self.folder / "out", self.folder / "err"
-        with out.open("w") as stdout, err.open("w") as stderr:
-            process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": ROOT}, stdout=stdout, stderr=stderr)
+        process = background.start("tools.tpu", [*arguments, "--zone", ZONE], out, err)
         try:
             yield Background(process, out, err)
         finally:
             process.kill()
-            process.wait()
+            process.join()
 
     def cue(self, text):
         (self.folder / "cue.new").write_text(text)
@@ -239,18 +234,17 @@ class Pod:
 
 
 class Background:
-    def __init__(self, process, out: Path, err: Path):
+    def __init__(self, process, out, err):
         self.process, self._out, self._err = process, out, err
 
     def wait_for(self, text, count=1, seconds=60):
         def has_come():
-            has_ended, output = self.process.poll() is not None, self._out.read_text() + self._err.read_text()
+            has_ended, output = not self.process.is_alive(), self._out.read_text() + self._err.read_text()
             assert output.count(text) >= count or not has_ended, output
             return output.count(text) >= count
 
         wait_until(has_come, seconds)
 
     def outcome(self, seconds=60):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(seconds)
-        return Outcome(self.process.returncode, self._out.read_text(), self._err.read_text())
+        self.process.join(seconds)
+        return Outcome(self.process.exitcode, self._out.read_text(), self._err.read_text())

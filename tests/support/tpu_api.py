@@ -116,7 +116,7 @@ def activate(state, name):
 def imitate_gcloud(folder, arguments):
     flags = dict(argument.partition("=")[::2] for argument in arguments if argument.startswith("--"))
     _, _, group, verb, *names = (argument for argument in arguments if not argument.startswith("--"))
-    zone, name = flags["--zone"], names[-1].rstrip(":")
+    zone, name = flags["--zone"], names[-1].rstrip(":").rpartition("@")[2]
     try:
         if verb == "create":
             node = {"acceleratorType": flags["--accelerator-type"], "runtimeVersion": flags["--runtime-version"]}
@@ -154,7 +154,7 @@ def serve(folder):
         parts, query = url.path.strip("/").split("/"), parse_qs(url.query)
         if parts[0] == "compute":
             with open(f"{folder}/home/.ssh/google_compute_engine.pub") as key:
-                entry = f"{os.environ['USER']}:{key.read().strip()} {os.environ['USER']}"
+                entry = f"horizonlm:{key.read().strip()} horizonlm"
             return {"name": PROJECT, "commonInstanceMetadata": {"items": [{"key": "ssh-keys", "value": entry}]}}
         assert parts[:4] == ["v2", "projects", PROJECT, "locations"], url
         zone, collection, name = parts[4], parts[5], parts[6] if parts[6:] else query["queuedResourceId"][0]
@@ -163,7 +163,7 @@ def serve(folder):
             return operation
         if name.endswith(":getGuestAttributes"):
             raise ApiError("NOT_FOUND", "The workers publish no host keys.")
-        if method == "DELETE" and query.get("force") != ["True"] and query.get("force") != ["true"]:
+        if method == "DELETE" and query.get("force", [""])[0].lower() != "true":
             raise ApiError("FAILED_PRECONDITION", "The queued resource may have nodes.")
         found = answer(folder, method, zone, collection, name, body)
         return found if method == "GET" else operation

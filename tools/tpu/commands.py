@@ -123,16 +123,16 @@ def _objection_to_deleting(target: Slice, seen: Sighting) -> str | None:
         return f"{target.name} is {seen.state}, so its disks cannot be checked for results."
     if seen.phase != "ready":
         return None
+    workers = _workers(target, seen)
     try:
-        reports = _workers(target, seen).do("status")
+        reports = workers.do("status")
     except gcloud.GcloudError as error:
         return f"The workers cannot be checked for results. {error}"
     for report in reports:
         if report.state == "running":
             return f"{report.name} is running on {target.name}. To have it save and exit: {target.hint('stop')}"
         for folder in report.results:
-            fetch = target.command("tpu-vm", "scp", "--recurse", f"{seen.node}:{folder}", ".")
-            fetch += [f"--worker={report.number}", *["--internal-ip"] * target.internal_ip]
+            fetch = workers.fetch_command(report.number, folder)
             return f"{target.name} holds the only copy of {folder}. To fetch it: {shlex.join(fetch)}"
     return None
 

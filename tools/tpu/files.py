@@ -49,7 +49,7 @@ def working_tree(folder: Path, place: str = worker.CODE) -> dict[str, Path]:
     return files
 
 
-def input_keys(values: Any, prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
+def input_keys(values: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Each key that names a model or data: its full name, its section, and its name there."""
     for name, value in values.items() if isinstance(values, dict) else enumerate(values):
         if isinstance(value, dict | list):

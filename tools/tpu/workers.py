@@ -14,6 +14,7 @@ from tools.tpu.slices import Slice
 
 Action = Literal["install", "start", "status", "stop", "kill", "abort"]
 
+_USER = "horizonlm"  # the same home folder, whatever the user is called on the machine that launches
 _SSH_OPTIONS = ("-oConnectTimeout=30", "-oServerAliveInterval=30")
 # SSH_CONNECTION is the client's address and port, then the worker's.
 _REPORT = re.compile(r"horizonlm-report \S+ \d+ (?P<address>\S+) \d+ (?P<json>.*)")
@@ -65,7 +66,11 @@ class Workers:
 
     def copy_command(self, *files: str) -> list[str]:
         flags = (f"--scp-flag={option}" for option in _SSH_OPTIONS)
-        return self.slice.command("tpu-vm", "scp", *files, f"{self.node}:", *self._route("all"), *flags)
+        return self.slice.command("tpu-vm", "scp", *files, f"{_USER}@{self.node}:", *self._route("all"), *flags)
+
+    def fetch_command(self, number: int, folder: str) -> list[str]:
+        source = f"{_USER}@{self.node}:{folder}"
+        return self.slice.command("tpu-vm", "scp", "--recurse", source, ".", *self._route(str(number)))
 
     def start_commands(self) -> list[list[str]]:
         return [
@@ -102,7 +107,7 @@ class Workers:
     def _ssh(self, which: str, remote_command: str) -> list[str]:
         flags = (f"--ssh-flag={option}" for option in _SSH_OPTIONS)
         return self.slice.command(
-            "tpu-vm", "ssh", self.node, *self._route(which), f"--command={remote_command}", *flags
+            "tpu-vm", "ssh", f"{_USER}@{self.node}", *self._route(which), f"--command={remote_command}", *flags
         )
 
     def _route(self, which: str) -> list[str]:

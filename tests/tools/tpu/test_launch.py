@@ -1,6 +1,7 @@
 """Launching, and the other commands, on folders that stand in for workers."""
 
 import ast
+import json
 import os
 import shlex
 import sys
@@ -156,6 +157,18 @@ def test_a_mount_must_really_be_one(pod):
     wait_until(lambda: not pod.is_running(0))
 
 
+def test_a_run_that_vanished_has_failed_unless_its_worker_restarted(pod):
+    pod.cue("finished")
+    pod.launch(*ONE_HOST).succeeded()
+    wait_until(lambda: not pod.is_running(0))
+    this_boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    for boot, expected in ((this_boot, "failed (its processes were killed)"), ("earlier", "interrupted")):
+        (pod.home(0) / "horizonlm-job" / "state.json").write_text(
+            json.dumps({"state": "running", "boot": boot, "pid": -1})
+        )
+        assert f"worker 0: {expected}" in pod.command("status").succeeded().out
+
+
 def test_uv_is_installed_where_the_image_lacks_it(pod):
     with zipfile.ZipFile(pod.folder / "uv-1-py3-none-any.whl", "w") as wheel:
         script = zipfile.ZipInfo("uv-1.data/scripts/uv")
@@ -165,8 +178,8 @@ def test_uv_is_installed_where_the_image_lacks_it(pod):
         wheel.writestr("uv-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr("uv-1.dist-info/RECORD", "")
     (pod.folder / "worker-bin" / "uv").unlink()
-    pip_folder = Path(pip.__file__).parents[1]
-    pod.set_worker_environment(PIP_NO_INDEX=1, PIP_FIND_LINKS=pod.folder, PYTHONPATH=pip_folder)
+    (pod.folder / "pip").symlink_to(Path(pip.__file__).parent)
+    pod.set_worker_environment(PIP_NO_INDEX=1, PIP_FIND_LINKS=pod.folder, PYTHONPATH=pod.folder)
     pod.launch(*ONE_HOST).succeeded()
     assert "--python 3.12" in (pod.home(0) / "uv-calls").read_text()
     pod.wait_for_starts(1)

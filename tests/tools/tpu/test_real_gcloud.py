@@ -48,7 +48,7 @@ def test_the_other_commands_on_a_reserved_slice(pod):
 
     advice = pod.command("delete").failed_with("only copy").err.partition("To fetch it: ")[2].splitlines()[0]
     fetch = subprocess.run([*shlex.split(advice), "--dry-run"], capture_output=True, text=True, check=True)
-    assert f"me@127.0.0.20:{pod.home(0)}/horizonlm-job/results ." in fetch.stdout
+    assert f"horizonlm@127.0.0.20:{pod.home(0)}/horizonlm-job/results ." in fetch.stdout
     pod.command("delete", "--force").succeeded()
     pod.command("status").failed_with("no slice mine")
 

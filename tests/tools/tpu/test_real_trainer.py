@@ -32,8 +32,8 @@ def test_a_preempted_pod_gives_the_losses_of_an_unbroken_run(pod, run):
         metrics = remote.folder / "metrics.jsonl"
         options = "--tpu", "v4-16", "--spot", "--mount", mount, "--max-failures", "1"
         with pod.supervisor(*options, config=remote.arguments(*_STEPS)) as supervisor:
-            wait_until(lambda: supervisor.process.poll() is not None or (metrics.exists() and metrics.read_text()), 120)
-            assert supervisor.process.poll() is None, supervisor.outcome()
+            wait_until(lambda: not supervisor.process.is_alive() or (metrics.exists() and metrics.read_text()), 120)
+            assert supervisor.process.is_alive(), supervisor.outcome()
             pod.preempt(notice_to=[1])
             (saved,) = remote.steps("resume")
             outcome = supervisor.outcome(180).succeeded()
