@@ -23,11 +23,12 @@ Collate = Callable[[Sequence[Record], Counter[str]], list[Example]]
 """One row's records -> its examples. What was cut, split or lost on the way is counted in the second argument."""
 
 _UPDATES_AHEAD = 2
+_ALL = slice(None)
 
 
 @dataclass
 class UpdateBatch:
-    """Everything that one update trains on."""
+    """What one update trains on: this host's micro-batches and notices, and the origins of all hosts' rows."""
 
     micro_batches: list[MicroBatch]
     origins: list[str]
@@ -35,6 +36,7 @@ class UpdateBatch:
     position: Position
     """Where the data stands once this update is done."""
     is_last: bool
+    ends_epoch: bool
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,14 @@ class Pipeline:
 
     @contextlib.contextmanager
     def updates(
-        self, rows: int, row_tokens: int, start: Position = START, skip: int = 0
+        self, rows: int, row_tokens: int, start: Position = START, skip: int = 0, share: slice = _ALL
     ) -> Iterator[Iterator[UpdateBatch]]:
-        """The updates after `start`, less the first `skip`, as micro-batches of `[rows, row_tokens]`."""
-        dataset = _RecordBatches(self.order, start, skip).map(lambda batch: self._prepare(batch, rows, row_tokens))
+        """The updates after `start`, less the first `skip`, as micro-batches of `[rows, row_tokens]`.
+
+        Only the `share` of each update's rows is parsed and tokenised.
+        """
+        batches = _RecordBatches(self.order, start, skip)
+        dataset = batches.map(lambda batch: self._prepare(batch, rows, row_tokens, share))
         if self.workers:
             options = grain.MultiprocessingOptions(num_workers=self.workers, per_worker_buffer_size=1)
             dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker)
@@ -58,18 +64,21 @@ class Pipeline:
             iterator.start_prefetch()
             yield map(_raise_if_error, iterator)
 
-    def _prepare(self, batch: RecordBatch | UserError, rows: int, row_tokens: int) -> UpdateBatch | UserError:
+    def _prepare(
+        self, batch: RecordBatch | UserError, rows: int, row_tokens: int, share: slice
+    ) -> UpdateBatch | UserError:
         if isinstance(batch, UserError):
             return batch
         notices: Counter[str] = Counter()
         examples = []
         try:
-            for first in range(0, len(batch.records), self.records_per_row):
+            for first in range(0, len(batch.records), self.records_per_row)[share]:
                 examples += self.collate(batch.records[first : first + self.records_per_row], notices)
         except UserError as error:
             return error
         origins = [record.origin for record in batch.records]
-        return UpdateBatch(pack(examples, rows, row_tokens), origins, notices, batch.position, batch.is_last)
+        packed = pack(examples, rows, row_tokens)
+        return UpdateBatch(packed, origins, notices, batch.position, batch.is_last, batch.ends_epoch)
 
 
 def _raise_if_error(batch: UpdateBatch | UserError) -> UpdateBatch:

@@ -134,7 +134,10 @@ class Architecture:
         for adapter in self.adapters:
             module = next(path for path in shapes if path.endswith(f"/{adapter.module}/kernel")).removesuffix("kernel")
             _, inputs, outputs = shapes[f"{module}kernel"]
-            shapes[module + LORA_A], shapes[module + LORA_B] = (layers, inputs, adapter.rank), (layers, adapter.rank, outputs)
+            shapes[module + LORA_A], shapes[module + LORA_B] = (
+                (layers, inputs, adapter.rank),
+                (layers, adapter.rank, outputs),
+            )
         return shapes if self.tie_word_embeddings else shapes | {HEAD: (hidden, self.vocab_size)}
 
     @property
@@ -157,7 +160,8 @@ def resolve_architecture(config: ArchitectureConfig, stored: Architecture | None
         raise UserError(
             f"The config contradicts the weights of `initialization`: {details}. "
             "Add model=auto to take the architecture from the weights."
-            + " To add rows to the vocabulary, set model.extend_vocabulary=true." * (is_larger and contradictions == ["vocab_size"])
+            + " To add rows to the vocabulary, set model.extend_vocabulary=true."
+            * (is_larger and contradictions == ["vocab_size"])
         )
     for key in changed.keys() - {"pad_token_id"}:
         log.warning(

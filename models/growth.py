@@ -19,7 +19,9 @@ class GrownWeights:
         self._stored, self._seed = stored, seed
         self._mean_row = functools.cache(self._compute_mean_row)
         self.types = {
-            path: jax.ShapeDtypeStruct(shape, np.float32 if is_adapter(path) else stored.types[self._source(path)].dtype)
+            path: jax.ShapeDtypeStruct(
+                shape, np.float32 if is_adapter(path) else stored.types[self._source(path)].dtype
+            )
             for path, shape in architecture.parameter_shapes().items()
         }
 
@@ -30,7 +32,9 @@ class GrownWeights:
             return self._read_rows(path, *index)
         if path in self._stored.types:
             return self._stored.read(path, index)
-        return np.stack([self._new_adapter(path, layer)[index[1:]] for layer in range(self.types[path].shape[0])[index[0]]])
+        return np.stack(
+            [self._new_adapter(path, layer)[index[1:]] for layer in range(self.types[path].shape[0])[index[0]]]
+        )
 
     def _source(self, path: str) -> str:
         return EMBEDDING if path == HEAD and HEAD not in self._stored.types else path
@@ -38,7 +42,11 @@ class GrownWeights:
     def _read_rows(self, path: str, tokens: slice, features: slice) -> np.ndarray:
         """`[tokens, features]` of the embedding or the head."""
         wanted, known = range(self.types[EMBEDDING].shape[0])[tokens], self._known_tokens
-        parts = [self._stored_rows(path, slice(wanted.start, min(wanted.stop, known)), features)] if wanted.start < known else []
+        parts = (
+            [self._stored_rows(path, slice(wanted.start, min(wanted.stop, known)), features)]
+            if wanted.start < known
+            else []
+        )
         if (new := wanted.stop - max(wanted.start, known)) > 0:
             parts.append(np.tile(self._mean_row(path)[features], (new, 1)))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -48,7 +56,11 @@ class GrownWeights:
         return self._stored.types[EMBEDDING].shape[VOCABULARY_AXES[EMBEDDING]]
 
     def _stored_rows(self, path: str, tokens: slice, features: slice) -> np.ndarray:
-        return self._stored.read(path, (features, tokens)).T if path == HEAD else self._stored.read(path, (tokens, features))
+        return (
+            self._stored.read(path, (features, tokens)).T
+            if path == HEAD
+            else self._stored.read(path, (tokens, features))
+        )
 
     def _compute_mean_row(self, path: str) -> np.ndarray:
         known = self._known_tokens

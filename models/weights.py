@@ -38,7 +38,9 @@ def load_arrays(stored: StoredArrays, targets: Mapping[str, jax.ShapeDtypeStruct
 
     def load(path: str, target: jax.ShapeDtypeStruct) -> jax.Array:
         return jax.make_array_from_callback(
-            target.shape, target.sharding, lambda index: np.asarray(stored.read(path, index or ()), target.dtype, order="C")
+            target.shape,
+            target.sharding,
+            lambda index: np.asarray(stored.read(path, index or ()), target.dtype, order="C"),
         ).block_until_ready()
 
     return {path: load(path, target) for path, target in targets.items()}

@@ -52,7 +52,9 @@ def scatter_rows(partial_sums: jax.Array) -> jax.Array:
     return jax.lax.psum_scatter(partial_sums, TENSOR, tiled=True) if jax.lax.axis_size(TENSOR) > 1 else partial_sums
 
 
-def attend_to_whole_rows(attend: Callable[..., jax.Array], query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+def attend_to_whole_rows(
+    attend: Callable[..., jax.Array], query: jax.Array, key: jax.Array, value: jax.Array
+) -> jax.Array:
     """Attention where each device along `sequence` has a part of the tokens, `[rows, tokens, heads, dim]`.
 
     The devices trade all heads of some tokens for some heads of all tokens, as in Ulysses (Jacobs et al., 2023).

@@ -26,7 +26,9 @@ def compiler_options(platform: str) -> dict[str, Any]:
 
 def is_slow_to_move(array: jax.Array) -> bool:
     """Whether XLA would turn all of `array` into float32 to slice it, or to multiply by its transpose."""
-    return _MOVES_BFLOAT16_SLOWLY and array.dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
+    target = jax.sharding.get_abstract_mesh().abstract_device  # a CPU may be compiling for a TPU
+    is_cpu = (target.device_kind if target else jax.default_backend()) == "cpu"
+    return _MOVES_BFLOAT16_SLOWLY and array.dtype == jnp.bfloat16 and is_cpu
 
 
 def as_bits(array: jax.Array) -> jax.Array:

@@ -1,28 +1,120 @@
-"""Start-up on the devices of this host."""
+"""Joining the other hosts of a job, and leaving them."""
 
+import atexit
+import contextlib
+import glob
+import importlib.util
+import logging
 import os
+import sys
+from collections.abc import Iterator
+from typing import Any
 
-from configs.errors import UserError
+import jax
+
+from configs.errors import UserError, first_line, log
 from configs.schema import DistributedConfig
+from sharding import hosts
+
+_VARIABLES = {
+    "coordinator_address": "JAX_COORDINATOR_ADDRESS",
+    "num_processes": "JAX_NUM_PROCESSES",
+    "process_id": "JAX_PROCESS_ID",
+}
+_LAUNCHERS = {"slurm": "SLURM_STEP_NUM_TASKS", "ompi": "OMPI_COMM_WORLD_SIZE"}
+_ASK_THE_CLUSTER = None
 
 
-def initialize(config: DistributedConfig) -> None:
-    """Refuse a multi-host job: each host would train its own copy and overwrite the others' results."""
-    reason = "distributed.initialize=true" if config.initialize is True else config.initialize and _multi_host_sign()
-    if reason:
-        raise UserError(
-            f"This looks like a job on several hosts ({reason}), and HorizonLM trains on the devices of one host. "
-            "Start one process, with distributed.initialize=false."
-        )
+@contextlib.contextmanager
+def joined(config: DistributedConfig) -> Iterator[None]:
+    """Enter before anything uses a device."""
+    if (arguments := startup_arguments(config)) is None or jax.distributed.is_initialized():
+        yield
+        return
+    _join(arguments, config)
+    try:
+        yield
+    except hosts.SharedError:
+        raise
+    except BaseException:
+        # JAX would wait at exit for the other hosts, which are waiting for this one.
+        atexit.register(_exit_at_once)
+        raise
 
 
-def _multi_host_sign() -> str | None:
-    # JAX's own detection would ask the cloud metadata server, and wait for it, on every laptop.
-    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
-        return "TPU_WORKER_HOSTNAMES names several"
-    if os.environ.get("JAX_COORDINATOR_ADDRESS"):
-        return "JAX_COORDINATOR_ADDRESS is set"
-    for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"):
-        if os.environ.get(name, "1") != "1":
-            return f"{name}={os.environ[name]}"
+def leave() -> None:
+    """All hosts call this once nothing is left to do together. The leader may then take its time."""
+    if hosts.count() > 1:
+        hosts.exchange("leaving", None)
+        jax.distributed.shutdown()
+
+
+def startup_arguments(config: DistributedConfig) -> dict[str, Any] | None:
+    """For `jax.distributed.initialize`, or `None` to train alone.
+
+    JAX's own detection would ask the cloud metadata server, and wait for it, on every laptop.
+    """
+    if config.initialize is False:
+        return None
+    given = _given_settings(config)
+    if launcher := next((name for name, size in _LAUNCHERS.items() if os.environ.get(size, "1") != "1"), None):
+        return given | {"cluster_detection_method": launcher}
+    if len(given) == len(_VARIABLES):
+        if given["process_id"] >= given["num_processes"]:
+            raise UserError(f"distributed.process_id counts from 0, so it must be under {given['num_processes']}.")
+        return given | {"cluster_detection_method": "deactivate"}
+    if config.initialize is True or _is_on_a_tpu():
+        return given | {"cluster_detection_method": _ASK_THE_CLUSTER}
+    if given:
+        missing = " and ".join(f"distributed.{key} (or {name})" for key, name in _VARIABLES.items() if key not in given)
+        raise UserError(f"A job on several hosts also needs {missing}. distributed.initialize=false trains alone.")
     return None
+
+
+def _given_settings(config: DistributedConfig) -> dict[str, Any]:
+    given = {}
+    for key, name in _VARIABLES.items():
+        if (value := getattr(config, key)) is None and (value := os.environ.get(name) or None) is not None:
+            if key != "coordinator_address" and not value.isdecimal():
+                raise UserError(f"{name} is {value!r}, and should be a whole number.")
+            value = value if key == "coordinator_address" else int(value)
+        given |= {} if value is None else {key: value}
+    return given
+
+
+def _is_on_a_tpu() -> bool:
+    if "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu"):
+        return False
+    if "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+        return True
+    has_chips = glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")
+    return bool(has_chips) and importlib.util.find_spec("libtpu") is not None
+
+
+def _join(arguments: dict[str, Any], config: DistributedConfig) -> None:
+    if "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:
+        # It would swallow a SIGTERM during start-up. The loop agrees on a step to stop at by itself.
+        jax.config.update("jax_enable_preemption_service", False)
+    log.info(f"Waiting up to {config.startup_timeout} s for the other hosts.")
+    try:
+        jax.distributed.initialize(
+            **arguments,
+            initialization_timeout=config.startup_timeout,
+            heartbeat_timeout_seconds=config.heartbeat_timeout,
+        )
+    except (RuntimeError, ValueError, OSError) as error:
+        raise UserError(
+            f"Cannot join the other hosts: {first_line(error)} Start the command on every host, and check "
+            "distributed.coordinator_address, num_processes and process_id. distributed.initialize=false trains alone."
+        ) from error
+    hosts.exchange("starting", None)  # the first collective has a short time-out, and now all hosts are here
+    if not hosts.is_leader():
+        log.info(f"This is host {hosts.index()} of {hosts.count()}. Host 0 reports the progress.")
+        log.setLevel(logging.WARNING)
+
+
+def _exit_at_once() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(1)

@@ -13,7 +13,10 @@ from configs.schema import ShardingConfig, ShardingRule
 
 
 def parameter_shardings(
-    shapes: Mapping[str, tuple[int, ...]], config: ShardingConfig, mesh: Mesh, vocabulary_axes: Mapping[str, int] | None = None
+    shapes: Mapping[str, tuple[int, ...]],
+    config: ShardingConfig,
+    mesh: Mesh,
+    vocabulary_axes: Mapping[str, int] | None = None,
 ) -> dict[str, NamedSharding]:
     """A matrix in `vocabulary_axes` whose vocabulary does not divide is split along its other axis instead."""
     for rule in config.rules:

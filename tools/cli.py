@@ -5,7 +5,9 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-_COMMANDS = {"train": "trainers.run", "export": "tools.export", "benchmark": "tools.benchmark"}
+_COMMANDS = {"train": "trainers.run"} | {
+    name: f"tools.{name}" for name in ("preview", "export", "plan", "tpu", "benchmark")
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

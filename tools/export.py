@@ -19,6 +19,9 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
         choices=["bfloat16", "float16", "float32"],
         help="default: the type that the model came in, or float32 if the run had model.compute_dtype=float32",
     )
+    parser.add_argument(
+        "--adapter", action="store_true", help="write a LoRA run's adapter for PEFT, not the merged model"
+    )
     parser.add_argument("--tokenizer", metavar="SOURCE", help="a Hub id or folder, in place of the model's own")
     parser.add_argument(
         "--max-shard-gb", type=float, default=5.0, metavar="GB", help="size of a weights file (default: 5)"
@@ -36,6 +39,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
 
 def _export(options: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, and a run may be using the accelerator
+    from trainers.export.adapter_folder import export_adapter
     from trainers.export.hub_repo import HubRepo
     from trainers.export.model_folder import export_model
     from trainers.storage.location import locate
@@ -45,7 +49,10 @@ def _export(options: argparse.Namespace) -> None:
     model, out = open_model(options.model, options.step), locate(options.out)
     if options.tokenizer:
         model = dataclasses.replace(model, tokenizer_folder=lambda: find_tokenizer(options.tokenizer))
-    written = export_model(model, out, options.dtype, options.overwrite, int(options.max_shard_gb * 1e9))
+    if options.adapter:
+        written = export_adapter(model, out, options.dtype, options.overwrite)
+    else:
+        written = export_model(model, out, options.dtype, options.overwrite, int(options.max_shard_gb * 1e9))
     if repo:
         try:
             repo.upload(out, written, "Export from HorizonLM")

@@ -11,8 +11,10 @@ from collators.pipeline import Pipeline
 from configs.errors import log
 from models.generation import generate_greedily
 from models.llama import LlamaForCausalLM
+from trainers.feed import feed
 from trainers.inputs import Inputs
 from trainers.objective import Objective
+from trainers.progress import Milestone
 from trainers.step.learner import Learner, divisor_of
 
 
@@ -23,10 +25,10 @@ class Evaluator:
     learner: Learner
     _has_reported_notices: bool = False
 
-    def is_due(self, step: int) -> bool:
+    def is_due(self, milestone: Milestone) -> bool:
         trainer = self.objective.config.trainer
-        intervals = (trainer.eval_interval, trainer.checkpoint.keep_best and trainer.checkpoint.interval)
-        return any(interval and step % interval == 0 for interval in intervals)
+        ranks_a_checkpoint = bool(trainer.checkpoint.keep_best) and milestone.completes(trainer.checkpoint.interval)
+        return ranks_a_checkpoint or milestone.completes(trainer.eval_interval)
 
     def evaluate(self, when: str) -> dict[str, float]:
         if self.inputs.held_out is None:
@@ -40,18 +42,21 @@ class Evaluator:
         trainer, layout, tokenizer = self.objective.config.trainer, self.learner.programs.layout, self.inputs.tokenizer
         model = LlamaForCausalLM(layout.architecture, layout.compute_dtype)
         for question in trainer.sample_prompts:
-            text = self.inputs.collator.template.text(
-                Conversation([{"role": "user", "content": question}]), prompt=True
+            template, conversation = (
+                self.inputs.collator.template,
+                Conversation([{"role": "user", "content": question}]),
             )
-            prompt, stops = tokenizer.encode(text, add_special_tokens=False), self.inputs.generation["eos_token_id"]
+            text = template.text(conversation, prompt=True) if template else question
+            prompt = tokenizer.encode(text, add_special_tokens=template is None)
+            stops = self.inputs.generation.get("eos_token_id", [])
             answer = generate_greedily(model, self.learner.compute_params(), prompt, stops, trainer.sample_tokens)
             shown = tokenizer.decode(answer, skip_special_tokens=True) + ("" if answer[-1] in stops else " […]")
             log.info(f"Sample {when}:\n  > {question}\n  " + shown.strip().replace("\n", "\n  "))
 
     def _micro_batches(self, pipeline: Pipeline) -> Iterator[MicroBatch]:
-        programs, notices = self.learner.programs, Counter[str]()
-        with pipeline.updates(programs.layout.mesh.size, programs.plan.row_tokens) as batches:
-            for batch in batches:
+        notices = Counter[str]()
+        with feed(pipeline, self.learner.programs) as updates:
+            for batch, _ in updates:
                 notices += batch.notices
                 yield from batch.micro_batches
         if not self._has_reported_notices:

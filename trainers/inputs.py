@@ -12,7 +12,7 @@ from collators.order import DataOrder
 from collators.pipeline import Pipeline
 from collators.splits import Split, describe_sources, open_splits
 from configs.errors import UserError, first_line, log
-from configs.schema import RunConfig
+from configs.schema import ModelConfig, RunConfig
 from models.architecture import Architecture, resolve_architecture
 from trainers.checkpoints.checkpoint import COMMIT
 from trainers.checkpoints.resume import newest_intact_state
@@ -65,11 +65,8 @@ class Inputs:
 def open_inputs(objective: Objective, run_folders: list[Location], watchdog: Watchdog) -> Inputs:
     config = objective.config
     origin = _open_origin(config, run_folders)
-    layout = StateLayout.from_config(
-        config, resolve_architecture(config.model, origin.architecture if origin else None)
-    )
-
     tokenizer, folder = open_tokenizer(config, origin)
+    layout = StateLayout.from_config(config, _architecture(config.model, origin, tokenizer))
     _check_model_suits_data(layout.architecture, tokenizer, config)
     collator = objective.make_collator(tokenizer)
     sources = [*(origin.settings_folders() if origin else []), folder]
@@ -124,11 +121,18 @@ def _open_origin(config: RunConfig, run_folders: list[Location]) -> StoredModel 
         return dataclasses.replace(from_checkpoint(state), commit=state.metadata["fingerprints"].get(COMMIT))
 
 
+def _architecture(config: ModelConfig, origin: StoredModel | None, tokenizer: Any) -> Architecture:
+    if origin and config.extend_vocabulary and config.vocab_size is None:
+        needed = max(tokenizer.get_vocab().values()) + 1
+        config = config.model_copy(update={"vocab_size": max(needed, origin.architecture.vocab_size)})
+    return resolve_architecture(config, origin.architecture if origin else None)
+
+
 def _check_model_suits_data(architecture: Architecture, tokenizer: Any, config: RunConfig) -> None:
     if (needed := max(tokenizer.get_vocab().values()) + 1) > architecture.vocab_size:
         raise UserError(
             f"The tokenizer has {needed} tokens and the model's vocabulary only {architecture.vocab_size}. "
-            "Set data.collator.tokenizer_url to the model's own tokenizer."
+            "Set data.collator.tokenizer_url to the model's own tokenizer, or set model.extend_vocabulary=true."
         )
     if config.data.collator.max_length > architecture.max_position_embeddings:
         log.warning(

@@ -1,17 +1,21 @@
 """A run from start to end: open the inputs, compile, load, loop, and finish."""
 
 import contextlib
+import dataclasses
+import os
 import shlex
-from typing import Any
+import sys
+from typing import Any, TextIO
 
 import jax
 
 from configs.errors import log
-from configs.schema import CheckpointConfig
 from models.attention.backends import BACKENDS, choose_backend
-from sharding import distributed
+from sharding import distributed, hosts
+from trainers.agreement import check_folder_is_shared, check_same_training
 from trainers.checkpoints.retention import require_free_space, warn_if_checkpoints_overflow
 from trainers.evaluation import Evaluator
+from trainers.feed import feed
 from trainers.guards import StopRequest, Watchdog
 from trainers.inputs import Inputs, open_inputs
 from trainers.loop import Loop
@@ -22,32 +26,47 @@ from trainers.step.compilation import compile_update, enable_compilation_cache
 from trainers.step.learner import Learner
 from trainers.step.programs import Plan, Programs
 from trainers.storage.lease import hold_folder
-from trainers.storage.location import Location
+from trainers.storage.location import Location, locate
 from trainers.tracking.console import ConsoleProgress
 from trainers.tracking.metrics import Meter
 from trainers.tracking.summary import print_summary
 
 
 def train(objective: Objective) -> None:
-    config = objective.config
-    stop, watchdog = StopRequest(config.trainer.time_limit), Watchdog(config.trainer.watchdog_timeout)
-    distributed.initialize(config.distributed)
+    config, stdout = objective.config, sys.stdout
+    stop = StopRequest(config.trainer.time_limit)
+    with (
+        contextlib.redirect_stdout(sys.stderr if config.trainer.progress == "json" else stdout),
+        distributed.joined(config.distributed),
+    ):
+        stop_reason = _train(objective, stop, stdout)
+    if outcome_file := os.environ.get("HORIZONLM_OUTCOME_FILE"):  # a launcher restarts a run that only stopped
+        locate(outcome_file).write(f"stopped: {stop_reason}\n".encode() if stop_reason else b"finished\n")
+
+
+def _train(objective: Objective, stop: StopRequest, stdout: TextIO) -> str | None:
+    """Gives the reason if the run stopped before its end."""
+    config, watchdog = objective.config, Watchdog(objective.config.trainer.watchdog_timeout)
     enable_compilation_cache()
     places = Destinations.from_config(config)
-    if FINISHED in places.folder.children():
+    if hosts.from_leader("whether the run has finished", lambda: FINISHED in places.folder.children()):
         log.info(f"This run has finished, and its model is in {places.folder / 'export'}.")
-        return
-    require_free_space(places.folder, config.trainer.checkpoint)
-    inputs = open_inputs(objective, places.folders, watchdog)
+        return None
 
     with contextlib.ExitStack() as stack:
-        check_lease = stack.enter_context(hold_folder(places.folder))
-        start = find_starting_point(config, inputs, places.folders)
-        programs, backend = _compile(objective, inputs, start)
-        start.description["plan"] = programs.plan._asdict()
-        outputs, saver = stack.enter_context(open_outputs(config, places, inputs, start, check_lease))
-        print_summary(config, inputs, start, programs, backend, outputs)
-        _forecast_disk(places.folder, config.trainer.checkpoint, start)
+        with hosts.together("preparing"):
+            require_free_space(places.folder, config.trainer.checkpoint)
+            inputs = open_inputs(objective, places.folders, watchdog)
+            check_lease = stack.enter_context(hold_folder(places.folder)) if hosts.is_leader() else lambda: None
+            check_folder_is_shared(places.folder)
+            start = find_starting_point(config, inputs, places.folders)
+            check_same_training(start.description, start.progress.step)
+            programs, backend = _compile(objective, inputs, start)
+            start.description["plan"] = programs.plan._asdict()
+            outputs, saver = stack.enter_context(open_outputs(places, inputs, start, check_lease, stdout))
+            print_summary(config, inputs, start, programs, backend, outputs)
+            if hosts.is_leader():
+                _forecast_disk(places.folder, inputs, start)
         learner = Learner(programs, start.load(config.seed), watchdog.note_progress)
         for checkpoint in filter(None, (start.resumed, inputs.origin.checkpoint if inputs.origin else None)):
             checkpoint.release()
@@ -58,13 +77,15 @@ def train(objective: Objective) -> None:
             schedules=start.schedules,
             evaluator=Evaluator(objective, inputs, learner),
             meter=Meter(objective, start.layout, start.progress),
-            console=ConsoleProgress(start.progress.step, start.total_steps),
+            console=ConsoleProgress(start.progress.step, start.total_steps, config.trainer),
             outputs=outputs,
             saver=saver,
             watchdog=watchdog,
             stop=stop,
         )
-        _finish(loop, finished=_run(loop, inputs))
+        finished = _run(loop, inputs)
+        _finish(loop, finished)
+    return None if finished else loop.stop_reason
 
 
 def _compile(objective: Objective, inputs: Inputs, start: StartingPoint) -> tuple[Programs, str]:
@@ -76,30 +97,39 @@ def _compile(objective: Objective, inputs: Inputs, start: StartingPoint) -> tupl
         layout.compute_dtype,
         config.data.collator.max_length,
     )
+    if len(set(hosts.exchange("the attention back end", backend))) > 1:  # the kernel failed its check on some
+        backend = "blockwise"
     update_tokens = inputs.tokens_per_row * config.trainer.global_batch_size
     earlier = Plan(**start.resumed.metadata["plan"]) if start.resumed else None
     return compile_update(objective, layout, BACKENDS[backend], update_tokens, earlier), backend
 
 
-def _forecast_disk(folder: Location, config: CheckpointConfig, start: StartingPoint) -> None:
+def _forecast_disk(folder: Location, inputs: Inputs, start: StartingPoint) -> None:
     def size(types: Any) -> int:
         return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(types))
 
     steps = range(start.progress.step + 1, (start.total_steps or start.progress.step + 1) + 1)
-    warn_if_checkpoints_overflow(folder, config, steps, size(start.layout.params), size(start.layout.optimizer_state))
+    config, order = inputs.config.trainer.checkpoint, dataclasses.replace(inputs.training.order, epochs=1)
+    interval = (
+        order.count_batches(order.source.num_rows) or steps.stop if config.interval == "epoch" else config.interval
+    )
+    sizes = size(start.layout.params), size(start.layout.optimizer_state)
+    warn_if_checkpoints_overflow(
+        folder, config, [*(step for step in steps if step % interval == 0), *steps[-1:]], *sizes
+    )
 
 
 def _run(loop: Loop, inputs: Inputs) -> bool:
     progress, programs, before = loop.progress, loop.learner.programs, {}
-    rows, skip = programs.layout.mesh.size, loop.config.data.skip_batches - progress.batches_skipped
+    skip = loop.config.data.skip_batches - progress.batches_skipped
     with contextlib.ExitStack() as data:
-        batches = data.enter_context(inputs.training.updates(rows, programs.plan.row_tokens, progress.position, skip))
+        updates = data.enter_context(feed(inputs.training, programs, progress.position, skip))
         if not progress.metrics:
             with loop.watchdog.watching("evaluating"):
                 before = loop.evaluator.evaluate("before training")
             loop.evaluator.show_samples("before training")
         with loop.stop.listening(), loop.console:
-            finished = loop.run(batches, {f"initial_{name}": value for name, value in before.items()})
+            finished = loop.run(updates, {f"initial_{name}": value for name, value in before.items()})
         with loop.watchdog.watching("closing the data"):
             data.close()
     return finished
@@ -111,10 +141,14 @@ def _finish(loop: Loop, finished: bool) -> None:
         log.info(f"In all, {count:,} {notice}.")
     if finished:
         loop.evaluator.show_samples("after training")
+    with loop.watchdog.watching("waiting for the other hosts"):
+        distributed.leave()
+    if not hosts.is_leader():
+        return
     loop.outputs.finish_copies(wait_for_uploads=finished)
     loop.saver.prune(step)
     if not finished:
-        log.info(f"Stopped by {loop.stop.reason} after update {step}. The same command goes on from there.")
+        log.info(f"Stopped by {loop.stop_reason} after update {step}. The same command goes on from there.")
     elif loop.config.trainer.export_final:
         loop.outputs.export_final(step)
     else:

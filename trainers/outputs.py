@@ -1,15 +1,17 @@
 """Everything that a run writes: metrics, checkpoints and their copies, and the final export."""
 
 import contextlib
+import functools
 import json
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from configs.errors import UserError, log
 from configs.schema import RunConfig
+from sharding import hosts
 from trainers.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints
 from trainers.checkpoints.copies import Copier, mirror_newest
 from trainers.checkpoints.saver import Saver
@@ -17,10 +19,12 @@ from trainers.export.hub_repo import HubRepo
 from trainers.export.model_folder import export_model
 from trainers.export.tokenizer_files import write_tokenizer_files
 from trainers.inputs import Inputs
+from trainers.progress import Milestone
 from trainers.starting_point import StartingPoint
 from trainers.storage.location import Location, disk_errors, locate
 from trainers.stored_model import open_model
 from trainers.tracking.metrics_file import MetricsFile
+from trainers.tracking.trackers import JsonLines, TensorBoard, Tracker
 from trainers.tracking.wandb_tracker import WandbTracker
 
 FINISHED = "finished.json"
@@ -51,23 +55,37 @@ class Destinations:
 
 
 class Outputs:
+    """On hosts other than the leader there is no file of metrics, no tracker and no copier."""
+
     def __init__(
-        self, config: RunConfig, places: Destinations, metrics: MetricsFile, wandb: WandbTracker | None
+        self, config: RunConfig, places: Destinations, step: int, metrics: MetricsFile | None, trackers: list[Tracker]
     ) -> None:
-        self.config, self.places, self.metrics, self.wandb = config, places, metrics, wandb
+        self.config, self.places, self.trackers, self._metrics = config, places, trackers, metrics
+        self.last_step = step
+        """The last one that has its line of metrics."""
         self.copiers: dict[str, list[Copier]] = {NUMBERED: [], RESUME: []}
-        if mirror := places.mirror:
+        if metrics and (mirror := places.mirror):
             self.copiers[NUMBERED].append(mirror_newest(mirror / NUMBERED))
             self.copiers[RESUME].append(mirror_newest(mirror / RESUME, before=lambda: metrics.copy_to(mirror)))
         self._uploader = None
-        if places.repo and config.trainer.huggingface.enabled:
+        if hosts.is_leader() and places.repo and config.trainer.huggingface.enabled:
             self._uploader = Copier(self._upload, places.repo, newest_only=False)
             self.copiers[NUMBERED].append(self._uploader)
 
-    def log(self, metrics: dict[str, Any]) -> None:
-        self.metrics.log(metrics)
-        if self.wandb:
-            self.wandb.log(metrics)
+    def log(self, metrics: dict[str, Any], milestone: Milestone) -> None:
+        if self._metrics:
+            self._metrics.log(metrics)
+        self.last_step = milestone.step
+        is_notable = milestone.is_last or bool(metrics.keys() & {"eval_loss", "initial_eval_loss", "skipped"})
+        if is_notable or milestone.completes(self.config.trainer.log_interval):
+            for tracker in self.trackers:
+                tracker.log(metrics)
+
+    def flush(self) -> None:
+        if self._metrics:
+            self._metrics.flush()
+        for tracker in self.trackers:
+            tracker.flush()
 
     def catch_up(self, step: int) -> None:
         """Hand the copiers what an earlier process saved and may not have copied."""
@@ -108,23 +126,24 @@ class Outputs:
 
 @contextlib.contextmanager
 def open_outputs(
-    config: RunConfig, places: Destinations, inputs: Inputs, start: StartingPoint, check_lease: Callable[[], None]
+    places: Destinations, inputs: Inputs, start: StartingPoint, check_lease: Callable[[], None], stdout: TextIO
 ) -> Iterator[tuple[Outputs, Saver]]:
-    folder, step = places.folder, start.progress.step
+    config, folder, step = inputs.config, places.folder, start.progress.step
     resumed_here = (
         start.resumed is not None and start.resumed.location == Checkpoint.at_step(folder / RESUME, step).location
     )
     with contextlib.ExitStack() as stack:
-        metrics = MetricsFile(folder, step, recover_from=places.mirror if start.resumed and not resumed_here else None)
-        stack.callback(metrics.close)
-        wandb = None
-        if config.trainer.wandb.enabled and not config.trainer.debug:
-            wandb = WandbTracker(config, start.description["wandb_run_id"], folder.path)
-            stack.push(lambda error_type, *_: wandb.close(failed=error_type is not None))
+        metrics, trackers = None, []
+        if hosts.is_leader():
+            metrics = MetricsFile(folder, step, places.mirror if start.resumed and not resumed_here else None)
+            stack.callback(metrics.close)
+            for tracker in _open_trackers(config, folder, start, stdout):
+                trackers.append(tracker)
+                stack.push(functools.partial(_close, tracker))
         tokenizer_files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="horizonlm-")))
         with disk_errors(tokenizer_files):
             write_tokenizer_files(tokenizer_files, inputs.tokenizer, inputs.generation)
-        outputs = Outputs(config, places, metrics, wandb)
+        outputs = Outputs(config, places, step, metrics, trackers)
         older = [
             state.step for state in list_checkpoints(folder / RESUME) if state.step <= step and state.is_committed()
         ]
@@ -134,7 +153,7 @@ def open_outputs(
             start.description,
             tokenizer_files,
             outputs.copiers,
-            metrics.flush,
+            outputs.flush,
             check_lease,
             intact_states=older if resumed_here else [],
         )
@@ -142,3 +161,16 @@ def open_outputs(
         if start.resumed:
             outputs.catch_up(step)
         yield outputs, saver
+
+
+def _open_trackers(config: RunConfig, folder: Location, start: StartingPoint, stdout: TextIO) -> Iterator[Tracker]:
+    if config.trainer.wandb.enabled and not config.trainer.debug:
+        yield WandbTracker(config, start.description["wandb_run_id"], folder.path)
+    if config.trainer.tensorboard:
+        yield TensorBoard(folder / "tensorboard", start.progress.step)
+    if config.trainer.progress == "json":
+        yield JsonLines(stdout)
+
+
+def _close(tracker: Tracker, error_type: type | None, *_: object) -> None:
+    tracker.close(failed=error_type is not None)

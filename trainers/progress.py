@@ -3,10 +3,23 @@
 import dataclasses
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from collators.order import Position
 from collators.pipeline import UpdateBatch
+from configs.schema import Interval
+
+
+class Milestone(NamedTuple):
+    """The end of an update."""
+
+    step: int
+    ends_epoch: bool = False
+    is_last: bool = False
+    """Of this process: the run has finished or is stopping."""
+
+    def completes(self, interval: Interval | None) -> bool:
+        return self.ends_epoch if interval == "epoch" else interval is not None and self.step % interval == 0
 
 
 @dataclass

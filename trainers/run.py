@@ -12,7 +12,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers
     parser = argparse.ArgumentParser(
         prog,
         description="Train a model. Running the same command again goes on from the last save.",
-        epilog="Recipes: quickstart, horizon, baseline-fixed. docs/configuration.md lists every key.",
+        epilog="docs/configuration.md lists the recipes, and docs/keys.md every key.",
     )
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="name=RECIPE, or name=… recipe=…; then any keys"

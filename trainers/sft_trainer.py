@@ -13,7 +13,7 @@ class SFTTrainer(Trainer):
         return SFTCollator(self.config.data.collator, tokenizer)
 
     def row_sums(self, predictions: Predictions) -> Sums:
-        loss, _ = predictions.weighted_nll()
+        loss, _ = predictions.weighted_nll(self.config.trainer.z_loss, self.config.trainer.label_smoothing)
         return {"loss": loss, "divisor": predictions.targets.weights.sum()}
 
     def summary_metrics(self, sums: Sums) -> dict[str, float]:

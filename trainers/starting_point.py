@@ -12,16 +12,25 @@ import jax.numpy as jnp
 
 from configs.errors import UserError, log
 from configs.loading import public_config
-from configs.schema import RunConfig
+from configs.schema import ArchitectureConfig, RunConfig
+from models.architecture import EMBEDDING, resolve_architecture
+from models.growth import GrownWeights
 from models.llama import LlamaForCausalLM, Params
 from models.weights import StoredArrays
 from trainers.checkpoints.checkpoint import Checkpoint
-from trainers.checkpoints.resume import check_fresh_start, load_state, newest_intact_state, resumed_progress
+from trainers.checkpoints.resume import (
+    check_fresh_start,
+    load_state,
+    newest_intact_state,
+    resumed_progress,
+    verify_together,
+)
 from trainers.inputs import Inputs
 from trainers.progress import Progress
 from trainers.step.schedule import Schedule, resolve_schedule
 from trainers.step.state import StateLayout, TrainState, shardings_of
 from trainers.storage.location import Location
+from trainers.stored_model import from_checkpoint
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class StartingPoint:
 
 def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Location]) -> StartingPoint:
     """`folders` are the run's own and, if there is one, its copy under `persist_root`."""
-    resumed = newest_intact_state(folders)
+    resumed = newest_intact_state(folders, verify_together)
     continued = resumed or _checkpoint_to_continue(config, inputs)
     first_step = resumed.metadata["first_step"] if resumed else continued.step if continued else 0
     total_steps = _total_steps(config, inputs, first_step)
@@ -62,21 +71,34 @@ def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Locatio
     description = _describe(config, inputs, schedules) | {"first_step": first_step, "compute_dtype": dtype.name}
     accept_changes = config.trainer.checkpoint.accept_changes
 
-    weights: StoredArrays | None
     if resumed:
         progress = resumed_progress(resumed, description, accept_changes)
         description |= {key: resumed.metadata[key] for key in ("wandb_run_id", "export_dtype")}
-        weights = resumed.arrays("params")
     else:
         check_fresh_start(folders[0], description, accept_changes)
         _warn_about_likely_mistakes(config, inputs, first_step, total_steps, schedules)
         progress = Progress(step=first_step)
         description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(config, inputs).name}
-        weights = inputs.origin.weights() if inputs.origin else None
+    weights = _first_weights(inputs, continued)
     optimizer = _optimizer_arrays(continued, description["trained_layers"]) if continued else None
     dtypes = {path: array.dtype for path, array in weights.types.items()} if weights else {}
     layout = dataclasses.replace(inputs.layout, compute_dtype=dtype, stored_dtypes=dtypes)
     return StartingPoint(progress, resumed, layout, weights, optimizer, total_steps, schedules, description)
+
+
+def _first_weights(inputs: Inputs, continued: Checkpoint | None) -> StoredArrays | None:
+    """A training that goes on keeps its adapters apart from their base. A new one starts from the two merged."""
+    wanted, model = inputs.layout.architecture, from_checkpoint(continued) if continued else inputs.origin
+    if model is None:
+        return None
+    if continued and model.adapters and model.adapters != wanted.adapters:
+        raise UserError(
+            f"{continued.location} was trained with another model.lora, so its state cannot be continued. Restore "
+            "those keys, or start a run with another name from its weights alone."
+        )
+    if continued:
+        resolve_architecture(inputs.config.model, model.architecture)  # refuses another shape
+    return GrownWeights(continued.arrays("params") if continued else model.weights(), wanted, inputs.config.seed)
 
 
 def _checkpoint_to_continue(config: RunConfig, inputs: Inputs) -> Checkpoint | None:
@@ -111,7 +133,7 @@ def _total_steps(config: RunConfig, inputs: Inputs, first_step: int) -> int | No
 
 
 def _describe(config: RunConfig, inputs: Inputs, schedules: dict[str, Schedule]) -> dict[str, Any]:
-    architecture = dataclasses.asdict(inputs.layout.architecture)
+    architecture = {key: getattr(inputs.layout.architecture, key) for key in ArchitectureConfig.model_fields}
     return {
         "git_commit": _git_commit(),
         "config": public_config(config.model_copy(update={"model": config.model.model_copy(update=architecture)})),
@@ -138,6 +160,11 @@ def _warn_about_likely_mistakes(
             )
     if inputs.origin is None and config.trainer.frozen:
         log.warning("From scratch, what trainer.frozen matches stays random. trainer.frozen=[] trains everything.")
+    is_extended = inputs.origin and inputs.layout.architecture.vocab_size > inputs.origin.architecture.vocab_size
+    if is_extended and EMBEDDING not in inputs.layout.selection:
+        log.warning(
+            "The new tokens' rows are frozen, so they stay alike. See trainer.frozen and model.lora.also_train."
+        )
     if first_step and not config.data.skip_batches:
         log.warning(f"The data starts from its beginning; data.skip_batches={first_step} goes on where that run was.")
 

@@ -15,10 +15,11 @@ from pydantic import ValidationError
 from collators.chat.tokenizer import TOKENIZER_FILES
 from configs import hub
 from configs.errors import UserError
-from configs.schema import ArchitectureConfig
-from models.architecture import HEAD, Architecture, resolve_architecture
+from configs.schema import ArchitectureConfig, LoraConfig
+from models.architecture import HEAD, Adapter, Architecture, resolve_architecture
 from models.hf.config import architecture_from_hf, read_json
 from models.hf.reader import INDEX_FILE, SafetensorsWeights, weight_files
+from models.lora import MergedWeights
 from models.weights import StoredArrays, check_shapes
 from trainers.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints, step_name
 from trainers.storage.location import Location, locate
@@ -38,6 +39,8 @@ class StoredModel:
     """Where the model's own `generation_config.json` is, if it has one."""
     commit: str | None = None
     checkpoint: Checkpoint | None = None
+    adapters: tuple[Adapter, ...] = ()
+    """Those that the checkpoint holds. `weights` has them merged."""
 
     def natural_dtype(self) -> Any:
         """What an export is written in by default."""
@@ -139,14 +142,16 @@ def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
         if keys.get("tie_word_embeddings") is None:  # metadata without a format version does not say
             keys["tie_word_embeddings"] = HEAD not in checkpoint.arrays("params").types
         architecture = resolve_architecture(ArchitectureConfig.model_validate(keys))
+        lora = config["model"].get("lora")
+        adapted = architecture.with_adapters(LoraConfig.model_validate(lora) if lora else None)
     except (KeyError, ValidationError) as error:
         raise UserError(f"The {METADATA} of {label} does not describe a model: {error}") from error
 
     @functools.cache
     def weights() -> StoredArrays:
         arrays = checkpoint.arrays("params")
-        check_shapes(arrays, architecture, label)
-        return arrays
+        check_shapes(arrays, adapted, label)
+        return MergedWeights(arrays, adapted)
 
     def own_files() -> list[Path]:
         return [checkpoint.fetch("tokenizer")] if "format_version" in checkpoint.metadata else []
@@ -154,4 +159,4 @@ def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     def tokenizer_folder() -> Path:
         return next(iter(own_files()), None) or find_tokenizer(config["data"]["collator"]["tokenizer_url"])
 
-    return StoredModel(label, architecture, weights, tokenizer_folder, own_files, checkpoint=checkpoint)
+    return StoredModel(label, architecture, weights, tokenizer_folder, own_files, None, checkpoint, adapted.adapters)

@@ -1,15 +1,8 @@
 # Defaults for your own model and data: one epoch, with the architecture taken from `initialization`.
+defaults: [parts/sharding, _self_]
+
 name: horizon
 initialization: ???
-
-model:
-  sharding:
-    rules:
-      # All along the hidden axis, which device counts divide more often than they divide a vocabulary.
-      - {pattern: ^embed_tokens/, spec: [null, fsdp]}
-      - {pattern: ^lm_head/, spec: [fsdp, null], optional: true}
-      - {pattern: (q|k|v|gate|up)_proj/kernel, spec: [null, fsdp, null]}
-      - {pattern: (o|down)_proj/kernel, spec: [null, null, fsdp]}
 
 data:
   dataset:

@@ -1,4 +1,6 @@
 # Supervised fine-tuning of your own model on your own data: one epoch, with the loss on the answers.
+defaults: [parts/sharding, _self_]
+
 name: sft
 initialization: ???
 

@@ -2,7 +2,16 @@
 
 from configs.schema.data import CollatorConfig, DataConfig, DatasetConfig
 from configs.schema.devices import DistributedConfig, MeshConfig
-from configs.schema.model import ArchitectureConfig, Family, LoraConfig, ModelConfig, Recompute, RopeConfig, ShardingConfig, ShardingRule
+from configs.schema.model import (
+    ArchitectureConfig,
+    Family,
+    LoraConfig,
+    ModelConfig,
+    Recompute,
+    RopeConfig,
+    ShardingConfig,
+    ShardingRule,
+)
 from configs.schema.optimization import FrozenLayers, GroupConfig, TrainedLayers
 from configs.schema.run import RunConfig
 from configs.schema.trainer import CheckpointConfig, Interval, TrainerConfig

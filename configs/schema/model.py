@@ -105,7 +105,7 @@ class ModelConfig(ArchitectureConfig):
     target: Literal["models.llama.LlamaForCausalLM"] = Field(default="models.llama.LlamaForCausalLM", alias="_target_")
     """The decoder."""
     extend_vocabulary: bool = False
-    """Let `model.vocab_size` exceed that of the weights. New rows start as the mean of the old ones."""
+    """Add rows to the weights, up to `model.vocab_size` or else the tokenizer's size. They start as the old rows' mean."""
     lora: LoraConfig | None = None
     """Train low-rank adapters on a frozen base."""
     sharding: ShardingConfig = ShardingConfig()

@@ -62,7 +62,9 @@ class GroupConfig(Section):
                 raise ValueError(f"{key} has no effect in a {self.schedule} schedule; set it to {reset}")
         if self.final_lr is not None and self.min_lr_ratio:
             raise ValueError("final_lr and min_lr_ratio both set the final rate; set min_lr_ratio=0 or final_lr=null")
-        fills_the_run = self.decay_steps and self.stable_steps is None if self.schedule == "wsd" else not self.decay_steps
+        fills_the_run = (
+            self.decay_steps and self.stable_steps is None if self.schedule == "wsd" else not self.decay_steps
+        )
         if self.floor_steps and not fills_the_run:
             raise ValueError("floor_steps has no effect where the other keys fix when the decay ends; set it to 0")
         return self

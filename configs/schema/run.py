@@ -72,6 +72,8 @@ class RunConfig(Section):
                     "initialization_step": self.initialization_step,
                     "initialization_revision": self.initialization_revision,
                     "trainer.checkpoint.load_state": trainer.checkpoint.load_state or None,
+                    "model.lora": self.model.lora,
+                    "model.extend_vocabulary": self.model.extend_vocabulary or None,
                 },
             )
         if data.eval_dataset is None and data.held_out is None:

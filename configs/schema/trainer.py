@@ -109,7 +109,7 @@ class TrainerConfig(Section):
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the global norm of the trainable gradients to this."""
     micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
-    """Tokens that one device computes at a time. Changes memory and speed, not the result."""
+    """Tokens in the packed row that a device computes at a time. Changes memory and speed, not the result."""
     num_logit_iterations: PositiveInt = 1
     """The least number of chunks that a micro-batch's logits are computed in."""
     shard_optimizer: bool = False

@@ -67,7 +67,9 @@ def architecture_from_hf(config: dict[str, Any], origin: str) -> Architecture:
         values = {key: config.get(key) for key in _SAME_NAME} | {"rope": {"theta": theta, **scaling}}
         return resolve_architecture(ArchitectureConfig.model_validate(values))
     except (KeyError, ValidationError, UserError) as error:
-        raise UserError(f"The config.json of {origin} is not a complete {family.capitalize()} config: {error}") from error
+        raise UserError(
+            f"The config.json of {origin} is not a complete {family.capitalize()} config: {error}"
+        ) from error
 
 
 def architecture_to_hf(architecture: Architecture) -> dict[str, Any]:
@@ -89,4 +91,6 @@ def _class_name(family: str) -> str:
 
 def _layer_types(config: dict[str, Any]) -> list[str]:
     """Every layer attends in the same way."""
-    return ["sliding_attention" if config.get("sliding_window") else "full_attention"] * len(config.get("layer_types") or [])
+    return ["sliding_attention" if config.get("sliding_window") else "full_attention"] * len(
+        config.get("layer_types") or []
+    )

@@ -1,10 +1,8 @@
-import jax
 import pytest
 from jax.sharding import PartitionSpec
 
 from configs.errors import UserError
-from configs.schema import DistributedConfig, MeshConfig, ShardingConfig
-from sharding import distributed
+from configs.schema import MeshConfig, ShardingConfig
 from sharding.mesh import make_mesh
 from sharding.rules import parameter_shardings
 
@@ -17,11 +15,9 @@ def shardings(*rules, default=()):
 
 
 def test_the_free_axis_takes_the_remaining_devices():
-    assert dict(make_mesh(MeshConfig(data_axis_size=2)).shape) == {"data": 2, "fsdp": 4}
-    assert dict(make_mesh(MeshConfig(data_axis_size=-1, fsdp_axis_size=1), jax.devices()[:4]).shape) == {
-        "data": 4,
-        "fsdp": 1,
-    }
+    assert make_mesh(MeshConfig(data_axis_size=2)).devices.shape == (2, 4, 1, 1)
+    free_data = MeshConfig(data_axis_size=-1, fsdp_axis_size=1, tensor_axis_size=2)
+    assert dict(make_mesh(free_data).shape) == {"data": 4, "fsdp": 1, "sequence": 1, "tensor": 2}
     with pytest.raises(UserError, match="do not fit 8 device"):
         make_mesh(MeshConfig(data_axis_size=3))
 
@@ -50,10 +46,3 @@ def test_the_first_matching_rule_wins_and_the_rest_get_the_default():
 def test_a_bad_rule_names_the_parameter(rule, message):
     with pytest.raises(UserError, match=message):
         shardings(rule)
-
-
-def test_a_job_on_several_hosts_is_refused_unless_told_to_stand_alone(monkeypatch):
-    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "first,second")
-    with pytest.raises(UserError, match="several hosts"):
-        distributed.initialize(DistributedConfig())
-    distributed.initialize(DistributedConfig(initialize=False))

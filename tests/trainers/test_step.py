@@ -14,7 +14,7 @@ from collators.packing import pack
 from configs.errors import UserError
 from configs.loading import load_config
 from models.attention.backends import BACKENDS
-from sharding.mesh import make_mesh
+from sharding.mesh import count_rows, make_mesh
 from tests.support import tiny
 from tests.support.models import load_folder
 from trainers.checkpoints.resume import load_state
@@ -27,6 +27,7 @@ from trainers.stored_model import open_model
 
 LENGTHS = (3, 51, 150, 17, 64, 130, 9, 40, 77, 101)
 PLAIN_SGD = ("~trainer.groups.slow", "trainer.groups.all={_target_:optax.sgd,lr:1}")
+REPLICATED = ("model.sharding.rules=[]", "trainer.groups.all.momentum=0.9")
 BASELINE_RULES = "model.sharding.rules=[{pattern:embed,spec:[fsdp,null]},{pattern:mlp,spec:[null,null,fsdp]}]"
 
 
@@ -86,7 +87,7 @@ def make_programs(folder, *overrides, devices=1, plan=(256, "none", 64), backend
 
 def one_update(folder, programs, examples=None):
     learner = Learner(programs, load_state(programs.layout, open_model(str(folder)).weights(), None))
-    batches = pack(examples or episodes(), programs.layout.mesh.size, programs.plan.row_tokens)
+    batches = pack(examples or episodes(), count_rows(programs.layout.mesh), programs.plan.row_tokens)
     return learner.update(batches, {"all": 1.0}, None), learner.state.params
 
 
@@ -105,6 +106,10 @@ def one_update(folder, programs, examples=None):
             ["mesh.data_axis_size=4", "model.sharding.rules=[{pattern:mlp,spec:[null,[data,fsdp]]}]"],
             {"devices": 8},
         ),
+        (False, ["mesh.tensor_axis_size=2"], {"devices": 8}),
+        (True, ["mesh.sequence_axis_size=4"], {"devices": 8, "plan": (256, "layer", 20)}),
+        (False, ["mesh={data_axis_size:2,sequence_axis_size:2,tensor_axis_size:2}", BASELINE_RULES], {"devices": 8}),
+        (False, [*REPLICATED, "trainer.shard_optimizer=true", "trainer.offload_optimizer=true"], {"devices": 8}),
     ],
 )
 def test_loss_and_gradients_do_not_depend_on_packing_chunks_recomputation_or_mesh(tied, overrides, options, folders):

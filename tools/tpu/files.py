@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from collators.sources.local_files import FORMATS
+
 from configs.errors import UserError
 from configs.hub import is_hub_id
 from tools.tpu import worker

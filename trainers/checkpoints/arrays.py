@@ -1,9 +1,11 @@
 """A checkpoint's arrays: written by Orbax, and read back a slice at a time on any mesh."""
 
 import functools
+import itertools
 import logging
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,11 @@ from flax.traverse_util import unflatten_dict
 from configs.errors import UserError, first_line
 from models.architecture import is_stacked
 from models.weights import Index
+from sharding import hosts
 
 _CHUNK_BYTES = 64 * 2**20
+CHUNK_FILE = re.compile(r"state/[^/]+/\d+(\.\d+)*")
+"""In plain Zarr. Orbax's default format, OCDBT, has no such names."""
 
 
 @functools.cache
@@ -36,10 +41,28 @@ def by_path(tree: Any) -> dict[str, Any]:
 
 
 class ArrayWriter:
-    def __init__(self) -> None:
+    """With several hosts, each writes its own shards to a folder of its own, as plain Zarr with a file a chunk.
+
+    The union of those folders is the checkpoint. Orbax's joint save would need a file system that it can write to.
+    """
+
+    def __init__(self, name: str) -> None:
         _silence_echoes_of_failures()
         # Weights hardly compress, and compressing them would take cores from the data pipeline.
-        self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+        if hosts.count() == 1:
+            self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+            return
+        alone = ocp.options.MultiprocessingOptions(hosts.index(), {hosts.index()}, f"{name}-{hosts.index()}")
+        shards = ocp.type_handlers.ArrayHandler(
+            primary_host=None, use_replica_parallel=False, array_metadata_store=None
+        )
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False,
+            use_compression=False,
+            multiprocessing_options=alone,
+            type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, shards)),
+        )
+        self._orbax = ocp.AsyncCheckpointer(handler, multiprocessing_options=alone)
 
     def start(self, folder: Path, items: Mapping[str, Any]) -> None:
         """Copy the arrays off the devices, and go on writing them in the background."""
@@ -62,10 +85,11 @@ class OrbaxArrays:
     """One item (`params` or `optimizer`) of an Orbax folder.
 
     Read through TensorStore, Orbax's storage layer: Orbax itself restores only whole arrays.
+    `fetch` gets the chunk files that a read is about to need.
     """
 
-    def __init__(self, folder: Path, item: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, item: str, fetch: Callable[[list[str]], object] | None = None) -> None:
+        self._folder, self._item, self._fetch = folder, item, fetch
         try:
             tree = ocp.PyTreeCheckpointHandler().metadata(folder)
             stored = {path: leaf for path, leaf in by_path(tree.tree).items() if path.startswith(f"{item}/")}
@@ -77,10 +101,20 @@ class OrbaxArrays:
         self.types = {path: jax.ShapeDtypeStruct(s.shape, s.dtype.numpy_dtype) for path, s in self._stores.items()}
 
     def read(self, path: str, index: Index) -> np.ndarray:
+        if self._fetch:
+            self._fetch(list(self._chunk_files(path, index)))
         try:
             return self._stores[path][index].read().result()
         except ValueError as error:
             raise self._damaged(error) from error
+
+    def _chunk_files(self, path: str, index: Index) -> Iterator[str]:
+        part, name = self._stores[path][index], f"{self._item}/{path}".replace("/", ".")
+        bounds = zip(
+            part.domain.inclusive_min, part.domain.exclusive_max, part.chunk_layout.read_chunk.shape or (), strict=True
+        )
+        for cell in itertools.product(*(range(first // size, -(-end // size)) for first, end, size in bounds)):
+            yield f"state/{name}/{'.'.join(map(str, cell)) or 0}"
 
     def _open(self, name: str, zarr3: bool) -> Any:
         store: dict[str, Any] = {"driver": "file", "path": f"{self._folder}/{name}/"}

@@ -8,23 +8,30 @@ import json
 import tempfile
 import time
 import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from configs.errors import UserError
-from trainers.checkpoints.arrays import OrbaxArrays
-from trainers.storage.location import Location, disk_errors, locate, sync_tree
+from trainers.checkpoints.arrays import CHUNK_FILE, OrbaxArrays
+from trainers.storage.location import Location, disk_errors, sync_tree
 
 FORMAT_VERSION = 1
 METADATA = "metadata.json"
 NUMBERED, RESUME = "checkpoints", "resume"
 COMMIT = "commit of initialization"
 """The fingerprint of a model that came from the Hub."""
+Manifest = dict[str, dict[str, int]]
+"""Each file's `bytes` and `crc32`."""
+
+_ALL = slice(None)
+_FILES_AT_A_TIME = 8
 
 
 class DamagedCheckpoint(UserError):
     def __init__(self, location: Location, problem: str) -> None:
-        self.finding = f"{location} is damaged: {problem}."
+        self.problem, self.finding = problem, f"{location} is damaged: {problem}."
         super().__init__(f"{self.finding} Choose another step, or restore the folder from a copy.")
 
 
@@ -64,43 +71,36 @@ class Checkpoint:
 
     def fetch(self, part: str) -> Path:
         """The subfolder `part` on a local disk, checked against the marker. From a bucket it is downloaded."""
-        source, local = self.location / part, (self.location.path or Path(self._scratch.name)) / part
-        if part in self._fetched:
-            return local
-        present = source.files()
-        if not source.path:
-            for name in present:
-                (source / name).download(local / name)
-        for path, expected in self.metadata.get("files", {}).items():
-            if (name := path.removeprefix(f"{part}/")) == path:
-                continue
-            if name not in present:
-                raise DamagedCheckpoint(self.location, f"{path} is missing")
-            if present[name] != expected["bytes"]:
-                raise DamagedCheckpoint(self.location, f"{path} has {present[name]} bytes, not {expected['bytes']}")
-            if _crc32(local / name) != expected["crc32"]:
-                raise DamagedCheckpoint(self.location, f"{path} does not match its checksum")
-        self._fetched.add(part)
-        return local
+        self._fetch_files([name for name in self._names if name.startswith(f"{part}/")])
+        return self._local / part
 
-    def verify(self) -> None:
+    def verify(self, share: slice = _ALL) -> None:
+        """Several hosts each check a `share` of the files."""
         if self.metadata["step"] != self.step:
             raise DamagedCheckpoint(self.location, f"it holds step {self.metadata['step']}")
-        self.fetch("state")
-        self.fetch("tokenizer")
+        self._fetch_files(self._names[share])
 
     def arrays(self, item: str) -> OrbaxArrays:
-        return OrbaxArrays(self.fetch("state"), item)
+        """Where each chunk is a file, only those that are read are fetched."""
+        if "files" not in self.metadata or not any(map(CHUNK_FILE.fullmatch, self._names)):
+            return OrbaxArrays(self.fetch("state"), item)
+        self._fetch_files([name for name in self._names if not CHUNK_FILE.fullmatch(name)])
+        return OrbaxArrays(self._local / "state", item, self._fetch_files)
 
-    def commit(self, written: Path, metadata: dict[str, Any]) -> None:
-        """Complete the checkpoint from the local folder `written`, which is its own unless it lies in a bucket."""
-        files = {}
-        for name, size in locate(written).files().items():
-            files[name] = {"bytes": size, "crc32": _crc32(written / name)}
-            if not self.location.path:
+    def store(self, written: Path, names: Iterable[str]) -> Manifest:
+        """Take files from the local folder `written`, which may be the checkpoint's own."""
+
+        def store_file(name: str) -> tuple[str, dict[str, int]]:
+            if written != self.location.path:
                 (self.location / name).upload(written / name)
-        if self.location.path:
+            return name, {"bytes": (written / name).stat().st_size, "crc32": _crc32(written / name)}
+
+        if written == self.location.path:
             sync_tree(written)
+        with ThreadPoolExecutor(_FILES_AT_A_TIME) as threads:
+            return dict(threads.map(store_file, names))
+
+    def commit(self, files: Manifest, metadata: dict[str, Any]) -> None:
         content = metadata | {"format_version": FORMAT_VERSION, "files": files}
         (self.location / METADATA).write(json.dumps(content, indent=2, ensure_ascii=False).encode())
 
@@ -118,6 +118,39 @@ class Checkpoint:
     def remove(self) -> None:
         (self.location / METADATA).remove()  # first, so that a half-deleted checkpoint does not count as complete
         self.location.remove()
+
+    def _fetch_files(self, names: Iterable[str]) -> None:
+        if missing := [name for name in names if name not in self._fetched]:
+            local, present = self._local, self._present
+            with ThreadPoolExecutor(_FILES_AT_A_TIME) as threads:
+                self._fetched.update(
+                    threads.map(lambda name: self._fetch_file(name, local, present.get(name)), missing)
+                )
+
+    def _fetch_file(self, name: str, local: Path, size: int | None) -> str:
+        if size is None:
+            raise DamagedCheckpoint(self.location, f"{name} is missing")
+        expected = self.metadata.get("files", {}).get(name)
+        if expected and size != expected["bytes"]:
+            raise DamagedCheckpoint(self.location, f"{name} has {size} bytes, not {expected['bytes']}")
+        if not self.location.path:
+            (self.location / name).download(local / name)
+        if expected and _crc32(local / name) != expected["crc32"]:
+            raise DamagedCheckpoint(self.location, f"{name} does not match its checksum")
+        return name
+
+    @property
+    def _names(self) -> list[str]:
+        """Metadata without a format version lists no files."""
+        return sorted(self.metadata.get("files") or self._present)
+
+    @functools.cached_property
+    def _present(self) -> dict[str, int]:
+        return self.location.files()
+
+    @property
+    def _local(self) -> Path:
+        return self.location.path or Path(self._scratch.name)
 
     @functools.cached_property
     def _scratch(self) -> tempfile.TemporaryDirectory[str]:

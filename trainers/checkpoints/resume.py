@@ -1,11 +1,13 @@
 """Finding the state that a run goes on from, and bringing it onto the present mesh."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from configs.errors import UserError, log
 from models.weights import StoredArrays, load_arrays
+from sharding import hosts
 from trainers.checkpoints.arrays import by_path
 from trainers.checkpoints.checkpoint import (
     NUMBERED,
@@ -22,16 +24,28 @@ from trainers.storage.location import Location
 from trainers.tracking.metrics_file import METRICS_FILE
 
 _CONFIRM = "trainer.checkpoint.accept_changes=true"
-_ROW_ORDER = ("the data", "data.shuffle_window", "data.dataset.")
+_ROW_ORDER = ("the data", "data.shuffle_window", "data.dataset", "data.mixture", "data.held_out")
 
 
-def newest_intact_state(folders: list[Location]) -> Checkpoint | None:
+def verify_together(state: Checkpoint) -> None:
+    problem = None
+    try:
+        state.verify(slice(hosts.index(), None, hosts.count()))
+    except DamagedCheckpoint as error:
+        problem = error.problem
+    if problem := next(filter(None, hosts.exchange(f"checking {state.location.name}", problem)), None):
+        raise DamagedCheckpoint(state.location, problem)
+
+
+def newest_intact_state(
+    folders: list[Location], verify: Callable[[Checkpoint], None] = Checkpoint.verify
+) -> Checkpoint | None:
     """The newest full state in any of the run's folders; at the same step, that of the first folder."""
     states = [state for folder in folders for state in list_checkpoints(folder / RESUME)]
     damaged = []
     for state in sorted(states, key=lambda state: -state.step):
         try:
-            state.verify()
+            verify(state)
         except DamagedCheckpoint as error:
             log.warning(f"{error.finding} Passing over it.")
             damaged += [state] if state.is_committed() else []
@@ -76,7 +90,7 @@ def check_fresh_start(folder: Location, current: dict[str, Any], accept_changes:
             f"initialization={folder} starts from those weights."
         )
     log.warning(f"{folder} has checkpoints but no state in {RESUME}/, so training starts from the beginning.")
-    if METRICS_FILE in folder.children():
+    if hosts.is_leader() and METRICS_FILE in folder.children():
         (folder / METRICS_FILE).copy_to(aside := superseded(folder, METRICS_FILE))
         log.warning(f"The earlier metrics are in {aside}.")
 

@@ -35,12 +35,11 @@ def require_free_space(folder: Location, config: CheckpointConfig) -> None:
 
 
 def warn_if_checkpoints_overflow(
-    folder: Location, config: CheckpointConfig, steps: range, weight_bytes: int, optimizer_bytes: int
+    folder: Location, config: CheckpointConfig, planned: list[int], weight_bytes: int, optimizer_bytes: int
 ) -> None:
-    """`steps` are the updates still to come."""
+    """`planned` are the steps that are still to be saved."""
     full = weight_bytes + optimizer_bytes
     numbered = full if config.save_optimizer else weight_bytes
-    planned = [step for step in range(0, steps.stop, config.interval) if step in steps] + list(steps[-1:])
     count = len(steps_to_keep(dict.fromkeys(planned, 0.0), config))
     # One more of each exists while it is being written. A bucket needs disk only for that.
     needed = numbered + full + (count * numbered + RESUME_STATES_KEPT * full if folder.path else 0)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from configs.errors import UserError, first_line, log
 from configs.schema import CheckpointConfig
+from sharding import hosts
 from trainers.checkpoints.arrays import ArrayWriter
 from trainers.checkpoints.checkpoint import (
     NUMBERED,
@@ -22,8 +23,9 @@ from trainers.checkpoints.checkpoint import (
 )
 from trainers.checkpoints.copies import Copier
 from trainers.checkpoints.identity import training_changes
+from trainers.checkpoints.parts import store_parts
 from trainers.checkpoints.retention import RESUME_STATES_KEPT, require_free_space, steps_to_keep
-from trainers.progress import Progress
+from trainers.progress import Milestone, Progress
 from trainers.step.state import TrainState
 from trainers.storage.location import NOTHING_LOST, Location
 
@@ -50,18 +52,20 @@ class Saver:
     """The steps in `resume/` that are known to be good, oldest first."""
     _pending: Future[None] | None = None
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "checkpoint"))
-    _writers: dict[str, ArrayWriter] = field(default_factory=lambda: {NUMBERED: ArrayWriter(), RESUME: ArrayWriter()})
+    _writers: dict[str, ArrayWriter] = field(
+        default_factory=lambda: {kind: ArrayWriter(kind) for kind in (NUMBERED, RESUME)}
+    )
 
-    def save_if_due(self, state: TrainState, progress: Progress, is_last: bool) -> None:
+    def save_if_due(self, state: TrainState, progress: Progress, milestone: Milestone) -> None:
         """Returns once the arrays have left the devices. Raises if an earlier save has failed."""
         intervals = {NUMBERED: self.config.interval, RESUME: self.config.resume_interval or self.config.interval}
-        due = [kind for kind, interval in intervals.items() if is_last or progress.step % interval == 0]
+        due = [kind for kind, interval in intervals.items() if milestone.is_last or milestone.completes(interval)]
         if due or (self._pending and self._pending.done()):
             self.wait()
         if due:
-            self.check_lease()
-            writes = [self._start(kind, state, progress) for kind in due if self._make_room(kind, progress.step)]
-            self._pending = self._thread.submit(self._complete, writes, progress.step, is_last)
+            kinds = hosts.from_leader("saving", lambda: [kind for kind in due if self._make_room(kind, progress.step)])
+            writes = [self._start(kind, state, progress) for kind in kinds]
+            self._pending = self._thread.submit(self._complete, writes, progress.step, milestone.is_last)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
@@ -70,6 +74,7 @@ class Saver:
 
     def _make_room(self, kind: str, step: int) -> bool:
         """Clear the step's folder. False if it already holds this very step, from before a restart."""
+        self.check_lease()
         existing = Checkpoint.at_step(self.folder / kind, step)
         if kind == RESUME and step in self.intact_states:
             return False
@@ -87,7 +92,8 @@ class Saver:
         items = state._asdict() if kind == RESUME or self.config.save_optimizer else {"params": state.params}
         own = {"step": progress.step, "checkpoint_items": list(items), "progress": progress.to_dict()}
         # Orbax cannot write to every bucket, so it writes to a local folder that is then uploaded.
-        folder = checkpoint.location.path or Path(tempfile.mkdtemp(prefix="horizonlm-"))
+        in_place = checkpoint.location.path if hosts.count() == 1 else None
+        folder = in_place or Path(tempfile.mkdtemp(prefix="horizonlm-"))
         write = _Write(kind, checkpoint, folder, self.description | own)
         with _discarded_on_failure(write):
             folder.mkdir(parents=True, exist_ok=True)
@@ -101,14 +107,17 @@ class Saver:
                 self._writers[write.kind].finish()
                 shutil.copytree(self.tokenizer_files, write.folder / "tokenizer")
                 self.flush_metrics()
-                write.checkpoint.commit(write.folder, write.metadata)
-            if not write.checkpoint.location.path:
+                files = store_parts(write.checkpoint, write.folder)
+                if hosts.is_leader():
+                    write.checkpoint.commit(files, write.metadata)
+            if write.folder != write.checkpoint.location.path:
                 shutil.rmtree(write.folder)
             if write.kind == RESUME:
                 self.intact_states = [*self.intact_states, step][-RESUME_STATES_KEPT:]
             for copier in self.copiers[write.kind]:
                 copier.submit(write.checkpoint)
-        self.prune(step)
+        if hosts.is_leader():
+            self.prune(step)
         if not is_last:
             require_free_space(self.folder, self.config)
 

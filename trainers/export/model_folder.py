@@ -1,6 +1,5 @@
 """Writing a stored model as a folder that `transformers` loads, on the host alone, and checking the result."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +12,28 @@ from configs.errors import UserError, log
 from configs.schema import CollatorConfig
 from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
 from models.hf.reader import SafetensorsWeights
-from models.hf.writer import MAX_FILE_BYTES, WEIGHT_FILE, list_tensors, write_safetensors
+from models.hf.writer import MAX_FILE_BYTES, list_tensors, write_safetensors
 from trainers.export.model_card import model_card
+from trainers.export.staging import staged
 from trainers.export.tokenizer_files import generation_settings, write_json, write_tokenizer_files
-from trainers.storage.location import Location, disk_errors, locate, sync, sync_tree
+from trainers.storage.location import Location
 from trainers.stored_model import StoredModel
-
-_STAGING_PREFIX = ".partial-export-"
 
 
 def export_model(
     model: StoredModel, out: Location, dtype: Any = None, overwrite: bool = False, max_file_bytes: int = MAX_FILE_BYTES
 ) -> list[str]:
     """Gives the files' names. `out` changes only once they are complete and verified."""
-    existing = [name for name in out.children() if not name.startswith(_STAGING_PREFIX)]
-    if existing and not overwrite:
-        raise UserError(f"{out} is not empty. Choose another folder, or pass --overwrite to replace the model in it.")
     dtype = jnp.dtype(dtype or model.natural_dtype())
-    with disk_errors(out):
-        if out.path:
-            out.path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=out.path) as staging:
-            _write(model, Path(staging), dtype, max_file_bytes)
-            _verify_weights(model, Path(staging), dtype)
-            written = _publish(Path(staging), out, stale=list(filter(WEIGHT_FILE.fullmatch, existing)))
+    with staged(out, overwrite, marker="config.json") as (staging, written):
+        _write(model, staging, dtype, max_file_bytes)
+        _verify_weights(model, staging, dtype)
     log.info(f"Exported {model.label} to {out} in {dtype.name}, and verified every tensor.")
     return written
 
 
-def _write(model: StoredModel, folder: Path, dtype: Any, max_file_bytes: int) -> None:
+def write_companions(model: StoredModel, folder: Path) -> dict[str, Any]:
+    """The tokenizer, the generation config and the model card. Gives the generation settings."""
     source, tokenizer, end_of_turn = model.tokenizer_folder(), None, None
     if has_tokenizer(source):
         tokenizer = load_tokenizer(source, model.label)
@@ -55,11 +47,16 @@ def _write(model: StoredModel, folder: Path, dtype: Any, max_file_bytes: int) ->
         tokenizer
     ):
         raise UserError(f"The tokenizer of {model.label} changes when it is saved and loaded, so nothing was exported.")
-    ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
-    write_json(folder / "config.json", architecture_to_hf(model.architecture) | ids | {"torch_dtype": dtype.name})
     (folder / "README.md").write_text(
         model_card(model.checkpoint.metadata if model.checkpoint else None), encoding="utf-8"
     )
+    return generation
+
+
+def _write(model: StoredModel, folder: Path, dtype: Any, max_file_bytes: int) -> None:
+    generation = write_companions(model, folder)
+    ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
+    write_json(folder / "config.json", architecture_to_hf(model.architecture) | ids | {"torch_dtype": dtype.name})
     write_safetensors(model.weights(), folder, dtype, max_file_bytes)
 
 
@@ -71,20 +68,3 @@ def _verify_weights(model: StoredModel, folder: Path, dtype: Any) -> None:
             raise UserError(f"{tensor.name} is not finite in {dtype.name}. Export an earlier step, or in float32.")
         if not np.array_equal(array, model.weights().read(tensor.path, tensor.selection).astype(dtype)):
             raise UserError(f"{tensor.name} reads back changed, so nothing was exported. Check the disk.")
-
-
-def _publish(staging: Path, out: Location, stale: list[str]) -> list[str]:
-    sync_tree(staging)
-    # Without its config.json a folder does not load, so an interrupted export cannot pass for a model.
-    for name in ["config.json", *stale]:
-        (out / name).remove()
-    names = sorted(locate(staging).files(), key=lambda name: name == "config.json")
-    for name in names:
-        if target := (out / name).path:
-            target.parent.mkdir(exist_ok=True)
-            (staging / name).replace(target)
-        else:
-            (out / name).upload(staging / name)
-    if out.path:
-        sync(out.path)
-    return names

@@ -7,6 +7,8 @@ import jax
 
 from configs.schema import RunConfig
 from models.attention.layout import Backend
+from sharding import hosts
+from sharding.mesh import SEQUENCE, count_rows
 from trainers.objective import Objective
 from trainers.step.planning import candidate_plans, device_memory, fit_into_memory
 from trainers.step.programs import Plan, Programs
@@ -24,15 +26,16 @@ def compile_update(
     objective: Objective, layout: StateLayout, attention: Backend, update_tokens: float, earlier: Plan | None = None
 ) -> Programs:
     """`earlier` is the plan of the run being resumed. It is kept where it can be, so that rounding stays the same."""
-    config, device = objective.config, layout.mesh.devices.flat[0]
-    plans = candidate_plans(config, device.platform, update_tokens / layout.mesh.size)
-    if earlier is not None and _is_allowed(earlier, config):
+    config, mesh = objective.config, layout.mesh
+    plans = candidate_plans(config, layout.platform, update_tokens / count_rows(mesh), mesh.shape[SEQUENCE])
+    if earlier is not None and _is_allowed(earlier, config) and earlier.row_tokens % mesh.shape[SEQUENCE] == 0:
         plans.insert(0, earlier)
 
     def build(plan: Plan) -> Programs:
         return Programs(layout, objective.row_sums, attention, plan)
 
-    return fit_into_memory(layout, plans, build, device_memory(device, layout.mesh.size))
+    budgets = hosts.exchange("memory", device_memory(mesh.local_devices[0], len(mesh.local_devices)))
+    return fit_into_memory(layout, plans, build, min(budgets))
 
 
 def _is_allowed(plan: Plan, config: RunConfig) -> bool:

@@ -85,9 +85,15 @@ def _run_chunks(
     gradients = (
         jnp.zeros(array.shape) if want else None for array, want in zip((row_chunks, head), wanted, strict=True)
     )
-    losses, d_rows, d_head = jax.lax.fori_loop(0, live_chunks, add_chunk, (jnp.zeros((*id_chunks.shape, 2)), *gradients))
+    losses, d_rows, d_head = jax.lax.fori_loop(
+        0, live_chunks, add_chunk, (jnp.zeros((*id_chunks.shape, 2)), *gradients)
+    )
     loss, nll = jnp.where(weights != 0, losses.reshape(-1, 2)[:count].T, 0)
-    return (jnp.sum(loss * weights), nll), None if d_rows is None else d_rows.reshape(-1, rows.shape[-1])[:count], d_head
+    return (
+        (jnp.sum(loss * weights), nll),
+        None if d_rows is None else d_rows.reshape(-1, rows.shape[-1])[:count],
+        d_head,
+    )
 
 
 def _cast(gradient: jax.Array | None, like: jax.Array) -> jax.Array | None:

@@ -25,14 +25,21 @@ class DeviceRow:
         self._layout, self._shards, self._batch = layout, shards, batch
         self._specs = {path: sharding.spec for path, sharding in layout.shardings.items()}
         architecture = layout.architecture.part(layout.mesh.shape[TENSOR])
-        self._model = LlamaForCausalLM(architecture, layout.compute_dtype, attention, BlockEdges(gather_rows, scatter_rows))
+        self._model = LlamaForCausalLM(
+            architecture, layout.compute_dtype, attention, BlockEdges(gather_rows, scatter_rows)
+        )
 
     def embed(self, trainable: Params) -> jax.Array:
         return self._model.embed(self._gather_ends(trainable), own_part(self._batch.tokens, 1, SEQUENCE))
 
-    def layers(self, hidden: jax.Array, recompute: Recompute) -> tuple[jax.Array, Callable[..., tuple[jax.Array, Params]]]:
+    def layers(
+        self, hidden: jax.Array, recompute: Recompute
+    ) -> tuple[jax.Array, Callable[..., tuple[jax.Array, Params]]]:
         def layer(shards: Params, hidden: jax.Array, context: Context) -> jax.Array:
-            weights = {path: gather_tensor_part(shard, self._specs[path][1:], inner_axis(path)) for path, shard in shards.items()}
+            weights = {
+                path: gather_tensor_part(shard, self._specs[path][1:], inner_axis(path))
+                for path, shard in shards.items()
+            }
             return self._model.layer(weights, hidden, context)[0]
 
         stacks = {path: shard for path, shard in self._shards.items() if is_stacked(path)}

@@ -95,6 +95,7 @@ def _separate(pullback: Any, inputs: Any) -> tuple[list[jax.Array], Callable[[li
 def _uniform_runs(selection: Selection, paths: list[str], depth: int) -> Iterator[tuple[list[int], dict[str, int]]]:
     """Consecutive layers that train the same stacks, and for each of those how many frozen layers lie below."""
     trained = {path: list(selection.layers[path] or range(depth)) for path in paths}
-    for own, run in itertools.groupby(range(depth), lambda layer: [path for path in paths if layer in trained[path]]):
+    needed = range(selection.lowest_layer(depth), depth)
+    for own, run in itertools.groupby(needed, lambda layer: [path for path in paths if layer in trained[path]]):
         layers = list(run)
         yield layers, {path: layers[0] - trained[path].index(layers[0]) for path in own}

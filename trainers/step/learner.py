@@ -9,6 +9,7 @@ import numpy as np
 
 from collators.examples import MicroBatch
 from models.llama import Params
+from sharding.mesh import count_rows
 from trainers.step.programs import Programs, Sums
 from trainers.step.state import TrainState, shardings_of
 
@@ -70,7 +71,10 @@ class Learner:
 
     def _place(self, own_rows: MicroBatch) -> MicroBatch:
         """This host's rows, as its part of the micro-batch of all hosts."""
-        return jax.make_array_from_process_local_data(self.programs.rows, own_rows)
+        shape = count_rows(self.programs.layout.mesh), self.programs.plan.row_tokens
+        return jax.tree.map(
+            lambda field: jax.make_array_from_process_local_data(self.programs.rows, field, shape), own_rows
+        )
 
     def _add_up(self, results: Iterator[Sums]) -> Sums:
         """Total in float64. Each result is fetched while the next is computed, so the device always has work."""

@@ -71,7 +71,9 @@ class GroupedOptimizer:
         if group.target not in _SUM_OVER_PARAMETERS:
             return _for_each_layer(for_path)
         if group.no_weight_decay:
-            raise UserError(f"{group.target} decays a whole group alike. Set trainer.groups.{name}.no_weight_decay=null.")
+            raise UserError(
+                f"{group.target} decays a whole group alike. Set trainer.groups.{name}.no_weight_decay=null."
+            )
         return build()
 
 

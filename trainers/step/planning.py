@@ -30,20 +30,24 @@ def device_memory(device: Any, devices: int) -> int:
     return int(0.8 * min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())]) / devices)
 
 
-def candidate_plans(config: RunConfig, platform: str, tokens_per_device: float) -> list[Plan]:
-    """The plans that the config allows, fastest first. `tokens_per_device` is about what an update brings."""
+def candidate_plans(config: RunConfig, platform: str, tokens_per_row: float, row_parts: int = 1) -> list[Plan]:
+    """The plans that the config allows, fastest first.
+
+    `tokens_per_row` is about what an update brings to each row of a micro-batch, and `row_parts` devices share a row.
+    """
     policies: tuple[Recompute, ...] = get_args(Recompute) if config.model.gradient_checkpointing else ("none",)
     if config.model.recompute != "auto":
         policies = (config.model.recompute,)
     efficient, longest = _EFFICIENT_ROWS[platform]
     if config.trainer.micro_batch_tokens == "auto":
         shortest = _round_up(config.data.collator.max_length)
-        useful = max(min(efficient, tokens_per_device), tokens_per_device / _MICRO_BATCHES_WANTED)
+        useful = max(min(efficient, tokens_per_row), tokens_per_row / _MICRO_BATCHES_WANTED)
         lengths = [max(shortest, _round_up(min(longest, useful)))]
         while lengths[-1] > shortest:
             lengths.append(max(shortest, _round_up(lengths[-1] / 2)))
     else:
         lengths = [config.trainer.micro_batch_tokens]
+    lengths = [length + -length % row_parts for length in lengths]
 
     def chunk(length: int) -> int:
         return max(1, min(_LOGIT_CHUNKS[platform], length // config.trainer.num_logit_iterations))

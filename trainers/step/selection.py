@@ -10,7 +10,7 @@ import numpy as np
 
 from configs.errors import UserError
 from configs.schema import FrozenLayers, LoraConfig, TrainedLayers
-from models.architecture import is_adapter, is_stacked
+from models.architecture import EMBEDDING, is_adapter, is_stacked
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,12 @@ class Selection:
 
     def __contains__(self, path: str) -> bool:
         return path in self.layers
+
+    def lowest_layer(self, depth: int) -> int:
+        """The backward pass ends with this layer, since nothing below it is trained."""
+        if EMBEDDING in self:
+            return 0
+        return min((rows[0] if rows else 0 for path, rows in self.layers.items() if is_stacked(path)), default=depth)
 
     def take(self, arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         """The trainable part of each array."""

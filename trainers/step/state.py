@@ -114,7 +114,9 @@ class StateLayout:
     def bytes_per_device(self) -> dict[str, int]:
         parts = {"weights": [self.params, self.casts], "gradients": self.gradients, "optimizer": self.optimizer_state}
         return {
-            name: sum(shard_bytes(array) for array in jax.tree.leaves(part) if array.sharding.memory_kind != _HOST_MEMORY)
+            name: sum(
+                shard_bytes(array) for array in jax.tree.leaves(part) if array.sharding.memory_kind != _HOST_MEMORY
+            )
             for name, part in parts.items()
         }
 

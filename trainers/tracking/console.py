@@ -10,17 +10,21 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from configs.errors import log
+from configs.schema import TrainerConfig
+from sharding import hosts
+from trainers.progress import Milestone
 
 _SECONDS_BETWEEN_LINES = 1.0
 
 
 class ConsoleProgress:
-    def __init__(self, steps_done: int, total_steps: int | None) -> None:
+    def __init__(self, steps_done: int, total_steps: int | None, config: TrainerConfig) -> None:
+        self._interval = config.log_interval
         self._total, self._last_line = total_steps, -_SECONDS_BETWEEN_LINES
         self._step_times: deque[float] = deque(maxlen=50)
         self._bar = Progress(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
         self._task = self._bar.add_task("", total=total_steps, completed=steps_done)
-        self._is_terminal = sys.stdout.isatty()
+        self._is_terminal = sys.stdout.isatty() and config.progress == "auto" and hosts.is_leader()
 
     def __enter__(self) -> "ConsoleProgress":
         if self._is_terminal:
@@ -32,7 +36,7 @@ class ConsoleProgress:
             with contextlib.suppress(OSError):  # the terminal has hung up
                 self._bar.stop()
 
-    def log(self, metrics: dict[str, Any], is_last: bool) -> None:
+    def log(self, metrics: dict[str, Any], milestone: Milestone) -> None:
         step = metrics["step"]
         self._step_times.append(metrics["step_time_s"])
         loss = "not finite" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
@@ -42,6 +46,9 @@ class ConsoleProgress:
             status += f"  {timedelta(seconds=round(seconds))} left"
         if self._is_terminal:
             self._bar.update(self._task, completed=step, description=status)
-        elif is_last or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+        elif milestone.is_last or (milestone.completes(self._interval) and not self._has_just_printed()):
             self._last_line = time.monotonic()
             log.info(f"step {step}{f'/{self._total}' if self._total else ''}  {status}")
+
+    def _has_just_printed(self) -> bool:
+        return self._interval == 1 and time.monotonic() - self._last_line < _SECONDS_BETWEEN_LINES

@@ -5,12 +5,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from collators.pipeline import UpdateBatch
+from trainers.feed import Update
 from trainers.objective import Objective
 from trainers.progress import Progress
 from trainers.step.learner import UpdateResult, divisor_of
 from trainers.step.state import StateLayout
-from trainers.tracking.speed import Work, necessary_flops, peak_flops, peak_memory_bytes
+from trainers.tracking.speed import necessary_flops, peak_flops, peak_memory_bytes
 
 
 class Meter:
@@ -18,8 +18,7 @@ class Meter:
 
     def __init__(self, objective: Objective, layout: StateLayout, progress: Progress) -> None:
         self._objective, self._layout, self._progress = objective, layout, progress
-        self._devices = list(layout.mesh.devices.flat)
-        self._peak_flops = peak_flops(self._devices, layout.compute_dtype)
+        self._peak_flops = peak_flops(list(layout.mesh.devices.flat), layout.compute_dtype)
         self._update_start = self._data_ready = time.monotonic()
         self._run_start = self._update_start - progress.seconds
 
@@ -29,8 +28,8 @@ class Meter:
     def note_data_ready(self) -> None:
         self._data_ready = time.monotonic()
 
-    def finish_update(self, batch: UpdateBatch, result: UpdateResult, rates: Mapping[str, float]) -> dict[str, Any]:
-        progress, work, now = self._progress, Work.of(batch.micro_batches), time.monotonic()
+    def finish_update(self, update: Update, result: UpdateResult, rates: Mapping[str, float]) -> dict[str, Any]:
+        progress, (batch, work), now = self._progress, update, time.monotonic()
         seconds = now - self._update_start
         progress.advance(batch, work.tokens, result.applied, now - self._run_start)
         metrics = {
@@ -48,7 +47,7 @@ class Meter:
             "mfu": necessary_flops(work, self._layout) / seconds / self._peak_flops,
             "packing_fill": work.tokens / work.slots,
             "data_wait_s": self._data_ready - self._update_start,
-            "peak_memory_gb": peak_memory_bytes(self._devices) / 1e9,
+            "peak_memory_gb": peak_memory_bytes(self._layout.mesh.local_devices) / 1e9,
             **self._objective.detailed_metrics(result.sums),
         }
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN

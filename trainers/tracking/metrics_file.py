@@ -26,7 +26,6 @@ class MetricsFile:
             elif self._segments:
                 self._join_segments(self._segments)
             self._size = self._cut_after(steps_done)
-        self.last_step = steps_done
         self._sent = 0 if recover_from else self._size
         for name in self._segments.children() if self._segments else []:
             if self._segments and _offset(name) >= self._sent:
@@ -36,7 +35,7 @@ class MetricsFile:
         line = json.dumps(metrics, allow_nan=False).encode() + b"\n"
         with disk_errors(self._path), self._path.open("ab") as file:
             file.write(line)
-        self._size, self.last_step = self._size + len(line), metrics["step"]
+        self._size += len(line)
 
     def flush(self) -> None:
         """Make every line so far durable."""

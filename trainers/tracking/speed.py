@@ -40,34 +40,41 @@ class Work(NamedTuple):
     """Tokens and padding."""
 
     @classmethod
-    def of(cls, micro_batches: Sequence[MicroBatch]) -> "Work":
+    def of(cls, micro_batches: Sequence[MicroBatch], window: int | None = None) -> "Work":
         counts = np.zeros(4, np.int64)
         for batch in micro_batches:
             real = batch.segments > 0
-            counts += real.sum(), np.count_nonzero(batch.targets.weights), (batch.positions[real] + 1).sum(), real.size
+            seen = np.clip(batch.positions[real] + 1, 1, window)
+            counts += real.sum(), np.count_nonzero(batch.targets.weights), seen.sum(), real.size
         return cls(*map(int, counts))
 
 
 def necessary_flops(work: Work, layout: StateLayout) -> float:
-    """The products that the update needs: no padding, no recomputation, and no gradient of a frozen weight."""
+    """The products that the update needs: no padding, no recomputation, and no gradient that nothing uses."""
     shape = layout.architecture
 
-    def kernel_size(arrays: dict[str, Any]) -> int:
-        return sum(math.prod(a.shape) for path, a in arrays.items() if is_stacked(path) and path.endswith("/kernel"))
+    def matrix_size(arrays: dict[str, Any]) -> int:
+        return sum(math.prod(array.shape) for path, array in arrays.items() if is_stacked(path) and array.ndim == 3)
 
-    layers = 4 * kernel_size(layout.params) + 2 * kernel_size(layout.trainable)
+    backward_share = 1 - layout.selection.lowest_layer(shape.num_hidden_layers) / shape.num_hidden_layers
+    layers = 2 * (1 + backward_share) * matrix_size(layout.params) + 2 * matrix_size(layout.trainable)
     head = (6 if shape.head_path in layout.selection else 4) * shape.vocab_size * shape.hidden_size
-    attention = 12 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
+    attention = (4 + 8 * backward_share) * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
     return float(work.tokens * layers + work.targets * head + work.attended_pairs * attention)
+
+
+def published_flops(device_kind: str) -> float | None:
+    return next((teraflops * 1e12 for name, teraflops in _PEAK_TFLOPS.items() if name in device_kind), None)
 
 
 def peak_flops(devices: Sequence[Any], dtype: Any) -> float:
     """FLOP/s of all devices together: published where the chip is known, otherwise measured."""
-    for name, teraflops in _PEAK_TFLOPS.items():
-        if name in devices[0].device_kind and dtype == jnp.bfloat16:
-            return teraflops * 1e12 * len(devices)
+    if dtype == jnp.bfloat16 and (published := published_flops(devices[0].device_kind)):
+        return published * len(devices)
     is_cpu = devices[0].platform == "cpu"  # its devices share the same cores
-    return measured_matmul_flops(jnp.dtype(dtype), 1024 if is_cpu else 8192) * (1 if is_cpu else len(devices))
+    return measured_matmul_flops(jnp.dtype(dtype), 1024 if is_cpu else 8192) * (
+        jax.process_count() if is_cpu else len(devices)
+    )
 
 
 @functools.cache
@@ -82,7 +89,7 @@ def measured_matmul_flops(dtype: Any, size: int, repeats: int = 5) -> float:
 
 
 def peak_memory_bytes(devices: Sequence[Any]) -> int:
-    """Of the fullest accelerator, or on a CPU of this process."""
+    """Of the fullest of this host's `devices`, or on a CPU of this process."""
     if peaks := [stats["peak_bytes_in_use"] for device in devices if (stats := device.memory_stats())]:
         return max(peaks)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -45,5 +45,8 @@ class WandbTracker:
         if metrics["step"] >= self._first_new_step:
             self._run.log(metrics, step=metrics["step"], commit=True)
 
+    def flush(self) -> None:
+        """The client sends as it goes."""
+
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))

@@ -12,6 +12,7 @@ from models.attention.backends import BACKENDS, choose_backend
 from models.hf.config import architecture_from_hf
 from models.hf.reader import SafetensorsWeights
 from models.weights import load_arrays
+from sharding.mesh import count_rows
 from tools.benchmarks.contenders import job as common
 from tools.benchmarks.episodes import MAX_LENGTH
 from trainers.horizon_lm_trainer import HorizonLMTrainer
@@ -55,7 +56,7 @@ def train(job: common.Job) -> None:
     )
     del params
     for examples in updates:
-        batches = pack(examples, layout.mesh.size, programs.plan.row_tokens)
+        batches = pack(examples, count_rows(layout.mesh), programs.plan.row_tokens)
         sums = learner.update(batches, {"slow": common.LR}, common.MAX_GRAD_NORM).sums
         facts = {
             "flops": necessary_flops(Work.of(batches), layout),

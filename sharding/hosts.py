@@ -1,0 +1,110 @@
+"""What the hosts of a job tell each other. With one host, all of it costs nothing.
+
+An exchange is a collective: every host makes the same ones, in the same order, from its main thread.
+"""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
+
+from configs.errors import UserError
+
+_USUAL_BYTES = 1024
+T = TypeVar("T")
+
+
+class SharedError(UserError):
+    """Raised on all hosts at the same point, so they can still save or leave together."""
+
+
+def count() -> int:
+    return jax.process_count()
+
+
+def index() -> int:
+    return jax.process_index()
+
+
+def is_leader() -> bool:
+    """The leader logs, holds the run folder and commits checkpoints."""
+    return index() == 0
+
+
+def exchange(topic: str, value: T) -> list[T]:
+    """Every host's `value`, which must be plain JSON data, in the order of the hosts."""
+    if count() == 1:
+        return [value]
+    messages = _gather({"topic": topic, "value": value})
+    if len(topics := {message["topic"] for message in messages}) > 1:
+        raise SharedError(
+            f"The hosts are out of step ({' and '.join(sorted(topics))}). Give all the same code, config and files."
+        )
+    return [message["value"] for message in messages]
+
+
+def from_leader(topic: str, compute: Callable[[], T]) -> T:
+    with _sharing_errors():
+        own = compute() if is_leader() else None
+    return exchange(topic, own)[0]  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def together(topic: str) -> Iterator[None]:
+    """All hosts leave the block at once, and a user's error on one is raised on all.
+
+    Inside, hosts may make exchanges and no other collective: an error takes the place of a host's next exchange.
+    """
+    with _sharing_errors():
+        yield
+    exchange(topic, None)
+
+
+@contextlib.contextmanager
+def _sharing_errors() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if count() > 1 and not isinstance(error, SharedError):
+            _gather({"error": str(error)})
+        raise
+
+
+def _gather(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = json.dumps(message).encode()
+
+    def padded(size: int) -> np.ndarray:  # [hosts, 8 + size]
+        own = len(content).to_bytes(8, "little") + content[:size].ljust(size)
+        return multihost_utils.process_allgather(np.frombuffer(own, np.uint8))
+
+    rows = padded(_USUAL_BYTES)
+    if (longest := max(int.from_bytes(row[:8].tobytes(), "little") for row in rows)) > _USUAL_BYTES:
+        rows = padded(1 << longest.bit_length())  # few sizes, since each is compiled
+    messages = [json.loads(row[8:].tobytes()) for row in rows]
+    if failed := [number for number, each in enumerate(messages) if "error" in each]:
+        place = "" if len(failed) == len(messages) else f"On host {failed[0]}: "
+        raise SharedError(place + messages[failed[0]]["error"])
+    return messages
+
+
+class RowShare(NamedTuple):
+    """This host's rows of each micro-batch. Hosts that differ only along `sequence` have the same share."""
+
+    number: int
+    shares: int
+    rows: int
+
+    @classmethod
+    def of(cls, sharding: NamedSharding, rows: int) -> "RowShare":
+        by_host: dict[int, set[int]] = {}
+        for device, (part,) in sharding.devices_indices_map((rows,)).items():
+            by_host.setdefault(device.process_index, set()).update(range(rows)[part])
+        shares = sorted({tuple(sorted(own)) for own in by_host.values()})
+        if any(len(share) * len(shares) != rows for share in shares):
+            raise UserError("This mesh splits the rows unevenly among the hosts. Change mesh.sequence_axis_size.")
+        return cls(shares.index(tuple(sorted(by_host[index()]))), len(shares), rows // len(shares))

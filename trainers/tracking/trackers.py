@@ -1,0 +1,63 @@
+"""Who gets a run's metrics beside `metrics.jsonl`."""
+
+import contextlib
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, Protocol, TextIO
+
+from trainers.storage.location import Location, disk_errors, locate
+
+
+class Tracker(Protocol):
+    def log(self, metrics: dict[str, Any]) -> None: ...
+
+    def flush(self) -> None:
+        """Called with each save, from its thread."""
+
+    def close(self, failed: bool) -> None: ...
+
+
+class JsonLines:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        with contextlib.suppress(BrokenPipeError):  # Ctrl-C has ended the reader, and the run has yet to save
+            print(json.dumps(metrics), file=self._stream, flush=True)
+
+    def flush(self) -> None:
+        """Each line is flushed as it is printed."""
+
+    def close(self, failed: bool) -> None:
+        """The stream is the caller's."""
+
+
+class TensorBoard:
+    """A bucket cannot append, so there the events are written to a local file that each save uploads."""
+
+    def __init__(self, folder: Location, steps_done: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        self._folder, self._scratch = folder, tempfile.TemporaryDirectory(prefix="horizonlm-")
+        with disk_errors(folder):
+            # TensorBoard hides what an earlier process logged from `purge_step` on.
+            self._writer = SummaryWriter(str(folder.path or self._scratch.name), purge_step=steps_done + 1)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        for name, value in metrics.items():
+            if name != "step" and isinstance(value, int | float):
+                self._writer.add_scalar(name, value, metrics["step"])
+
+    def flush(self) -> None:
+        self._writer.flush()
+        self._upload()
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+        self._upload()
+        self._scratch.cleanup()
+
+    def _upload(self) -> None:
+        for name in locate(self._scratch.name).files():
+            (self._folder / name).write(Path(self._scratch.name, name).read_bytes())
