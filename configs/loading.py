@@ -18,8 +18,11 @@ from configs.recipe_files import read_recipe, shipped_recipes
 from configs.schema import RunConfig
 
 
-def load_config(arguments: Sequence[str]) -> RunConfig:
-    """Compose the recipe with the overrides, and check every key. Nothing is downloaded."""
+def load_config(arguments: Sequence[str], placeholder: str | None = None) -> RunConfig:
+    """Compose the recipe with the overrides, and check every key. Nothing is downloaded.
+
+    A command that reads no data gives a `placeholder` for the keys under `data` that the recipe leaves open.
+    """
     overrides = [parse_override(argument) for argument in arguments]
     given = {override.key: override.value for override in overrides}
     tree = read_recipe(_choose_recipe(given), given.get("name"))
@@ -29,6 +32,12 @@ def load_config(arguments: Sequence[str]) -> RunConfig:
     for override in overrides:
         if override != auto and override.key != "recipe":
             apply_override(tree, override)
+    if placeholder:
+        unresolved: Any = OmegaConf.to_container(tree)
+        for key, value in flatten(unresolved).items():
+            is_replaced = key == "data.dataset.path" and OmegaConf.select(tree, "data.mixture")
+            if value == "???" and key.startswith("data.") and not is_replaced:
+                OmegaConf.update(tree, key, placeholder)
     config = parse_config(_resolve(tree))
     for name, group in config.trainer.groups.items():
         resolve_optimizer(name, group)

@@ -4,7 +4,7 @@ Each exchange is linear, and its gradient is its transpose. So a device's gradie
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from sharding.mesh import SEQUENCE, TENSOR
 from sharding.rules import axes_of, replica_axes
 
 
-def gather(shard: jax.Array, spec: Sequence[Any]) -> jax.Array:
+def gather(shard: jax.Array, spec: Iterable[Any]) -> jax.Array:
     """The whole array. Its gradient is summed over the same devices and comes back as a shard."""
     for dimension, entry in enumerate(spec):
         if axes := tuple(axis for axis in axes_of(entry) if jax.lax.axis_size(axis) > 1):
@@ -32,7 +32,7 @@ def own_part(array: jax.Array, dimension: int, axis: str) -> jax.Array:
 
 
 def gather_tensor_part(shard: jax.Array, spec: Sequence[Any], dimension: int | None) -> jax.Array:
-    """This device's share along `tensor` of `dimension`, with the rest whole. A rule that stores it so saves traffic."""
+    """This device's share along `tensor` of `dimension`, with the rest whole. Stored so, it needs less traffic."""
     if dimension is None:
         return gather(shard, spec)
     entries = [axes_of(entry) for entry in (*spec, *[None] * (shard.ndim - len(spec)))]

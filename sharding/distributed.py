@@ -72,7 +72,7 @@ def startup_arguments(config: DistributedConfig) -> dict[str, Any] | None:
 
 
 def _given_settings(config: DistributedConfig) -> dict[str, Any]:
-    given = {}
+    given: dict[str, Any] = {}
     for key, name in _VARIABLES.items():
         if (value := getattr(config, key)) is None and (value := os.environ.get(name) or None) is not None:
             if key != "coordinator_address" and not value.isdecimal():

@@ -102,6 +102,7 @@ class RowShare(NamedTuple):
     @classmethod
     def of(cls, sharding: NamedSharding, rows: int) -> "RowShare":
         by_host: dict[int, set[int]] = {}
+        device: Any
         for device, (part,) in sharding.devices_indices_map((rows,)).items():
             by_host.setdefault(device.process_index, set()).update(range(rows)[part])
         shares = sorted({tuple(sorted(own)) for own in by_host.values()})

@@ -18,16 +18,21 @@ ROW_AXES = ("data", "fsdp", TENSOR)
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
-    devices, asked = jax.devices() if devices is None else devices, config.sizes
-    remaining = len(devices) // math.prod(size for size in asked.values() if size != -1)
+    devices = jax.devices() if devices is None else devices
+    return Mesh(_arrange(axis_sizes(config, len(devices)), devices), AXES)
+
+
+def axis_sizes(config: MeshConfig, devices: int) -> list[int]:
+    asked = config.sizes
+    remaining = devices // math.prod(size for size in asked.values() if size != -1)
     sizes = [remaining if asked[axis] == -1 else asked[axis] for axis in AXES]
-    if math.prod(sizes) != len(devices):
+    if math.prod(sizes) != devices:
         given = " and ".join(f"mesh.{axis}_axis_size={size}" for axis, size in asked.items() if size != 1)
         raise UserError(
-            f"The sizes {given or 'of the mesh'} do not fit {len(devices)} device(s). "
+            f"The sizes {given or 'of the mesh'} do not fit {devices} device(s). "
             "Their product must be the number of devices; -1 takes the remaining ones."
         )
-    return Mesh(_arrange(sizes, devices), AXES)
+    return sizes
 
 
 def count_rows(mesh: Mesh) -> int:

@@ -78,6 +78,16 @@ def run(tiny_model, tiny_data, tmp_path):
     return TinyRun(tmp_path / "run", tiny_model, tiny_data)
 
 
+@pytest.fixture
+def sft(tiny_model, tmp_path):
+    """A run of the recipe `sft` on 12 conversations: 3 updates an epoch."""
+    from tests.support.runs import SftRun
+    from tests.support.tiny import horizons, write_rows
+
+    rows = [{"messages": row["episode_00"]} for row in horizons(12)]
+    return SftRun(tmp_path / "sft", tiny_model, write_rows(tmp_path / "sft.jsonl", rows))
+
+
 @pytest.fixture(scope="session")
 def unbroken(tiny_model, tiny_data, tmp_path_factory):
     """A finished run of 8 updates, which crosses an epoch's end. Tests only read it."""

@@ -42,5 +42,5 @@ def check_same_training(description: dict[str, Any], step: int) -> None:
     for number, other in enumerate(others, 1):
         if differences := [key for key in first | other if first.get(key) != other.get(key)]:
             raise UserError(
-                f"Host {number} and host 0 differ in {', '.join(differences)}. Give all hosts the same command and files."
+                f"Host {number} and host 0 differ in {', '.join(differences)}. Give all the same command and files."
             )

@@ -68,7 +68,8 @@ def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Locatio
     dtype = inputs.layout.compute_dtype
     if resumed and config.model.compute_dtype == "auto":
         dtype = jnp.dtype(resumed.metadata["compute_dtype"])
-    description = _describe(config, inputs, schedules) | {"first_step": first_step, "compute_dtype": dtype.name}
+    description = _describe(config, inputs, schedules)
+    description |= {"first_step": first_step, "compute_dtype": dtype.name}
     accept_changes = config.trainer.checkpoint.accept_changes
 
     if resumed:

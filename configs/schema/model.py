@@ -105,7 +105,7 @@ class ModelConfig(ArchitectureConfig):
     target: Literal["models.llama.LlamaForCausalLM"] = Field(default="models.llama.LlamaForCausalLM", alias="_target_")
     """The decoder."""
     extend_vocabulary: bool = False
-    """Add rows to the weights, up to `model.vocab_size` or else the tokenizer's size. They start as the old rows' mean."""
+    """Add rows to the weights, up to `model.vocab_size` or else the tokenizer's size. They start as the mean row."""
     lora: LoraConfig | None = None
     """Train low-rank adapters on a frozen base."""
     sharding: ShardingConfig = ShardingConfig()

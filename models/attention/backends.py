@@ -28,11 +28,16 @@ _CHECKED_SEGMENTS = (1,) * 150 + (2,) * 37 + (3,) * 190 + (0,) * 7
 _TOLERANCE = 0.03  # of the largest value: some roundings in bfloat16, and far less than one leaked key
 
 
+def preferred_backend(requested: str, platform: str, dtype: Any, max_length: int) -> str:
+    if requested != "auto":
+        return requested
+    can_fuse = dtype == jnp.bfloat16 and max_length <= LONGEST_MASKED_ROW  # in float32 the kernels round or refuse
+    return FUSED.get(platform, "blockwise") if can_fuse else "blockwise"
+
+
 def choose_backend(requested: str, platform: str, architecture: Architecture, dtype: Any, max_length: int) -> str:
-    fused = FUSED.get(platform)
-    if requested == "auto" and (fused is None or dtype != jnp.bfloat16 or max_length > LONGEST_MASKED_ROW):
-        return "blockwise"  # in float32 too, where the fused kernels round or refuse
-    name = fused if requested == "auto" and fused else requested
+    """The preferred back end, once it has passed its check on this machine's devices."""
+    name, fused = preferred_backend(requested, platform, dtype, max_length), FUSED.get(platform)
     if name not in FUSED.values():
         return name
     problem = (

@@ -13,7 +13,8 @@ from tests.support.models import load_folder, our_logits
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_logits_agree_with_transformers(variant, peer_values, tmp_path):
     folder = tiny.write_model(tmp_path, **tiny.VARIANTS[variant])
-    np.testing.assert_allclose(our_logits(folder), peer_values[f"logits/{variant}"], rtol=0, atol=1e-4)
+    found = our_logits(folder, positions=peer.positions_for(variant))
+    np.testing.assert_allclose(found, peer_values[f"logits/{variant}"], rtol=0, atol=1e-4)
 
 
 def test_those_logits_would_show_a_wrong_scaling_factor(tmp_path):
@@ -28,8 +29,9 @@ def test_fresh_parameters_have_the_declared_shapes(variant, tmp_path):
     assert {path: array.shape for path, array in fresh.items()} == model.architecture.parameter_shapes()
 
 
-def test_cached_generation_equals_recomputing_the_prefix(tmp_path):
-    model, params = load_folder(tiny.write_model(tmp_path, tie_word_embeddings=False))
+@pytest.mark.parametrize("variant", ["untied_unscaled", "mistral"])
+def test_cached_generation_equals_recomputing_the_prefix(variant, tmp_path):
+    model, params = load_folder(tiny.write_model(tmp_path, **tiny.VARIANTS[variant] | {"tie_word_embeddings": False}))
     prompt = [5, 17, 200, 3]
     answer = generate_greedily(model, params, prompt, stop_ids=[], max_tokens=12)
     best = jax.jit(model)(params, jnp.array([prompt + answer]))[0].argmax(axis=-1)

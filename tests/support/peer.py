@@ -16,6 +16,12 @@ TOKENS = np.random.RandomState(1).randint(0, 264, (2, 24))
 # The second row spreads over the whole context, where llama3 scaling decides the result.
 POSITIONS = np.stack([np.arange(24), np.arange(24) * 5501 + 3])
 
+
+def positions_for(variant):
+    """A sliding window counts tokens in transformers and positions here. They differ only where positions have gaps."""
+    return np.stack([np.arange(24), np.arange(24) + 5501]) if variant == "mistral" else POSITIONS
+
+
 UPDATES, ROWS, MAX_LENGTH, AUX_WEIGHT = 10, 4, 96, 0.1
 LR, WARMUP, STABLE, DECAY, FLOOR, WEIGHT_DECAY, CLIP = 3e-3, 2, 3, 4, 0.1, 0.1, 1.0
 SCHEDULE = (
@@ -88,7 +94,9 @@ def compute():
     with tempfile.TemporaryDirectory() as scratch:
         folders = {name: tiny.write_model(Path(scratch, name), **changes) for name, changes in tiny.VARIANTS.items()}
         training = padded_training(tiny.write_model(Path(scratch, "trained")))
-        return {f"logits/{name}": logits(folder) for name, folder in folders.items()} | training
+        return {
+            f"logits/{name}": logits(folder, positions=positions_for(name)) for name, folder in folders.items()
+        } | training
 
 
 if __name__ == "__main__":

@@ -107,11 +107,11 @@ class TinyRun:
         return call(trainers.run.main, self.arguments(*overrides), devices)
 
     @contextlib.contextmanager
-    def process(self, *overrides, prefix=()):
+    def process(self, *overrides, prefix=(), **environment):
         """The command in a process of its own, on one device."""
         command = [*prefix, sys.executable, "-m", "trainers.run", *self.arguments(*overrides)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": ""}, **pipes) as process:
+        with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": ""} | environment, **pipes) as process:
             try:
                 yield process
             finally:
@@ -145,3 +145,21 @@ class TinyRun:
             assert self.column(name) == other.column(name), name
         last = other.steps()[-1]
         assert_same_arrays(read_checkpoint(self.saved(last, "resume")), read_checkpoint(other.saved(last, "resume")))
+
+
+class SftRun(TinyRun):
+    def arguments(self, *overrides):
+        data = [f"data.dataset.path={self.data}"] if self.data else []
+        return [
+            "name=x",
+            "recipe=sft",
+            "model.compute_dtype=float32",
+            "data.collator.max_length=96",
+            "trainer.micro_batch_tokens=128",
+            "trainer.global_batch_size=4",
+            "trainer.groups.slow={lr:3e-3,warmup_steps:0,decay_steps:0}",
+            f"initialization={self.model}",
+            f"trainer.run_dir={self.folder}",
+            *data,
+            *overrides,
+        ]

@@ -41,6 +41,9 @@ VARIANTS = {
     "tied_llama3_32": {"rope_scaling": llama3_scaling(32.0)},
     "untied_llama3_8": {"rope_scaling": llama3_scaling(8.0), "tie_word_embeddings": False, "num_key_value_heads": 1},
     "untied_unscaled": {"rope_theta": 10000.0, "tie_word_embeddings": False, "num_key_value_heads": 4},
+    "mistral": {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 7},
+    "qwen2": {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "tie_word_embeddings": False},
+    "qwen3": {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]},
 }
 
 
@@ -64,7 +67,14 @@ def random_tensors(config):
     }
     shapes |= {} if config["tie_word_embeddings"] else {"lm_head": (vocabulary, hidden)}
     chance = np.random.RandomState(0)
-    return {f"{name}.weight": chance.normal(len(s) == 1, 0.2, s).astype(np.float32) for name, s in shapes.items()}
+    tensors = {f"{name}.weight": chance.normal(len(s) == 1, 0.2, s) for name, s in shapes.items()}
+    for attention in (f"model.layers.{i}.self_attn" for i in range(config["num_hidden_layers"])):
+        if config["model_type"] == "qwen2":
+            widths = {"q": query, "k": key, "v": key}
+            tensors |= {f"{attention}.{name}_proj.bias": chance.normal(0, 0.2, n) for name, n in widths.items()}
+        if config["model_type"] == "qwen3":
+            tensors |= {f"{attention}.{name}_norm.weight": chance.normal(1, 0.2, config["head_dim"]) for name in "qk"}
+    return {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
 
 
 def write_model(folder, dtype=np.float32, files=1, **changes):

@@ -125,21 +125,20 @@ numpy.savez(folder + "/outputs.npz", logits=logits, chat=chat, stops=stops)
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("variant", ["tied_llama3_32", "untied_llama3_8"])
+@pytest.mark.parametrize("variant", ["tied_llama3_32", "untied_llama3_8", "mistral", "qwen2", "qwen3"])
 def test_a_trained_export_gives_our_logits_in_both_major_versions_of_transformers(
     variant, run, tmp_path, transformers_paths
 ):
     run.model = tiny.write_model(tmp_path / "in", **tiny.VARIANTS[variant])
     run.train("trainer.frozen=[]").succeeded()
     export(run.folder, out := tmp_path / "out", "--max-shard-gb", 1e-4).succeeded()
-    np.savez(
-        out / "inputs.npz", input_ids=peer.TOKENS, position_ids=peer.POSITIONS, attention_mask=np.ones_like(peer.TOKENS)
-    )
+    positions = peer.positions_for(variant)
+    np.savez(out / "inputs.npz", input_ids=peer.TOKENS, position_ids=positions, attention_mask=np.ones_like(positions))
     for major, path in transformers_paths.items():
         subprocess.run(
             [sys.executable, "-c", IN_TRANSFORMERS, out, major], env=os.environ | {"PYTHONPATH": path}, check=True
         )
         theirs = np.load(out / "outputs.npz")
-        np.testing.assert_allclose(theirs["logits"], our_logits(run.folder), rtol=0, atol=1e-4)
+        np.testing.assert_allclose(theirs["logits"], our_logits(run.folder, positions=positions), rtol=0, atol=1e-4)
         assert theirs["chat"].tolist() == tiny.spell_out([{"role": "user", "content": "hi"}])[0]
         assert tiny.END in theirs["stops"]

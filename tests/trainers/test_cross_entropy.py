@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from collators.examples import Targets
@@ -53,3 +54,17 @@ def test_log_probabilities_by_group_can_go_through_a_nonlinear_loss():
 def test_logits_are_computed_once_and_a_frozen_head_costs_no_product(differentiated, products):
     gradient = jax.grad(lambda *arrays: Predictions(*arrays, TARGETS, 4).weighted_nll()[0], differentiated)
     assert str(jax.make_jaxpr(gradient)(HIDDEN, HEAD)).count("dot_general[") == products
+
+
+def test_z_loss_and_label_smoothing():
+    def formula(hidden, head):
+        logits = hidden[TARGETS.sources] @ head.T
+        smoothed = optax.softmax_cross_entropy(logits, optax.smooth_labels(jnp.eye(11)[TARGETS.ids], 0.2))
+        return (smoothed + 0.1 * jax.nn.logsumexp(logits, axis=-1) ** 2) @ TARGETS.weights
+
+    def ours(hidden, head):
+        return Predictions(hidden, head, TARGETS, 4).weighted_nll(z_loss=0.1, label_smoothing=0.2)[0]
+
+    found, expected = (jax.tree.leaves(jax.value_and_grad(loss, (0, 1))(HIDDEN, HEAD)) for loss in (ours, formula))
+    for array, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(array, wanted, rtol=1e-5, atol=1e-5)

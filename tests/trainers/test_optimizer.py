@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from configs.errors import UserError
-from configs.schema import FrozenLayers, GroupConfig
+from configs.schema import FrozenLayers, GroupConfig, TrainedLayers
 from trainers.step.optimizer import GroupedOptimizer
 from trainers.step.schedule import resolve_schedule
 from trainers.step.selection import select_trainable
@@ -90,3 +90,32 @@ def test_freezing_by_pattern_and_by_layer():
     ]:
         with pytest.raises(UserError, match=message):
             select_trainable(SHAPES, rules)
+
+
+@pytest.mark.parametrize(
+    ("keys", "rates"),
+    [
+        ({"schedule": "constant", "warmup_steps": 2, "initial_lr": 4}, [4, 6, 8, 8, 8, 8]),
+        ({"schedule": "linear", "final_lr": 14}, [8, 9, 10, 11, 12, 13]),
+        ({"schedule": "linear", "warmup_steps": 0.3, "decay_steps": 2, "min_lr_ratio": 0.25}, [0, 4, 8, 5, 2, 2]),
+        ({"schedule": "cosine", "warmup_steps": 1, "floor_steps": 2, "final_lr": 4}, [0, 8, 7, 5, 4, 4]),
+    ],
+)
+def test_other_schedules(keys, rates):
+    assert list(map(resolve_schedule("g", GroupConfig(lr=8, **keys), 6), range(6))) == pytest.approx(rates)
+
+
+def test_weight_decay_can_skip_norms_although_their_stack_is_a_matrix():
+    optimizer = GroupedOptimizer({"all": GroupConfig(lr=1, weight_decay=0.5, no_weight_decay="/scale$")}, SHAPES)
+    params = random_arrays(0)
+    updated, _ = optimizer.update(jax.tree.map(np.zeros_like, params), optimizer.init(params), params, {"all": 1.0})
+    for path, factor in zip(SHAPES, (0.5, 1, 1), strict=True):
+        np.testing.assert_allclose(updated[path], factor * params[path])
+
+
+@pytest.mark.parametrize(
+    ("which", "layers"), [("first", range(8)), ("last", range(24, 32)), ("interleaved", range(3, 32, 4))]
+)
+def test_choosing_8_of_32_layers(which, layers):
+    selection = select_trainable({"layers/a": (32, 4), "norm/scale": (4,)}, [], TrainedLayers(which=which, count=8))
+    assert selection.layers == {"layers/a": tuple(layers), "norm/scale": None}

@@ -7,34 +7,11 @@ from transformers import AutoTokenizer
 
 import trainers.run
 from configs.loading import load_config
-from tests.support import tiny
-from tests.support.runs import TinyRun, call, export
+from tests.support import peer, tiny
+from tests.support.runs import SftRun, call, export
 from tests.support.templates import published
 
-SETTINGS = (
-    "name=x",
-    "model.compute_dtype=float32",
-    "data.collator.max_length=96",
-    "trainer.micro_batch_tokens=128",
-    "trainer.global_batch_size=4",
-    "trainer.groups.slow.lr=3e-3",
-    "trainer.groups.slow.warmup_steps=0",
-    "trainer.groups.slow.decay_steps=0",
-)
 CHATS = [row["episode_00"] for row in tiny.horizons(8)]
-
-
-class Run(TinyRun):
-    def arguments(self, *overrides):
-        data = [f"data.dataset.path={self.data}"] if self.data else []
-        return [
-            *SETTINGS,
-            "recipe=sft",
-            f"initialization={self.model}",
-            f"trainer.run_dir={self.folder}",
-            *data,
-            *overrides,
-        ]
 
 
 @pytest.fixture
@@ -51,7 +28,7 @@ def test_the_loss_is_the_mean_over_all_targets_of_an_update(run, tmp_path):
     spelt = list(map(tiny.spell_out, CHATS))
     rows = [{"input_ids": tokens, "completion_mask": mask} for tokens, mask in spelt]
     for number, data in enumerate([run.data, tiny.write_rows(tmp_path / "ids.jsonl", rows)]):
-        sft = Run(tmp_path / f"sft{number}", run.model, data)
+        sft = SftRun(tmp_path / f"sft{number}", run.model, data)
         sft.train(*whole).succeeded()
         assert sft.column("target_count") == [sum(sum(mask) for _, mask in spelt[:4])]
         for name in ("loss", "grad_norm"):
@@ -70,7 +47,7 @@ def test_a_base_model_pre_trains_on_a_mixture_and_resumes_exactly(base_model, tm
         "data.shuffle_window=3",
         "data.held_out=4",
     )
-    whole, resumed = (Run(tmp_path / name, base_model, None) for name in ("whole", "resumed"))
+    whole, resumed = (SftRun(tmp_path / name, base_model, None) for name in ("whole", "resumed"))
     assert "examples were split" in whole.train(*data, "trainer.max_steps=10").succeeded().out
     for steps in (3, 10):
         resumed.train(*data, f"trainer.max_steps={steps}").succeeded()
@@ -83,7 +60,9 @@ def test_a_base_model_pre_trains_on_a_mixture_and_resumes_exactly(base_model, tm
 @pytest.mark.parametrize("lender", ["model", "file"])
 def test_the_export_has_the_borrowed_template_and_stops_on_the_chosen_token(lender, base_model, tiny_model, tmp_path):
     (tmp_path / "phi.jinja").write_text(published("phi3_5"))  # its own `<|end|>` is no token of the model's
-    run = Run(tmp_path / "run", base_model, tiny.write_rows(tmp_path / "a.jsonl", [{"question": "q", "answer": "a"}]))
+    run = SftRun(
+        tmp_path / "run", base_model, tiny.write_rows(tmp_path / "a.jsonl", [{"question": "q", "answer": "a"}])
+    )
     run.train().failed_with("a.jsonl, line 1", "data.collator.chat_template")
     template = tiny_model if lender == "model" else tmp_path / "phi.jinja"
     options = f"data.collator.chat_template={template}", "data.collator.end_of_turn=<|im_end|>"
@@ -130,3 +109,42 @@ def test_a_key_without_effect_is_refused(arguments, message):
 def test_credentials_in_a_url_are_refused_and_not_shown(url):
     outcome = call(trainers.run.main, ["name=sft", "initialization=a/b", f"data.dataset.path={url}", "--cfg", "job"])
     assert "zebra" not in outcome.failed_with("holds credentials").err + outcome.out
+
+
+@pytest.mark.peer
+def test_20_updates_match_trl(sft, tmp_path):
+    import datasets
+    import trl
+
+    sft.model = tiny.write_model(tmp_path / "qwen", **tiny.VARIANTS["qwen2"])
+    chats = [row["episode_00"] for row in tiny.horizons(38)]  # an epoch's last update is short
+    rows = [{"input_ids": ids, "completion_mask": list(map(int, mask))} for ids, mask in map(tiny.spell_out, chats)]
+    sft.data = tiny.write_rows(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
+    group = "{schedule:cosine,warmup_steps:3,decay_steps:null,b2:0.999,weight_decay:0.5,no_weight_decay:'bias|scale'}"
+    whole = "data.shuffle=false", "data.collator.max_length=128", "trainer.epochs=2"
+    sft.train(f"trainer.groups.slow={group}", *whole).succeeded()
+
+    settings = trl.SFTConfig(
+        str(tmp_path / "trl"),
+        use_cpu=True,
+        bf16=False,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        num_train_epochs=2,
+        completion_only_loss=True,
+        train_sampling_strategy="sequential",
+        learning_rate=3e-3,
+        lr_scheduler_type="cosine",
+        warmup_steps=3,
+        weight_decay=0.5,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    data, tokenizer = datasets.Dataset.from_list(rows), AutoTokenizer.from_pretrained(sft.model)
+    trainer = trl.SFTTrainer(peer.load(sft.model), settings, train_dataset=data, processing_class=tokenizer)
+    trainer.train()
+    history = [line for line in trainer.state.log_history if "loss" in line]
+    assert len(history) == 20
+    for ours, theirs in (("loss", "loss"), ("lr", "learning_rate"), ("grad_norm", "grad_norm")):
+        np.testing.assert_allclose(sft.column(ours), [float(line[theirs]) for line in history], rtol=2e-4)

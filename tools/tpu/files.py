@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from collators.sources.local_files import FORMATS
-
+from collators.sources.files import suffix_of
+from collators.sources.finding import FORMATS
 from configs.errors import UserError
 from configs.hub import is_hub_id
 from tools.tpu import worker
 
-_INPUT_KEY = re.compile(r"initialization|.*\.tokenizer_url|data\..*\.path")
+_INPUT_KEY = re.compile(r"initialization|.*\.(tokenizer_url|chat_template)|data\..*\.path")
 _CHECKOUT_FILES = ("trainers/run.py", "scripts/setup")
 
 
@@ -55,12 +55,12 @@ def input_keys(values: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     for name, value in values.items() if isinstance(values, dict) else enumerate(values):
         if isinstance(value, dict | list):
             yield from input_keys(value, f"{prefix}{name}.")
-        elif isinstance(value, str) and _INPUT_KEY.fullmatch(key := f"{prefix}{name}"):
+        elif isinstance(value, str) and _INPUT_KEY.fullmatch(key := f"{prefix}{name}") and value != "none":
             yield key, values, name
 
 
 def is_on_the_hub(text: str) -> bool:
-    return is_hub_id(text) and Path(text).suffix.lower() not in FORMATS
+    return is_hub_id(text) and suffix_of(text) not in (*FORMATS, ".jinja")
 
 
 def is_under(text: str, mount: str | None) -> bool:
@@ -73,8 +73,8 @@ def relocate_inputs(values: dict[str, Any], mount: str | None) -> dict[str, Path
     moved: dict[str, str] = {}
     for key, section, name in input_keys(values):
         text, selection = section[name], section.get("data_files")
-        if "://" in text and key.endswith(".path"):
-            raise UserError(f"Cannot read data from {text}. Give a local path, a Hub id, or a path under --mount.")
+        if "://" in text and not text.startswith(("gs://", "s3://")):
+            raise UserError(f"Cannot read {key}={text}. Give a local path, a Hub id, or a gs:// or s3:// bucket.")
         if "://" in text or text.startswith("builtin:") or is_on_the_hub(text) or is_under(text, mount):
             continue
         base, rest, found = _select(key, text, [selection] if isinstance(selection, str) else selection)

@@ -22,10 +22,21 @@ _MICRO_BATCHES_WANTED = 8  # the last of an update is half empty on average
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+USABLE_SHARE = 0.95
+"""Of an accelerator's memory. The rest holds the programs and the batches."""
+
+
+class DoesNotFit(UserError):
+    def __init__(self, message: str, needed: dict[str, int]) -> None:
+        super().__init__(message)
+        self.needed = needed
+        """Bytes a device by part, as far as they are known."""
+
+
 def device_memory(device: Any, devices: int) -> int:
     """The bytes that one device may use. CPU devices share the machine, and leave a fifth of it to the rest."""
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        return int(limit * 0.95)
+        return int(limit * USABLE_SHARE)
     texts = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
     return int(0.8 * min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())]) / devices)
 
@@ -85,7 +96,7 @@ def fit_into_memory(layout: StateLayout, plans: list[Plan], build: Callable[[Pla
             "data.collator.max_length, trainer.micro_batch_tokens=auto and model.gradient_checkpointing=true."
         )
     sizes = f"each device has {gigabytes(budget)} and needs at least {describe_memory(needed)}"
-    raise UserError(f"Training does not fit: {sizes}.{refusal} {remedies}")
+    raise DoesNotFit(f"Training does not fit: {sizes}.{refusal} {remedies}", needed)
 
 
 def describe_memory(parts: dict[str, int]) -> str:

@@ -1,0 +1,116 @@
+"""Real processes on loopback, joined by `jax.distributed`."""
+
+import contextlib
+import signal
+import socket
+import time
+
+import numpy as np
+import pytest
+
+from tests.support import tiny
+from tests.support.runs import Outcome, TinyRun, export, read_checkpoint
+
+ENDLESS = "trainer.max_steps=100000", "trainer.checkpoint.interval=100000"
+
+
+@contextlib.contextmanager
+def job(run, hosts, *overrides, **environment):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    joining = f"distributed.coordinator_address={address}", f"distributed.num_processes={hosts}"
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(run.process(*overrides, *joining, f"distributed.process_id={host}", **environment))
+            for host in range(hosts)
+        ]
+
+
+def outcomes(processes):
+    outputs = [process.communicate(timeout=240)[0] for process in processes]
+    return [Outcome(process.returncode, output, output) for process, output in zip(processes, outputs, strict=True)]
+
+
+def train(run, hosts, *overrides, **environment):
+    with job(run, hosts, *overrides, **environment) as processes:
+        return [outcome.succeeded() for outcome in outcomes(processes)]
+
+
+def assert_same_training(run, other):
+    assert run.column("atoms_seen") == other.column("atoms_seen")
+    for name in ("loss", "grad_norm"):
+        np.testing.assert_allclose(run.column(name), other.column(name), rtol=2e-4)
+
+
+def test_a_run_on_two_hosts_goes_on_on_four_and_on_one(run, unbroken, tmp_path):
+    five = tiny.write_rows(tmp_path / "five.jsonl", tiny.horizons(5))
+    leader, other = train(run, 2, "trainer.max_steps=3", f"data.eval_dataset.path={five}")
+    assert "on 2 hosts" in leader.out
+    assert "loss" not in other.out
+    train(run, 4, "trainer.max_steps=6", f"data.eval_dataset.path={five}", "data.max_eval_rows=1")
+    export(run.folder, tmp_path / "exported").succeeded()
+    run.train().succeeded()
+    assert_same_training(run, unbroken)
+    found, expected = (read_checkpoint(each.saved(6, "checkpoints")) for each in (run, unbroken))
+    for path, array in expected.items():  # Orbax itself reads what the hosts wrote apart
+        np.testing.assert_allclose(found[path], array, atol=1e-4)
+
+    for step, rows in ((3, 5), (6, 1)):  # more held-out rows than hosts, and fewer
+        alone = TinyRun(tmp_path / f"alone{step}", run.model, run.data)
+        alone.train(
+            f"trainer.max_steps={step}", f"data.eval_dataset.path={five}", f"data.max_eval_rows={rows}"
+        ).succeeded()
+        assert run.metrics()[step - 1]["eval_loss"] == pytest.approx(alone.metrics()[-1]["eval_loss"], rel=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "mesh"), [(2, "mesh.sequence_axis_size=2"), (4, "mesh.data_axis_size=2")], ids=["sequence", "hybrid"]
+)
+def test_a_stream_that_ends_unevenly_gives_the_losses_of_one_host(hosts, mesh, run, tmp_path):
+    run.data = tiny.write_rows(tmp_path / "nine.jsonl", tiny.horizons(9))
+    stream = "data.dataset.streaming=true", "data.shuffle_window=5", "trainer.max_steps=null", "trainer.epochs=2"
+    alone = TinyRun(tmp_path / "alone", run.model, run.data)
+    alone.train(*stream).succeeded()
+    train(run, hosts, *stream, mesh, "trainer.shard_optimizer=true")
+    assert run.column("step") == [1, 2, 3, 4, 5, 6]
+    assert_same_training(run, alone)
+
+
+@pytest.mark.parametrize("preemption_service", ["false", "true"])
+def test_sigterm_to_one_host_saves_a_common_step(preemption_service, run, tmp_path):
+    with job(run, 2, *ENDLESS, JAX_ENABLE_PREEMPTION_SERVICE=preemption_service) as processes:
+        run.wait_for_step(2, processes[0])
+        processes[1].send_signal(signal.SIGTERM)
+        leader, _ = (outcome.succeeded() for outcome in outcomes(processes))
+    (step,) = run.steps("resume")
+    assert f"Stopped by SIGTERM after update {step}." in leader.out
+    alone = TinyRun(tmp_path / "alone", run.model, run.data)
+    for each in (run, alone):
+        each.train(*ENDLESS, f"trainer.max_steps={step + 2}").succeeded()
+    assert_same_training(run, alone)
+
+
+def test_sigkill_to_one_host_ends_the_others(run):
+    with job(run, 2, *ENDLESS, "distributed.heartbeat_timeout=10") as (leader, other):
+        run.wait_for_step(2, leader)
+        other.kill()
+        killed = time.monotonic()
+        (outcome,) = outcomes([leader])
+    assert outcome.status != 0
+    assert time.monotonic() - killed < 60
+
+
+def test_a_bad_row_on_one_host_is_reported_by_all_after_a_save(sft, tmp_path):
+    good = {"question": "q", "answer": "a"}
+    sft.data = tiny.write_rows(tmp_path / "late.jsonl", [good] * 1001 + [{"question": "q"}] + [good] * 10)
+    with job(sft, 2, "data.shuffle=false", "trainer.global_batch_size=500") as processes:
+        for outcome in outcomes(processes):
+            outcome.failed_with("line 1002", "saved at step 2")
+    assert sft.steps("resume") == [2]
+
+
+def test_hosts_that_share_no_folder_are_refused(run, tmp_path):
+    own_folder = f"trainer.run_dir={tmp_path}/${{distributed.process_id}}"
+    with job(run, 2, own_folder) as processes:
+        for outcome in outcomes(processes):
+            outcome.failed_with("does not see what host 0 writes")

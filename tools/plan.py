@@ -1,0 +1,90 @@
+"""Compile for hardware that is not here: `python -m tools.plan CONFIG --tpu v5e-16 [--json]`."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from configs.errors import UserError, log, run_command
+from tools.planning.hardware import GPUS, TPUS, Cluster, gpu_clusters, tpu_slices
+
+
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.plan") -> int:
+    parser = argparse.ArgumentParser(
+        prog, description="See whether a training fits a TPU slice or some GPUs, without them, its weights or its data."
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="what training takes")
+    hardware = parser.add_mutually_exclusive_group()
+    hardware.add_argument("--tpu", metavar="SLICE", help=f"one of {', '.join(TPUS)} and a size, as in v5e-16")
+    hardware.add_argument("--gpu", metavar="GPUS", help=f"one of {', '.join(GPUS)} and a number, as in h100-8")
+    parser.add_argument(
+        "--smallest", action="store_true", help="find the smallest size of that kind that fits (default kind: v5p)"
+    )
+    parser.add_argument(
+        "--example-tokens", type=int, metavar="N", help="an example's mean length (default: data.collator.max_length)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_intermixed_args(arguments)
+    if not (options.tpu or options.gpu or options.smallest):
+        parser.error("name the hardware with --tpu or --gpu, or give --smallest")
+    if options.example_tokens is not None and options.example_tokens < 1:
+        parser.error("--example-tokens must be at least 1")
+    return run_command(lambda: _print_plan(options))
+
+
+def _print_plan(options: argparse.Namespace) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        forecast = _plan(options)
+    from tools.planning.report import describe
+
+    print(json.dumps(forecast, indent=2) if options.json else describe(forecast))
+
+
+def _plan(options: argparse.Namespace) -> dict[str, Any]:
+    from configs.loading import load_config
+
+    clusters = _clusters(options)
+    config = load_config(options.overrides, placeholder="unused")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    from tools.planning.forecast import architecture_of, forecast
+
+    architecture = architecture_of(config)
+    if not options.smallest:
+        return forecast(config, architecture, clusters[0], options.example_tokens)
+    last: dict[str, Any] | UserError = UserError("No size was tried.")
+    for cluster in clusters:
+        try:
+            last = forecast(config, architecture, cluster, options.example_tokens)
+        except UserError as error:  # the mesh or a rule does not suit this number of chips
+            log.info(f"{cluster.name}: {error}")
+            last = last if isinstance(last, dict) else error
+            continue
+        if last["fits"]:
+            break
+        log.info(f"{cluster.name} is too small.")
+    if isinstance(last, UserError):
+        raise last
+    return last
+
+
+def _clusters(options: argparse.Namespace) -> list[Cluster]:
+    name = (options.gpu or options.tpu or "v5p").lower().replace("v5litepod", "v5e")
+    kind, _, size = name.partition("-")
+    flag, kinds = ("--gpu", GPUS) if options.gpu else ("--tpu", TPUS)
+    if kind not in kinds:
+        raise UserError(f"Unknown {flag} {name}. Give one of {', '.join(kinds)} and a size.")
+    clusters = gpu_clusters(kind) if options.gpu else tpu_slices(kind)
+    if options.smallest:
+        return clusters
+    if options.gpu and size.isdecimal() and int(size):
+        return gpu_clusters(kind, int(size))
+    if not (named := [cluster for cluster in clusters if cluster.name == name]):
+        raise UserError(f"There is no {name}. Give one of {', '.join(each.name for each in clusters)}, or --smallest.")
+    return named
+
+
+if __name__ == "__main__":
+    sys.exit(main())

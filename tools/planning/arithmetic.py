@@ -1,0 +1,42 @@
+"""A GPU's forecast. Its compiler needs the real device, so activations are added up from the shapes instead."""
+
+import math
+from typing import Any
+
+from jax.sharding import AbstractMesh
+
+from configs.schema import RunConfig
+from models.architecture import Architecture, is_stacked
+from sharding.mesh import AXES, SEQUENCE, axis_sizes
+from trainers.step.programs import Plan
+from trainers.step.state import StateLayout
+
+
+class _GpuLayout(StateLayout):
+    @property
+    def platform(self) -> str:
+        return "gpu"
+
+
+def gpu_layout(config: RunConfig, architecture: Architecture, devices: int) -> StateLayout:
+    if config.model.compute_dtype == "auto":
+        config = config.model_copy(update={"model": config.model.model_copy(update={"compute_dtype": "bfloat16"})})
+    mesh: Any = AbstractMesh(tuple(axis_sizes(config.mesh, devices)), AXES)
+    return _GpuLayout.from_config(config, architecture, mesh)
+
+
+def estimate_memory(layout: StateLayout, plan: Plan) -> dict[str, int]:
+    shape, width = layout.architecture, layout.compute_dtype.itemsize
+    attention = shape.hidden_size + 2 * shape.head_dim * (shape.num_attention_heads + shape.num_key_value_heads)
+    kept = {"none": attention + 2 * shape.intermediate_size, "mlp": attention, "layer": 0}[plan.recompute]
+    in_one_layer = 2 * (attention + 3 * shape.intermediate_size)  # values and their gradients
+    a_token = width * (shape.num_hidden_layers * (shape.hidden_size + kept) + in_one_layer)
+    logits = (4 + width) * plan.logit_chunk * shape.vocab_size
+    mask = width * plan.row_tokens**2
+    # One layer, the embedding and the head are whole at a time, with a float32 gradient if they are trained.
+    whole = sum(
+        math.prod(sizes[is_stacked(path) :]) * (width + 4 * (path in layout.selection))
+        for path, sizes in shape.parameter_shapes().items()
+    )
+    activations = a_token * plan.row_tokens // layout.mesh.shape[SEQUENCE] + logits + mask + whole
+    return layout.bytes_per_device() | {"activations": activations}

@@ -1,0 +1,54 @@
+"""A TPU's forecast: the real update, compiled by libtpu for devices that only describe a slice."""
+
+import importlib.util
+import os
+from typing import Any
+
+from hydra.utils import get_class
+from jax.experimental import topologies
+
+from configs.errors import UserError
+from configs.schema import RunConfig
+from models.attention.backends import BACKENDS
+from tools.planning.hardware import Cluster
+from tools.planning.traffic import find_collectives
+from trainers.step.planning import fit_into_memory
+from trainers.step.programs import Plan, Programs
+from trainers.step.state import StateLayout
+
+# Without these, libtpu asks the cloud's metadata server what machine this is, and writes logs to /tmp.
+_NO_MACHINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
+
+def describe_devices(cluster: Cluster) -> list[Any]:
+    if importlib.util.find_spec("libtpu") is None:
+        raise UserError("Compiling for a TPU needs libtpu. Install it with: scripts/setup tpu")
+    os.environ.update(_NO_MACHINE)
+    options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if cluster.chips == 1 else {}
+    if str(cluster.topology).count("x") == 2:  # v4 and v5p run a chip's two cores as one device
+        options["chip_config_name"] = "megacore"
+    return topologies.get_topology_desc(str(cluster.topology), "tpu", **options).devices
+
+
+def compile_to_fit(config: RunConfig, layout: StateLayout, backend: str, plans: list[Plan], budget: int) -> Programs:
+    objective = get_class(config.trainer.target)(config)
+    return fit_into_memory(
+        layout, plans, lambda plan: Programs(layout, objective.row_sums, BACKENDS[backend], plan), budget
+    )
+
+
+def traffic_of(programs: Programs, micro_batches: int) -> list[dict[str, Any]]:
+    """For each program and kind of collective: how many an update has, and the bytes that each chip receives."""
+    totals: dict[tuple[str, str], dict[str, Any]] = {}
+    for name, calls in (("accumulate", micro_batches), ("reduce", 1), ("apply", 1)):
+        for each in find_collectives(getattr(programs, name).as_text(), programs.layout.mesh.size):
+            row = totals.setdefault((name, each.kind), {"program": name, "kind": each.kind, "count": 0, "bytes": 0})
+            row["count"] += calls * each.times
+            row["bytes"] += round(calls * each.times * each.bytes)
+    return list(totals.values())
