@@ -45,6 +45,8 @@ class MicroBatch(NamedTuple):
     segments: Any
     branches: Any
     targets: Targets
+    reference: Any = None
+    """For DPO, the reference's log-probability of each answer: a row's are at `2 * (segment - 1) + group`."""
 
     @classmethod
     def empty(cls, rows: int, row_tokens: int) -> "MicroBatch":

@@ -39,7 +39,7 @@ class _Statistics:
         lines = {"Measured": f"{self.rows:,} rows, which give {self.examples:,} examples"}
         if self.examples:
             setting, total = config.trainer.micro_batch_tokens, lengths.sum()
-            row_tokens = config.data.collator.max_length if setting == "auto" else setting
+            row_tokens = config.data.collator.longest_example if setting == "auto" else setting
             slots = row_tokens * sum(len(assign_rows(update, row_tokens)) for update in self.updates.values())
             low, median, high = np.percentile(lengths, [10, 50, 90], method="nearest")
             lines |= {
@@ -58,7 +58,10 @@ def print_json(pipeline: Pipeline, config: RunConfig, rows: int | None) -> None:
     for update, origin, examples in itertools.islice(_rows(pipeline, config, statistics.notices), rows):
         statistics.add(update, examples)
         for example in examples:
-            print(json.dumps({"input_ids": example.tokens.tolist(), "weights": _weights(example), "origin": origin}))
+            line = {"input_ids": example.tokens.tolist(), "weights": _weights(example), "origin": origin}
+            if example.branches.any():
+                line |= {"branches": example.branches.tolist(), "positions": example.positions.tolist()}
+            print(json.dumps(line))
     print(statistics.describe(config), file=sys.stderr)
 
 
@@ -96,14 +99,21 @@ def _rows(pipeline: Pipeline, config: RunConfig, notices: Counter[str]) -> Itera
 def _weights(example: Example) -> list[float]:
     """The weight on predicting each token."""
     weights = np.zeros(len(example.tokens))
-    weights[example.targets.sources + 1] = example.targets.weights
+    predicted = example.targets.sources + 1
+    if example.branches.any():  # the prompt's last token also predicts the start of the second answer
+        predicted = np.maximum(predicted, np.searchsorted(example.branches, example.targets.groups + 1))
+    weights[predicted] = example.targets.weights
     return weights.tolist()
 
 
 def _coloured(example: Example, tokenizer: Any, has_colour: bool) -> Text:
     text = Text()
-    for weight, run in itertools.groupby(zip(_weights(example), example.tokens.tolist(), strict=True), lambda x: x[0]):
-        words = tokenizer.decode([token for _, token in run]).translate(_CONTROL_CHARACTERS)
+    tokens, shown = zip(example.branches.tolist(), _weights(example), example.tokens.tolist(), strict=True), 0
+    for (branch, weight), run in itertools.groupby(tokens, lambda each: each[:2]):
+        if branch != shown:
+            text.append(f"\n┄ {('chosen', 'rejected')[branch - 1]}\n", "bold")
+            shown = branch
+        words = tokenizer.decode([token for *_, token in run]).translate(_CONTROL_CHARACTERS)
         if has_colour:
             text.append(words, {0.0: "dim", 1.0: "green"}.get(weight, "yellow"))
         else:

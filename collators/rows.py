@@ -28,6 +28,8 @@ MESSAGE_LISTS = ("messages", "conversations", "conversation")
 INSTRUCTIONS = (("instruction", "output"), ("instruction", "response"))
 EXCHANGES = (("question", "answer"), ("prompt", "completion"), ("prompt", "response"), ("input", "output"))
 MASKS = ("completion_mask", "assistant_masks", "labels")
+PAIR_PROMPTS = (("prompt",), ("instruction", "input"), ("question",), ("input",), *((each,) for each in MESSAGE_LISTS))
+PAIR_ANSWERS = (("chosen", "rejected"), ("output_1", "output_2", "label"))
 CONVERSATION_COLUMNS = (
     "`messages` or `conversations`; `instruction` and `output`; `prompt` and `completion`; `question` and `answer`"
 )
@@ -39,6 +41,7 @@ _FORMS = [
     *({*pair, "system", "tools"} for pair in EXCHANGES),
     *({"input_ids", mask} for mask in MASKS),
     {"text"},
+    *({*prompt, *answers, "system", "tools"} for prompt in PAIR_PROMPTS for answers in PAIR_ANSWERS),
 ]
 """The columns that are read together."""
 _ROWS_SEARCHED = 1000

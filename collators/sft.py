@@ -22,6 +22,7 @@ from configs.schema import CollatorConfig
 UNMASKED = "rows mark no answer, so all of their tokens carry loss"
 
 _ROWS_CHECKED = 1000
+_NO_TEMPLATE = f"the row is a conversation, and the tokenizer has no chat template. {BORROW}"
 _Masked = tuple[np.ndarray, np.ndarray | None]
 """Token ids and which of them are targets; `None` where the row does not say."""
 
@@ -96,7 +97,9 @@ class SFTCollator:
             tokens = self._encode.ids(content)
             return [(self._framed(tokens, ends=not row.get(CONTINUES))[0] if len(tokens) else tokens, None)]
         if self.template is None:
-            return [self._joined(conversation, row) for conversation in content]
+            if not isinstance(row.get("prompt"), str):
+                raise BadRow(_NO_TEMPLATE)
+            return [self._joined(conversation) for conversation in content]
         return [self._encode(self.template.render(self._with_weights(each), notices)) for each in content]
 
     def _with_weights(self, conversation: Conversation) -> Conversation:
@@ -112,11 +115,11 @@ class SFTCollator:
             first = max(questions, default=0)
         return conversation._replace(messages=[each | {"weight": 0} for each in messages[:first]] + messages[first:])
 
-    def _joined(self, conversation: Conversation, row: Row) -> _Masked:
+    def _joined(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
         """Without a template, a `completion` goes on from its `prompt` as plain text."""
         roles = [message["role"] for message in conversation.messages]
-        if not isinstance(row.get("prompt"), str) or roles != ["user", "assistant"] or conversation.tools:
-            raise BadRow(f"the row is a conversation, and the tokenizer has no chat template. {BORROW}")
+        if roles != ["user", "assistant"] or conversation.tools:
+            raise BadRow(_NO_TEMPLATE)
         prompt, completion = (message["content"] for message in conversation.messages)
         tokens, mask = self._encode(Rendering(prompt + completion, [(len(prompt), len(prompt + completion))]))
         framed, before = self._framed(tokens, ends=True)

@@ -27,7 +27,8 @@ _HUB = HubServer()
 for name in ("HF_ID", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "WANDB_API_KEY", "WANDB_MODE", "AWS_PROFILE"):
     os.environ.pop(name, None)
 os.environ.update(
-    XLA_FLAGS="--xla_force_host_platform_device_count=8",
+    # Tiny models spend their time in the compiler's optimiser.
+    XLA_FLAGS="--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0",
     JAX_COMPILATION_CACHE_DIR=f"{_SCRATCH.name}/xla",
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05",
     HF_ENDPOINT=_HUB.url,

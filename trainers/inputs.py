@@ -1,6 +1,7 @@
 """Everything that a run reads, opened and checked before any weight is downloaded or anything is compiled."""
 
 import dataclasses
+import functools
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from trainers.checkpoints.resume import newest_intact_state
 from trainers.export.tokenizer_files import generation_settings
 from trainers.guards import Watchdog
 from trainers.objective import Collator, Objective
+from trainers.reference.weights import fingerprint_weights, open_other_reference
 from trainers.step.state import StateLayout
 from trainers.storage.location import Location
 from trainers.stored_model import StoredModel, find_tokenizer, from_checkpoint, open_model
@@ -39,10 +41,20 @@ class Inputs:
     held_out: Pipeline | None
     tokens_per_row: float
     """An estimate, from the first rows."""
+    other_reference: StoredModel | None
+    """`trainer.ref_model`"""
+
+    @functools.cached_property
+    def reference_fingerprint(self) -> str | None:
+        """Only of a precomputed reference. Any other is saved with the run."""
+        model = self.other_reference or self.origin
+        return fingerprint_weights(model) if model and self.config.trainer.precompute_ref_log_probs else None
 
     def fingerprints(self) -> dict[str, str]:
         commit = {COMMIT: self.origin.commit} if self.origin and self.origin.commit else {}
-        return {"data": self.training.order.source.fingerprint} | fingerprint_tokenizer(self.tokenizer) | commit
+        reference = {"reference": self.reference_fingerprint} if self.reference_fingerprint else {}
+        data = {"data": self.training.order.source.fingerprint}
+        return data | fingerprint_tokenizer(self.tokenizer) | commit | reference
 
     def describe_data(self) -> str:
         """One line for the start-up summary."""
@@ -66,7 +78,8 @@ def open_inputs(objective: Objective, run_folders: list[Location], watchdog: Wat
     config = objective.config
     origin = _open_origin(config, run_folders)
     tokenizer, folder = open_tokenizer(config, origin)
-    layout = StateLayout.from_config(config, _architecture(config.model, origin, tokenizer))
+    other, architecture = open_other_reference(config, tokenizer), _architecture(config.model, origin, tokenizer)
+    layout = StateLayout.from_config(config, architecture, reference=other.architecture if other else None)
     _check_model_suits_data(layout.architecture, tokenizer, config)
     collator = objective.make_collator(tokenizer)
     sources = [*(origin.settings_folders() if origin else []), folder]
@@ -75,7 +88,7 @@ def open_inputs(objective: Objective, run_folders: list[Location], watchdog: Wat
     with watchdog.watching("opening the data"):
         training, held_out = open_pipelines(config, collator)
         tokens_per_row = _mean_tokens(training)
-    return Inputs(config, origin, layout, tokenizer, generation, collator, training, held_out, tokens_per_row)
+    return Inputs(config, origin, layout, tokenizer, generation, collator, training, held_out, tokens_per_row, other)
 
 
 def open_tokenizer(config: RunConfig, origin: StoredModel | None) -> tuple[Any, Path]:

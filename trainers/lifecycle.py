@@ -21,6 +21,7 @@ from trainers.inputs import Inputs, open_inputs
 from trainers.loop import Loop
 from trainers.objective import Objective
 from trainers.outputs import FINISHED, Destinations, open_outputs
+from trainers.reference.scores import precompute_scores
 from trainers.starting_point import StartingPoint, find_starting_point
 from trainers.step.compilation import compile_update, enable_compilation_cache
 from trainers.step.learner import Learner
@@ -67,7 +68,9 @@ def _train(objective: Objective, stop: StopRequest, stdout: TextIO) -> str | Non
             print_summary(config, inputs, start, programs, backend, outputs)
             if hosts.is_leader():
                 _forecast_disk(places.folder, inputs, start)
-        learner = Learner(programs, start.load(config.seed), watchdog.note_progress)
+        with watchdog.watching("scoring with the reference"):
+            known_scores = precompute_scores(inputs, programs, watchdog.note_progress)
+        learner = Learner(programs, start.load(inputs), watchdog.note_progress, known_scores)
         for checkpoint in filter(None, (start.resumed, inputs.origin.checkpoint if inputs.origin else None)):
             checkpoint.release()
         loop = Loop(
@@ -95,7 +98,7 @@ def _compile(objective: Objective, inputs: Inputs, start: StartingPoint) -> tupl
         layout.platform,
         layout.architecture,
         layout.compute_dtype,
-        config.data.collator.max_length,
+        config.data.collator.longest_example,
     )
     if len(set(hosts.exchange("the attention back end", backend))) > 1:  # the kernel failed its check on some
         backend = "blockwise"
@@ -113,7 +116,7 @@ def _forecast_disk(folder: Location, inputs: Inputs, start: StartingPoint) -> No
     interval = (
         order.count_batches(order.source.num_rows) or steps.stop if config.interval == "epoch" else config.interval
     )
-    sizes = size(start.layout.params), size(start.layout.optimizer_state)
+    sizes = size(start.layout.params), size((start.layout.optimizer_state, start.layout.held_reference))
     warn_if_checkpoints_overflow(
         folder, config, [*(step for step in steps if step % interval == 0), *steps[-1:]], *sizes
     )

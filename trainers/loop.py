@@ -82,6 +82,8 @@ class Loop:
         trace = traced(trace_folder) if step in trainer.profile and hosts.is_leader() else nullcontext()
         with self.watchdog.watching("computing an update"), trace:
             result = self.learner.update(batch.micro_batches, rates, trainer.max_grad_norm)
+        if trainer.sync_ref_model and step % trainer.ref_model_sync_steps == 0:
+            self.learner.mix_into_reference(trainer.ref_model_mixup_alpha)
         if not result.applied:
             rows = "; ".join(batch.origins[:_ROWS_NAMED]) + ("; …" if len(batch.origins) > _ROWS_NAMED else "")
             log.warning(f"Update {step} is skipped: its loss or gradient is not finite. Rows: {rows}")

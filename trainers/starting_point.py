@@ -1,6 +1,7 @@
 """Where a run starts from (a saved state, `initialization`, or scratch), and where it will end."""
 
 import dataclasses
+import os
 import secrets
 import subprocess
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from trainers.checkpoints.resume import (
 )
 from trainers.inputs import Inputs
 from trainers.progress import Progress
+from trainers.reference.weights import load_reference
 from trainers.step.schedule import Schedule, resolve_schedule
 from trainers.step.state import StateLayout, TrainState, shardings_of
 from trainers.storage.location import Location
@@ -45,7 +47,12 @@ class StartingPoint:
     description: dict[str, Any]
     """What every checkpoint of the run says about it."""
 
-    def load(self, seed: int) -> TrainState:
+    def load(self, inputs: Inputs) -> TrainState:
+        continued = self.resumed or _checkpoint_to_continue(inputs.config, inputs)
+        reference = load_reference(self.layout, inputs.config, inputs.other_reference, self.weights, continued)
+        return self._load_policy(inputs.config.seed)._replace(reference=reference)
+
+    def _load_policy(self, seed: int) -> TrainState:
         if self.weights is not None:
             return load_state(self.layout, self.weights, self.optimizer)
         types = self.layout.params
@@ -55,7 +62,7 @@ class StartingPoint:
             return {path: params[path].astype(array.dtype) for path, array in types.items()}
 
         params = jax.jit(initialize, out_shardings=shardings_of(types))(jax.random.key(seed))
-        return TrainState(params, self.layout.initial_optimizer_state(params))
+        return TrainState(params, self.layout.initial_optimizer_state(params), {})
 
 
 def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Location]) -> StartingPoint:
@@ -173,7 +180,7 @@ def _warn_about_likely_mistakes(
 def _git_commit() -> str | None:
     checkout = Path(__file__).parents[1]
     if not (checkout / ".git").exists():
-        return None
+        return os.environ.get("HORIZONLM_GIT_COMMIT") or None  # a launcher ships the files without their history
     try:
         return subprocess.run(
             ["git", "rev-parse", "HEAD"], cwd=checkout, capture_output=True, text=True, check=True

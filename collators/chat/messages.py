@@ -75,13 +75,17 @@ def read_conversation(messages: Any, row: Row, column: str) -> Conversation:
     return Conversation(checked, tools or None)
 
 
+def instruction_text(row: Row) -> str:
+    given = [read_content(row.get(column, ""), f"`{column}`") for column in ("instruction", "input", "context")]
+    return "\n\n".join(filter(str.strip, given))
+
+
 def _read_instruction(row: Row, answer: str) -> Conversation:
     """Alpaca's form. The answers in `history` are trained on too, so no completion is marked."""
-    given = [read_content(row.get(column, ""), f"`{column}`") for column in ("instruction", "input", "context")]
     history = parsed(row.get("history") or [], "`history`")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow("`history` must be a list of [question, answer] pairs.")
-    pairs = [*history, ("\n\n".join(filter(str.strip, given)), row[answer])]
+    pairs = [*history, (instruction_text(row), row[answer])]
     turns = [{"role": role, "content": pair[n]} for pair in pairs for n, role in enumerate(("user", "assistant"))]
     return read_conversation(turns, row, f"instruction/{answer}")
 

@@ -9,7 +9,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from configs.schema.base import Section
 
 CollatorClass = Literal[
-    "collators.horizon.HorizonCollator", "collators.sft.SFTCollator", "collators.sft.PretrainCollator"
+    "collators.horizon.HorizonCollator",
+    "collators.sft.SFTCollator",
+    "collators.sft.PretrainCollator",
+    "collators.preference.PreferenceCollator",
 ]
 Column = Literal[
     "messages",
@@ -25,11 +28,19 @@ Column = Literal[
     "input_ids",
     "completion_mask",
     "labels",
+    "chosen",
+    "rejected",
+    "output_1",
+    "output_2",
+    "label",
 ]
 HORIZON_COLLATOR: CollatorClass = "collators.horizon.HorizonCollator"
 SFT_COLLATOR: CollatorClass = "collators.sft.SFTCollator"
 PRETRAIN_COLLATOR: CollatorClass = "collators.sft.PretrainCollator"
+PREFERENCE_COLLATOR: CollatorClass = "collators.preference.PreferenceCollator"
 _READ_ONLY_BY = {
+    "max_prompt_length": [PREFERENCE_COLLATOR],
+    "max_completion_length": [PREFERENCE_COLLATOR],
     "cluster_length": [HORIZON_COLLATOR],
     "loss_on": [SFT_COLLATOR],
     "overlong": [SFT_COLLATOR, PRETRAIN_COLLATOR],
@@ -81,7 +92,11 @@ class CollatorConfig(Section):
     end_of_turn: str | None = Field(default=None, min_length=1)
     """The token that ends an answer, in place of the template's. It becomes the end-of-sequence token."""
     max_length: int = Field(default=1024, ge=2)
-    """The most tokens in an example."""
+    """The most tokens in an example; in DPO, in a prompt with one answer."""
+    max_prompt_length: PositiveInt | None = None
+    """DPO: a prompt keeps its last so many tokens."""
+    max_completion_length: PositiveInt | None = None
+    """DPO: an answer keeps its first so many tokens."""
     overlong: Literal["auto", "keep_start", "keep_end", "drop", "split"] = "auto"
     """What becomes of a longer example in SFT and pre-training. `auto` splits one whose tokens all carry loss, and
     keeps the start of any other, or its end if the start has no target."""
@@ -102,6 +117,18 @@ class CollatorConfig(Section):
                 name = self.target.rpartition(".")[2]
                 raise ValueError(f"{key} has no effect in {name}; leave it out, or set it to {default}")
         return self
+
+    @property
+    def longest_answer(self) -> int:
+        return min(self.max_completion_length or self.max_length, self.max_length - 1)
+
+    @property
+    def longest_example(self) -> int:
+        """What a packed row must hold. A pair has a second answer beside its `max_length` tokens."""
+        if self.target != PREFERENCE_COLLATOR:
+            return self.max_length
+        prompt = min(self.max_prompt_length or self.max_length, self.max_length - self.longest_answer)
+        return prompt + 2 * self.longest_answer
 
 
 class DataConfig(Section):

@@ -5,15 +5,16 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from configs.schema.base import Section
-from configs.schema.data import HORIZON_COLLATOR, PRETRAIN_COLLATOR, SFT_COLLATOR, DataConfig
+from configs.schema.data import HORIZON_COLLATOR, PREFERENCE_COLLATOR, PRETRAIN_COLLATOR, SFT_COLLATOR, DataConfig
 from configs.schema.devices import DistributedConfig, MeshConfig
 from configs.schema.model import ModelConfig
-from configs.schema.trainer import HORIZON_TRAINER, TrainerConfig
+from configs.schema.trainer import DPO_TRAINER, HORIZON_TRAINER, TrainerConfig
 
 _COLLATORS = {
     HORIZON_TRAINER: HORIZON_COLLATOR,
     "trainers.sft_trainer.SFTTrainer": SFT_COLLATOR,
     "trainers.pretrain_trainer.PretrainTrainer": PRETRAIN_COLLATOR,
+    DPO_TRAINER: PREFERENCE_COLLATOR,
 }
 
 
@@ -57,11 +58,19 @@ class RunConfig(Section):
         trainer, data = self.trainer, self.data
         if data.collator.target != (collator := _COLLATORS[trainer.target]):
             raise ValueError(f"{trainer.target} needs data.collator._target_={collator}")
-        tokens, max_length = trainer.micro_batch_tokens, data.collator.max_length
-        if tokens != "auto" and tokens < max_length:
+        tokens, longest = trainer.micro_batch_tokens, data.collator.longest_example
+        if tokens != "auto" and tokens < longest:
             raise ValueError(
-                f"trainer.micro_batch_tokens ({tokens}) must be at least data.collator.max_length ({max_length}), "
-                "because an example is never spread over two micro-batches"
+                f"trainer.micro_batch_tokens ({tokens}) must be at least {longest}, the longest example that "
+                "data.collator.max_length allows, because an example is never spread over two micro-batches"
+            )
+        if trainer.has_reference and self.initialization is None and trainer.ref_model is None:
+            raise ValueError("DPO from scratch has no reference: set trainer.ref_model, or trainer.reference_free=true")
+        if trainer.precompute_ref_log_probs and any(source.streaming for source in data.sources):
+            raise ValueError("trainer.precompute_ref_log_probs reads all rows first; set data.dataset.streaming=false")
+        if trainer.sync_ref_model and self.model.lora:
+            raise ValueError(
+                "a reference cannot follow LoRA, whose factors do not mix; set trainer.sync_ref_model=false"
             )
         if self.initialization is None:
             if data.collator.tokenizer_url is None:

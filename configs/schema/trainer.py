@@ -14,12 +14,15 @@ from pydantic import (
 
 from configs.schema.base import Regex, Section
 from configs.schema.optimization import FrozenLayers, GroupConfig, TrainedLayers
+from configs.schema.preference import PreferenceKeys
 
 TrainerClass = Literal[
     "trainers.horizon_lm_trainer.HorizonLMTrainer",
     "trainers.sft_trainer.SFTTrainer",
     "trainers.pretrain_trainer.PretrainTrainer",
+    "trainers.dpo_trainer.DPOTrainer",
 ]
+DPO_TRAINER: TrainerClass = "trainers.dpo_trainer.DPOTrainer"
 HORIZON_TRAINER: TrainerClass = "trainers.horizon_lm_trainer.HorizonLMTrainer"
 _HORIZON_DEFAULTS = {"aux_loss_weight": 0.1, "frozen": ["^(embed_tokens|lm_head)/"]}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -80,13 +83,13 @@ class HuggingFaceConfig(Section):
     """Upload the final export to the root of that repository. Needs `trainer.export_final`."""
 
 
-class TrainerConfig(Section):
+class _CommonKeys(Section):
     target: TrainerClass = Field(default=HORIZON_TRAINER, alias="_target_")
     """The trainer, which sets the objective."""
     run_dir: str = Field(min_length=1)
     """Where results go: a folder, `gs://…` or `s3://…`. By default `local_data/runs/<name>`."""
     global_batch_size: PositiveInt
-    """Rows an update: horizons, conversations or texts."""
+    """Rows an update: horizons, conversations, texts or preference pairs."""
     max_steps: PositiveInt | None = None
     """Stop after this many updates."""
     epochs: PositiveInt | None = None
@@ -105,7 +108,8 @@ class TrainerConfig(Section):
     z_loss: NonNegativeFloat = 0.0
     """Add this times the squared log of the softmax's denominator to each target's loss."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
-    """The share of each target's probability that is spread over the whole vocabulary."""
+    """The share of each target's probability that is spread over the whole vocabulary. In DPO, the share of wrong
+    labels."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the global norm of the trainable gradients to this."""
     micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
@@ -143,6 +147,8 @@ class TrainerConfig(Section):
     wandb: WandbConfig = WandbConfig()
     huggingface: HuggingFaceConfig = HuggingFaceConfig()
 
+
+class TrainerConfig(PreferenceKeys, _CommonKeys):
     @model_validator(mode="before")
     @classmethod
     def _add_horizon_defaults(cls, values: Any) -> Any:
@@ -153,6 +159,7 @@ class TrainerConfig(Section):
     def _check_objective_keys(self) -> Self:
         if self.aux_loss_weight and self.target != HORIZON_TRAINER:
             raise ValueError("aux_loss_weight has an effect only in HorizonLMTrainer; leave it out")
+        self.check_preference_keys(self.target == DPO_TRAINER, self.label_smoothing)
         return self
 
     @model_validator(mode="after")
@@ -160,6 +167,10 @@ class TrainerConfig(Section):
         if not self.export_final and (self.checkpoint.remove_after_export or self.huggingface.push_final):
             raise ValueError("checkpoint.remove_after_export and huggingface.push_final need trainer.export_final=true")
         return self
+
+    @property
+    def has_reference(self) -> bool:
+        return self.target == DPO_TRAINER and not self.reference_free
 
     @property
     def epoch_limit(self) -> int | None:

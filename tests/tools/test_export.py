@@ -23,7 +23,7 @@ def read_json(file):
 
 
 @pytest.mark.parametrize(
-    ("variant", "dtype"), list(zip(tiny.VARIANTS, (np.float32, jnp.bfloat16, np.float16), strict=True))
+    ("variant", "dtype"), list(zip(tiny.VARIANTS, (np.float32, jnp.bfloat16, np.float16) * 2, strict=True))
 )
 def test_import_then_export_returns_every_tensor_and_setting(variant, dtype, tmp_path):
     source = tiny.write_model(tmp_path / "in", dtype, files=2, **tiny.VARIANTS[variant])

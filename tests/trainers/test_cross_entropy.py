@@ -41,7 +41,8 @@ def test_the_weighted_sum_and_its_gradients(chunk):
 
 def test_log_probabilities_by_group_can_go_through_a_nonlinear_loss():
     def loss(hidden, head):
-        return jnp.sum(Predictions(hidden, head, TARGETS, 4).group_log_probs(3) ** 2)
+        nll = Predictions(hidden, head, TARGETS, 4).scores().nll
+        return jnp.sum(jax.ops.segment_sum(nll * TARGETS.weights, TARGETS.groups, 3) ** 2)
 
     value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1)))(HIDDEN, HEAD)
     sums = np.bincount(TARGETS.groups, by_the_formula(TARGETS.weights)[0] * TARGETS.weights)

@@ -18,11 +18,13 @@ class _GpuLayout(StateLayout):
         return "gpu"
 
 
-def gpu_layout(config: RunConfig, architecture: Architecture, devices: int) -> StateLayout:
+def gpu_layout(
+    config: RunConfig, architecture: Architecture, devices: int, reference: Architecture | None
+) -> StateLayout:
     if config.model.compute_dtype == "auto":
         config = config.model_copy(update={"model": config.model.model_copy(update={"compute_dtype": "bfloat16"})})
     mesh: Any = AbstractMesh(tuple(axis_sizes(config.mesh, devices)), AXES)
-    return _GpuLayout.from_config(config, architecture, mesh)
+    return _GpuLayout.from_config(config, architecture, mesh, reference)
 
 
 def estimate_memory(layout: StateLayout, plan: Plan) -> dict[str, int]:

@@ -46,7 +46,9 @@ def compile_to_fit(config: RunConfig, layout: StateLayout, backend: str, plans: 
 def traffic_of(programs: Programs, micro_batches: int) -> list[dict[str, Any]]:
     """For each program and kind of collective: how many an update has, and the bytes that each chip receives."""
     totals: dict[tuple[str, str], dict[str, Any]] = {}
-    for name, calls in (("accumulate", micro_batches), ("reduce", 1), ("apply", 1)):
+    reference = programs.layout.reference
+    scoring = {"score": micro_batches} if reference and not reference.is_precomputed else {}
+    for name, calls in (scoring | {"accumulate": micro_batches, "reduce": 1, "apply": 1}).items():
         for each in find_collectives(getattr(programs, name).as_text(), programs.layout.mesh.size):
             row = totals.setdefault((name, each.kind), {"program": name, "kind": each.kind, "count": 0, "bytes": 0})
             row["count"] += calls * each.times

@@ -34,11 +34,13 @@ def architecture_of(config: RunConfig) -> Architecture:
 def forecast(
     config: RunConfig, architecture: Architecture, cluster: Cluster, example_tokens: int | None
 ) -> dict[str, Any]:
+    reference = open_model(config.trainer.ref_model).architecture if config.trainer.ref_model else None
     if cluster.topology:
-        layout = StateLayout.from_config(config, architecture, make_mesh(config.mesh, describe_devices(cluster)))
+        mesh = make_mesh(config.mesh, describe_devices(cluster))
+        layout = StateLayout.from_config(config, architecture, mesh, reference)
     else:
-        layout = gpu_layout(config, architecture, cluster.chips)
-    longest, rows = config.data.collator.max_length, count_rows(layout.mesh)
+        layout = gpu_layout(config, architecture, cluster.chips, reference)
+    longest, rows = config.data.collator.longest_example, count_rows(layout.mesh)
     length = min(example_tokens or longest, longest)
     tokens = length * config.trainer.global_batch_size * config.data.collator.cluster_length
     plans = candidate_plans(config, layout.platform, tokens / rows, layout.mesh.shape[SEQUENCE])
@@ -89,7 +91,7 @@ def _backend(config: RunConfig, layout: StateLayout) -> str:
     requested, platform = config.model.attention_backend, layout.platform
     if requested in FUSED.values() and requested != FUSED[platform]:
         raise UserError(f"model.attention_backend={requested} does not run on a {platform}. Set it to auto.")
-    return preferred_backend(requested, platform, layout.compute_dtype, config.data.collator.max_length)
+    return preferred_backend(requested, platform, layout.compute_dtype, config.data.collator.longest_example)
 
 
 def _memory(parts: dict[str, int], fits: bool) -> dict[str, Any]:

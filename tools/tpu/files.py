@@ -15,7 +15,7 @@ from configs.errors import UserError
 from configs.hub import is_hub_id
 from tools.tpu import worker
 
-_INPUT_KEY = re.compile(r"initialization|.*\.(tokenizer_url|chat_template)|data\..*\.path")
+_INPUT_KEY = re.compile(r"initialization|trainer\.ref_model|.*\.(tokenizer_url|chat_template)|data\..*\.path")
 _CHECKOUT_FILES = ("trainers/run.py", "scripts/setup")
 
 

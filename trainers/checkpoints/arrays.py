@@ -76,13 +76,13 @@ class ArrayWriter:
 
 def _chunking(path: str, array: jax.Array) -> ocp.SaveArgs:
     """A stack is stored a layer a chunk, so that an export can read one layer without the others."""
-    if is_stacked(path.removeprefix("params/")):
+    if is_stacked(path.partition("/")[2]):
         return ocp.SaveArgs(chunk_byte_size=max(2**20, min(_CHUNK_BYTES, array.nbytes // len(array))), shard_axes=(0,))
     return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)
 
 
 class OrbaxArrays:
-    """One item (`params` or `optimizer`) of an Orbax folder.
+    """One item (`params`, `optimizer` or `reference`) of an Orbax folder.
 
     Read through TensorStore, Orbax's storage layer: Orbax itself restores only whole arrays.
     `fetch` gets the chunk files that a read is about to need.

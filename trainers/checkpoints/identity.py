@@ -20,7 +20,7 @@ _HARMLESS = (
     *(f"trainer.{key}" for key in ("run_dir", "checkpoint", "wandb", "huggingface", "debug", "export_final")),
     *(f"trainer.{key}" for key in ("max_steps", "epochs", "time_limit", "max_skipped_updates", "watchdog_timeout")),
     *(f"trainer.{key}" for key in ("micro_batch_tokens", "num_logit_iterations", "profile")),
-    *(f"trainer.{key}" for key in ("eval_interval", "sample_prompts", "sample_tokens")),
+    *(f"trainer.{key}" for key in ("eval_interval", "sample_prompts", "sample_tokens", "ref_cache_dir")),
     *(f"trainer.{key}" for key in ("shard_optimizer", "offload_optimizer", "log_interval", "progress", "tensorboard")),
 )
 

@@ -98,7 +98,7 @@ def check_fresh_start(folder: Location, current: dict[str, Any], accept_changes:
 def load_state(layout: StateLayout, weights: StoredArrays, optimizer: StoredArrays | None) -> TrainState:
     params = load_arrays(weights, layout.params)
     if optimizer is None:
-        return TrainState(params, layout.initial_optimizer_state(params))
+        return TrainState(params, layout.initial_optimizer_state(params), {})
     wanted = by_path(layout.optimizer_state)
     found = {
         path: array
@@ -112,7 +112,9 @@ def load_state(layout: StateLayout, weights: StoredArrays, optimizer: StoredArra
         )
     for path, array in found.items():
         arrays |= load_arrays(optimizer, {path: array})
-    return TrainState(params, jax.tree.unflatten(jax.tree.structure(layout.optimizer_state), map(arrays.get, wanted)))
+    return TrainState(
+        params, jax.tree.unflatten(jax.tree.structure(layout.optimizer_state), map(arrays.get, wanted)), {}
+    )
 
 
 def _listed(changes: dict[str, str]) -> str:

@@ -89,7 +89,8 @@ class Saver:
 
     def _start(self, kind: str, state: TrainState, progress: Progress) -> _Write:
         checkpoint = Checkpoint.at_step(self.folder / kind, progress.step)
-        items = state._asdict() if kind == RESUME or self.config.save_optimizer else {"params": state.params}
+        everything = {name: item for name, item in state._asdict().items() if item}
+        items = everything if kind == RESUME or self.config.save_optimizer else {"params": state.params}
         own = {"step": progress.step, "checkpoint_items": list(items), "progress": progress.to_dict()}
         # Orbax cannot write to every bucket, so it writes to a local folder that is then uploaded.
         in_place = checkpoint.location.path if hosts.count() == 1 else None

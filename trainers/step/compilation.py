@@ -43,6 +43,6 @@ def _is_allowed(plan: Plan, config: RunConfig) -> bool:
         config.trainer.micro_batch_tokens in ("auto", plan.row_tokens)
         and config.model.recompute in ("auto", plan.recompute)
         and (config.model.gradient_checkpointing or plan.recompute == "none")
-        and config.data.collator.max_length <= plan.row_tokens
+        and config.data.collator.longest_example <= plan.row_tokens
         and plan.logit_chunk <= max(1, plan.row_tokens // config.trainer.num_logit_iterations)
     )

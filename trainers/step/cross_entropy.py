@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from collators.examples import Targets
 from models.matmul import contract, outer_sum
@@ -15,6 +16,17 @@ class _Options(NamedTuple):
     chunk: int
     z_loss: float = 0.0
     label_smoothing: float = 0.0
+    collisions: bool = False
+
+
+class TargetScores(NamedTuple):
+    """`[targets]` each, and 0 where a target has no weight."""
+
+    nll: jax.Array
+    log_totals: jax.Array
+    """Of the softmax's denominator."""
+    log_collisions: jax.Array
+    """Of the sum of the squared probabilities, if that was asked for. It has no gradient."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,10 @@ class Predictions:
     """`[vocabulary, hidden]`"""
     targets: Targets
     chunk: int
+    segments: Any = None
+    """`[tokens]`"""
+    reference: Any = None
+    """This row of `MicroBatch.reference`."""
 
     def weighted_nll(self, z_loss: float = 0.0, label_smoothing: float = 0.0) -> tuple[jax.Array, jax.Array]:
         """The weighted sum of the targets' losses, and each target's plain negative log-likelihood.
@@ -39,27 +55,37 @@ class Predictions:
         total, each = _weighted_nll(_Options(self.chunk, z_loss, label_smoothing), *self._arguments())
         return total, jax.lax.stop_gradient(each)
 
-    def group_log_probs(self, groups: int) -> jax.Array:
-        """`[groups]` weighted sums of log-probabilities, for a loss that is not linear in them."""
-        each = _nll(_Options(self.chunk), *self._arguments())
-        return -jax.ops.segment_sum(each * self.targets.weights, self.targets.groups, groups)
+    def scores(self, collisions: bool = False) -> TargetScores:
+        """For a loss that is not linear in the log-probabilities. The backward pass computes the logits again."""
+        return _scores(_Options(self.chunk, collisions=collisions), *self._arguments())
 
     def _arguments(self) -> tuple[jax.Array, ...]:
         return self.hidden[self.targets.sources], self.head, self.targets.ids, self.targets.weights
 
 
 def _run_chunks(
-    options: _Options, rows: jax.Array, head: jax.Array, ids: jax.Array, weights: jax.Array, wanted: tuple[bool, bool]
-) -> tuple[tuple[jax.Array, jax.Array], Any, Any]:
-    """The weighted loss and each target's NLL, and the loss's float32 gradients for the wanted of `(rows, head)`."""
-    count, (chunk, z_loss, smoothing) = len(ids), options
+    options: _Options,
+    rows: jax.Array,
+    head: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array,
+    wanted: tuple[bool, bool] = (False, False),
+    cotangents: TargetScores | None = None,
+) -> tuple[jax.Array, TargetScores, Any, Any]:
+    """The weighted loss, each target's scores, and float32 gradients for the wanted of `(rows, head)`.
+
+    The gradients are the weighted loss's or, with `cotangents`, the scores'.
+    """
+    count, (chunk, z_loss, smoothing, collisions) = len(ids), options
     live_chunks = -(-jnp.max(jnp.where(weights != 0, jnp.arange(count) + 1, 0)) // chunk)
 
     def in_chunks(array: jax.Array) -> jax.Array:
         padded = jnp.pad(array, [(0, -count % chunk)] + [(0, 0)] * (array.ndim - 1))
         return padded.reshape(-1, chunk, *array.shape[1:])
 
-    row_chunks, id_chunks, weight_chunks = in_chunks(rows), in_chunks(ids), in_chunks(weights)
+    scales = cotangents[:2] if cotangents else [weights]
+    row_chunks, id_chunks = in_chunks(rows), in_chunks(ids)
+    loss_scales, *total_scales = (in_chunks(jnp.where(weights != 0, scale, 0)[:, None]) for scale in scales)
 
     def add_chunk(i: jax.Array, carry: tuple) -> tuple:
         losses, d_rows, d_head = carry
@@ -74,8 +100,10 @@ def _run_chunks(
         if z_loss:
             loss += z_loss * log_totals**2
             predicted *= 1 + 2 * z_loss * log_totals
-        losses = losses.at[i].set(jnp.concatenate([loss, nll], axis=-1))
-        d_logits = ((predicted - wished) * weight_chunks[i][:, None]).astype(head.dtype)
+        squares = jax.nn.logsumexp(2 * (logits - log_totals), axis=-1, keepdims=True) if collisions else 0 * nll
+        losses = losses.at[i].set(jnp.concatenate([loss, nll, log_totals, squares], axis=-1))
+        d_logits = (predicted - wished) * loss_scales[i]
+        d_logits = sum((predicted * scale[i] for scale in total_scales), d_logits).astype(head.dtype)
         if d_rows is not None:
             d_rows = d_rows.at[i].set(contract("tv,vh->th", d_logits, head))
         if d_head is not None:
@@ -86,11 +114,12 @@ def _run_chunks(
         jnp.zeros(array.shape) if want else None for array, want in zip((row_chunks, head), wanted, strict=True)
     )
     losses, d_rows, d_head = jax.lax.fori_loop(
-        0, live_chunks, add_chunk, (jnp.zeros((*id_chunks.shape, 2)), *gradients)
+        0, live_chunks, add_chunk, (jnp.zeros((*id_chunks.shape, 4)), *gradients)
     )
-    loss, nll = jnp.where(weights != 0, losses.reshape(-1, 2)[:count].T, 0)
+    loss, *scores = jnp.where(weights != 0, losses.reshape(-1, 4)[:count].T, 0)
     return (
-        (jnp.sum(loss * weights), nll),
+        jnp.sum(loss * weights),
+        TargetScores(*scores),
         None if d_rows is None else d_rows.reshape(-1, rows.shape[-1])[:count],
         d_head,
     )
@@ -102,14 +131,15 @@ def _cast(gradient: jax.Array | None, like: jax.Array) -> jax.Array | None:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _weighted_nll(options: _Options, rows: Any, head: Any, ids: Any, weights: Any) -> tuple[jax.Array, jax.Array]:
-    return _run_chunks(options, rows, head, ids, weights, (False, False))[0]
+    total, scores, *_ = _run_chunks(options, rows, head, ids, weights)
+    return total, scores.nll
 
 
 def _weighted_nll_forward(options: _Options, rows: Any, head: Any, ids: Any, weights: Any) -> tuple[tuple, tuple]:
     # `perturbed` says whether a gradient is asked for, so a frozen head costs no product.
     wanted = rows.perturbed, head.perturbed
-    losses, d_rows, d_head = _run_chunks(options, rows.value, head.value, ids.value, weights.value, wanted)
-    return losses, (_cast(d_rows, rows.value), _cast(d_head, head.value))
+    total, scores, d_rows, d_head = _run_chunks(options, rows.value, head.value, ids.value, weights.value, wanted)
+    return (total, scores.nll), (_cast(d_rows, rows.value), _cast(d_head, head.value))
 
 
 def _weighted_nll_backward(_: _Options, gradients: tuple, cotangents: tuple) -> tuple:
@@ -117,22 +147,23 @@ def _weighted_nll_backward(_: _Options, gradients: tuple, cotangents: tuple) -> 
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _nll(options: _Options, rows: Any, head: Any, ids: Any, weights: Any) -> jax.Array:
-    return _run_chunks(options, rows, head, ids, weights, (False, False))[0][1]
+def _scores(options: _Options, rows: Any, head: Any, ids: Any, weights: Any) -> TargetScores:
+    return _run_chunks(options, rows, head, ids, weights)[1]
 
 
-def _nll_forward(options: _Options, rows: Any, head: Any, ids: Any, weights: Any) -> tuple[jax.Array, tuple]:
+def _scores_forward(options: _Options, rows: Any, head: Any, ids: Any, weights: Any) -> tuple[TargetScores, tuple]:
     values = rows.value, head.value, ids.value, weights.value
     # The backward pass sees only the structure of these flags: an empty tuple for yes, None for no.
-    return _nll(options, *values), (values, [() if argument.perturbed else None for argument in (rows, head)])
+    return _scores(options, *values), (values, [() if argument.perturbed else None for argument in (rows, head)])
 
 
-def _nll_backward(options: _Options, saved: tuple, d_nll: jax.Array) -> tuple:
+def _scores_backward(options: _Options, saved: tuple, cotangents: TargetScores) -> tuple:
     (rows, head, ids, weights), flags = saved
     wanted = flags[0] is not None, flags[1] is not None
-    _, d_rows, d_head = _run_chunks(options, rows, head, ids, jnp.where(weights != 0, d_nll, 0), wanted)
+    arrays = (jnp.zeros(each.shape) if isinstance(each, SymbolicZero) else each for each in cotangents)
+    *_, d_rows, d_head = _run_chunks(options, rows, head, ids, weights, wanted, TargetScores(*arrays))
     return _cast(d_rows, rows), _cast(d_head, head), None, None
 
 
 _weighted_nll.defvjp(_weighted_nll_forward, _weighted_nll_backward, symbolic_zeros=True)
-_nll.defvjp(_nll_forward, _nll_backward, symbolic_zeros=True)
+_scores.defvjp(_scores_forward, _scores_backward, symbolic_zeros=True)

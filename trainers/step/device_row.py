@@ -53,7 +53,9 @@ class DeviceRow:
             return jnp.ravel(own_part(field.reshape(-1, parts), 1, SEQUENCE))
 
         whole_row = gather(self._model.final_norm(params, hidden)[0], [SEQUENCE])
-        return Predictions(whole_row, self._model.head(params), jax.tree.map(own_turns, self._batch.targets), chunk)
+        segments, reference = jax.tree.map(jnp.ravel, (self._batch.segments, self._batch.reference))
+        targets = jax.tree.map(own_turns, self._batch.targets)
+        return Predictions(whole_row, self._model.head(params), targets, chunk, segments, reference)
 
     def _context(self) -> Context:
         batch = self._batch

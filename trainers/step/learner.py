@@ -1,5 +1,6 @@
 """Running the compiled programs on a training state."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ import numpy as np
 
 from collators.examples import MicroBatch
 from models.llama import Params
-from sharding.mesh import count_rows
 from trainers.step.programs import Programs, Sums
 from trainers.step.state import TrainState, shardings_of
 
@@ -25,8 +25,21 @@ def divisor_of(sums: Sums) -> float:
     return float(sums["divisor"]) or 1.0
 
 
+@functools.partial(jax.jit, donate_argnums=0)
+def _mixed(reference: Params, policy: Params, share: float) -> Params:
+    return {path: array + share * (policy[path] - array) for path, array in reference.items()}
+
+
 class Learner:
-    def __init__(self, programs: Programs, state: TrainState, on_progress: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        programs: Programs,
+        state: TrainState,
+        on_progress: Callable[[], None] = lambda: None,
+        known_scores: Callable[[MicroBatch], np.ndarray] | None = None,
+    ) -> None:
+        """`known_scores` stands in for a reference whose log-probabilities are precomputed."""
+        self.known_scores = known_scores
         self.programs, self.state, self._on_progress = programs, state, on_progress
         workspace = programs.layout.casts, programs.layout.gradients
         self._casts, self._gradients = jax.jit(
@@ -43,7 +56,7 @@ class Learner:
         if not np.isfinite([sums["loss"], norm]).all():
             return UpdateResult(sums, norm, applied=False)
         clipping = max_grad_norm / norm if max_grad_norm and norm > max_grad_norm else 1.0
-        params, optimizer = self.state
+        params, optimizer, reference = self.state
         trained, optimizer = self.programs.apply(
             {path: params[path] for path in self.programs.layout.selection.layers},
             optimizer,
@@ -51,12 +64,16 @@ class Learner:
             np.float32(clipping / divisor_of(sums)),
             {name: np.float32(rate) for name, rate in rates.items()},
         )
-        self.state = TrainState(params | jax.block_until_ready(trained), optimizer)
+        self.state = TrainState(params | jax.block_until_ready(trained), optimizer, reference)
         return UpdateResult(sums, norm, applied=True)
+
+    def mix_into_reference(self, share: float) -> None:
+        policy = {path: self.state.params[path] for path in self.state.reference}
+        self.state = self.state._replace(reference=_mixed(self.state.reference, policy, share))
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Sums:
         params = self.compute_params()
-        return self._add_up(self.programs.evaluate(params, self._place(batch)) for batch in micro_batches)
+        return self._add_up(self.programs.evaluate(params, self._place(batch, params)) for batch in micro_batches)
 
     def compute_params(self) -> Params:
         """The current weights in the compute type, valid until the next call."""
@@ -66,15 +83,17 @@ class Learner:
     def _accumulate(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Sums]:
         params = self.compute_params()
         for batch in micro_batches:
-            self._gradients, sums = self.programs.accumulate(params, self._gradients, self._place(batch))
+            self._gradients, sums = self.programs.accumulate(params, self._gradients, self._place(batch, params))
             yield sums
 
-    def _place(self, own_rows: MicroBatch) -> MicroBatch:
-        """This host's rows, as its part of the micro-batch of all hosts."""
-        shape = count_rows(self.programs.layout.mesh), self.programs.plan.row_tokens
-        return jax.tree.map(
-            lambda field: jax.make_array_from_process_local_data(self.programs.rows, field, shape), own_rows
-        )
+    def _place(self, batch: MicroBatch, params: Params) -> MicroBatch:
+        if self.known_scores:
+            return self.programs.place(batch._replace(reference=self.known_scores(batch)))
+        placed = self.programs.place(batch)
+        if self.programs.layout.reference is None:
+            return placed
+        reference = self.programs.reference_view(params, self.state.reference)
+        return placed._replace(reference=self.programs.score(reference, placed))
 
     def _add_up(self, results: Iterator[Sums]) -> Sums:
         """Total in float64. Each result is fetched while the next is computed, so the device always has work."""

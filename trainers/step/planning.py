@@ -51,7 +51,7 @@ def candidate_plans(config: RunConfig, platform: str, tokens_per_row: float, row
         policies = (config.model.recompute,)
     efficient, longest = _EFFICIENT_ROWS[platform]
     if config.trainer.micro_batch_tokens == "auto":
-        shortest = _round_up(config.data.collator.max_length)
+        shortest = _round_up(config.data.collator.longest_example)
         useful = max(min(efficient, tokens_per_row), tokens_per_row / _MICRO_BATCHES_WANTED)
         lengths = [max(shortest, _round_up(min(longest, useful)))]
         while lengths[-1] > shortest:
@@ -70,7 +70,10 @@ def candidate_plans(config: RunConfig, platform: str, tokens_per_row: float, row
 
 def memory_by_part(programs: Programs) -> dict[str, int]:
     """Bytes on each device at the peak of an update."""
-    analyses = (program.memory_analysis() for program in (programs.accumulate, programs.reduce, programs.apply))
+    scoring = [programs.score] if programs.layout.reference else []
+    analyses = (
+        program.memory_analysis() for program in (programs.accumulate, programs.reduce, programs.apply, *scoring)
+    )
     return programs.layout.bytes_per_device() | {"activations": max(each.temp_size_in_bytes for each in analyses)}
 
 

@@ -4,6 +4,7 @@ Shapes are fixed, so the number of micro-batches changes from update to update a
 `accumulate` runs under `shard_map`: each device computes its own row, and gathers a layer's weights as it needs them.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from models.attention.layout import Backend
 from models.llama import Params
 from sharding.cpu import compiler_options
 from sharding.mesh import AXES, ROW_AXES, count_rows
+from trainers.step.answers import sum_by_answer
 from trainers.step.cross_entropy import Predictions
 from trainers.step.device_row import DeviceRow
 from trainers.step.state import StateLayout, shardings_of
@@ -89,6 +91,28 @@ class Programs:
         return self._compile(jax.jit(self._per_device(evaluate, arguments, PartitionSpec())), *arguments)
 
     @functools.cached_property
+    def score(self) -> Any:
+        """`(the reference's params, micro-batch) -> MicroBatch.reference`"""
+        reference = self.layout.reference
+        assert reference is not None
+        layout = dataclasses.replace(self.layout, architecture=reference.architecture, shardings=reference.shardings)
+
+        def score(shards: Params, batch: MicroBatch) -> jax.Array:
+            row = DeviceRow(layout, self.attention, shards, batch)
+            hidden, _ = row.layers(row.embed({}), self.plan.recompute)
+            predictions = row.predictions({}, hidden, self.plan.logit_chunk)
+            return sum_by_answer(predictions, -predictions.scores().nll)[None]
+
+        types = self.reference_view(self._compute_types, self.layout.reference_params)
+        arguments = types, self._batch_types._replace(reference=None)
+        return self._compile(jax.jit(self._per_device(score, arguments, self.rows.spec)), *arguments)
+
+    def reference_view(self, policy: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        assert self.layout.reference is not None
+        paths = self.layout.reference.architecture.parameter_shapes()
+        return {path: own[path] if path in own else policy[path] for path in paths}
+
+    @functools.cached_property
     def reduce(self) -> Any:
         """`gradients -> (their total, in every replica; its norm)`: the one exchange between replicas in an update."""
 
@@ -127,6 +151,11 @@ class Programs:
         """How a micro-batch lies on the mesh."""
         return NamedSharding(self.layout.mesh, PartitionSpec(ROW_AXES))
 
+    def place(self, own_rows: Any) -> Any:
+        """This host's rows, as its part of the micro-batch of all hosts."""
+        shape = count_rows(self.layout.mesh), self.plan.row_tokens
+        return jax.tree.map(lambda field: jax.make_array_from_process_local_data(self.rows, field, shape), own_rows)
+
     def _loss(self, row: DeviceRow, trainable: Params, hidden: jax.Array) -> tuple[jax.Array, Sums]:
         sums = self.row_sums(row.predictions(trainable, hidden, self.plan.logit_chunk))
         return sums["loss"], sums
@@ -151,6 +180,7 @@ class Programs:
     @property
     def _batch_types(self) -> MicroBatch:
         empty = MicroBatch.empty(count_rows(self.layout.mesh), self.plan.row_tokens)
+        empty = empty._replace(reference=empty.targets.weights if self.layout.reference else None)
         return jax.tree.map(lambda field: jax.ShapeDtypeStruct(field.shape, field.dtype, sharding=self.rows), empty)
 
 

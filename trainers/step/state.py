@@ -1,5 +1,6 @@
 """The arrays that training keeps on the devices: their types, shapes and shardings."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -28,6 +29,19 @@ _HOST_MEMORY = "pinned_host"
 class TrainState(NamedTuple):
     params: Params
     optimizer: dict[str, Any]
+    reference: Params
+    """What DPO's reference does not share with `params`. Empty in any other training."""
+
+
+class Reference(NamedTuple):
+    """The model that DPO compares with."""
+
+    architecture: Architecture
+    shardings: dict[str, NamedSharding]
+    own_paths: list[str]
+    """It shares the rest with the policy, where they are frozen. Under LoRA that is all of it."""
+    follows: bool
+    is_precomputed: bool
 
 
 @dataclass(frozen=True)
@@ -42,25 +56,40 @@ class StateLayout:
     """The types that the weights come in. Frozen ones stay so: they are saved unchanged and need no float32 copy."""
     shards_optimizer: bool = False
     offloads_optimizer: bool = False
+    reference: Reference | None = None
 
     @classmethod
-    def from_config(cls, config: RunConfig, architecture: Architecture, mesh: Mesh | None = None) -> "StateLayout":
+    def from_config(
+        cls,
+        config: RunConfig,
+        architecture: Architecture,
+        mesh: Mesh | None = None,
+        reference: Architecture | None = None,
+    ) -> "StateLayout":
+        """`reference` is that of `trainer.ref_model`."""
         architecture, trainer = architecture.with_adapters(config.model.lora), config.trainer
         mesh, shapes = mesh or make_mesh(config.mesh), architecture.parameter_shapes()
-        _check_heads_divide(architecture, mesh)
-        shardings = parameter_shardings(shapes, config.model.sharding, mesh, VOCABULARY_AXES)
-        for path, sharding in shardings.items():
-            if is_stacked(path) and any(sharding.spec[:1]):
-                raise UserError(
-                    f"Cannot shard {path} along axis 0, which runs over the layers. Start its spec with null."
-                )
+        shardings = _shard(architecture, config, mesh)
         selection = select_trainable(shapes, trainer.frozen, trainer.trained_layers, config.model.lora)
         optimizer = GroupedOptimizer(trainer.groups, selection.layers)
         dtype = config.model.compute_dtype
         if dtype == "auto":
             dtype = "bfloat16" if mesh.devices.flat[0].platform != "cpu" or multiplies_bfloat16() else "float32"
         placement = trainer.shard_optimizer, trainer.offload_optimizer
-        return cls(architecture, mesh, shardings, selection, optimizer, jnp.dtype(dtype), {}, *placement)
+        layout = cls(architecture, mesh, shardings, selection, optimizer, jnp.dtype(dtype), {}, *placement)
+        return layout._with_reference(config, reference) if trainer.has_reference else layout
+
+    def _with_reference(self, config: RunConfig, other: Architecture | None) -> "StateLayout":
+        trainer, base = config.trainer, self.architecture.with_adapters(None)
+        shapes = (other or base).parameter_shapes()
+        if trainer.sync_ref_model and shapes != base.parameter_shapes():
+            raise UserError(
+                "trainer.ref_model has another shape, so it cannot follow. Set trainer.sync_ref_model=false."
+            )
+        own = [path for path in shapes if other or trainer.precompute_ref_log_probs or path in self.selection]
+        shardings = _shard(other, config, self.mesh) if other else self.shardings
+        reference = Reference(other or base, shardings, own, trainer.sync_ref_model, trainer.precompute_ref_log_probs)
+        return dataclasses.replace(self, reference=reference)
 
     @property
     def platform(self) -> str:
@@ -111,8 +140,28 @@ class StateLayout:
     def gradients(self) -> Types:
         return {path: per_replica(array, jnp.float32) for path, array in self.trainable.items()}
 
+    @functools.cached_property
+    def reference_params(self) -> Types:
+        """Its own arrays. Matrices are in the compute type, unless it follows: small steps would round away."""
+        if (reference := self.reference) is None:
+            return {}
+
+        def typed(path: str, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+            is_rounded = path.endswith(("/kernel", "/embedding")) and not reference.follows
+            dtype = self.compute_dtype if is_rounded else jnp.float32
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=reference.shardings[path])
+
+        shapes = reference.architecture.parameter_shapes()
+        return {path: typed(path, shapes[path]) for path in reference.own_paths}
+
+    @property
+    def held_reference(self) -> Types:
+        """What stays of it during training."""
+        return {} if self.reference and self.reference.is_precomputed else self.reference_params
+
     def bytes_per_device(self) -> dict[str, int]:
         parts = {"weights": [self.params, self.casts], "gradients": self.gradients, "optimizer": self.optimizer_state}
+        parts |= {"reference": self.held_reference} if self.held_reference else {}
         return {
             name: sum(
                 shard_bytes(array) for array in jax.tree.leaves(part) if array.sharding.memory_kind != _HOST_MEMORY
@@ -136,6 +185,15 @@ def shardings_of(types: Any) -> Any:
 
 def shard_bytes(array: jax.ShapeDtypeStruct) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+def _shard(architecture: Architecture, config: RunConfig, mesh: Mesh) -> dict[str, NamedSharding]:
+    _check_heads_divide(architecture, mesh)
+    shardings = parameter_shardings(architecture.parameter_shapes(), config.model.sharding, mesh, VOCABULARY_AXES)
+    for path, sharding in shardings.items():
+        if is_stacked(path) and any(sharding.spec[:1]):
+            raise UserError(f"Cannot shard {path} along axis 0, which runs over the layers. Start its spec with null.")
+    return shardings
 
 
 def _check_heads_divide(architecture: Architecture, mesh: Mesh) -> None:

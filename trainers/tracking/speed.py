@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from collators.examples import MicroBatch
-from models.architecture import is_stacked
+from models.architecture import Architecture, is_stacked
 from models.matmul import contract
 from trainers.step.state import StateLayout
 
@@ -60,7 +60,17 @@ def necessary_flops(work: Work, layout: StateLayout) -> float:
     layers = 2 * (1 + backward_share) * matrix_size(layout.params) + 2 * matrix_size(layout.trainable)
     head = (6 if shape.head_path in layout.selection else 4) * shape.vocab_size * shape.hidden_size
     attention = (4 + 8 * backward_share) * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
-    return float(work.tokens * layers + work.targets * head + work.attended_pairs * attention)
+    total = work.tokens * layers + work.targets * head + work.attended_pairs * attention
+    if layout.reference and not layout.reference.is_precomputed:
+        total += _forward_flops(work, layout.reference.architecture)
+    return float(total)
+
+
+def _forward_flops(work: Work, shape: Architecture) -> int:
+    matrices = sum(math.prod(sizes) for sizes in shape.parameter_shapes().values() if len(sizes) == 3)
+    attention = 2 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
+    head = shape.vocab_size * shape.hidden_size
+    return 2 * (work.tokens * matrices + work.targets * head + work.attended_pairs * attention)
 
 
 def published_flops(device_kind: str) -> float | None:

@@ -34,7 +34,7 @@ from tests.support.tpu_api import NO_QUOTA
         ([*POD, "distributed.initialize=false"], ["several hosts"]),
         ([*POD, "--env", "NOT_SET_ANYWHERE"], ["NOT_SET_ANYWHERE", "Export"]),
         ([*POD, "data.dataset.path=missing.jsonl"], ["missing.jsonl matches no file"]),
-        ([*POD, "data.dataset.path=gs://data/a.jsonl"], ["Cannot read data from gs://"]),
+        ([*POD, "data.dataset.path=ftp://data/a.jsonl"], ["Cannot read data.dataset.path=ftp://"]),
         ([*POD, "data.dataset.path=trainers", "data.dataset.data_files=../*.toml"], ["outside"]),
         ([*POD, "notes=https://me:hunter22@example.com"], ["credential", "--env"]),
         ([*POD, "--max-upload-gb", "1e-9"], ["largest file", "--max-upload-gb"]),

@@ -51,7 +51,7 @@ def train(job: common.Job) -> None:
     )
     params = load_arrays(weights, layout.params)
     learner, devices = (
-        Learner(programs, TrainState(params, layout.initial_optimizer_state(params))),
+        Learner(programs, TrainState(params, layout.initial_optimizer_state(params), {})),
         list(layout.mesh.devices.flat),
     )
     del params

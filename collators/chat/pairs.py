@@ -1,0 +1,75 @@
+"""A row of preference data as two conversations, the better one first, that differ only from their answers on."""
+
+import contextlib
+import os
+from typing import Any
+
+from collators.chat.messages import Conversation, instruction_text, read_conversation, read_exchange
+from collators.rows import MESSAGE_LISTS, PAIR_PROMPTS, missing_columns, parsed
+from collators.sources.base import BadRow, Row
+
+_COLUMNS = "`chosen` and `rejected`; `output_1`, `output_2` and `label`"
+
+
+def read_pair(row: Row) -> list[Conversation]:
+    answers, prompt = _answers(row), _prompt(row)
+    if is_bare_text(row):
+        return _split_texts(*answers, row)
+    if prompt is not None:
+        pair = [read_exchange(prompt, answer, row, "prompt/answer") for answer in answers]
+        # Some sets give the prompt, and then give it again at the start of each answer.
+        if all(each.messages[each.completion_start or 0]["role"] == "assistant" for each in pair):
+            return pair
+    return _split_conversations(*(read_conversation(answer, row, "chosen/rejected") for answer in answers))
+
+
+def is_bare_text(row: Row) -> bool:
+    """Two whole texts that start alike. They have their own formatting, so no chat template applies."""
+    return _prompt(row) is None and all(isinstance(answer, str) for answer in _answers(row))
+
+
+def _answers(row: Row) -> list[Any]:
+    if "chosen" in row and "rejected" in row:
+        return [_as_value(row["chosen"]), _as_value(row["rejected"])]
+    if not {"output_1", "output_2", "label"} <= row.keys():
+        raise missing_columns(row, _COLUMNS)
+    if (label := str(row["label"]).strip().removesuffix(".0")) not in ("1", "2"):
+        raise BadRow(f"`label` is {row['label']!r}. It must be 1 or 2, the number of the better output.")
+    return [_as_value(row[f"output_{number}"]) for number in ("12" if label == "1" else "21")]
+
+
+def _prompt(row: Row) -> Any:
+    column = next((columns[0] for columns in PAIR_PROMPTS if columns[0] in row), None)
+    if column == "instruction":
+        return instruction_text(row)
+    if column in MESSAGE_LISTS:
+        messages = parsed(row[column], column)
+        return None if messages == row.get("chosen") else messages
+    return _as_value(row[column]) if column else None
+
+
+def _as_value(field: Any) -> Any:
+    """Text, or a list of messages, which a CSV file holds as JSON."""
+    if isinstance(field, str) and field.lstrip().startswith("[") and '"role"' in field:
+        with contextlib.suppress(BadRow):  # then it is an answer that only looks like JSON
+            return parsed(field, "a field")
+    return [field] if isinstance(field, dict) else field
+
+
+def _split_conversations(chosen: Conversation, rejected: Conversation) -> list[Conversation]:
+    before_the_last = zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)
+    same = [first == second for first, second in before_the_last]
+    start = [*same, False].index(False)
+    if start == 0 or any(each.messages[start]["role"] != "assistant" for each in (chosen, rejected)):
+        raise BadRow(
+            "`chosen` and `rejected` must share a prompt, and first differ in a message of the assistant. "
+            "Correct the row, or add a `prompt`."
+        )
+    return [each._replace(completion_start=start) for each in (chosen, rejected)]
+
+
+def _split_texts(chosen: str, rejected: str, row: Row) -> list[Conversation]:
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are no paths)
+    if (start := max(shared.rfind(" "), shared.rfind("\n"))) <= 0:  # an answer starts with a whole word
+        raise BadRow("the row has no `prompt`, and `chosen` and `rejected` do not start with the same text. Add one.")
+    return [read_exchange(shared[:start], text[start:], row, "chosen/rejected") for text in (chosen, rejected)]

@@ -1,0 +1,79 @@
+"""A preference pair as one example: the prompt, then the chosen and the rejected answer on branches of their own."""
+
+from collections import Counter
+
+import numpy as np
+
+from collators.chat.messages import Conversation
+from collators.chat.pairs import is_bare_text, read_pair
+from collators.examples import Example, Targets
+from collators.sft import SFTCollator
+from collators.sources.base import BadRow, Row
+
+CUT_PROMPT = "prompts were cut, keeping their end"
+CUT_ANSWER = "answers were cut, keeping their start"
+IDENTICAL = "pairs have identical answers, so they teach no preference"
+EMPTY = "answers are empty, so only their end-of-turn token is scored"
+
+_Sequence = tuple[np.ndarray, np.ndarray]
+"""Token ids, and which of them are scored."""
+
+
+class PreferenceCollator(SFTCollator):
+    def _content(self, row: Row) -> list[Conversation]:
+        return read_pair(row)
+
+    def _examples(self, row: Row, notices: Counter[str]) -> list[Example]:
+        pair, config = read_pair(row), self.config
+        for conversation in pair:
+            answer = conversation.messages[conversation.completion_start :]
+            if not any(message["content"].strip() or message.get("tool_calls") for message in answer):
+                notices[EMPTY] += 1
+        prompt, answers = _split_off_prompt(*self._tokenise(pair, row, notices))
+
+        longest = config.longest_answer
+        notices.update(CUT_ANSWER for tokens, _ in answers if len(tokens) > longest)
+        answers = [(tokens[:longest], is_scored[:longest]) for tokens, is_scored in answers]
+        room = min(config.max_prompt_length or len(prompt), config.max_length - max(len(a) for a, _ in answers))
+        if len(prompt) > room:
+            notices[CUT_PROMPT] += 1
+        if np.array_equal(answers[0][0], answers[1][0]):
+            notices[IDENTICAL] += 1
+        return [pair_example(prompt[-room:], answers)]
+
+    def _tokenise(self, pair: list[Conversation], row: Row, notices: Counter[str]) -> list[_Sequence]:
+        if self.template is None or is_bare_text(row):
+            return [self._joined(conversation) for conversation in pair]
+        renderings = [self.template.render(self._with_weights(conversation), notices) for conversation in pair]
+        if not all(each.assistant_spans for each in renderings):
+            raise BadRow("an answer has no message of the assistant to score. Correct its role or its `weight`.")
+        if len({each.text[: each.assistant_spans[0][0]] for each in renderings}) > 1:
+            raise BadRow("the chat template gives the two answers different prompts. Set data.collator.chat_template.")
+        return [self._encode(each) for each in renderings]
+
+
+def pair_example(prompt: np.ndarray, answers: list[_Sequence]) -> Example:
+    """Both answers go on from the prompt's positions. An answer's targets are in group 0 or 1, on branch 1 or 2."""
+    parts, targets, start = [(prompt, np.arange(len(prompt)), np.zeros_like(prompt))], [], len(prompt)
+    for side, (tokens, is_scored) in enumerate(answers):
+        own = np.arange(len(tokens))
+        sources = np.where(own == 0, len(prompt), start + own) - 1
+        fields = sources, tokens, np.ones(len(tokens), np.float32), np.full(len(tokens), side)
+        targets.append([field[is_scored] for field in fields])
+        parts.append((tokens, len(prompt) + own, np.full(len(tokens), side + 1)))
+        start += len(tokens)
+    tokens, positions, branches = map(np.concatenate, zip(*parts, strict=True))
+    return Example(tokens, positions, branches, Targets(*map(np.concatenate, zip(*targets, strict=True))))
+
+
+def _split_off_prompt(*sequences: _Sequence) -> tuple[np.ndarray, list[_Sequence]]:
+    """Where one answer's first token swallows the prompt's last characters, those are scored in both answers."""
+    starts = [int(is_scored.argmax()) for _, is_scored in sequences]
+    first, second = (tokens[: min(starts)] for tokens, _ in sequences)
+    if (shared := int(np.append(first != second, True).argmax())) == 0:
+        raise BadRow("the prompt is empty, so nothing predicts an answer's first token. Give it text.")
+    answers = []
+    for (tokens, is_scored), start in zip(sequences, starts, strict=True):
+        own = slice(shared, np.flatnonzero(is_scored)[-1] + 1)  # without the separator after the end of the turn
+        answers.append((tokens[own], (is_scored | (np.arange(len(tokens)) < start))[own]))
+    return first[:shared], answers

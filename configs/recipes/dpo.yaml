@@ -1,0 +1,16 @@
+# Preference training of your own model on your own pairs: one epoch, against a frozen copy of the model.
+defaults: [sft, _self_]
+name: dpo
+
+data:
+  collator:
+    max_length: 1024
+    max_completion_length: 512
+
+trainer:
+  _target_: trainers.dpo_trainer.DPOTrainer
+  beta: 0.1
+  groups:
+    slow:
+      lr: 1.0e-6
+      warmup_steps: 0.1

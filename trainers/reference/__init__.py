@@ -1,0 +1,1 @@
+"""DPO's reference: where its weights come from, and its precomputed scores."""
