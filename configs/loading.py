@@ -1,7 +1,7 @@
 """From `name=… key=value` arguments to a checked `RunConfig`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -18,10 +18,10 @@ from configs.recipe_files import read_recipe, shipped_recipes
 from configs.schema import RunConfig
 
 
-def load_config(arguments: Sequence[str], placeholder: str | None = None) -> RunConfig:
+def load_config(arguments: Sequence[str], fallbacks: Mapping[str, str] | None = None) -> RunConfig:
     """Compose the recipe with the overrides, and check every key. Nothing is downloaded.
 
-    A command that reads no data gives a `placeholder` for the keys under `data` that the recipe leaves open.
+    `fallbacks` gives values, by the start of their key, for what the recipe leaves open.
     """
     overrides = [parse_override(argument) for argument in arguments]
     given = {override.key: override.value for override in overrides}
@@ -32,12 +32,7 @@ def load_config(arguments: Sequence[str], placeholder: str | None = None) -> Run
     for override in overrides:
         if override != auto and override.key != "recipe":
             apply_override(tree, override)
-    if placeholder:
-        unresolved: Any = OmegaConf.to_container(tree)
-        for key, value in flatten(unresolved).items():
-            is_replaced = key == "data.dataset.path" and OmegaConf.select(tree, "data.mixture")
-            if value == "???" and key.startswith("data.") and not is_replaced:
-                OmegaConf.update(tree, key, placeholder)
+    _fill_open_keys(tree, fallbacks or {})
     config = parse_config(_resolve(tree))
     for name, group in config.trainer.groups.items():
         resolve_optimizer(name, group)
@@ -76,6 +71,15 @@ def _choose_recipe(given: dict[str, Any]) -> str:
         f"No shipped recipe is called {name}.{suggest(name, shipped)} To give a run a name of your own, "
         f"add recipe= with one of {', '.join(shipped)}, a YAML file or a checkpoint's metadata.json."
     )
+
+
+def _fill_open_keys(tree: DictConfig, fallbacks: Mapping[str, str]) -> None:
+    unresolved: Any = OmegaConf.to_container(tree)
+    for key, value in flatten(unresolved).items():
+        is_replaced = key == "data.dataset.path" and OmegaConf.select(tree, "data.mixture")
+        for start, fallback in fallbacks.items():
+            if value == "???" and key.startswith(start) and not is_replaced:
+                OmegaConf.update(tree, key, escape_interpolation(fallback))
 
 
 def _resolve(tree: DictConfig) -> dict[str, Any]:

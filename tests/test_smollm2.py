@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+import tools.generate
 from collators.horizon import HorizonCollator
 from collators.sources.base import Record
 from configs.schema import CollatorConfig
 from tests.support import peer
 from tests.support.models import our_logits
-from tests.support.runs import ROOT, export
+from tests.support.runs import ROOT, call, export
 
 pytestmark = pytest.mark.peer
 CHAT = [
@@ -60,3 +61,14 @@ def test_the_quickstart_learns_and_its_export_answers_and_stops(user_env, tmp_pa
         0, prompt["input_ids"].shape[1] :
     ]
     assert tokenizer.decode(answer) == "TICKET | item: plums | amount: 7 boxes | to: Riga | due: Monday<|im_end|>"
+
+
+def test_greedy_generation_matches_transformers_token_for_token(smollm2):
+    questions = ["Why is the sky blue?", "Write a Python function that reverses a list, and explain it."]
+    lines = call(tools.generate.main, [smollm2, *questions, "--max-tokens", 40, "--json"]).succeeded().out.splitlines()
+    tokenizer, model = AutoTokenizer.from_pretrained(smollm2), peer.load(smollm2)
+    for question, line in zip(questions, lines, strict=True):
+        chat = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        expected = model.generate(**prompt, max_new_tokens=40, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        assert json.loads(line)["token_ids"] == expected.tolist()

@@ -23,12 +23,21 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
         return suite
 
     horizon = add_suite("horizon", "SmolLM2-135M on this CPU, beside padding, TRL and Tunix")
-    horizon.add_argument("--data", metavar="FILE", help="conversations to train on, in place of generated ones")
+    sft = add_suite("sft", "The same with all parameters trained, beside TRL")
+    lora = add_suite("lora", "The same with LoRA, beside TRL and PEFT")
+    dpo = add_suite("dpo", "Preference pairs, beside TRL")
+    dpo.add_argument(
+        "--prompt-share", type=_share, default=1.0, metavar="X", help="a prompt's length over an answer's (1)"
+    )
+    for suite in (horizon, sft, lora):
+        suite.add_argument("--data", metavar="FILE", help="conversations to train on, in place of generated ones")
     horizon.add_argument("--tunix-python", default=".venv-tunix/bin/python", metavar="PATH", help="a Python with Tunix")
     accelerator = add_suite("accelerator", "Llama-3.2-1B's shape with random weights, beside a PyTorch loop")
     accelerator.add_argument("--model", metavar="FOLDER", help="take the shape from this folder's config.json")
-    for suite, episodes in ((horizon, 16), (accelerator, 256)):
-        suite.add_argument("--episodes", type=_positive, default=episodes, help="episodes an update (%(default)s)")
+    for suite, episodes in ((horizon, 8), (sft, 8), (lora, 8), (dpo, 8), (accelerator, 256)):
+        suite.add_argument(
+            "--episodes", type=_positive, default=episodes, help="episodes or pairs an update (%(default)s)"
+        )
         suite.add_argument("--updates", type=_positive, default=1, help="timed updates after the warm-up (%(default)s)")
         suite.add_argument("--repeats", type=_positive, default=3, help="interleaved repeats (%(default)s)")
         suite.add_argument("--peers", nargs="*", metavar="NAME", help="run only these peers")
@@ -37,7 +46,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
     scaling = add_suite(
         "scaling", "The data pipeline's speed, and how memory and time grow with rows, steps and length"
     )
-    for suite in (horizon, scaling):
+    for suite in (horizon, sft, lora, dpo, scaling):
         suite.add_argument("--model", default=SMOLLM2, help="a Hub id or folder (%(default)s)")
     faults = add_suite("faults", "Kill a tiny run at random moments, and compare it with the unbroken run")
     faults.add_argument("--kills", type=_positive, default=50, help="(%(default)s)")
@@ -51,11 +60,18 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _share(text: str) -> float:
+    if not 0 < float(text) <= 100:
+        raise argparse.ArgumentTypeError("must be above 0 and at most 100")
+    return float(text)
+
+
 def _run(options: argparse.Namespace) -> None:
     if options.json and not options.json.parent.is_dir():
         raise UserError(f"The folder of {options.json} does not exist. Create it first.")
     with tempfile.TemporaryDirectory(prefix="horizonlm-benchmark-") as scratch:
-        results = importlib.import_module(f"tools.benchmarks.{options.suite}").run(options, Path(scratch))
+        module = "cpu" if options.suite in ("horizon", "sft", "lora", "dpo") else options.suite
+        results = importlib.import_module(f"tools.benchmarks.{module}").run(options, Path(scratch))
     if options.json:
         options.json.write_text(json.dumps({"suite": options.suite} | results, indent=2) + "\n")
     if getattr(options, "chart", None):

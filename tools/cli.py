@@ -6,7 +6,19 @@ import sys
 from collections.abc import Sequence
 
 _COMMANDS = {"train": "trainers.run"} | {
-    name: f"tools.{name}" for name in ("preview", "export", "plan", "tpu", "benchmark")
+    name: f"tools.{name}"
+    for name in (
+        "preview",
+        "export",
+        "generate",
+        "evaluate",
+        "report",
+        "spectrum",
+        "import_config",
+        "plan",
+        "tpu",
+        "benchmark",
+    )
 }
 
 

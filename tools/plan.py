@@ -47,7 +47,7 @@ def _plan(options: argparse.Namespace) -> dict[str, Any]:
     from configs.loading import load_config
 
     clusters = _clusters(options)
-    config = load_config(options.overrides, placeholder="unused")
+    config = load_config(options.overrides, {"data.": "unused"})
     os.environ["JAX_PLATFORMS"] = "cpu"
     from tools.planning.forecast import architecture_of, forecast
 

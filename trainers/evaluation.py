@@ -9,7 +9,7 @@ from collators.chat.messages import Conversation
 from collators.examples import MicroBatch
 from collators.pipeline import Pipeline
 from configs.errors import log
-from models.generation import generate_greedily
+from models.generation import Sampling, generate
 from models.llama import LlamaForCausalLM
 from trainers.feed import feed
 from trainers.inputs import Inputs
@@ -49,7 +49,7 @@ class Evaluator:
             text = template.text(conversation, prompt=True) if template else question
             prompt = tokenizer.encode(text, add_special_tokens=template is None)
             stops = self.inputs.generation.get("eos_token_id", [])
-            answer = generate_greedily(model, self.learner.compute_params(), prompt, stops, trainer.sample_tokens)
+            (answer,) = generate(model, self.learner.compute_params(), [prompt], stops, Sampling(trainer.sample_tokens))
             shown = tokenizer.decode(answer, skip_special_tokens=True) + ("" if answer[-1] in stops else " […]")
             log.info(f"Sample {when}:\n  > {question}\n  " + shown.strip().replace("\n", "\n  "))
 

@@ -24,6 +24,7 @@ from trainers.reference.weights import fingerprint_weights, open_other_reference
 from trainers.step.state import StateLayout
 from trainers.storage.location import Location
 from trainers.stored_model import StoredModel, find_tokenizer, from_checkpoint, open_model
+from trainers.tracking.weight_stats import watched_paths
 
 _LEAST_ROWS_SAMPLED, _MOST_ROWS_SAMPLED, _EXAMPLES_SAMPLED = 4, 64, 32
 
@@ -81,6 +82,7 @@ def open_inputs(objective: Objective, run_folders: list[Location], watchdog: Wat
     other, architecture = open_other_reference(config, tokenizer), _architecture(config.model, origin, tokenizer)
     layout = StateLayout.from_config(config, architecture, reference=other.architecture if other else None)
     _check_model_suits_data(layout.architecture, tokenizer, config)
+    watched_paths(config.trainer.weight_stats, layout.params)  # refuses a pattern that matches nothing
     collator = objective.make_collator(tokenizer)
     sources = [*(origin.settings_folders() if origin else []), folder]
     generation = generation_settings(sources, tokenizer, collator.template.end_of_turn if collator.template else None)

@@ -150,6 +150,8 @@ def _finish(loop: Loop, finished: bool) -> None:
         return
     loop.outputs.finish_copies(wait_for_uploads=finished)
     loop.saver.prune(step)
+    if finished and loop.config.trainer.report:
+        loop.outputs.write_report()
     if not finished:
         log.info(f"Stopped by {loop.stop_reason} after update {step}. The same command goes on from there.")
     elif loop.config.trainer.export_final:

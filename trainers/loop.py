@@ -1,9 +1,12 @@
 """The training loop."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+
+import jax
 
 from configs.errors import UserError, log
 from configs.schema import RunConfig
@@ -15,11 +18,12 @@ from trainers.feed import Update
 from trainers.guards import StopRequest, Watchdog
 from trainers.outputs import Outputs
 from trainers.progress import Milestone, Progress
-from trainers.step.learner import Learner
+from trainers.step.learner import Learner, UpdateResult, divisor_of
 from trainers.step.schedule import Schedule
 from trainers.tracking.console import ConsoleProgress
 from trainers.tracking.metrics import Meter
 from trainers.tracking.profiler import traced
+from trainers.tracking.weight_stats import watched_paths, weight_statistics
 
 _ROWS_NAMED = 8
 
@@ -59,6 +63,7 @@ class Loop:
                 self._stop_if_diverged()
             if not milestone.is_last:
                 self._save(milestone)
+        self.outputs.final_step = self.progress.step if finished else None
         self._save(Milestone(self.progress.step, is_last=True))
         return finished
 
@@ -88,7 +93,15 @@ class Loop:
             rows = "; ".join(batch.origins[:_ROWS_NAMED]) + ("; …" if len(batch.origins) > _ROWS_NAMED else "")
             log.warning(f"Update {step} is skipped: its loss or gradient is not finite. Rows: {rows}")
         self.progress.batches_skipped = self.config.data.skip_batches
-        return self.meter.finish_update(update, result, rates)
+        return self.meter.finish_update(update, result, rates) | self._weight_statistics(step, result)
+
+    def _weight_statistics(self, step: int, result: UpdateResult) -> dict[str, float]:
+        config, params = self.config.trainer.weight_stats, self.learner.state.params
+        if config is None or step % config.interval:
+            return {}
+        watched = {path: params[path] for path in watched_paths(config, params)}
+        values = jax.device_get(weight_statistics(watched, self.learner.gradient_sums, divisor_of(result.sums)))
+        return {name: float(value) for name, value in values.items() if math.isfinite(value)}
 
     def _record(self, metrics: dict[str, Any], milestone: Milestone, is_evaluated: bool) -> None:
         try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from configs.errors import UserError, log
+from configs.loading import public_config
 from configs.schema import RunConfig
 from sharding import hosts
 from trainers.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints
@@ -20,6 +21,7 @@ from trainers.export.model_folder import export_model
 from trainers.export.tokenizer_files import write_tokenizer_files
 from trainers.inputs import Inputs
 from trainers.progress import Milestone
+from trainers.spectra.follower import SPECTRA, analyse_checkpoint
 from trainers.starting_point import StartingPoint
 from trainers.storage.location import Location, disk_errors, locate
 from trainers.stored_model import open_model
@@ -27,6 +29,7 @@ from trainers.tracking.metrics_file import MetricsFile
 from trainers.tracking.trackers import JsonLines, TensorBoard, Tracker
 from trainers.tracking.wandb_tracker import WandbTracker
 
+REPORT = "report.html"
 FINISHED = "finished.json"
 """Marks a run whose checkpoints were removed after its export, so that the same command does not train it again."""
 
@@ -67,16 +70,21 @@ class Outputs:
         if metrics and (mirror := places.mirror):
             self.copiers[NUMBERED].append(mirror_newest(mirror / NUMBERED))
             self.copiers[RESUME].append(mirror_newest(mirror / RESUME, before=lambda: metrics.copy_to(mirror)))
-        self._uploader = None
+        self._slow_copiers = []
         if hosts.is_leader() and places.repo and config.trainer.huggingface.enabled:
-            self._uploader = Copier(self._upload, places.repo, newest_only=False)
-            self.copiers[NUMBERED].append(self._uploader)
+            self._slow_copiers.append(Copier(self._upload, places.repo, newest_only=False))
+        if hosts.is_leader() and config.trainer.spectrum.enabled:
+            self._slow_copiers.append(Copier(self._analyse, places.folder / SPECTRA, False, verb="analysed into"))
+        self.copiers[NUMBERED] += self._slow_copiers
+        self.final_step: int | None = None
+        """Known once the run has finished. Its spectra get the full profile."""
 
     def log(self, metrics: dict[str, Any], milestone: Milestone) -> None:
         if self._metrics:
             self._metrics.log(metrics)
         self.last_step = milestone.step
         is_notable = milestone.is_last or bool(metrics.keys() & {"eval_loss", "initial_eval_loss", "skipped"})
+        is_notable |= any(name.startswith("weights/") for name in metrics)
         if is_notable or milestone.completes(self.config.trainer.log_interval):
             for tracker in self.trackers:
                 tracker.log(metrics)
@@ -97,7 +105,7 @@ class Outputs:
 
     def finish_copies(self, wait_for_uploads: bool) -> None:
         for copier in (copier for copiers in self.copiers.values() for copier in copiers):
-            copier.finish(wait=wait_for_uploads or copier is not self._uploader)
+            copier.finish(wait=wait_for_uploads or copier not in self._slow_copiers)
 
     def export_final(self, step: int) -> None:
         folder, trainer = self.places.folder, self.config.trainer
@@ -111,10 +119,22 @@ class Outputs:
         if any(copier.pending() for copiers in self.copiers.values() for copier in copiers):
             log.warning("The checkpoints are kept, because some have not been copied yet.")
             return
-        (folder / FINISHED).write(json.dumps({"step": step}).encode())
+        (folder / FINISHED).write(json.dumps({"step": step, "config": public_config(self.config)}).encode())
         for kind in (NUMBERED, RESUME):
             (folder / kind).remove()
         log.info("Removed the checkpoints, as trainer.checkpoint.remove_after_export asks.")
+
+    def write_report(self) -> None:
+        from trainers.report.page import render_report
+        from trainers.report.runs import read_run
+
+        self.flush()
+        (file := self.places.folder / REPORT).write(render_report([read_run(self.places.folder)]).encode())
+        log.info(f"The report is in {file}.")
+
+    def _analyse(self, checkpoint: Checkpoint) -> None:
+        is_final, workers = checkpoint.step == self.final_step, self.config.trainer.spectrum.workers
+        analyse_checkpoint(checkpoint, self.places.folder, is_final, workers)
 
     def _upload(self, checkpoint: Checkpoint) -> None:
         repo, name = self.places.repo, checkpoint.location.name

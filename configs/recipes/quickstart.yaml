@@ -29,3 +29,4 @@ trainer:
   sample_prompts:
     - Could you send 12 crates of apricots to Tallinn by Friday?
   sample_tokens: 48
+  report: true

@@ -45,6 +45,7 @@ trainer:
       warmup_steps: 0.03
   log_interval: 10
   export_final: true
+  spectrum: {enabled: true, workers: 8}
   checkpoint:
     interval: 390
     keep_last: 2

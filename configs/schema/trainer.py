@@ -83,6 +83,20 @@ class HuggingFaceConfig(Section):
     """Upload the final export to the root of that repository. Needs `trainer.export_final`."""
 
 
+class WeightStatsConfig(Section):
+    pattern: Regex = ".*"
+    """The parameters whose statistics and gradient norms are logged. Setting any key here turns that on."""
+    interval: PositiveInt = 100
+    """Updates between those."""
+
+
+class SpectrumConfig(Section):
+    enabled: bool = False
+    """Analyse each numbered checkpoint's matrices into `<run_dir>/spectra`, on the CPU beside training."""
+    workers: PositiveInt = 1
+    """Matrices analysed at a time, on a core each."""
+
+
 class _CommonKeys(Section):
     target: TrainerClass = Field(default=HORIZON_TRAINER, alias="_target_")
     """The trainer, which sets the objective."""
@@ -139,6 +153,10 @@ class _CommonKeys(Section):
     """Dump all stacks and exit if no micro-batch or save ends for this long."""
     export_final: bool = False
     """Export the final weights to `<run_dir>/export`."""
+    report: bool = False
+    """Write `<run_dir>/report.html` at the end."""
+    weight_stats: WeightStatsConfig | None = None
+    spectrum: SpectrumConfig = SpectrumConfig()
     profile: list[PositiveInt] = Field(default_factory=list)
     """Updates to trace into `<run_dir>/profile`, such as `[5,6]`."""
     debug: bool = False

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from models.attention.layout import TokenLayout
-from models.generation import generate_greedily
+from models.generation import Sampling, choose_tokens, generate
 from models.llama import LlamaForCausalLM
 from tests.support import peer, tiny
 from tests.support.models import load_folder, our_logits
@@ -32,11 +32,24 @@ def test_fresh_parameters_have_the_declared_shapes(variant, tmp_path):
 @pytest.mark.parametrize("variant", ["untied_unscaled", "mistral"])
 def test_cached_generation_equals_recomputing_the_prefix(variant, tmp_path):
     model, params = load_folder(tiny.write_model(tmp_path, **tiny.VARIANTS[variant] | {"tie_word_embeddings": False}))
-    prompt = [5, 17, 200, 3]
-    answer = generate_greedily(model, params, prompt, stop_ids=[], max_tokens=12)
-    best = jax.jit(model)(params, jnp.array([prompt + answer]))[0].argmax(axis=-1)
-    assert answer == best[3:-1].tolist()
-    assert generate_greedily(model, params, prompt, [answer[2]], 12) == answer[: answer.index(answer[2]) + 1]
+    prompts = [[5, 17, 200, 3], list(range(40)), [9]]
+    answers = generate(model, params, prompts, [], Sampling(12))
+    rows = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+    best = jax.jit(model)(params, jnp.array([row + [0] * (52 - len(row)) for row in rows])).argmax(axis=-1)
+    assert answers == [best[n, len(prompt) - 1 :][:12].tolist() for n, prompt in enumerate(prompts)]
+    stop = answers[0][2]
+    expected = [answer[: [*answer, stop].index(stop) + 1] for answer in answers]
+    assert generate(model, params, prompts, [stop], Sampling(12)) == expected
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "expected"),
+    [(1, 1, [0.1, 0.4, 0.2, 0.3]), (0.5, 1, np.array([1, 16, 4, 9]) / 30), (1, 0.6, [0, 4 / 7, 0, 3 / 7])],
+)
+def test_tokens_are_drawn_by_temperature_and_top_p(temperature, top_p, expected):
+    logits = np.log(np.tile([0.1, 0.4, 0.2, 0.3], (20_000, 1)))
+    drawn = choose_tokens(logits, Sampling(temperature=temperature, top_p=top_p), 0, 0)
+    np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 20_000, expected, atol=0.012)
 
 
 def test_two_branches_see_the_prompt_and_not_each_other(tiny_model):

@@ -112,7 +112,9 @@ class TinyRun:
         command = [*prefix, sys.executable, "-m", "trainers.run", *self.arguments(*overrides)]
         one_device = os.environ["XLA_FLAGS"].replace("device_count=8", "device_count=1")
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen(command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": one_device} | environment, **pipes) as process:
+        with subprocess.Popen(
+            command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": one_device} | environment, **pipes
+        ) as process:
             try:
                 yield process
             finally:

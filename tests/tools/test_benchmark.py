@@ -6,7 +6,7 @@ import pytest
 
 import tools.benchmark
 from tests.support.runs import call
-from tools.benchmarks import accelerator, horizon
+from tools.benchmarks import accelerator, cpu
 from tools.benchmarks.child import run_child
 from tools.benchmarks.episodes import episode_lengths
 
@@ -22,13 +22,16 @@ def test_a_child_over_its_memory_cap_is_ended():
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize(("suite", "peers"), [("horizon", ["padded", "trl"]), ("accelerator", ["transformers"])])
+@pytest.mark.parametrize(
+    ("suite", "peers"),
+    [("horizon", ["padded", "trl"]), ("lora", ["trl"]), ("dpo", ["trl"]), ("accelerator", ["transformers"])],
+)
 def test_the_peers_do_the_same_work_as_we_do(suite, peers, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "")
     # One setting each: the search would start a process for every other.
-    monkeypatch.setattr(horizon, "ALLOCATORS", ["default"])
-    monkeypatch.setattr(horizon, "_TRL_BATCHING", [(2, True)])
-    monkeypatch.setattr(horizon, "_PRECISIONS", ["bfloat16"])
+    monkeypatch.setattr(cpu, "ALLOCATORS", ["default"])
+    monkeypatch.setattr(cpu, "_TRL_BATCHING", [(2, suite != "dpo")])
+    monkeypatch.setattr(cpu, "_PRECISIONS", ["bfloat16"])
     monkeypatch.setattr(
         accelerator, "_TORCH_CHOICES", {"row_tokens": [2048], "compiled": [False], "attention": ["sdpa"]}
     )

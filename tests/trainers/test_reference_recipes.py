@@ -28,7 +28,7 @@ def half_cosine(share):
     ],
 )
 def test_the_rate_at_every_update(name, updates, rate):
-    group = load_config([f"name={name}"], placeholder="unused").trainer.groups["slow"]
+    group = load_config([f"name={name}"], {"data.": "unused"}).trainer.groups["slow"]
     schedule = resolve_schedule("slow", group, updates)
     assert list(map(schedule, range(updates))) == pytest.approx(list(map(rate, range(updates))), rel=1e-9)
 

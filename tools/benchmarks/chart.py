@@ -3,14 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from configs.errors import UserError
+from matplotlib.figure import Figure
 
 
 def draw_speeds(results: dict[str, Any], file: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise UserError("--chart needs matplotlib: pip install matplotlib") from error
     rows = results["contenders"]
     speeds = [row["tokens_per_second"] for row in rows.values()]
     ranges = [

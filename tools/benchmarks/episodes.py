@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tools.benchmarks.contenders.job import Episode
+
 MAX_LENGTH = 1024
 ASSISTANT_SHARE = 0.55
 _QUANTILES = {0.0: 40, 0.1: 162, 0.3: 248, 0.5: 348, 0.9: 592, 0.95: 640, 0.99: 800, 1.0: MAX_LENGTH}
@@ -36,3 +38,14 @@ def write_conversations(file: Path, tokenizer: Any, updates: int, episodes: int)
             for length in episode_lengths(episodes, chance):
                 print(json.dumps({"messages": conversation(max(4, length - frame))}), file=stream)
     return file
+
+
+def random_pairs(updates: int, pairs: int, prompt_share: float, vocabulary: int) -> list[Episode]:
+    """An answer is as long as an episode's assistant tokens, and a prompt on average `prompt_share` of that."""
+    chance, episodes = np.random.default_rng(0), []
+    for _ in range(updates):
+        parts = [np.multiply(episode_lengths(pairs, chance), ASSISTANT_SHARE * share) for share in (prompt_share, 1, 1)]
+        for prompt, chosen, rejected in np.ceil(parts).astype(int).T.tolist():
+            tokens = chance.integers(0, vocabulary, prompt + chosen + rejected).tolist()
+            episodes.append(Episode(tokens, [False] * prompt + [True] * (chosen + rejected), prompt + chosen))
+    return episodes

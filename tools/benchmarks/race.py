@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from configs.errors import UserError, log
 from sharding.allocator import TUNABLES
 from tools.benchmarks.child import run_child
-from tools.benchmarks.contenders.job import FACTS_MARK, UPDATE_MARK, Episode, Job
+from tools.benchmarks.contenders.job import FACTS_MARK, UPDATE_MARK, Episode, Job, Task
 
 OURS = "horizonlm"
 _LOSS_TOLERANCE = 0.01
@@ -51,6 +51,7 @@ class Race:
     updates: list[list[Episode]]
     options: argparse.Namespace
     scratch: Path
+    task: Task = "horizon"
 
     def run(self, contenders: dict[str, Contender]) -> dict[str, Any]:
         if unknown := set(self.options.peers or []) - contenders.keys():
@@ -85,7 +86,9 @@ class Race:
         if not os.path.exists(contender.python):
             log.warning(f"{name} is left out, because {contender.python} does not exist. See docs/performance.md.")
             return "not installed"
-        (job := self.scratch / "job.json").write_text(json.dumps(Job(str(self.model), self.updates, setting)))
+        (job := self.scratch / "job.json").write_text(
+            json.dumps(Job(str(self.model), self.updates, setting, self.task))
+        )
         environment = {
             "JAX_COMPILATION_CACHE_DIR": str(self.scratch / "xla" / name),
             "GLIBC_TUNABLES": ALLOCATORS[setting.get("allocator", "default")],

@@ -11,8 +11,10 @@ from trainers.storage.location import Location
 class Copier:
     """Copies checkpoints in order. One that fails stays pending, and is tried again with the next."""
 
-    def __init__(self, copy: Callable[[Checkpoint], None], destination: object, newest_only: bool) -> None:
-        self._copy, self._destination, self._newest_only = copy, destination, newest_only
+    def __init__(
+        self, copy: Callable[[Checkpoint], None], destination: object, newest_only: bool, verb: str = "copied to"
+    ) -> None:
+        self._copy, self._done, self._newest_only = copy, f"{verb} {destination}", newest_only
         self._pending: list[Checkpoint] = []
         self._lock = threading.Lock()
         self._worker: threading.Thread | None = None
@@ -35,17 +37,17 @@ class Copier:
         if wait and (worker := self._worker):
             worker.join()
         if left := len(self.pending()):
-            log.warning(f"{left} checkpoint(s) have not reached {self._destination}. The same command copies them.")
+            log.warning(f"{left} checkpoint(s) have not been {self._done}. The same command catches up.")
 
     def _work(self) -> None:
         while checkpoint := self._next():
             try:
                 self._copy(checkpoint)
             except DamagedCheckpoint as error:
-                log.warning(f"{error.finding} It is not copied to {self._destination}.")
+                log.warning(f"{error.finding} It is not {self._done}.")
             except Exception as error:  # whatever the cause, it is reported and training goes on
                 reason = error if isinstance(error, UserError) else repr(error)
-                log.warning(f"Step {checkpoint.step} was not copied to {self._destination}, and is kept. {reason}")
+                log.warning(f"Step {checkpoint.step} was not {self._done}, and is kept. {reason}")
                 with self._lock:
                     self._worker = None
                 return

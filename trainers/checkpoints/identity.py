@@ -22,6 +22,7 @@ _HARMLESS = (
     *(f"trainer.{key}" for key in ("micro_batch_tokens", "num_logit_iterations", "profile")),
     *(f"trainer.{key}" for key in ("eval_interval", "sample_prompts", "sample_tokens", "ref_cache_dir")),
     *(f"trainer.{key}" for key in ("shard_optimizer", "offload_optimizer", "log_interval", "progress", "tensorboard")),
+    *(f"trainer.{key}" for key in ("report", "weight_stats", "spectrum")),
 )
 
 

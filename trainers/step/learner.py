@@ -42,7 +42,7 @@ class Learner:
         self.known_scores = known_scores
         self.programs, self.state, self._on_progress = programs, state, on_progress
         workspace = programs.layout.casts, programs.layout.gradients
-        self._casts, self._gradients = jax.jit(
+        self._casts, self.gradient_sums = jax.jit(
             lambda: jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), workspace),
             out_shardings=shardings_of(workspace),
         )()
@@ -51,7 +51,7 @@ class Learner:
         self, micro_batches: Iterable[MicroBatch], rates: Mapping[str, float], max_grad_norm: float | None
     ) -> UpdateResult:
         sums = self._add_up(self._accumulate(micro_batches))
-        self._gradients, norm_of_sum = self.programs.reduce(self._gradients)
+        self.gradient_sums, norm_of_sum = self.programs.reduce(self.gradient_sums)
         norm = float(norm_of_sum) / divisor_of(sums)
         if not np.isfinite([sums["loss"], norm]).all():
             return UpdateResult(sums, norm, applied=False)
@@ -60,7 +60,7 @@ class Learner:
         trained, optimizer = self.programs.apply(
             {path: params[path] for path in self.programs.layout.selection.layers},
             optimizer,
-            self._gradients,
+            self.gradient_sums,
             np.float32(clipping / divisor_of(sums)),
             {name: np.float32(rate) for name, rate in rates.items()},
         )
@@ -77,13 +77,13 @@ class Learner:
 
     def compute_params(self) -> Params:
         """The current weights in the compute type, valid until the next call."""
-        self._casts, self._gradients = self.programs.prepare(self.state.params, (self._casts, self._gradients))
+        self._casts, self.gradient_sums = self.programs.prepare(self.state.params, (self._casts, self.gradient_sums))
         return self.state.params | self._casts
 
     def _accumulate(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Sums]:
         params = self.compute_params()
         for batch in micro_batches:
-            self._gradients, sums = self.programs.accumulate(params, self._gradients, self._place(batch, params))
+            self.gradient_sums, sums = self.programs.accumulate(params, self.gradient_sums, self._place(batch, params))
             yield sums
 
     def _place(self, batch: MicroBatch, params: Params) -> MicroBatch:

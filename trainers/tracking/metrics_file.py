@@ -57,14 +57,9 @@ class MetricsFile:
             self._target.upload(self._path)
 
     def _join_segments(self, segments: Location) -> None:
-        if not (names := segments.children()) and (whole := self._target.read()):  # a folder copied from a disk
+        if not segments.children() and (whole := self._target.read()):  # a folder copied from a disk
             (segments / f"{0:015d}.jsonl").write(whole)
-            names = segments.children()
-        with self._path.open("wb") as file:
-            for name in names:  # one written after a restart replaces the end of the one before
-                file.seek(_offset(name))
-                file.write((segments / name).read() or b"")
-                file.truncate()
+        self._path.write_bytes(read_segments(segments))
 
     def _cut_after(self, step: int) -> int:
         """Drop the lines of updates that will be done again, and a torn last line. Gives the size that is left."""
@@ -77,6 +72,13 @@ class MetricsFile:
                 size += len(line)
             file.truncate(size)
         return size
+
+
+def read_segments(segments: Location) -> bytes:
+    content = bytearray()
+    for name in segments.children():  # one written after a restart replaces the end of the one before
+        content[_offset(name) :] = (segments / name).read() or b""
+    return bytes(content)
 
 
 def _offset(segment: str) -> int:

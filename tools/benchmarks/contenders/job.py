@@ -4,18 +4,27 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from collators.packing import assign_rows
 
 UPDATE_MARK, FACTS_MARK = "UPDATE ", "FACTS "
 LR, B1, B2, EPS, MAX_GRAD_NORM = 3e-5, 0.9, 0.95, 1e-6, 1.0
-"""AdamW without weight decay, on float32 masters of everything but the embedding and the head."""
+"""AdamW without weight decay, on float32 masters."""
+LORA_RANK, LORA_ALPHA, BETA = 16, 32, 0.1
+Task = Literal["horizon", "sft", "lora", "dpo"]
+"""`horizon` freezes the embedding and the head, `lora` adapts all projections, and the others train everything."""
 
 
 class Episode(NamedTuple):
     tokens: list[int]
     is_target: list[bool]
+    rejected_start: int | None = None
+    """In a preference pair, which is the prompt, the chosen answer and the rejected one."""
+
+    def pair_parts(self) -> tuple[list[int], list[int], list[int]]:
+        chosen, rejected = self.is_target.index(True), self.rejected_start
+        return self.tokens[:chosen], self.tokens[chosen:rejected], self.tokens[rejected:]
 
 
 class Job(NamedTuple):
@@ -23,11 +32,12 @@ class Job(NamedTuple):
     """A Hugging Face folder."""
     updates: list[list[Episode]]
     setting: dict[str, Any]
+    task: Task
 
     @classmethod
     def from_command_line(cls) -> "Job":
-        model, updates, setting = json.loads(Path(sys.argv[1]).read_text())
-        return cls(model, [[Episode(*episode) for episode in update] for update in updates], setting)
+        model, updates, setting, task = json.loads(Path(sys.argv[1]).read_text())
+        return cls(model, [[Episode(*episode) for episode in update] for update in updates], setting, task)
 
     def model_config(self) -> dict[str, Any]:
         return json.loads(Path(self.model, "config.json").read_text())
@@ -49,7 +59,7 @@ def packed_rows(update: list[Episode], row_tokens: int) -> list[dict[str, list[i
         cells = [
             (token, is_target and position > 0, position, segment)
             for segment, index in enumerate(indices, 1)
-            for position, (token, is_target) in enumerate(zip(*update[index], strict=True))
+            for position, (token, is_target) in enumerate(zip(*update[index][:2], strict=True))
         ]
         cells += [(0, False, position, 0) for position in range(row_tokens - len(cells))]
         rows.append(

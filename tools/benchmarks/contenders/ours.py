@@ -2,36 +2,58 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from collators.examples import Example
 from collators.packing import pack
+from collators.preference import pair_example
 from configs.schema import RunConfig
 from models.attention.backends import BACKENDS, choose_backend
+from models.growth import GrownWeights
 from models.hf.config import architecture_from_hf
 from models.hf.reader import SafetensorsWeights
 from models.weights import load_arrays
 from sharding.mesh import count_rows
 from tools.benchmarks.contenders import job as common
 from tools.benchmarks.episodes import MAX_LENGTH
+from trainers.dpo_trainer import DPOTrainer
 from trainers.horizon_lm_trainer import HorizonLMTrainer
+from trainers.sft_trainer import SFTTrainer
 from trainers.step.compilation import compile_update
 from trainers.step.learner import Learner, divisor_of
 from trainers.step.state import StateLayout, TrainState
 from trainers.tracking.speed import Work, measured_matmul_flops, necessary_flops, peak_memory_bytes
 
+_TRAINERS: dict[str, Any] = {"horizon": HorizonLMTrainer, "sft": SFTTrainer, "lora": SFTTrainer, "dpo": DPOTrainer}
 _ALMOST_NOTHING = 1e-20  # has the logits computed, and leaves the loss as it is
 
 
-def make_config(model: str, max_length: int = MAX_LENGTH) -> RunConfig:
+def make_config(model: str, max_length: int = MAX_LENGTH, task: common.Task = "horizon", **limits: int) -> RunConfig:
     group = {"lr": common.LR, "b1": common.B1, "b2": common.B2, "eps": common.EPS, "weight_decay": 0.0}
     trainer = {"run_dir": "unused", "global_batch_size": 1, "aux_loss_weight": 0, "groups": {"slow": group}}
-    data = {"dataset": {"path": "unused"}, "collator": {"max_length": max_length}}
-    return RunConfig.model_validate({"name": "benchmark", "initialization": model, "data": data, "trainer": trainer})
+    trainer |= {"_target_": f"{_TRAINERS[task].__module__}.{_TRAINERS[task].__name__}", "beta": common.BETA}
+    data = {"dataset": {"path": "unused"}, "collator": {"max_length": max_length, **limits}}
+    lora = {"rank": common.LORA_RANK, "alpha": common.LORA_ALPHA} if task == "lora" else None
+    return RunConfig.model_validate(
+        {"name": "benchmark", "initialization": model, "model": {"lora": lora}, "data": data, "trainer": trainer}
+    )
+
+
+def _config_for(job: common.Job) -> RunConfig:
+    if job.task != "dpo":
+        return make_config(job.model, task=job.task)
+    # The limits are those of the data, so nothing is cut.
+    lengths = np.array([list(map(len, pair.pair_parts())) for update in job.updates for pair in update]).max(axis=0)
+    answer = int(lengths[1:].max())
+    return make_config(job.model, int(lengths[0]) + answer, job.task, max_completion_length=answer)
 
 
 def as_example(episode: common.Episode, padded: bool) -> Example:
+    if episode.rejected_start is not None:
+        prompt, *answers = map(np.array, episode.pair_parts())
+        return pair_example(prompt, [(answer, np.ones(len(answer), bool)) for answer in answers])
     tokens, weights = np.array(episode.tokens), np.array(episode.is_target, float)
     if padded:
         tokens, weights = (np.pad(array, (0, MAX_LENGTH - len(array))) for array in (tokens, weights))
@@ -40,20 +62,19 @@ def as_example(episode: common.Episode, padded: bool) -> Example:
 
 
 def train(job: common.Job) -> None:
-    config, architecture = make_config(job.model), architecture_from_hf(job.model_config(), job.model)
-    weights = SafetensorsWeights(Path(job.model), architecture)
+    config, architecture = _config_for(job), architecture_from_hf(job.model_config(), job.model)
+    stored = SafetensorsWeights(Path(job.model), architecture)
+    weights = GrownWeights(stored, architecture.with_adapters(config.model.lora), config.seed)
     dtypes = {path: array.dtype for path, array in weights.types.items()}
     layout = dataclasses.replace(StateLayout.from_config(config, architecture), stored_dtypes=dtypes)
     updates = [[as_example(episode, job.setting.get("padded", False)) for episode in update] for update in job.updates]
     backend = choose_backend("auto", layout.platform, architecture, layout.compute_dtype, MAX_LENGTH)
     programs = compile_update(
-        HorizonLMTrainer(config), layout, BACKENDS[backend], sum(len(e.tokens) for e in updates[0])
+        _TRAINERS[job.task](config), layout, BACKENDS[backend], sum(len(e.tokens) for e in updates[0])
     )
-    params = load_arrays(weights, layout.params)
-    learner, devices = (
-        Learner(programs, TrainState(params, layout.initial_optimizer_state(params), {})),
-        list(layout.mesh.devices.flat),
-    )
+    params, reference = (load_arrays(weights, types) for types in (layout.params, layout.held_reference))
+    learner = Learner(programs, TrainState(params, layout.initial_optimizer_state(params), reference))
+    devices = list(layout.mesh.devices.flat)
     del params
     for examples in updates:
         batches = pack(examples, count_rows(layout.mesh), programs.plan.row_tokens)
@@ -63,7 +84,8 @@ def train(job: common.Job) -> None:
             "plan": {"precision": layout.compute_dtype.name, "attention": backend, **programs.plan._asdict()},
         }
         memory = {} if layout.platform == "cpu" else {"device_bytes": peak_memory_bytes(devices)}
-        common.report_update(float(sums["loss"]) / divisor_of(sums), device=devices[0].device_kind, **facts, **memory)
+        loss = -sums["logps/chosen"] if job.task == "dpo" else sums["loss"]  # DPO's own starts at ln 2 on any data
+        common.report_update(float(loss) / divisor_of(sums), device=devices[0].device_kind, **facts, **memory)
     size = 2048 if layout.platform == "cpu" else 8192
     common.report_facts(matmul_flops=measured_matmul_flops(layout.compute_dtype, size) * layout.mesh.size)
 

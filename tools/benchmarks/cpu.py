@@ -1,4 +1,4 @@
-"""Suite `horizon`: a real model on this CPU, beside padding, TRL and Tunix."""
+"""Suites `horizon`, `sft`, `lora` and `dpo`: a real model on this CPU, beside TRL and others."""
 
 import argparse
 import itertools
@@ -15,7 +15,7 @@ from configs.errors import UserError, log
 from configs.schema import CollatorConfig, DatasetConfig
 from sharding.cpu import multiplies_bfloat16
 from tools.benchmarks.contenders.job import Episode
-from tools.benchmarks.episodes import MAX_LENGTH, write_conversations
+from tools.benchmarks.episodes import MAX_LENGTH, random_pairs, write_conversations
 from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Race
 from trainers.stored_model import open_model
 
@@ -30,21 +30,29 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         raise UserError("The peers read only Hugging Face folders. Export the checkpoint first.")
     model.weights()
     folder, count = model.tokenizer_folder(), 1 + options.updates
-    tokenizer = load_tokenizer(folder, options.model)
-    data = options.data or str(write_conversations(scratch / "rows.jsonl", tokenizer, count, options.episodes))
-    episodes = _read_episodes(data, tokenizer, count * options.episodes)
+    if options.suite == "dpo":
+        episodes = random_pairs(count, options.episodes, options.prompt_share, model.architecture.vocab_size)
+    else:
+        tokenizer = load_tokenizer(folder, options.model)
+        data = options.data or str(write_conversations(scratch / "rows.jsonl", tokenizer, count, options.episodes))
+        episodes = _read_episodes(data, tokenizer, count * options.episodes)
     updates = [episodes[first : first + options.episodes] for first in range(0, len(episodes), options.episodes)]
+    return Race(folder, updates, options, scratch, options.suite).run(_contenders(options))
+
+
+def _contenders(options: argparse.Namespace) -> dict[str, Contender]:
+    allocators = list(ALLOCATORS)
+    batching = [each for each in _TRL_BATCHING if options.suite != "dpo" or not each[1]]  # its DPO cannot pack
     contenders = {
         OURS: Contender("ours", {"allocator": ["huge pages"]}),
-        "padded": Contender("ours", {"allocator": ["huge pages"], "padded": [True]}),
-        "trl": Contender(
-            "trl_sft", {"allocator": list(ALLOCATORS), "batching": _TRL_BATCHING, "precision": _PRECISIONS}
-        ),
-        "tunix": Contender(
-            "tunix_peft", {"allocator": list(ALLOCATORS), "precision": _PRECISIONS}, options.tunix_python
-        ),
+        "trl": Contender("trl_trainers", {"allocator": allocators, "batching": batching, "precision": _PRECISIONS}),
     }
-    return Race(folder, updates, options, scratch).run(contenders)
+    if options.suite != "horizon":
+        return contenders
+    return contenders | {
+        "padded": Contender("ours", {"allocator": ["huge pages"], "padded": [True]}),
+        "tunix": Contender("tunix_peft", {"allocator": allocators, "precision": _PRECISIONS}, options.tunix_python),
+    }
 
 
 def _read_episodes(path: str, tokenizer: Any, count: int) -> list[Episode]:

@@ -1,0 +1,74 @@
+"""Held-out loss and the objective's metrics: `python -m tools.evaluate MODEL CONFIG`."""
+
+import argparse
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Sequence
+
+from configs.errors import UserError, run_command
+
+
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.evaluate") -> int:
+    parser = argparse.ArgumentParser(prog, description="Evaluate a model on a config's held-out rows.")
+    parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face folder or a Hub id")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="what training takes; without name= or recipe=, the run's own"
+    )
+    parser.add_argument("--step", type=int, metavar="N", help="the step of a run (default: the newest)")
+    parser.add_argument("--exact-match", action="store_true", help="also generate answers and compare them")
+    parser.add_argument(
+        "--answer-pattern", type=_regex, metavar="REGEX", help="compare only its last match, such as '#### (.*)'"
+    )
+    parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="of an answer (%(default)s)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_intermixed_args(arguments)
+    if options.max_tokens < 1:
+        parser.error("--max-tokens must be at least 1")
+    return run_command(lambda: _print_metrics(options))
+
+
+def _regex(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"not a regular expression ({error})") from error
+
+
+def _print_metrics(options: argparse.Namespace) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        metrics = _evaluate(options)
+    print(
+        json.dumps(metrics) if options.json else "\n".join(f"{name:<26}{value:.6g}" for name, value in metrics.items())
+    )
+
+
+def _evaluate(options: argparse.Namespace) -> dict[str, float]:
+    import tempfile
+    from pathlib import Path
+
+    from configs.loading import load_config
+    from trainers.assessment import Assessment
+    from trainers.step.compilation import enable_compilation_cache
+    from trainers.stored_model import open_model
+
+    checkpoint, overrides = open_model(options.model, options.step).checkpoint, options.overrides
+    with tempfile.TemporaryDirectory(prefix="horizonlm-") as scratch:
+        if not any(override.startswith(("name=", "recipe=")) for override in overrides):
+            if checkpoint is None:
+                raise UserError(f"{options.model} has no config of its own. Add one: name=sft data.dataset.path=….")
+            (recipe := Path(scratch, "metadata.json")).write_text(json.dumps(checkpoint.metadata))
+            overrides = [f"recipe={recipe}", "~mesh", *overrides]
+        origin = checkpoint.metadata["config"]["initialization"] if checkpoint else None
+        config = load_config(overrides, {"initialization": origin or options.model})
+    enable_compilation_cache()
+    assessment = Assessment(options.model, config, options.step)
+    metrics = assessment.held_out_metrics()
+    if options.exact_match or options.answer_pattern:
+        metrics |= assessment.exact_match(options.max_tokens, options.answer_pattern)
+    return metrics
+
+
+if __name__ == "__main__":
+    sys.exit(main())

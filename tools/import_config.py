@@ -1,0 +1,52 @@
+"""Turn another trainer's config into a recipe: `python -m tools.import_config FILE --out RECIPE.yaml`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from configs.errors import UserError, log, run_command
+
+
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.import_config") -> int:
+    parser = argparse.ArgumentParser(
+        prog,
+        description="Write a recipe from a config of TRL, transformers, ControlLLM, PandaLLM, EasyDeL or our own.",
+    )
+    parser.add_argument("file", type=Path, help="JSON or YAML; its format is told by its content")
+    parser.add_argument("--out", type=Path, required=True, metavar="RECIPE.yaml")
+    parser.add_argument(
+        "--devices", type=int, metavar="N", help="that the original ran on, where the file does not say"
+    )
+    parser.add_argument(
+        "--rows", type=int, metavar="N", help="of its training data, to work out the schedule's updates"
+    )
+    parser.add_argument("--accept-unsupported", action="store_true", help="write the recipe without such settings")
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing recipe")
+    options = parser.parse_args(arguments)
+    if any(count is not None and count < 1 for count in (options.devices, options.rows)):
+        parser.error("--devices and --rows must be at least 1")
+    return run_command(lambda: _import(options))
+
+
+def _import(options: argparse.Namespace) -> None:
+    from tools.importing.formats import translate
+    from tools.importing.reading import read_settings
+    from tools.importing.recipe import account, write_recipe
+
+    if options.out.suffix not in (".yaml", ".yml"):
+        raise UserError(f"A recipe is YAML, so --out must end in .yaml, unlike {options.out}.")
+    if options.out.exists() and (not options.overwrite or options.out.resolve() == options.file.resolve()):
+        raise UserError(f"{options.out} exists. Choose another name, or pass --overwrite to replace an older recipe.")
+    ledger = translate(read_settings(options.file), options.devices, options.rows)
+    log.info(account(ledger))
+    if ledger.unsupported and not options.accept_unsupported:
+        raise UserError(
+            f"HorizonLM does not support {', '.join(ledger.unsupported)}, so the training would differ. "
+            "No recipe was written; --accept-unsupported writes one without them."
+        )
+    log.info(write_recipe(ledger, options.out))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,16 @@
+"""A checkpoint's `metadata.json`. Its config has our keys, and the schema admits only our own `_target_`s."""
+
+from configs.keys import all_keys, generic_key
+from tools.importing.ledger import UNNEEDED, Ledger
+
+
+def translate(ledger: Ledger) -> None:
+    ledger.mark("config.trainer.run_dir", UNNEEDED, "the run's folder follows its name")
+    if ledger.get("config.data.collator.tokenizer_url") == ledger.get("config.initialization"):
+        ledger.mark("config.data.collator.tokenizer_url", UNNEEDED, "the tokenizer follows initialization")
+    for key, value in ledger.source.items():
+        own = key.removeprefix("config.")
+        if own == key:
+            ledger.mark(key, UNNEEDED, "it describes the checkpoint, and not the training")
+        elif key not in ledger.fates and (generic_key(own) in all_keys() or "*" in generic_key(own)):
+            ledger.set(own, value, key)

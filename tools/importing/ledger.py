@@ -1,0 +1,119 @@
+"""A recipe in the making, and what has become of each key of its source."""
+
+import fnmatch
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from configs.errors import UserError
+from configs.hub import looks_like_hub_id
+
+CARRIED, DEAD, UNNEEDED, UNSUPPORTED = (
+    "Carried over",
+    "Without effect in the original",
+    "Not needed here",
+    "Not supported",
+)
+GROUP = "trainer.groups.slow"
+_OFF = (None, False, "", [], {})
+_CACHE_PATH = re.compile(r"models--([^/]+?)--([^/]+)(?:/snapshots/([0-9a-f]{40}))?/?$")
+
+
+@dataclass
+class Ledger:
+    """A key's first fate stands. Several keys are given as one string of names or shell patterns."""
+
+    source: dict[str, Any]
+    devices: int | None
+    rows: int | None
+    format_name: str = ""
+    recipe: dict[str, Any] = field(default_factory=dict)
+    fates: dict[str, tuple[str, str]] = field(default_factory=dict)
+    comments: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    prefix: str = ""
+    """Of the section that is being read."""
+
+    @property
+    def unsupported(self) -> list[str]:
+        return [key for key, (fate, _) in self.fates.items() if fate == UNSUPPORTED]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if (value := self.source.get(self.prefix + key)) in (None, "") else value
+
+    def number(self, key: str, default: float | None = None) -> Any:
+        if type(value := self.get(key, default)) not in (int, float) or not math.isfinite(value):
+            raise UserError(f"{self.prefix}{key} is {value!r}, and should be a number. Correct the file.")
+        return int(value) if value == int(value) else value
+
+    def switch(self, key: str, default: bool = False) -> bool:
+        if (value := self.get(key, default)) not in (True, False):
+            raise UserError(f"{self.prefix}{key} is {value!r}, and should be true or false. Correct the file.")
+        return bool(value)
+
+    def set(self, target: str, value: Any, keys: str = "", comment: str = "") -> None:
+        """A value that was worked out from `keys`."""
+        self.recipe[target] = value
+        self.comments |= {target: comment} if comment else {}
+        self.mark(keys, CARRIED, target)
+
+    def carry(self, key: str, target: str, default: Any = None) -> None:
+        if (value := self.get(key, default)) is not None:
+            self.set(target, value, key)
+
+    def leave_open(self, target: str, hint: str, keys: str = "") -> None:
+        self.set(target, "???", keys, hint)
+
+    def mark(self, keys: str, fate: str, reason: str) -> None:
+        for key in self._matching(keys):
+            self.fates.setdefault(key, (fate, reason))
+
+    def must_be(self, keys: str, reason: str, *harmless: Any) -> None:
+        """What we lack: fine where it is off or has a `harmless` value."""
+        for key in self._matching(keys):
+            is_off = self.source[key] in (*_OFF, *harmless)
+            self.fates.setdefault(key, (DEAD, "off, or at its neutral value") if is_off else (UNSUPPORTED, reason))
+
+    def set_batch(self, per_device: str, default: int, rows_each: int = 1) -> None:
+        if self.devices is None:
+            raise UserError(
+                "The file does not say how many devices the run had, and its batch depends on that. Add --devices N."
+            )
+        rows, steps = self.number(per_device, default), self.number("gradient_accumulation_steps", 1)
+        method = f"{self.devices} devices x {rows} rows x {steps} micro-batches" + f" x {rows_each} texts" * (
+            rows_each > 1
+        )
+        self.set(
+            "trainer.global_batch_size",
+            self.devices * rows * steps * rows_each,
+            f"{per_device} gradient_accumulation_steps",
+            method,
+        )
+
+    def set_model(self, *keys: str) -> None:
+        """From the first of `keys` that is set."""
+        given, names = next(filter(None, map(self.get, keys)), None), " ".join(keys)
+        if cached := _CACHE_PATH.search(str(given).replace("\\", "/")):
+            self.set("initialization", f"{cached[1]}/{cached[2]}", names)
+            self.recipe |= {"initialization_revision": cached[3]} if cached[3] else {}
+        else:
+            self.set_place("initialization", given, names, "the model")
+
+    def set_place(self, target: str, given: Any, keys: str, what: str) -> None:
+        """A path of the other machine is left for the user to fill in."""
+        if given and ("://" in str(given) or looks_like_hub_id(str(given)) or os.path.exists(str(given))):
+            self.set(target, given, keys)
+        else:
+            self.leave_open(
+                target, f"{what}, which was {given}" if given else f"{what}, which the file does not name", keys
+            )
+
+    def set_name(self, key: str) -> None:
+        if name := self.get(key):
+            self.set("name", str(name).rstrip("/").rpartition("/")[2], key)
+
+    def _matching(self, keys: str) -> list[str]:
+        patterns = [self.prefix + key + ending for key in keys.split() for ending in ("", ".*")]
+        return [key for key in self.source if any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)]

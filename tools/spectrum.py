@@ -1,0 +1,63 @@
+"""The spectra of a model's matrices, and of their change in training: `python -m tools.spectrum MODEL`."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from configs.errors import run_command
+
+_COLUMNS = ("spectral_norm", "frobenius_norm", "stable_rank", "effective_rank")
+
+
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.spectrum") -> int:
+    parser = argparse.ArgumentParser(prog, description="Norms, ranks and singular values of each weight matrix.")
+    parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face folder or a Hub id")
+    parser.add_argument("--step", type=int, metavar="N", help="the step of a run (default: the newest)")
+    parser.add_argument("--initial", metavar="MODEL", help="compare with this (default: the run's initialization)")
+    parser.add_argument(
+        "--full", action="store_true", help="also the singular values and a power-law fit of their tail"
+    )
+    parser.add_argument("--workers", type=int, default=1, metavar="N", help="matrices at a time, on a core each")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, and not a table")
+    parser.add_argument("--save", action="store_true", help="also write it into the run's folder, for tools.report")
+    options = parser.parse_args(arguments)
+    if options.workers < 1:
+        parser.error("--workers must be at least 1")
+    return run_command(lambda: _print_spectra(options))
+
+
+def _print_spectra(options: argparse.Namespace) -> None:
+    os.environ.update(JAX_PLATFORMS="cpu", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    from configs.errors import UserError
+    from trainers.checkpoints.checkpoint import NUMBERED, step_name
+    from trainers.spectra.analysis import analyse, initial_model
+    from trainers.spectra.follower import SPECTRA
+    from trainers.storage.location import locate
+    from trainers.stored_model import open_model
+
+    model, folder = open_model(options.model, options.step), locate(options.model)
+    if options.save and NUMBERED not in folder.children():
+        raise UserError(f"--save writes into a run's folder, and {options.model} is none. Use --json > FILE.")
+    initial = open_model(options.initial) if options.initial else initial_model(model)
+    result = analyse(model, initial, options.full, options.workers)
+    if options.save:
+        (folder / SPECTRA / f"{step_name(result['step'])}.json").write(json.dumps(result).encode())
+    print(json.dumps(result) if options.json else _table(result))
+
+
+def _table(result: dict[str, Any]) -> str:
+    width, is_full = max(len(matrix["name"]) for matrix in result["matrices"]), result["profile"] == "full"
+    lines = [" " * (width + 9) + "".join(f"{name:>16}" for name in (*_COLUMNS, *["tail_alpha"] * is_full))]
+    for matrix in result["matrices"]:
+        for kind in filter(matrix.get, ("weights", "change")):
+            cells = [matrix[kind][name] for name in _COLUMNS]
+            cells += [fit["alpha"]] if (fit := matrix[kind].get("power_law")) else []
+            lines.append(f"{matrix['name']:<{width}}{kind:>9}" + "".join(f"{cell:>16.5g}" for cell in cells))
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

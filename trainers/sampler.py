@@ -1,0 +1,72 @@
+"""A stored model that answers text."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from collators.chat.messages import Conversation
+from collators.chat.template import ChatTemplate
+from collators.chat.tokenizer import load_tokenizer
+from configs.errors import UserError, log
+from configs.schema import CollatorConfig
+from models.generation import Sampling, generate, stream_tokens
+from models.llama import LlamaForCausalLM
+from models.weights import load_arrays
+from trainers.export.tokenizer_files import generation_settings
+from trainers.stored_model import StoredModel
+
+
+class Sampler:
+    """On this host's devices. `dtype` is by default float32 on a CPU, and bfloat16 elsewhere."""
+
+    def __init__(self, stored: StoredModel, dtype: Any = None) -> None:
+        folder = stored.tokenizer_folder()
+        self.tokenizer = load_tokenizer(folder, stored.label)
+        trained = stored.checkpoint.metadata["config"]["data"]["collator"] if stored.checkpoint else {}
+        today = CollatorConfig(**{key: trained[key] for key in trained.keys() & {"template_date"}}).template_date
+        self.template = ChatTemplate(self.tokenizer, today, stored.label) if self.tokenizer.chat_template else None
+        end_of_turn = self.template.end_of_turn if self.template else None
+        settings = generation_settings([*stored.settings_folders(), folder], self.tokenizer, end_of_turn)
+        self.stop_ids: list[int] = settings.get("eos_token_id", [])
+        dtype = jnp.dtype(dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
+        self.model = LlamaForCausalLM(stored.architecture, dtype)
+        types = {path: _spread(path, shape, dtype) for path, shape in stored.architecture.parameter_shapes().items()}
+        self.params = load_arrays(stored.weights(), types)
+
+    def encode(self, text: str, system: str | None = None, raw: bool = False) -> list[int]:
+        """`text` as a user's message or, if `raw` or without a chat template, as text to continue."""
+        if self.template and not raw:
+            turns = [("system", system)] * (system is not None) + [("user", text)]
+            conversation = Conversation([{"role": role, "content": content} for role, content in turns])
+            return self.tokenizer.encode(self.template.text(conversation, prompt=True), add_special_tokens=False)
+        if system is not None:
+            raise UserError("A system message needs a chat template, and none is in use. Put its text in the prompt.")
+        if not (tokens := self.tokenizer.encode(text)):
+            raise UserError("The prompt is empty, so there is nothing to continue. Give it text.")
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens)
+
+    def stream(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, first_number: int = 0
+    ) -> Iterator[tuple[int, int]]:
+        if max(map(len, prompts)) + sampling.max_tokens > (limit := self.model.architecture.max_position_embeddings):
+            log.warning(f"A prompt and its answer may pass the {limit:,} positions that the model is meant for.")
+        return stream_tokens(self.model, self.params, prompts, self.stop_ids, sampling, first_number)
+
+    def answer(self, questions: Sequence[str], sampling: Sampling | None = None) -> list[str]:
+        prompts = [self.encode(question) for question in questions]
+        return list(map(self.decode, generate(self.model, self.params, prompts, self.stop_ids, sampling or Sampling())))
+
+
+def _spread(path: str, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    """Matrices are split along their last axis, so a model may be larger than one device."""
+    mesh, is_matrix = Mesh(jax.local_devices(), "devices"), path.endswith(("/kernel", "/embedding"))
+    spec = [*[None] * (len(shape) - 1), "devices"] if is_matrix and shape[-1] % mesh.size == 0 else []
+    return jax.ShapeDtypeStruct(
+        shape, dtype if is_matrix else jnp.float32, sharding=NamedSharding(mesh, PartitionSpec(*spec))
+    )

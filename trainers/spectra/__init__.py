@@ -1,0 +1,1 @@
+"""The singular values of a model's matrices, and of their change in training."""
