@@ -29,7 +29,8 @@ for name in ("HF_ID", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "WANDB_API_KEY", "WANDB_
 os.environ.update(
     # Tiny models spend their time in the compiler's optimiser.
     XLA_FLAGS="--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0",
-    JAX_COMPILATION_CACHE_DIR=f"{_SCRATCH.name}/xla",
+    # Parallel workers share the cache of the process that started them.
+    JAX_COMPILATION_CACHE_DIR=os.environ.setdefault("HORIZONLM_TEST_CACHE", f"{_SCRATCH.name}/xla"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05",
     HF_ENDPOINT=_HUB.url,
     HF_HOME=f"{_SCRATCH.name}/hf",

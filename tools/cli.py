@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-_COMMANDS = {"train": "trainers.run"} | {
+COMMANDS = {"train": "trainers.run"} | {
     name: f"tools.{name}"
     for name in (
         "preview",
@@ -25,9 +25,9 @@ _COMMANDS = {"train": "trainers.run"} | {
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser("horizonlm", description="Train Llama-family models with JAX.")
-    parser.add_argument("command", choices=_COMMANDS, help="each has its own --help")
+    parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
     command = parser.parse_args(arguments[:1]).command
-    return importlib.import_module(_COMMANDS[command]).main(arguments[1:], prog=f"horizonlm {command}")
+    return importlib.import_module(COMMANDS[command]).main(arguments[1:], prog=f"horizonlm {command}")
 
 
 if __name__ == "__main__":

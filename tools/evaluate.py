@@ -49,7 +49,7 @@ def _evaluate(options: argparse.Namespace) -> dict[str, float]:
     from pathlib import Path
 
     from configs.loading import load_config
-    from trainers.assessment import Assessment
+    from trainers.inference.assessment import Assessment
     from trainers.step.compilation import enable_compilation_cache
     from trainers.stored_model import open_model
 

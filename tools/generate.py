@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ge
 
 def _generate(options: argparse.Namespace) -> None:
     from models.generation import Sampling
-    from trainers.sampler import Sampler
+    from trainers.inference.sampler import Sampler
     from trainers.step.compilation import enable_compilation_cache
     from trainers.stored_model import open_model
 

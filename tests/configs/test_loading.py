@@ -93,7 +93,7 @@ def test_text_stays_text(text):
         ("trainer.max_steps=1,2", "several values"),
         ("trainer.global_batch_size=0", "greater than 0"),
         ("trainer.aux_loss_weight=nan", "finite"),
-        ("trainer.micro_batch_tokens=100", "at least data.collator.max_length"),
+        ("trainer.micro_batch_tokens=100", "at least 1024"),
         ("trainer.micro_batch_tokens=some", "'auto'"),
         ("trainer.time_limit=soon", "90m"),
         ("trainer.eval_interval=5", "no effect without data.eval_dataset"),

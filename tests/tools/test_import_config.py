@@ -42,6 +42,7 @@ def cosine(share):
     return (1 + math.cos(math.pi * min(share, 1))) / 2
 
 
+@pytest.mark.slow
 @needs_references
 @pytest.mark.parametrize(
     ("file", "name", "batch", "updates", "rate"),

@@ -25,7 +25,12 @@ class Page(html.parser.HTMLParser):
 
 def test_runs_side_by_side_with_their_names_as_text(run, unbroken, tmp_path):
     run.train(
-        f"name={HOSTILE}", f"notes=</td>{HOSTILE}", "seed=7", "data.held_out=2", "trainer.report=true"
+        "recipe=baseline-fixed",
+        f"name={HOSTILE}",
+        f"notes=</td>{HOSTILE}",
+        "seed=7",
+        "data.held_out=2",
+        "trainer.report=true",
     ).succeeded()
     assert "Held-out loss" in Page(run.folder / "report.html").texts
     call(tools.spectrum.main, [run.folder, "--save"]).succeeded()

@@ -55,6 +55,7 @@ def test_lora_starts_as_its_base_trains_as_its_merge_and_resumes_exactly(adapted
     assert losses[3] == pytest.approx(first_loss("after", tmp_path / "merged"), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_lora_is_the_same_on_a_mesh(adapted, tmp_path):
     spread = SftRun(tmp_path / "spread", adapted.model, adapted.data)
     spread.train(*LORA, "mesh={tensor_axis_size:2,sequence_axis_size:2}", devices=8).succeeded()

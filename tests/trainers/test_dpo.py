@@ -129,6 +129,7 @@ def test_under_lora_the_base_is_the_reference(dpo):
     assert dpo.column("rewards/chosen")[2] == pytest.approx(BETA * float((policy - base).mean()), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_scores_are_reused_only_for_what_they_were_computed_from(dpo, other_model, tmp_path):
     changed = tiny.write_rows(tmp_path / "changed.jsonl", [ROWS[0] | {"chosen": "other"}, *ROWS[1:]])
     (template := tmp_path / "other.jinja").write_text("!" + (dpo.model / "chat_template.jinja").read_text())
@@ -153,6 +154,7 @@ def test_precomputed_scores_are_not_taken_from_changed_weights(dpo, other_model,
     dpo.train(PRECOMPUTED, "trainer.max_steps=2").failed_with("the reference")
 
 
+@pytest.mark.slow
 def test_a_following_reference_mixes_in_float32_and_survives_a_kill(dpo):
     settings = *FOLLOWING, "model.compute_dtype=bfloat16", "trainer.checkpoint={interval:3,resume_interval:3}"
     first = sibling(dpo, "first")

@@ -61,6 +61,7 @@ def test_too_many_in_a_row_stop_the_run(poisoned):
 
 def test_a_bad_row_found_late_saves_first(run, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(horizon, "_EPISODES_CHECKED", 4)
+    monkeypatch.setattr("trainers.inputs._MOST_ROWS_SAMPLED", 4)
     run.data = tiny.write_rows(tmp_path / "rows.jsonl", [*tiny.horizons(13), {"episode_00": "oops"}])
     run.train("data.shuffle=false").failed_with("rows.jsonl, line 14", "saved at step 3")
     tiny.write_rows(run.data, tiny.horizons(20))
@@ -87,7 +88,7 @@ def test_a_hang_in_the_data_becomes_a_stack_dump_and_an_exit(run, tmp_path):
         output = process.communicate(timeout=60)[0]
     assert process.returncode == 3
     assert "No progress for 4 s while waiting for data" in output
-    assert "json_files.py" in output
+    assert "row_files.py" in output
 
 
 def test_a_second_ctrl_c_exits_at_once():

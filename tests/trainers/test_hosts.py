@@ -11,6 +11,7 @@ import pytest
 from tests.support import tiny
 from tests.support.runs import Outcome, TinyRun, export, read_checkpoint
 
+pytestmark = pytest.mark.slow
 ENDLESS = "trainer.max_steps=100000", "trainer.checkpoint.interval=100000"
 
 

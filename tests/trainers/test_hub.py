@@ -33,6 +33,7 @@ def test_checkpoints_and_the_final_model_are_uploaded_and_can_be_trained_from(ru
     later = dataclasses.replace(run, folder=tmp_path / "later", model=REPO)
     later.train("initialization_step=4", "data.skip_batches=4", "trainer.max_steps=1").succeeded()
     assert later.column("loss") == unbroken.column("loss")[4:5]
+    later.folder = tmp_path / "other"
     later.train("initialization_step=5").failed_with("no complete checkpoint", "2, 4, 6, 8")
 
 

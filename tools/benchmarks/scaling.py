@@ -47,6 +47,7 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
             length: _activation_bytes(model.architecture, length) / 1e9 for length in (1024, 2048, 4096, 8192)
         },
         "growth": lambda: _growth(scratch),
+        "large_sources": lambda: _large_sources(scratch),
         "data_wait_share": lambda: _data_wait_share(options.model, data, scratch),
     }
     results = {}
@@ -94,6 +95,22 @@ def _growth(scratch: Path) -> dict[str, dict[str, float]]:
         metrics, peak = _train(arguments + sizes, scratch / f"growth-{number}")
         step_time = statistics.median(line["step_time_s"] for line in metrics[-50:])
         results[f"{rows:,} rows, {steps:,} steps"] = {"peak_memory_gb": peak / 1e9, "last_step_ms": 1000 * step_time}
+    return results
+
+
+def _large_sources(scratch: Path) -> dict[str, dict[str, float]]:
+    arguments, results = [*tiny_run_arguments(scratch), "trainer.max_steps=1"], {}
+    block = "".join(json.dumps(record.load()) + "\n" for record in generate_orders("train")).encode()
+    for size in (2e8, 2e9):
+        with (data := scratch / "horizons.jsonl").open("wb") as file:
+            file.writelines(itertools.repeat(block, round(size / len(block))))
+        for mode in ("indexed", "streamed"):
+            source, start = (
+                [f"data.dataset.path={data}", f"data.dataset.streaming={mode == 'streamed'}"],
+                time.monotonic(),
+            )
+            _, peak = _train(arguments + source, scratch / f"{mode}-{size}")
+            results[f"{size / 1e9:g} GB, {mode}"] = {"peak_memory_gb": peak / 1e9, "seconds": time.monotonic() - start}
     return results
 
 

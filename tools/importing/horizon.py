@@ -1,7 +1,7 @@
 """A checkpoint's `metadata.json`. Its config has our keys, and the schema admits only our own `_target_`s."""
 
 from configs.keys import all_keys, generic_key
-from tools.importing.ledger import UNNEEDED, Ledger
+from tools.importing.ledger import CARRIED, UNNEEDED, Ledger
 
 
 def translate(ledger: Ledger) -> None:
@@ -11,6 +11,6 @@ def translate(ledger: Ledger) -> None:
     for key, value in ledger.source.items():
         own = key.removeprefix("config.")
         if own == key:
-            ledger.mark(key, UNNEEDED, "it describes the checkpoint, and not the training")
+            ledger.fates[key] = UNNEEDED, "it describes the checkpoint, and not the training"
         elif key not in ledger.fates and (generic_key(own) in all_keys() or "*" in generic_key(own)):
-            ledger.set(own, value, key)
+            ledger.recipe[own], ledger.fates[key] = value, (CARRIED, own)

@@ -29,9 +29,9 @@ _UNNEEDED = {
     "no downloaded code is run": "trust_remote_code model_init_kwargs.trust_remote_code",
     "the data pipeline is our own": """dataloader_* dataset_num_proc dataset_kwargs remove_unused_columns
         label_names length_column_name ignore_data_skip shuffle_dataset data_seed past_index""",
-    "it concerns only logging or evaluation": """log_* logging_* disable_tqdm debug skip_memory_metrics include_* trackio_*
-        eval_* do_* prediction_loss_only batch_eval_metrics use_legacy_prediction_loop ray_scope metric_for_best_model
-        greater_is_better project generate_during_eval dataset_test_split""",
+    "it concerns only logging or evaluation": """log_* logging_* disable_tqdm debug skip_memory_metrics include_*
+        trackio_* eval_* do_* prediction_loss_only batch_eval_metrics use_legacy_prediction_loop ray_scope
+        metric_for_best_model greater_is_better project generate_during_eval dataset_test_split""",
     "the same command resumes, from the folder that follows the name": """output_dir overwrite_output_dir save_*
         resume_from_checkpoint restore_callback_states_from_checkpoint enable_jit_checkpoint""",
     "it concerns only uploads, whose token comes from your login": "hub_* push_to_hub*",

@@ -8,6 +8,7 @@ from jax.sharding import AbstractMesh
 from configs.schema import RunConfig
 from models.architecture import Architecture, is_stacked
 from sharding.mesh import AXES, SEQUENCE, axis_sizes
+from trainers.step.planning import kept_activation_bytes
 from trainers.step.programs import Plan
 from trainers.step.state import StateLayout
 
@@ -29,10 +30,8 @@ def gpu_layout(
 
 def estimate_memory(layout: StateLayout, plan: Plan) -> dict[str, int]:
     shape, width = layout.architecture, layout.compute_dtype.itemsize
-    attention = shape.hidden_size + 2 * shape.head_dim * (shape.num_attention_heads + shape.num_key_value_heads)
-    kept = {"none": attention + 2 * shape.intermediate_size, "mlp": attention, "layer": 0}[plan.recompute]
-    in_one_layer = 2 * (attention + 3 * shape.intermediate_size)  # values and their gradients
-    a_token = width * (shape.num_hidden_layers * (shape.hidden_size + kept) + in_one_layer)
+    in_one_layer = 8 * (shape.hidden_size + shape.intermediate_size)  # about: values and their gradients
+    tokens = plan.row_tokens // layout.mesh.shape[SEQUENCE]
     logits = (4 + width) * plan.logit_chunk * shape.vocab_size
     mask = width * plan.row_tokens**2
     # One layer, the embedding and the head are whole at a time, with a float32 gradient if they are trained.
@@ -40,5 +39,5 @@ def estimate_memory(layout: StateLayout, plan: Plan) -> dict[str, int]:
         math.prod(sizes[is_stacked(path) :]) * (width + 4 * (path in layout.selection))
         for path, sizes in shape.parameter_shapes().items()
     )
-    activations = a_token * plan.row_tokens // layout.mesh.shape[SEQUENCE] + logits + mask + whole
+    activations = kept_activation_bytes(layout, plan) + width * in_one_layer * tokens + logits + mask + whole
     return layout.bytes_per_device() | {"activations": activations}

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from configs.errors import UserError
+from configs.errors import UserError, first_line, log
 from configs.schema import RunConfig
 from models.architecture import Architecture, missing_shape_keys, resolve_architecture
 from models.attention.backends import FUSED, preferred_backend
@@ -24,9 +24,12 @@ def architecture_of(config: RunConfig) -> Architecture:
         return resolve_architecture(config.model)
     try:
         origin = open_model(config.initialization, config.initialization_step, config.initialization_revision)
-    except UserError:
+    except UserError as error:
         if missing_shape_keys(config.model):
             raise
+        log.warning(
+            f"Taking the shape from the config alone, with a separate head unless it says so. {first_line(error)}"
+        )
         return resolve_architecture(config.model)
     return resolve_architecture(config.model, origin.architecture)
 

@@ -29,6 +29,7 @@ CHUNK_FILE = re.compile(r"state/[^/]+/\d+(\.\d+)*")
 def _silence_echoes_of_failures() -> None:
     """Orbax raises a failed save, and we report that. It also logs it, and each unfinished write prints a traceback."""
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in record.getMessage())
     report = sys.unraisablehook
     sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
 

@@ -11,6 +11,7 @@ import psutil
 from configs.errors import UserError, first_line
 from configs.schema import Recompute, RunConfig
 from models.attention.backends import LONGEST_MASKED_ROW
+from sharding.mesh import SEQUENCE
 from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
 
@@ -77,11 +78,24 @@ def memory_by_part(programs: Programs) -> dict[str, int]:
     return programs.layout.bytes_per_device() | {"activations": max(each.temp_size_in_bytes for each in analyses)}
 
 
+def kept_activation_bytes(layout: StateLayout, plan: Plan) -> int:
+    """What the layers keep for the backward pass. It is known without compiling, and no step can need less."""
+    shape = layout.architecture
+    attention = shape.hidden_size + 2 * shape.head_dim * (shape.num_attention_heads + shape.num_key_value_heads)
+    kept = {"none": attention + 2 * shape.intermediate_size, "mlp": attention, "layer": 0}[plan.recompute]
+    layers = shape.num_hidden_layers - layout.selection.lowest_layer(shape.num_hidden_layers)
+    tokens = plan.row_tokens // layout.mesh.shape[SEQUENCE]
+    return layers * tokens * (shape.hidden_size + kept) * layout.compute_dtype.itemsize
+
+
 def fit_into_memory(layout: StateLayout, plans: list[Plan], build: Callable[[Plan], Programs], budget: int) -> Programs:
     """The programs of the first plan that fits in `budget` bytes a device."""
     needed, refusal = layout.bytes_per_device(), ""
     if sum(needed.values()) <= budget:
         for plan in plans:
+            needed = layout.bytes_per_device() | {"activations": kept_activation_bytes(layout, plan)}
+            if sum(needed.values()) > budget:
+                continue
             programs = build(plan)
             try:
                 needed = memory_by_part(programs)

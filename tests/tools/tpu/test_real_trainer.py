@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.support.pods import wait_until
 from tests.support.runs import ROOT, TinyRun
@@ -15,6 +16,7 @@ _PASSED_ON = ("JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY", "AWS_EC2_METADATA_DISABLED"
 _STEPS = "trainer.max_steps=60", "trainer.checkpoint.interval=60"
 
 
+@pytest.mark.slow
 def test_a_preempted_pod_gives_the_losses_of_an_unbroken_run(pod, run):
     run.train(*_STEPS).succeeded()
     shutil.rmtree(pod.checkout / "trainers")

@@ -1,0 +1,24 @@
+"""Train, report, answer and export without the command line: `python examples/fine_tune.py MODEL DATA FOLDER`."""
+
+import logging
+import sys
+
+from configs.loading import load_config
+from models.generation import Sampling
+from trainers.export.model_folder import export_model
+from trainers.inference.sampler import Sampler
+from trainers.sft_trainer import SFTTrainer
+from trainers.storage.location import locate
+from trainers.stored_model import open_model
+
+model, data, folder = sys.argv[1:]
+logging.basicConfig(format="%(message)s")
+logging.getLogger("horizonlm").setLevel(logging.INFO)
+
+places = [f"initialization={model}", f"data.dataset.path={data}", f"trainer.run_dir={folder}"]
+config = load_config(["name=sft", *places, "data.collator.max_length=512", "trainer.report=true"])
+SFTTrainer(config).train()  # goes on from the last save, if there is one
+
+trained = open_model(folder)
+print(Sampler(trained).answer(["What can you do?"], Sampling(max_tokens=32))[0])
+export_model(trained, locate(folder) / "export", overwrite=True)

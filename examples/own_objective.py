@@ -1,0 +1,27 @@
+"""An objective from outside the package, the focal loss: `python examples/own_objective.py name=sft key=value …`."""
+
+import sys
+
+import jax.numpy as jnp
+
+from configs.errors import run_command
+from configs.loading import load_config
+from trainers.sft_trainer import SFTTrainer
+from trainers.step.cross_entropy import Predictions
+from trainers.step.programs import Sums
+
+
+class FocalTrainer(SFTTrainer):
+    """Tokens that the model already finds likely count for less."""
+
+    def row_sums(self, predictions: Predictions) -> Sums:
+        nll, weights = predictions.scores().nll, predictions.targets.weights  # [targets]
+        focal = (1 - jnp.exp(-nll)) ** 2 * nll
+        return {"loss": (focal * weights).sum(), "divisor": weights.sum(), "nll": (nll * weights).sum()}
+
+    def summary_metrics(self, sums: Sums) -> dict[str, float]:
+        return {"nll": float(sums["nll"] / max(sums["divisor"], 1))}
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(lambda: FocalTrainer(load_config(sys.argv[1:])).train()))
