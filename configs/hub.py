@@ -14,6 +14,7 @@ from huggingface_hub import errors, utils
 from configs.errors import UserError, first_line
 
 Kind = Literal["model", "dataset"]
+SILENCE_SECONDS = 300.0
 
 
 def looks_like_hub_id(text: str) -> bool:
@@ -36,19 +37,44 @@ def download(repo_id: str, patterns: Sequence[str], revision: str | None = None,
         return Path(huggingface_hub.snapshot_download(repo_id, revision=revision, allow_patterns=list(patterns)))
 
 
+def list_files(repo_id: str, commit: str) -> list[str]:
+    """From the cache where it has the listing, so that it works offline."""
+    with explain_failures(repo_id, "model"):
+        try:
+            return [file.path for file in huggingface_hub.get_cached_repo_tree(repo_id, revision=commit)]
+        except errors.CachedRepoTreeNotFoundError:
+            return huggingface_hub.list_repo_files(repo_id, revision=commit)
+
+
 @contextlib.contextmanager
 def explain_failures(repo_id: str, kind: Kind) -> Iterator[None]:
+    limit_waiting()
     try:
         yield
-    except (OSError, httpx2.HTTPError) as error:
+    except (OSError, RuntimeError, httpx2.HTTPError) as error:  # Xet downloads fail with a RuntimeError
         raise UserError(_explain(repo_id, kind, error)) from error
+
+
+def limit_waiting() -> None:
+    """The client's API calls have no time-out, so a silent connection would hold a run for ever."""
+    hooks = huggingface_hub.get_session().event_hooks["request"]
+    if _add_timeout not in hooks:
+        hooks.append(_add_timeout)
+
+
+def _add_timeout(request: httpx2.Request) -> None:
+    limits = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {phase: seconds or SILENCE_SECONDS for phase, seconds in limits.items()}
 
 
 def http_status(error: BaseException | None) -> int | None:
     """The HTTP status behind an error, however deeply the client wrapped it."""
     while error is not None:
-        if (response := getattr(error, "response", None)) is not None:
-            return int(response.status_code)
+        response = getattr(error, "response", None)
+        of_s3 = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+        of_gcs = getattr(error, "code", None) if type(error).__module__.startswith("gcsfs") else None
+        if status := getattr(response, "status_code", None) or of_s3 or of_gcs:
+            return int(status)
         error = error.__cause__
     return None
 
@@ -63,6 +89,10 @@ def _explain(repo_id: str, kind: Kind, error: Exception) -> str:
     status = http_status(error)
     if isinstance(error, errors.RevisionNotFoundError):
         return f"The {noun} {repo_id} has no such revision on the Hub. Check the branch, tag or commit."
+    if "No space left" in str(error):
+        return (
+            f"Cannot download the {noun} {repo_id}: the disk is full. Free some space, or move the cache with HF_HOME."
+        )
     if status in (401, 403, 404):
         cause = f"the Hub answered {status}, so it is gated, private or misspelt"
     else:

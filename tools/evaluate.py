@@ -5,9 +5,20 @@ import contextlib
 import json
 import re
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from configs.errors import UserError, run_command
+
+_HELD_OUT_KEYS = (
+    "data.eval_dataset",
+    "data.held_out",
+    "data.max_eval_rows",
+    "trainer.eval_interval",
+    "trainer.checkpoint.keep_best",
+)
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.evaluate") -> int:
@@ -44,24 +55,39 @@ def _print_metrics(options: argparse.Namespace) -> None:
     )
 
 
-def _evaluate(options: argparse.Namespace) -> dict[str, float]:
-    import tempfile
-    from pathlib import Path
-
+def _config(options: argparse.Namespace) -> Any:
     from configs.loading import load_config
-    from trainers.inference.assessment import Assessment
-    from trainers.step.compilation import enable_compilation_cache
     from trainers.stored_model import open_model
 
     checkpoint, overrides = open_model(options.model, options.step).checkpoint, options.overrides
+    given = {override.lstrip("+~").partition("=")[0] for override in overrides}
+    trained = checkpoint.metadata["config"] if checkpoint else {}
     with tempfile.TemporaryDirectory(prefix="horizonlm-") as scratch:
-        if not any(override.startswith(("name=", "recipe=")) for override in overrides):
-            if checkpoint is None:
+        if not given & {"name", "recipe"}:
+            if not trained:
                 raise UserError(f"{options.model} has no config of its own. Add one: name=sft data.dataset.path=….")
-            (recipe := Path(scratch, "metadata.json")).write_text(json.dumps(checkpoint.metadata))
-            overrides = [f"recipe={recipe}", "~mesh", *overrides]
-        origin = checkpoint.metadata["config"]["initialization"] if checkpoint else None
-        config = load_config(overrides, {"initialization": origin or options.model})
+            (recipe := Path(scratch, "metadata.json")).write_text(json.dumps({"config": trained}))
+            has_other_data = any(key.startswith("data.dataset") for key in given)
+            cleared = [
+                f"{key}=null"
+                for key in _HELD_OUT_KEYS
+                if has_other_data and not any(each.startswith(_HELD_OUT_KEYS[:2]) for each in given)
+            ]
+            overrides = [f"recipe={recipe}", "~mesh", *cleared, *overrides]
+        config = load_config(overrides, {"initialization": trained.get("initialization") or options.model})
+    if config.trainer.has_reference and not given & {"initialization", "trainer.ref_model"}:
+        own = {"ref_model": config.trainer.ref_model or trained.get("trainer", {}).get("ref_model")}
+        if not own["ref_model"] and (config.initialization == options.model or trained.get("initialization_step")):
+            raise UserError(f"{options.model} does not say what its reference was. Add trainer.ref_model=….")
+        return config.model_copy(update={"trainer": config.trainer.model_copy(update=own)})
+    return config
+
+
+def _evaluate(options: argparse.Namespace) -> dict[str, float]:
+    config = _config(options)
+    from trainers.inference.assessment import Assessment
+    from trainers.step.compilation import enable_compilation_cache
+
     enable_compilation_cache()
     assessment = Assessment(options.model, config, options.step)
     metrics = assessment.held_out_metrics()

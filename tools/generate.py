@@ -43,10 +43,10 @@ def _generate(options: argparse.Namespace) -> None:
     from trainers.stored_model import open_model
 
     enable_compilation_cache()
-    sampler = Sampler(open_model(options.model, options.step), options.dtype)
+    sampler = Sampler(open_model(options.model, options.step), options.dtype, options.raw)
     sampling = Sampling(options.max_tokens, options.temperature, options.top_p, options.seed)
     texts = [sys.stdin.read() if text == "-" else text for text in options.prompts]
-    prompts = [sampler.encode(text, options.system, options.raw) for text in texts]
+    prompts = [sampler.encode(text, options.system) for text in texts]
     for first in range(0, len(prompts), options.batch_size):
         batch = prompts[first : first + options.batch_size]
         shown = ""

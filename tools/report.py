@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.re
 
 def _report(options: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a run may be using the accelerator
-    from trainers.outputs import REPORT
+    from trainers.destinations import REPORT
     from trainers.report.page import render_report
     from trainers.report.runs import read_run
     from trainers.storage.location import locate

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from configs.errors import run_command
+from configs.errors import UserError, log, run_command
 
 _COLUMNS = ("spectral_norm", "frobenius_norm", "stable_rank", "effective_rank")
 
@@ -31,7 +31,6 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.sp
 
 def _print_spectra(options: argparse.Namespace) -> None:
     os.environ.update(JAX_PLATFORMS="cpu", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    from configs.errors import UserError
     from trainers.checkpoints.checkpoint import NUMBERED, step_name
     from trainers.spectra.analysis import analyse, initial_model
     from trainers.spectra.follower import SPECTRA
@@ -44,7 +43,11 @@ def _print_spectra(options: argparse.Namespace) -> None:
     initial = open_model(options.initial) if options.initial else initial_model(model)
     result = analyse(model, initial, options.full, options.workers)
     if options.save:
-        (folder / SPECTRA / f"{step_name(result['step'])}.json").write(json.dumps(result).encode())
+        file = folder / SPECTRA / f"{step_name(result['step'])}.json"
+        if options.full or json.loads(file.read() or "{}").get("profile") != "full":
+            file.write(json.dumps(result).encode())
+        else:
+            log.warning(f"{file} has the full profile, and is kept.")
     print(json.dumps(result) if options.json else _table(result))
 
 

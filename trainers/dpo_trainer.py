@@ -39,7 +39,7 @@ class DPOTrainer(Trainer):
         if config.z_loss:
             losses += config.z_loss * by_answer(scores.log_totals**2).sum(axis=0) / lengths.sum(axis=0)
 
-        each = {
+        each: Sums = {
             "loss": losses,
             "divisor": 1.0,
             "rewards/chosen": pairs.chosen,

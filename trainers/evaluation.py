@@ -15,7 +15,7 @@ from trainers.feed import feed
 from trainers.inputs import Inputs
 from trainers.objective import Objective
 from trainers.progress import Milestone
-from trainers.step.learner import Learner, divisor_of
+from trainers.step.learner import Learner
 
 
 @dataclass
@@ -34,7 +34,10 @@ class Evaluator:
         if self.inputs.held_out is None:
             return {}
         sums = self.learner.evaluate(self._micro_batches(self.inputs.held_out))
-        metrics = {"loss": float(sums["loss"]) / divisor_of(sums)} | self.objective.summary_metrics(sums)
+        if not sums.get("divisor"):
+            log.warning(f"There is no held-out loss {when}: the held-out rows have no target.")
+            return {}
+        metrics = {"loss": float(sums["loss"] / sums["divisor"])} | self.objective.summary_metrics(sums)
         log.info(f"Held-out loss {when}: {metrics['loss']:.4f}")
         return {f"eval_{name}": value for name, value in metrics.items() if math.isfinite(value)}
 

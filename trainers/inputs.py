@@ -128,6 +128,9 @@ def _open_origin(config: RunConfig, run_folders: list[Location]) -> StoredModel 
         return open_model(config.initialization, config.initialization_step, config.initialization_revision)
     except UserError as error:
         # Retention may have removed the checkpoint that this run started from. A saved state has all that it needs.
+        is_the_reference = config.trainer.precompute_ref_log_probs and config.trainer.ref_model is None
+        if is_the_reference:
+            raise UserError(f"{error} It is the reference, so no saved state can stand in for it.") from error
         if (state := newest_intact_state(run_folders)) is None:
             raise
         log.warning(

@@ -10,22 +10,23 @@ from typing import Any, TextIO
 import jax
 
 from configs.errors import log
-from models.attention.backends import BACKENDS, choose_backend
 from sharding import distributed, hosts
 from trainers.agreement import check_folder_is_shared, check_same_training
 from trainers.checkpoints.retention import require_free_space, warn_if_checkpoints_overflow
+from trainers.destinations import FINISHED, Destinations
 from trainers.evaluation import Evaluator
 from trainers.feed import feed
+from trainers.finishing import export_final, write_report
 from trainers.guards import StopRequest, Watchdog
 from trainers.inputs import Inputs, open_inputs
 from trainers.loop import Loop
 from trainers.objective import Objective
-from trainers.outputs import FINISHED, Destinations, open_outputs
+from trainers.outputs import open_outputs
 from trainers.reference.scores import precompute_scores
 from trainers.starting_point import StartingPoint, find_starting_point
-from trainers.step.compilation import compile_update, enable_compilation_cache
+from trainers.step.compilation import compile_run, enable_compilation_cache
 from trainers.step.learner import Learner
-from trainers.step.programs import Plan, Programs
+from trainers.step.programs import Plan
 from trainers.storage.lease import hold_folder
 from trainers.storage.location import Location, locate
 from trainers.tracking.console import ConsoleProgress
@@ -62,7 +63,9 @@ def _train(objective: Objective, stop: StopRequest, stdout: TextIO) -> str | Non
             check_folder_is_shared(places.folder)
             start = find_starting_point(config, inputs, places.folders)
             check_same_training(start.description, start.progress.step)
-            programs, backend = _compile(objective, inputs, start)
+            earlier = Plan(**start.resumed.metadata["plan"]) if start.resumed else None
+            update_tokens = inputs.tokens_per_row * config.trainer.global_batch_size
+            programs, backend = compile_run(objective, start.layout, update_tokens, earlier)
             start.description["plan"] = programs.plan._asdict()
             outputs, saver = stack.enter_context(open_outputs(places, inputs, start, check_lease, stdout))
             print_summary(config, inputs, start, programs, backend, outputs)
@@ -89,22 +92,6 @@ def _train(objective: Objective, stop: StopRequest, stdout: TextIO) -> str | Non
         finished = _run(loop, inputs)
         _finish(loop, finished)
     return None if finished else loop.stop_reason
-
-
-def _compile(objective: Objective, inputs: Inputs, start: StartingPoint) -> tuple[Programs, str]:
-    config, layout = objective.config, start.layout
-    backend = choose_backend(
-        config.model.attention_backend,
-        layout.platform,
-        layout.architecture,
-        layout.compute_dtype,
-        config.data.collator.longest_example,
-    )
-    if len(set(hosts.exchange("the attention back end", backend))) > 1:  # the kernel failed its check on some
-        backend = "blockwise"
-    update_tokens = inputs.tokens_per_row * config.trainer.global_batch_size
-    earlier = Plan(**start.resumed.metadata["plan"]) if start.resumed else None
-    return compile_update(objective, layout, BACKENDS[backend], update_tokens, earlier), backend
 
 
 def _forecast_disk(folder: Location, inputs: Inputs, start: StartingPoint) -> None:
@@ -151,11 +138,11 @@ def _finish(loop: Loop, finished: bool) -> None:
     loop.outputs.finish_copies(wait_for_uploads=finished)
     loop.saver.prune(step)
     if finished and loop.config.trainer.report:
-        loop.outputs.write_report()
+        write_report(loop.outputs)
     if not finished:
         log.info(f"Stopped by {loop.stop_reason} after update {step}. The same command goes on from there.")
     elif loop.config.trainer.export_final:
-        loop.outputs.export_final(step)
+        export_final(loop.outputs, step)
     else:
         command = shlex.join(["python", "-m", "tools.export", str(folder), "--out", str(folder / "export")])
         log.info(f"Finished after update {step}. To get a Hugging Face model: {command}")

@@ -1,60 +1,28 @@
-"""Everything that a run writes: metrics, checkpoints and their copies, and the final export."""
+"""What a run writes as it trains: metrics, and checkpoints with their copies and spectra."""
 
 import contextlib
 import functools
-import json
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
 from configs.errors import UserError, log
-from configs.loading import public_config
 from configs.schema import RunConfig
 from sharding import hosts
 from trainers.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints
 from trainers.checkpoints.copies import Copier, mirror_newest
 from trainers.checkpoints.saver import Saver
-from trainers.export.hub_repo import HubRepo
-from trainers.export.model_folder import export_model
+from trainers.destinations import Destinations
 from trainers.export.tokenizer_files import write_tokenizer_files
 from trainers.inputs import Inputs
 from trainers.progress import Milestone
 from trainers.spectra.follower import SPECTRA, analyse_checkpoint
 from trainers.starting_point import StartingPoint
-from trainers.storage.location import Location, disk_errors, locate
-from trainers.stored_model import open_model
+from trainers.storage.location import Location, disk_errors
 from trainers.tracking.metrics_file import MetricsFile
 from trainers.tracking.trackers import JsonLines, TensorBoard, Tracker
 from trainers.tracking.wandb_tracker import WandbTracker
-
-REPORT = "report.html"
-FINISHED = "finished.json"
-"""Marks a run whose checkpoints were removed after its export, so that the same command does not train it again."""
-
-
-@dataclass(frozen=True)
-class Destinations:
-    folder: Location
-    mirror: Location | None
-    repo: HubRepo | None
-
-    @classmethod
-    def from_config(cls, config: RunConfig) -> "Destinations":
-        folder, root = locate(config.trainer.run_dir), config.trainer.checkpoint.persist_root
-        mirror = locate(root) / config.name if root else None
-        if mirror and (
-            mirror == folder or (mirror.path and folder.path and mirror.path.resolve() == folder.path.resolve())
-        ):
-            raise UserError(
-                f"trainer.checkpoint.persist_root leads to the run folder itself, {folder}. Give another place."
-            )
-        return cls(folder, mirror, HubRepo.for_run(config))
-
-    @property
-    def folders(self) -> list[Location]:
-        return [self.folder, self.mirror] if self.mirror else [self.folder]
 
 
 class Outputs:
@@ -107,34 +75,12 @@ class Outputs:
         for copier in (copier for copiers in self.copiers.values() for copier in copiers):
             copier.finish(wait=wait_for_uploads or copier not in self._slow_copiers)
 
-    def export_final(self, step: int) -> None:
-        folder, trainer = self.places.folder, self.config.trainer
-        model = open_model(str(Checkpoint.at_step(folder / NUMBERED, step).location))
-        written = export_model(model, folder / "export", overwrite=True)
-        if self.places.repo and trainer.huggingface.push_final:
-            self.places.repo.upload(folder / "export", written, f"Final model, step {step}")
-            log.info(f"Pushed the final model to {self.places.repo}.")
-        if not trainer.checkpoint.remove_after_export:
-            return
-        if any(copier.pending() for copiers in self.copiers.values() for copier in copiers):
-            log.warning("The checkpoints are kept, because some have not been copied yet.")
-            return
-        (folder / FINISHED).write(json.dumps({"step": step, "config": public_config(self.config)}).encode())
-        for kind in (NUMBERED, RESUME):
-            (folder / kind).remove()
-        log.info("Removed the checkpoints, as trainer.checkpoint.remove_after_export asks.")
-
-    def write_report(self) -> None:
-        from trainers.report.page import render_report
-        from trainers.report.runs import read_run
-
-        self.flush()
-        (file := self.places.folder / REPORT).write(render_report([read_run(self.places.folder)]).encode())
-        log.info(f"The report is in {file}.")
-
     def _analyse(self, checkpoint: Checkpoint) -> None:
         is_final, workers = checkpoint.step == self.final_step, self.config.trainer.spectrum.workers
-        analyse_checkpoint(checkpoint, self.places.folder, is_final, workers)
+        try:
+            analyse_checkpoint(checkpoint, self.places.folder, is_final, workers)
+        except UserError as error:  # it would fail again, and hold back all later ones from retention
+            log.warning(f"Step {checkpoint.step} has no spectra: {error}")
 
     def _upload(self, checkpoint: Checkpoint) -> None:
         repo, name = self.places.repo, checkpoint.location.name
@@ -179,6 +125,7 @@ def open_outputs(
         )
         stack.callback(saver.wait)
         if start.resumed:
+            outputs.final_step = step if step == start.total_steps else None
             outputs.catch_up(step)
         yield outputs, saver
 

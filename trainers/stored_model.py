@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax.numpy as jnp
 from pydantic import ValidationError
 
@@ -108,8 +107,7 @@ def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredMod
             repo_id, locate(folder), lambda: hub.download(repo_id, weight_files(folder), commit, is_large=True)
         )
         return dataclasses.replace(model, commit=commit)
-    with hub.explain_failures(repo_id, "model"):
-        parts = [name.partition("/") for name in huggingface_hub.list_repo_files(repo_id, revision=commit)]
+    parts = [name.partition("/") for name in hub.list_files(repo_id, commit)]
     steps = {int(name): name for name, _, rest in parts if name.isdecimal() and rest == METADATA}
     if not steps and step is None:
         raise UserError(f"{repo_id} has neither a config.json nor folders of checkpoints. Check the name.")

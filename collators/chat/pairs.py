@@ -14,7 +14,7 @@ _COLUMNS = "`chosen` and `rejected`; `output_1`, `output_2` and `label`"
 def read_pair(row: Row) -> list[Conversation]:
     answers, prompt = _answers(row), _prompt(row)
     if is_bare_text(row):
-        return _split_texts(*answers, row)
+        return _split_texts(answers[0], answers[1], row)
     if prompt is not None:
         pair = [read_exchange(prompt, answer, row, "prompt/answer") for answer in answers]
         # Some sets give the prompt, and then give it again at the start of each answer.

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -41,7 +42,7 @@ class DatasetStream(Source):
         while True:
             try:
                 return self._read(cursor, size)
-            except (OSError, ValueError, httpx2.HTTPError) as error:
+            except Exception as error:  # each cloud's client has its own exceptions, with no common base
                 if not _is_passing(error) or (wait := next(waits, None)) is None:
                     raise UserError(
                         f"Cannot read {self._label}: {first_line(error)}. Once that is mended, run the command again."
@@ -78,4 +79,6 @@ def _without_nulls(value: Any) -> Any:
 def _is_passing(error: Exception) -> bool:
     if (status := http_status(error)) is not None:
         return is_passing(status)
-    return isinstance(error, ConnectionError | TimeoutError | httpx2.TransportError)
+    gcs = sys.modules.get("gcsfs.retry")
+    is_broken_link = isinstance(error, ConnectionError | TimeoutError | httpx2.TransportError)
+    return is_broken_link or bool(gcs and gcs.is_retriable(error))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import glob
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from configs import hub
 from configs.errors import UserError, first_line
 from configs.schema import DatasetConfig
 
+_COMMIT = re.compile("[0-9a-f]{40}")
 _BYTES_A_TOKEN = 3
 """Low for most text, so that a passage seldom has to be split again."""
 
@@ -106,7 +108,13 @@ def _open_hub(config: DatasetConfig) -> Source:
         )
     if config.text_rows is not None:  # `datasets` refuses this for any other format
         options["sample_by"] = "document" if config.text_rows == "file" else config.text_rows
-    return wrap_dataset(_load(config.path, config.path, revision=commit, **options), config.path, fingerprint)
+    dataset = _load(config.path, config.path, revision=commit, **options)
+    # When the Hub fails, `datasets` takes its newest cached copy, of whatever revision. The folder's name tells.
+    if cached := next((Path(file["filename"]).parent.name for file in getattr(dataset, "cache_files", [])), None):
+        if commit and _COMMIT.fullmatch(commit) and cached != commit:
+            raise UserError(f"The Hub did not give {config.path} at {commit}, and the cache has {cached}. Try again.")
+        fingerprint = f"commit:{cached}"
+    return wrap_dataset(dataset, config.path, fingerprint)
 
 
 def _load(label: str, path: str, **options: Any) -> Any:

@@ -96,7 +96,7 @@ class CollatorConfig(Section):
     max_prompt_length: PositiveInt | None = None
     """DPO: a prompt keeps its last so many tokens."""
     max_completion_length: PositiveInt | None = None
-    """DPO: an answer keeps its first so many tokens."""
+    """DPO: an answer keeps its first so many tokens. By default what `max_prompt_length` leaves, and at least half."""
     overlong: Literal["auto", "keep_start", "keep_end", "drop", "split"] = "auto"
     """What becomes of a longer example in SFT and pre-training. `auto` splits one whose tokens all carry loss, and
     keeps the start of any other, or its end if the start has no target."""
@@ -120,7 +120,8 @@ class CollatorConfig(Section):
 
     @property
     def longest_answer(self) -> int:
-        return min(self.max_completion_length or self.max_length, self.max_length - 1)
+        left_to_the_prompt = min(self.max_prompt_length or 1, self.max_length // 2)
+        return min(self.max_completion_length or self.max_length - left_to_the_prompt, self.max_length - 1)
 
     @property
     def longest_example(self) -> int:

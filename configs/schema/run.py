@@ -68,6 +68,10 @@ class RunConfig(Section):
             raise ValueError("DPO from scratch has no reference: set trainer.ref_model, or trainer.reference_free=true")
         if trainer.precompute_ref_log_probs and any(source.streaming for source in data.sources):
             raise ValueError("trainer.precompute_ref_log_probs reads all rows first; set data.dataset.streaming=false")
+        if trainer.precompute_ref_log_probs and trainer.checkpoint.load_state and trainer.ref_model is None:
+            raise ValueError(
+                "with load_state, `initialization` is the trained model; name the original in trainer.ref_model"
+            )
         if trainer.sync_ref_model and self.model.lora:
             raise ValueError(
                 "a reference cannot follow LoRA, whose factors do not mix; set trainer.sync_ref_model=false"

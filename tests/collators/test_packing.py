@@ -50,3 +50,11 @@ def test_realistic_lengths_take_close_to_the_fewest_rows():
 def test_an_example_longer_than_a_row_is_refused():
     with pytest.raises(ValueError, match="17 tokens"):
         assign_rows([3, 17], 16)
+
+
+def test_a_stop_token_with_the_id_of_the_padding_is_trained_and_padding_is_not():
+    chats = [np.array([5, 6, 0]), np.array([7, 8, 9, 4, 0])]  # 0 ends a turn, and fills the rest of a row
+    (batch,) = pack([Example.from_sequence(chat, np.ones(len(chat)), 0 * chat) for chat in chats], 1, 12)
+    assert batch.tokens.tolist() == [[7, 8, 9, 4, 0, 5, 6, 0, 0, 0, 0, 0]]
+    assert batch.targets.ids[batch.targets.weights == 1].tolist() == [8, 9, 4, 0, 6, 0]
+    assert batch.targets.weights.sum() == 6

@@ -10,6 +10,7 @@ from configs.errors import UserError
 from configs.schema import CollatorConfig
 from tests.support import tiny
 from tests.support.runs import call
+from tests.support.templates import tokenizer_for
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
 
 QUESTION, YES, NO = (
@@ -49,6 +50,17 @@ def test_every_form_gives_one_prompt_and_two_whole_answers(row):
     assert example.targets.groups.tolist() == [0] * 4 + [1] * 3
 
 
+@pytest.mark.parametrize(("template", "starts"), [("llama3_2", 1), ("qwen2_5", 0)])
+def test_published_templates_give_the_served_prompt_with_its_start_tokens(template, starts):
+    tokenizer = tokenizer_for(template)
+    _, (prompt, chosen, _), _ = collate(PLAIN, tokenizer)
+    served = tokenizer.apply_chat_template(
+        [QUESTION], add_generation_prompt=True, date_string="26 Jul 2024", return_dict=False
+    )
+    assert (prompt, prompt.count(tokenizer.bos_token_id)) == (served, starts)
+    assert tokenizer.decode(chosen) == "yes" + tokenizer.eos_token
+
+
 def test_earlier_answers_belong_to_the_prompt():
     example, parts, _ = collate({"chosen": [QUESTION, NO, QUESTION, YES], "rejected": [QUESTION, NO, QUESTION, NO]})
     assert parts[0] == tiny.spell_out([QUESTION, NO])[0] + PROMPT
@@ -73,6 +85,7 @@ def test_a_token_across_the_start_of_one_answer_leaves_both_the_same_prompt():
         ({"max_prompt_length": 5}, 5, 4, {CUT_PROMPT: 1}),
         ({"max_completion_length": 3}, len(PROMPT), 3, {CUT_ANSWER: 1}),
         ({"max_length": 10}, 6, 4, {CUT_PROMPT: 1}),
+        ({"max_length": 6, "max_prompt_length": 3}, 3, 3, {CUT_PROMPT: 1, CUT_ANSWER: 1}),
         ({"max_length": 4}, 1, 3, {CUT_PROMPT: 1, CUT_ANSWER: 1}),
     ],
 )

@@ -114,3 +114,12 @@ def test_a_faulty_kernel_is_a_warning_for_auto_and_an_error_when_asked_for(kerne
 def test_a_kernel_of_another_platform_is_refused():
     with pytest.raises(UserError, match="does not run on a cpu"):
         choose("splash", "cpu")
+
+
+def test_cudnn_is_given_a_mask_and_never_the_offsets_that_misread_grouped_keys(monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *_, **options: calls.append(options))
+    cudnn_attention(LAYOUT)(QUERY, KEY, VALUE)
+    (options,) = calls
+    assert options.keys() == {"mask", "is_causal", "implementation"}
+    assert not (options["mask"][0, 0] & (SEGMENTS[:, None] != SEGMENTS)).any()

@@ -51,6 +51,7 @@ def test_evaluate_gives_the_runs_held_out_loss_and_counts_matches(learnt):
     metrics = evaluate("--exact-match")
     assert metrics["eval_loss"] == pytest.approx(learnt.metrics()[-1]["eval_loss"], rel=1e-5)
     assert (metrics["exact_match"], metrics["answers"]) == (1 / 3, 3)
+    assert evaluate(f"data.dataset.path={learnt.data}")["eval_loss"] < 0.1 < metrics["eval_loss"]
     assert evaluate("--answer-pattern", "= (.*)")["exact_match"] == 2 / 3
     assert (
         evaluate("name=horizon", f"data.dataset.path={learnt.data}", "data.collator.max_length=64", "--exact-match")[

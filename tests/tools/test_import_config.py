@@ -108,6 +108,7 @@ def test_the_trl_run_gives_its_schedule_its_model_and_what_is_left_to_fill_in(im
     "text",
     [
         json.dumps(ARGUMENTS),
+        yaml.safe_dump(ARGUMENTS).replace("warmup", 'fsdp_config:\n  {"xla": false}\nwarmup'),
         "\ufeffTraining arguments: run 3\r\n" + json.dumps(ARGUMENTS, indent=2).replace("\n", "\r\n"),
         "learning_rate: 3e-4\nper_device_train_batch_size: '2'\ngradient_accumulation_steps: ${save_steps}\n"
         "save_steps: '3'\nwarmup_steps: 7\nfp16: 'False'\nneftune_noise_alpha: None\n",
@@ -138,7 +139,15 @@ def test_trls_dpo_with_lora(imported, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"neftune_noise_alpha": 5}, {"packing": True}, {"optim": "adafactor"}, {"new_trick": 1}]
+    "setting",
+    [
+        {"neftune_noise_alpha": 5},
+        {"packing": True},
+        {"optim": "adafactor"},
+        {"new_trick": 1},
+        {"deepspeed": {"scheduler": {"type": "WarmupLR"}}},
+        {"accelerator_config": {"split_batches": True}},
+    ],
 )
 def test_an_unsupported_setting_must_be_accepted(setting, imported, tmp_path):
     imported(ARGUMENTS | setting, "--devices", 1).failed_with(*setting, "--accept-unsupported")

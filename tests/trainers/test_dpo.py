@@ -120,6 +120,10 @@ def test_every_kind_of_fixed_reference_gives_the_same_training_across_a_resume(d
     assert metrics == pytest.approx({name: dpo.metrics()[-1][name] for name in metrics}, rel=1e-3)
 
 
+def test_a_model_is_not_evaluated_against_itself_unasked(dpo):
+    call(tools.evaluate.main, [dpo.model, "name=dpo", f"data.dataset.path={dpo.data}"]).failed_with("trainer.ref_model")
+
+
 def test_under_lora_the_base_is_the_reference(dpo):
     dpo.train("model.lora.rank=4", "trainer.max_steps=2").succeeded()
     assert dpo.metadata(2, "resume")["checkpoint_items"] == ["params", "optimizer"]
@@ -192,6 +196,7 @@ def test_no_buffer_has_the_length_times_the_vocabulary(dpo):
         (["trainer.loss_type=hinge", "trainer.label_smoothing=0.1"], "label_smoothing has an effect only"),
         (["trainer.loss_type=aot"], "trainer.loss_type cannot be 'aot'"),
         ([PRECOMPUTED, *FOLLOWING], "cannot be precomputed"),
+        ([PRECOMPUTED, "trainer.checkpoint.load_state=true"], "name the original"),
         (["trainer.micro_batch_tokens=100"], "must be at least 120"),
     ],
 )

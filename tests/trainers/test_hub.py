@@ -2,10 +2,14 @@
 
 import dataclasses
 import json
+import socket
 
+import huggingface_hub
 import pytest
 
 import trainers.run
+from configs.errors import UserError
+from configs.hub import explain_failures
 from tests.support.hub_server import Repo
 from tests.support.runs import call, export
 from trainers.export import hub_repo
@@ -94,3 +98,13 @@ def test_no_secret_reaches_a_file_a_log_or_the_hub(run, hub, monkeypatch):
     texts += [file.read_bytes() for file in run.folder.rglob("*") if file.is_file()]
     assert not [secret for secret in secrets if any(secret.encode() in text for text in texts)]
     assert json.loads(hub.repos[REPO].files["000000000002/metadata.json"])["config"]["notes"].count("<hidden>") == 3
+
+
+def test_a_silent_server_is_not_waited_for_without_end(monkeypatch):
+    monkeypatch.setattr("configs.hub.SILENCE_SECONDS", 0.1)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        pytest.raises(UserError, match="timed out"),
+        explain_failures("a/b", "model"),
+    ):
+        huggingface_hub.HfApi(f"http://127.0.0.1:{silent.getsockname()[1]}").model_info("a/b")

@@ -1,7 +1,7 @@
 """ControlLLM's saved config, in which several keys are dead and others mean more than they say."""
 
-from tools.importing.ledger import DEAD, GROUP, UNNEEDED, Ledger
-from tools.importing.training_arguments import set_epochs
+from tools.importing.common import set_epochs
+from tools.importing.ledger import DEAD, GROUP, UNNEEDED, UNSUPPORTED, Ledger
 
 _DATA_SETS = {"OpenCoderSFTStage2": {"path": "OpenCoder-LLM/opc-sft-stage2", "name": "educational_instruct"}}
 _UNFROZEN = {"interweave": "interleaved"}
@@ -82,6 +82,7 @@ def _optimization(ledger: Ledger) -> None:
     else:
         ledger.carry("weight_decay", f"{GROUP}.weight_decay", 0.0)
     ledger.set(f"{GROUP}.schedule", "cosine", "lr_scheduler_per_iter" if ledger.switch("lr_scheduler_per_iter") else "")
+    ledger.mark("lr_scheduler_per_iter", UNSUPPORTED, "the rate then falls in steps, by gamma")
     ledger.set(f"{GROUP}.warmup_steps", warmup, "warmup_steps")
     for name in ("initial_lr", "final_lr"):
         ledger.carry("eta_min", f"{GROUP}.{name}", 0.0)

@@ -1,8 +1,8 @@
 """EasyDeL's `DPOConfig`. It names neither the model nor the data."""
 
 from configs.errors import UserError
+from tools.importing.common import carry_preference_keys, set_epochs
 from tools.importing.ledger import DEAD, GROUP, UNNEEDED, Ledger
-from tools.importing.training_arguments import carry_preference_keys, set_epochs
 
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", None: "constant"}
 

@@ -17,7 +17,7 @@ CARRIED, DEAD, UNNEEDED, UNSUPPORTED = (
     "Not supported",
 )
 GROUP = "trainer.groups.slow"
-_OFF = (None, False, "", [], {})
+_OFF: tuple = (None, False, "", [], {})
 _CACHE_PATH = re.compile(r"models--([^/]+?)--([^/]+)(?:/snapshots/([0-9a-f]{40}))?/?$")
 
 

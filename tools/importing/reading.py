@@ -38,7 +38,7 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 def _parse(text: str) -> Any:
     """A line or two of title may stand above JSON."""
-    if start := re.match(r"(?:[^\n{]*\n){0,4}?\s*(?=\{)", text):
+    if start := re.match(r"(?:[^\n{]*\n){0,4}?(?:\A\s*)?(?=\{)", text):  # an indented brace is YAML's
         try:
             return json.loads(text[start.end() :], object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:

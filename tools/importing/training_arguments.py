@@ -1,8 +1,9 @@
 """`TrainingArguments`, and TRL's `SFTConfig`, `DPOConfig` and script arguments. A missing key has their default."""
 
-from typing import Any, get_args
+from typing import get_args
 
 from configs.schema.preference import LossType
+from tools.importing.common import carry_preference_keys, push_final_model, set_epochs, single
 from tools.importing.ledger import CARRIED, DEAD, GROUP, UNNEEDED, UNSUPPORTED, Ledger
 
 TELLING_KEYS = ("learning_rate", "per_device_train_batch_size", "num_train_epochs", "model_name_or_path", "output_dir")
@@ -42,7 +43,7 @@ def translate(ledger: Ledger) -> None:
     def has_any(keys: tuple[str, ...]) -> bool:
         return any(ledger.prefix + key in ledger.source for key in keys)
 
-    is_dpo = has_any(_DPO_KEYS) or _single(ledger.get("loss_type")) in get_args(LossType)
+    is_dpo = has_any(_DPO_KEYS) or single(ledger.get("loss_type")) in get_args(LossType)
     ledger.set_name("run_name" if ledger.get("run_name") else "output_dir")
     ledger.carry("seed", "seed")
     _model_and_data(ledger)
@@ -53,6 +54,11 @@ def translate(ledger: Ledger) -> None:
     ledger.must_be("packing", "there a batch counts packed rows; here it counts examples, which are always packed")
     ledger.must_be("group_by_length train_sampling_strategy", "rows are not grouped by length", "random")
     ledger.must_be("load_best_model_at_end", "the final model is the last one; see trainer.checkpoint.keep_best")
+    ledger.must_be(
+        "accelerator_config.split_batches split_batches", "the batch is taken as each device's; use --devices 1"
+    )
+    own_optimizer = "deepspeed.optimizer.type deepspeed.scheduler.type deepspeed.gradient_clipping"
+    ledger.must_be(own_optimizer, "the optimizer and schedule are read from the trainer's own arguments", "auto")
     for reason, keys in _UNNEEDED.items():
         ledger.mark(keys, UNNEEDED, reason)
     if ledger.get("deepspeed"):
@@ -61,15 +67,13 @@ def translate(ledger: Ledger) -> None:
         )
 
 
-def _single(value: Any) -> Any:
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
-
-
 def _model_and_data(ledger: Ledger) -> None:
     if "initialization" not in ledger.recipe:
         ledger.set_model("model_name_or_path")
         ledger.set_place("data.dataset.path", ledger.get("dataset_name"), "dataset_name", "the data")
-    ledger.carry("model_revision", "initialization_revision")
+    if ledger.get("model_revision", "main") != "main" and "initialization_revision" not in ledger.recipe:
+        ledger.carry("model_revision", "initialization_revision")
+    ledger.mark("model_revision", UNNEEDED, "it is the default, or the cache's path has the commit")
     for key, target in {"config": "name", "train_split": "split", "streaming": "streaming"}.items():
         ledger.carry(f"dataset_{key}", f"data.dataset.{target}")
     ledger.carry("chat_template_path", "data.collator.chat_template")
@@ -103,8 +107,9 @@ def _supervised(ledger: Ledger) -> None:
     elif ledger.get("completion_only_loss") is not None:
         ledger.set("data.collator.loss_on", "completion" if ledger.switch("completion_only_loss") else "all", keys)
     else:
-        ledger.set(
-            "data.collator.loss_on", "auto", keys, "on `messages`, the original trained on all tokens: set `all`"
+        ledger.set("data.collator.loss_on", "auto", keys)
+        ledger.notes.append(
+            "If your rows are `messages`, the original trained on all their tokens: data.collator.loss_on=all."
         )
     if "data.collator.overlong" not in ledger.recipe:
         ledger.carry("truncation_mode", "data.collator.overlong", "keep_start")
@@ -120,33 +125,7 @@ def _preferences(ledger: Ledger) -> None:
     carry_preference_keys(ledger)
     ledger.must_be("f_divergence_type loss_weights", "there is one loss, on plain log-ratios", "reverse_kl", [1.0])
     ledger.mark("f_alpha_divergence_coef", DEAD, "it is read only for that divergence")
-    ledger.mark("truncation_mode", UNNEEDED, "an over-long pair loses the start of its prompt, and keeps its answers")
-
-
-def carry_preference_keys(ledger: Ledger) -> None:
-    """The keys that TRL and EasyDeL share."""
-    ledger.carry("beta", "trainer.beta", 0.1)
-    if (loss := _single(ledger.get("loss_type", "sigmoid"))) in get_args(LossType):
-        ledger.set("trainer.loss_type", loss, "loss_type")
-    ledger.mark("loss_type", UNSUPPORTED, "only one loss of a single pair can be used")
-    for key in ("max_prompt_length", "max_completion_length"):
-        ledger.carry(key, f"data.collator.{key}")
-    for key in (
-        "label_smoothing",
-        "rpo_alpha",
-        "use_weighting",
-        "reference_free",
-        "precompute_ref_log_probs",
-        "sync_ref_model",
-    ):
-        if ledger.get(key) and ledger.prefix + key not in ledger.fates:
-            ledger.carry(key, f"trainer.{key}")
-    needs = {"discopop_tau": loss == "discopop"}
-    needs |= dict.fromkeys(("ref_model_mixup_alpha", "ref_model_sync_steps"), ledger.switch("sync_ref_model"))
-    for key, is_read in needs.items():
-        if is_read and ledger.prefix + key not in ledger.fates:
-            ledger.carry(key, f"trainer.{key}")
-        ledger.mark(key, DEAD, "what it belongs to is off")
+    ledger.must_be("truncation_mode", "an over-long pair loses the start of its prompt, not its answers", "keep_end")
 
 
 def _optimization(ledger: Ledger, default_rate: float) -> None:
@@ -187,28 +166,13 @@ def _optimization(ledger: Ledger, default_rate: float) -> None:
     ledger.mark("warmup_steps warmup_ratio", DEAD, "the other of the two decides, or the schedule has no warm-up")
 
 
-def set_epochs(ledger: Ledger, key: str, default: int) -> None:
-    if isinstance(epochs := ledger.number(key, default), int):
-        ledger.set("trainer.epochs", epochs, key)
-    elif ledger.rows:
-        updates = -(-ledger.rows // ledger.recipe["trainer.global_batch_size"])
-        ledger.set(
-            "trainer.max_steps",
-            int(-(-round(epochs * updates, 9) // 1)),
-            key,
-            f"{epochs} epochs of {updates:,} updates",
-        )
-    else:
-        ledger.leave_open("trainer.max_steps", f"the updates in {epochs} epochs; --rows works them out", key)
-
-
 def _adapters(ledger: Ledger) -> None:
     if not ledger.switch("use_peft"):
         return ledger.mark("use_peft lora_* use_rslora use_dora", DEAD, "use_peft is off")
     ledger.set("model.lora.rank", ledger.number("lora_r", 16), "use_peft lora_r")
     ledger.carry("lora_alpha", "model.lora.alpha", 32)
     modules = ledger.get("lora_target_modules", ["q_proj", "v_proj"])
-    if _single(modules) == "all-linear":
+    if single(modules) == "all-linear":
         ledger.mark("lora_target_modules", CARRIED, "model.lora.modules")
     else:
         ledger.set(
@@ -220,15 +184,10 @@ def _adapters(ledger: Ledger) -> None:
 def _outputs(ledger: Ledger) -> None:
     held_out = ledger.get("eval_strategy", ledger.get("evaluation_strategy", "no")) not in ("no", False)
     if held_out and ledger.get("dataset_name"):
-        ledger.set(
-            "data.eval_dataset",
-            {
-                name.removeprefix("data.dataset."): value
-                for name, value in ledger.recipe.items()
-                if name in ("data.dataset.path", "data.dataset.name")
-            },
-        )
-        ledger.recipe["data.eval_dataset"]["split"] = ledger.get("dataset_test_split", "test")
+        for key in ("path", "name"):
+            if value := ledger.recipe.get(f"data.dataset.{key}"):
+                ledger.set(f"data.eval_dataset.{key}", value)
+        ledger.carry("dataset_test_split", "data.eval_dataset.split", "test")
     elif held_out:
         ledger.leave_open("data.eval_dataset.path", "the held-out data")
     targets = {"save": "trainer.checkpoint.interval", "logging": "trainer.log_interval"}
@@ -239,6 +198,8 @@ def _outputs(ledger: Ledger) -> None:
             ledger.set(
                 target, "epoch" if strategy == "epoch" else every, keys + " evaluation_strategy" * (name == "eval")
             )
+        elif strategy == "steps" and every > 0:
+            ledger.leave_open(target, f"the updates in {every} of the run", keys)
     ledger.mark("evaluation_strategy", DEAD, "nothing is evaluated")
     ledger.carry("save_total_limit", "trainer.checkpoint.keep_last")
     trackers = str(ledger.get("report_to", ""))
@@ -249,12 +210,3 @@ def _outputs(ledger: Ledger) -> None:
     if ledger.switch("push_to_hub"):
         push_final_model(ledger, "push_to_hub", ledger.switch("hub_private_repo"))
         ledger.carry("hub_model_id", "trainer.huggingface.repo_id")
-
-
-def push_final_model(ledger: Ledger, key: str, private: bool) -> None:
-    ledger.set("trainer.export_final", True)
-    ledger.set("trainer.huggingface.push_final", True, key)
-    ledger.set("trainer.huggingface.private", private, "hub_private_repo")
-    ledger.notes.append(
-        f"As the original did, the run pushes its final model to a {'private' if private else 'PUBLIC'} Hub repository."
-    )

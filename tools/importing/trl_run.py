@@ -3,6 +3,7 @@
 import re
 
 from tools.importing import training_arguments
+from tools.importing.common import push_final_model
 from tools.importing.ledger import CARRIED, DEAD, UNNEEDED, Ledger
 
 
@@ -44,7 +45,7 @@ def _script_settings(ledger: Ledger) -> None:
         ledger.set("trainer.export_final", True)
         ledger.carry("remove_checkpoints_after_final", "trainer.checkpoint.remove_after_export")
     if ledger.switch("push_final_to_hub"):
-        training_arguments.push_final_model(ledger, "push_final_to_hub hub_strategy", ledger.switch("hub_private_repo"))
+        push_final_model(ledger, "push_final_to_hub hub_strategy", ledger.switch("hub_private_repo"))
     if ledger.get("analysis_backend"):
         ledger.set("trainer.spectrum.enabled", True, "analysis_backend *_metric_profile")
         ledger.carry("analysis_workers", "trainer.spectrum.workers")

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from configs.errors import UserError, first_line, log
+from configs.errors import UserError, log
 from configs.schema import RunConfig
 from models.architecture import Architecture, missing_shape_keys, resolve_architecture
 from models.attention.backends import FUSED, preferred_backend
@@ -24,11 +24,11 @@ def architecture_of(config: RunConfig) -> Architecture:
         return resolve_architecture(config.model)
     try:
         origin = open_model(config.initialization, config.initialization_step, config.initialization_revision)
-    except UserError as error:
+    except UserError:
         if missing_shape_keys(config.model):
             raise
         log.warning(
-            f"Taking the shape from the config alone, with a separate head unless it says so. {first_line(error)}"
+            f"Cannot open {config.initialization}, so the shape is the config's, by default with a separate head."
         )
         return resolve_architecture(config.model)
     return resolve_architecture(config.model, origin.architecture)

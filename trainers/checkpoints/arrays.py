@@ -21,6 +21,7 @@ from models.weights import Index
 from sharding import hosts
 
 _CHUNK_BYTES = 64 * 2**20
+_SECONDS_TO_SAVE = 24 * 3600  # Orbax would give up after 20 minutes; a hang is for the watchdog
 CHUNK_FILE = re.compile(r"state/[^/]+/\d+(\.\d+)*")
 """In plain Zarr. Orbax's default format, OCDBT, has no such names."""
 
@@ -51,7 +52,9 @@ class ArrayWriter:
         _silence_echoes_of_failures()
         # Weights hardly compress, and compressing them would take cores from the data pipeline.
         if hosts.count() == 1:
-            self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+            self._orbax = ocp.AsyncCheckpointer(
+                ocp.PyTreeCheckpointHandler(use_compression=False), timeout_secs=_SECONDS_TO_SAVE
+            )
             return
         alone = ocp.options.MultiprocessingOptions(hosts.index(), {hosts.index()}, f"{name}-{hosts.index()}")
         shards = ocp.type_handlers.ArrayHandler(
@@ -63,7 +66,7 @@ class ArrayWriter:
             multiprocessing_options=alone,
             type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, shards)),
         )
-        self._orbax = ocp.AsyncCheckpointer(handler, multiprocessing_options=alone)
+        self._orbax = ocp.AsyncCheckpointer(handler, timeout_secs=_SECONDS_TO_SAVE, multiprocessing_options=alone)
 
     def start(self, folder: Path, items: Mapping[str, Any]) -> None:
         """Copy the arrays off the devices, and go on writing them in the background."""
@@ -121,7 +124,8 @@ class OrbaxArrays:
         store: dict[str, Any] = {"driver": "file", "path": f"{self._folder}/{name}/"}
         if (self._folder / "manifest.ocdbt").exists():
             store = {"driver": "ocdbt", "base": store | {"path": f"{self._folder}/"}, "path": f"{name}/"}
-        return tensorstore.open({"driver": "zarr3" if zarr3 else "zarr", "kvstore": store}, read=True).result()
+        spec = {"driver": "zarr3" if zarr3 else "zarr", "kvstore": store, "fill_missing_data_reads": False}
+        return tensorstore.open(spec, read=True).result()
 
     def _damaged(self, error: Exception) -> UserError:
         return UserError(f"Cannot read the arrays in {self._folder}: {first_line(error)}. Choose another step.")

@@ -86,6 +86,7 @@ class HubRepo:
     def _with_retries(self, call: Callable[[], T]) -> T:
         waits = iter(RETRY_WAITS)
         while True:
+            hub.limit_waiting()
             try:
                 return call()
             except (OSError, RuntimeError, httpx2.HTTPError) as error:

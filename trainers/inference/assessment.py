@@ -15,7 +15,6 @@ from configs.errors import UserError, log
 from configs.loading import parse_config
 from configs.schema import ArchitectureConfig, RunConfig
 from configs.schema.preference import PreferenceKeys
-from models.attention.backends import BACKENDS, choose_backend
 from models.generation import Sampling, generate
 from models.llama import LlamaForCausalLM
 from trainers.checkpoints.resume import load_state
@@ -23,7 +22,7 @@ from trainers.evaluation import Evaluator
 from trainers.guards import Watchdog
 from trainers.inputs import Inputs, open_inputs
 from trainers.reference.weights import load_reference
-from trainers.step.compilation import compile_update
+from trainers.step.compilation import compile_run
 from trainers.step.learner import Learner
 
 _ANSWERS_AT_A_TIME = 8
@@ -48,7 +47,9 @@ class Assessment:
         self._evaluator = Evaluator(objective, inputs, _load(objective, inputs))
 
     def held_out_metrics(self) -> dict[str, float]:
-        return self._evaluator.evaluate(f"of {self._evaluator.inputs.config.initialization}")
+        if not (metrics := self._evaluator.evaluate(f"of {self._evaluator.inputs.config.initialization}")):
+            raise UserError("The rows give no finite loss. See the warnings above, and tools.preview.")
+        return metrics
 
     def exact_match(self, max_tokens: int, pattern: str | None = None) -> dict[str, float]:
         """Of greedy answers with each example's last answer, or of what `pattern` last finds in both."""
@@ -132,12 +133,6 @@ def _load(objective: Any, inputs: Inputs) -> Learner:
     layout = dataclasses.replace(
         inputs.layout, stored_dtypes={path: each.dtype for path, each in weights.types.items()}
     )
-    longest = config.data.collator.longest_example
-    backend = choose_backend(
-        config.model.attention_backend, layout.platform, layout.architecture, layout.compute_dtype, longest
-    )
-    programs = compile_update(
-        objective, layout, BACKENDS[backend], inputs.tokens_per_row * config.trainer.global_batch_size
-    )
+    programs, _ = compile_run(objective, layout, inputs.tokens_per_row * config.trainer.global_batch_size)
     reference = load_reference(layout, config, inputs.other_reference, weights, None)
     return Learner(programs, load_state(layout, weights, None)._replace(reference=reference))

@@ -20,14 +20,19 @@ from trainers.stored_model import StoredModel
 
 
 class Sampler:
-    """On this host's devices. `dtype` is by default float32 on a CPU, and bfloat16 elsewhere."""
+    """On this host's devices. `dtype` is by default float32 on a CPU, and bfloat16 elsewhere.
 
-    def __init__(self, stored: StoredModel, dtype: Any = None) -> None:
+    With `raw`, or without a chat template, a prompt is text to continue.
+    """
+
+    def __init__(self, stored: StoredModel, dtype: Any = None, raw: bool = False) -> None:
         folder = stored.tokenizer_folder()
         self.tokenizer = load_tokenizer(folder, stored.label)
         trained = stored.checkpoint.metadata["config"]["data"]["collator"] if stored.checkpoint else {}
         today = CollatorConfig(**{key: trained[key] for key in trained.keys() & {"template_date"}}).template_date
-        self.template = ChatTemplate(self.tokenizer, today, stored.label) if self.tokenizer.chat_template else None
+        self.template = (
+            ChatTemplate(self.tokenizer, today, stored.label) if self.tokenizer.chat_template and not raw else None
+        )
         end_of_turn = self.template.end_of_turn if self.template else None
         settings = generation_settings([*stored.settings_folders(), folder], self.tokenizer, end_of_turn)
         self.stop_ids: list[int] = settings.get("eos_token_id", [])
@@ -36,9 +41,8 @@ class Sampler:
         types = {path: _spread(path, shape, dtype) for path, shape in stored.architecture.parameter_shapes().items()}
         self.params = load_arrays(stored.weights(), types)
 
-    def encode(self, text: str, system: str | None = None, raw: bool = False) -> list[int]:
-        """`text` as a user's message or, if `raw` or without a chat template, as text to continue."""
-        if self.template and not raw:
+    def encode(self, text: str, system: str | None = None) -> list[int]:
+        if self.template:
             turns = [("system", system)] * (system is not None) + [("user", text)]
             conversation = Conversation([{"role": role, "content": content} for role, content in turns])
             return self.tokenizer.encode(self.template.text(conversation, prompt=True), add_special_tokens=False)

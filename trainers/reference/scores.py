@@ -61,7 +61,7 @@ class KnownScores:
     def save(self) -> None:
         if self._unsaved and hosts.is_leader():
             file = io.BytesIO()
-            np.savez(file, keys=np.array(list(self._unsaved), "S"), scores=np.float32(list(self._unsaved.values())))
+            np.savez(file, keys=np.array(list(self._unsaved), "S"), scores=np.array(list(self._unsaved.values()), "f"))
             (self._folder / f"{secrets.token_hex(8)}.npz").write(file.getvalue())
         self._unsaved = {}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from configs.errors import UserError, log
 from trainers.checkpoints.checkpoint import NUMBERED, RESUME, DamagedCheckpoint, list_checkpoints
-from trainers.outputs import FINISHED
+from trainers.destinations import FINISHED
 from trainers.spectra.follower import SPECTRA
 from trainers.storage.location import Location
 from trainers.tracking.metrics_file import METRICS_FILE, read_segments

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 
 from configs.schema import RunConfig
-from models.attention.layout import Backend
+from models.attention.backends import BACKENDS, choose_backend
 from sharding import hosts
 from sharding.mesh import SEQUENCE, count_rows
 from trainers.objective import Objective
@@ -22,20 +22,31 @@ def enable_compilation_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", str(caches / "horizonlm" / "xla"))
 
 
-def compile_update(
-    objective: Objective, layout: StateLayout, attention: Backend, update_tokens: float, earlier: Plan | None = None
-) -> Programs:
-    """`earlier` is the plan of the run being resumed. It is kept where it can be, so that rounding stays the same."""
+def compile_run(
+    objective: Objective, layout: StateLayout, update_tokens: float, earlier: Plan | None = None
+) -> tuple[Programs, str]:
+    """The programs, and the name of their attention back end.
+
+    `earlier` is the plan of the run being resumed. It is kept where it can be, so that rounding stays the same.
+    """
+    backend = _agree_on_backend(objective.config, layout)
     config, mesh = objective.config, layout.mesh
     plans = candidate_plans(config, layout.platform, update_tokens / count_rows(mesh), mesh.shape[SEQUENCE])
     if earlier is not None and _is_allowed(earlier, config) and earlier.row_tokens % mesh.shape[SEQUENCE] == 0:
         plans.insert(0, earlier)
 
     def build(plan: Plan) -> Programs:
-        return Programs(layout, objective.row_sums, attention, plan)
+        return Programs(layout, objective.row_sums, BACKENDS[backend], plan)
 
     budgets = hosts.exchange("memory", device_memory(mesh.local_devices[0], len(mesh.local_devices)))
-    return fit_into_memory(layout, plans, build, min(budgets))
+    return fit_into_memory(layout, plans, build, min(budgets)), backend
+
+
+def _agree_on_backend(config: RunConfig, layout: StateLayout) -> str:
+    requested, longest = config.model.attention_backend, config.data.collator.longest_example
+    own = choose_backend(requested, layout.platform, layout.architecture, layout.compute_dtype, longest)
+    is_unanimous = len(set(hosts.exchange("the attention back end", own))) == 1  # a kernel may fail its check on some
+    return own if is_unanimous else "blockwise"
 
 
 def _is_allowed(plan: Plan, config: RunConfig) -> bool:

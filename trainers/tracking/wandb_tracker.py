@@ -8,16 +8,20 @@ from configs.errors import UserError, first_line, log
 from configs.loading import public_config
 from configs.schema import RunConfig
 
+_SECONDS_TO_FINISH = 120  # by default the client waits out any outage
+
 
 class WandbTracker:
     def __init__(self, config: RunConfig, run_id: str, folder: Path | None) -> None:
         import wandb
 
         stored = public_config(config)
-        mode: Any = os.environ.get("WANDB_MODE") or "online"
         try:
-            settings = wandb.Settings(silent=True, console="off", disable_git=True, x_disable_meta=True)
-            wandb.setup(settings)
+            settings = wandb.Settings(
+                silent=True, console="off", disable_git=True, x_disable_meta=True, finish_timeout=_SECONDS_TO_FINISH
+            )
+            configured = wandb.setup(settings).settings.mode  # `wandb offline` writes it to a file
+            mode: Any = os.environ.get("WANDB_MODE") or configured
             if mode == "online" and not wandb.login(prompt=False, verify=False):
                 log.warning("There is no wandb login, so wandb logs offline. Run `wandb login`, then `wandb sync`.")
                 mode = "offline"

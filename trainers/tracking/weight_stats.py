@@ -22,7 +22,7 @@ def watched_paths(config: WeightStatsConfig | None, paths: Iterable[str]) -> lis
 @jax.jit
 def weight_statistics(params: Params, gradient_sums: Params, divisor: float) -> dict[str, jax.Array]:
     """`gradient_sums` are reduced, so all `[replicas, …]` of each are the same. A stack counts as one array."""
-    metrics = {}
+    metrics: dict[str, jax.Array] = {}
     for path, stored in params.items():
         array = stored.astype(jnp.float32)
         own = {"mean": array.mean(), "std": array.std(), "min": array.min(), "max": array.max(), "norm": _norm(array)}

@@ -10,7 +10,6 @@ from collators.examples import Example
 from collators.packing import pack
 from collators.preference import pair_example
 from configs.schema import RunConfig
-from models.attention.backends import BACKENDS, choose_backend
 from models.growth import GrownWeights
 from models.hf.config import architecture_from_hf
 from models.hf.reader import SafetensorsWeights
@@ -21,7 +20,7 @@ from tools.benchmarks.episodes import MAX_LENGTH
 from trainers.dpo_trainer import DPOTrainer
 from trainers.horizon_lm_trainer import HorizonLMTrainer
 from trainers.sft_trainer import SFTTrainer
-from trainers.step.compilation import compile_update
+from trainers.step.compilation import compile_run
 from trainers.step.learner import Learner, divisor_of
 from trainers.step.state import StateLayout, TrainState
 from trainers.tracking.speed import Work, measured_matmul_flops, necessary_flops, peak_memory_bytes
@@ -68,10 +67,7 @@ def train(job: common.Job) -> None:
     dtypes = {path: array.dtype for path, array in weights.types.items()}
     layout = dataclasses.replace(StateLayout.from_config(config, architecture), stored_dtypes=dtypes)
     updates = [[as_example(episode, job.setting.get("padded", False)) for episode in update] for update in job.updates]
-    backend = choose_backend("auto", layout.platform, architecture, layout.compute_dtype, MAX_LENGTH)
-    programs = compile_update(
-        _TRAINERS[job.task](config), layout, BACKENDS[backend], sum(len(e.tokens) for e in updates[0])
-    )
+    programs, backend = compile_run(_TRAINERS[job.task](config), layout, sum(len(e.tokens) for e in updates[0]))
     params, reference = (load_arrays(weights, types) for types in (layout.params, layout.held_reference))
     learner = Learner(programs, TrainState(params, layout.initial_optimizer_state(params), reference))
     devices = list(layout.mesh.devices.flat)
