@@ -39,8 +39,13 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
             "--episodes", type=_positive, default=episodes, help="episodes or pairs an update (%(default)s)"
         )
         suite.add_argument("--updates", type=_positive, default=1, help="timed updates after the warm-up (%(default)s)")
-        suite.add_argument("--repeats", type=_positive, default=3, help="interleaved repeats (%(default)s)")
+        suite.add_argument(
+            "--repeats", type=_positive, default=3, help="interleaved repeats after the search (%(default)s)"
+        )
         suite.add_argument("--peers", nargs="*", metavar="NAME", help="run only these peers")
+        suite.add_argument(
+            "--choices", type=_choices, default={}, metavar="JSON", help="the values to try for peers' settings"
+        )
         suite.add_argument("--memory-gb", type=float, default=14, help="end a contender that takes more (%(default)s)")
         suite.add_argument("--chart", type=Path, metavar="FILE", help="draw the speeds here, with matplotlib")
     scaling = add_suite(
@@ -58,6 +63,13 @@ def _positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)
+
+
+def _choices(text: str) -> dict[str, list]:
+    choices = json.loads(text)
+    if not isinstance(choices, dict) or not all(values and isinstance(values, list) for values in choices.values()):
+        raise argparse.ArgumentTypeError('must map settings to lists, as in {"precision": ["bfloat16"]}')
+    return choices
 
 
 def _share(text: str) -> float:

@@ -6,7 +6,6 @@ import pytest
 
 import tools.benchmark
 from tests.support.runs import call
-from tools.benchmarks import accelerator, cpu
 from tools.benchmarks.child import run_child
 from tools.benchmarks.episodes import episode_lengths
 
@@ -29,13 +28,10 @@ def test_a_child_over_its_memory_cap_is_ended():
 def test_the_peers_do_the_same_work_as_we_do(suite, peers, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "")
     # One setting each: the search would start a process for every other.
-    monkeypatch.setattr(cpu, "ALLOCATORS", ["default"])
-    monkeypatch.setattr(cpu, "_TRL_BATCHING", [(2, suite != "dpo")])
-    monkeypatch.setattr(cpu, "_PRECISIONS", ["bfloat16"])
-    monkeypatch.setattr(
-        accelerator, "_TORCH_CHOICES", {"row_tokens": [2048], "compiled": [False], "attention": ["sdpa"]}
-    )
-    files = ["--json", tmp_path / "results.json", "--chart", tmp_path / "chart.png"]
+    choices = {"allocator": ["default"], "batching": [[2, suite != "dpo"]], "precision": ["bfloat16"]}
+    if suite == "accelerator":
+        choices = {"row_tokens": [2048], "compiled": [False], "attention": ["sdpa"]}
+    files = ["--json", tmp_path / "results.json", "--chart", tmp_path / "chart.png", "--choices", json.dumps(choices)]
     call(
         tools.benchmark.main, [suite, "--model", tiny_model, "--episodes", 4, "--repeats", 1, *files, "--peers", *peers]
     ).succeeded()

@@ -115,7 +115,7 @@ def test_a_change_to_the_training_is_named_and_refused(copy, unbroken, tmp_path)
     tokenizer = shutil.copytree(copy.model, tmp_path / "tokenizer")
     (tokenizer / "chat_template.jinja").write_text("Hi" + (tokenizer / "chat_template.jinja").read_text())
     copy.train(f"data.collator.tokenizer_url={tokenizer}").failed_with("the template:")
-    (tokenizer / "tokenizer.json").write_text((tokenizer / "tokenizer.json").read_text().replace("<0x00>", "<nul>"))
+    (tokenizer / "tokenizer.json").write_text((tokenizer / "tokenizer.json").read_text().replace("Ā", "<nul>"))
     copy.train(f"data.collator.tokenizer_url={tokenizer}").failed_with("the tokenizer:")
     assert copy.metrics() == unbroken.metrics()
 

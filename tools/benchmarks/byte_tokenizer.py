@@ -11,11 +11,12 @@ CHATML = (
 
 
 def byte_tokenizer() -> Any:
-    """A byte's id is its value."""
-    from tokenizers import Tokenizer, decoders, models
+    """A byte's id is its value. It is byte-level BPE, as transformers 5 takes any Qwen2 model's to be."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
-    backend.decoder = decoders.ByteFallback()
+    backend = Tokenizer(models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_special_tokens(list(SPECIAL_TOKENS))
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=SPECIAL_TOKENS[0], chat_template=CHATML)

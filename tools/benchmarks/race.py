@@ -56,6 +56,8 @@ class Race:
     def run(self, contenders: dict[str, Contender]) -> dict[str, Any]:
         if unknown := set(self.options.peers or []) - contenders.keys():
             raise UserError(f"There is no peer {', '.join(unknown)}. Choose from {', '.join(list(contenders)[1:])}.")
+        if unknown := self.options.choices.keys() - {key for each in contenders.values() for key in each.choices}:
+            raise UserError(f"No peer has the setting {', '.join(unknown)}. Correct --choices.")
         chosen = [
             name for name in contenders if name == OURS or self.options.peers is None or name in self.options.peers
         ]
@@ -63,7 +65,7 @@ class Race:
         best = {name: winner for name in chosen if (winner := _fastest(trials[name]))}
         if OURS not in best:
             raise UserError(f"HorizonLM itself did not run: {trials[OURS][0][1]}")
-        laps: dict[str, list[Lap]] = {name: [] for name in best}
+        laps = {name: [lap] for name, (_, lap) in best.items()}  # the best of several, which favours the peers
         for _ in range(self.options.repeats):
             for name, (setting, _) in best.items():
                 if isinstance(lap := self._lap(name, contenders[name], setting), str):
@@ -72,9 +74,11 @@ class Race:
         return self._results(trials, best, laps)
 
     def _tune(self, name: str, contender: Contender) -> list[tuple[dict[str, Any], Lap | str]]:
-        first = {key: values[0] for key, values in contender.choices.items()}
+        narrowed = {} if contender.module == "ours" else self.options.choices
+        choices = {key: narrowed.get(key, values) for key, values in contender.choices.items()}
+        first = {key: values[0] for key, values in choices.items()}
         trials = [(first, self._lap(name, contender, first))]
-        for key, values in contender.choices.items():
+        for key, values in choices.items():
             for value in values[1:]:
                 if winner := _fastest(trials):
                     setting = winner[0] | {key: value}
@@ -133,7 +137,7 @@ class Race:
                 "utilisation": flops / statistics.median(lap.seconds for lap in own) / matmul_flops,
                 "peak_memory_gb": statistics.median(lap.peak_bytes for lap in own) / 1e9,
                 "first_update_s": best[name][1].first_update_s,
-                "first_update_cached_s": statistics.median(lap.first_update_s for lap in own),
+                "first_update_cached_s": statistics.median(lap.first_update_s for lap in own[1:]),
                 "first_loss": own[0].first_loss,
             }
         astray = [

@@ -57,7 +57,16 @@ def _write(model: StoredModel, folder: Path, dtype: Any, max_file_bytes: int) ->
     generation = write_companions(model, folder)
     ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
     write_json(folder / "config.json", architecture_to_hf(model.architecture) | ids | {"torch_dtype": dtype.name})
+    _warn_if_the_config_changes_the_tokenizer(model, folder)
     write_safetensors(model.weights(), folder, dtype, max_file_bytes)
+
+
+def _warn_if_the_config_changes_the_tokenizer(model: StoredModel, folder: Path) -> None:
+    """For some families, transformers 5 builds that family's tokenizer, whatever tokenizer.json says."""
+    if has_tokenizer(folder):
+        trained, served = (fingerprint_tokenizer(load_tokenizer(each, model.label)) for each in (model.tokenizer_folder(), folder))
+        if served != trained:
+            log.warning("AutoTokenizer takes this tokenizer for another kind. Load it with PreTrainedTokenizerFast.")
 
 
 def _verify_weights(model: StoredModel, folder: Path, dtype: Any) -> None:
