@@ -1,6 +1,7 @@
 """Running one measured process, under a memory cap."""
 
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -44,5 +45,6 @@ def run_child(
                 child.kill()
         output = log.read_text(errors="replace")
     if problem is None and child.returncode:
-        problem = output.strip().rpartition("\n")[2][:300] or f"it ended with status {child.returncode}"
+        last_lines = re.findall(r"^[\w.]*(?:Error|error)\b.*", output, re.MULTILINE) or output.strip().splitlines()
+        problem = last_lines[-1][:300] if last_lines else f"it ended with status {child.returncode}"
     return Finished(output, started, peak, problem)

@@ -77,19 +77,19 @@ class Race:
         narrowed = {} if contender.module == "ours" else self.options.choices
         choices = {key: narrowed.get(key, values) for key, values in contender.choices.items()}
         first = {key: values[0] for key, values in choices.items()}
+        if not os.path.exists(contender.python):
+            log.warning(f"{name} is left out, because {contender.python} does not exist. See docs/performance.md.")
+            return [(first, "not installed")]
         trials = [(first, self._lap(name, contender, first))]
         for key, values in choices.items():
             for value in values[1:]:
-                if winner := _fastest(trials):
-                    setting = winner[0] | {key: value}
-                    trials.append((setting, self._lap(name, contender, setting, winner[1].seconds)))
+                winner = _fastest(trials)
+                setting, to_beat = (winner[0], winner[1].seconds) if winner else (first, math.inf)
+                trials.append((setting | {key: value}, self._lap(name, contender, setting | {key: value}, to_beat)))
         return trials
 
     def _lap(self, name: str, contender: Contender, setting: dict[str, Any], to_beat: float = math.inf) -> Lap | str:
         """The measurement, or why there is none."""
-        if not os.path.exists(contender.python):
-            log.warning(f"{name} is left out, because {contender.python} does not exist. See docs/performance.md.")
-            return "not installed"
         (job := self.scratch / "job.json").write_text(
             json.dumps(Job(str(self.model), self.updates, setting, self.task))
         )
