@@ -15,7 +15,6 @@ from pathlib import PurePath
 from typing import IO, Any
 
 import fsspec
-import huggingface_hub
 
 from configs.errors import UserError, first_line
 
@@ -105,6 +104,8 @@ def local_copy(file: str) -> str:
 
 def cached(key: str, suffix: str, write: Callable[[IO[bytes]], None]) -> str:
     """The cache's file for `key`, written first if there is none. It appears only once it is whole."""
+    import huggingface_hub  # here, since an objective must import without it
+
     try:
         folder = huggingface_hub.cached_assets_path("horizonlm")
         file = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}{suffix}"

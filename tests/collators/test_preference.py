@@ -55,9 +55,9 @@ def test_published_templates_give_the_served_prompt_with_its_start_tokens(templa
     tokenizer = tokenizer_for(template)
     _, (prompt, chosen, _), _ = collate(PLAIN, tokenizer)
     served = tokenizer.apply_chat_template(
-        [QUESTION], add_generation_prompt=True, date_string="26 Jul 2024", return_dict=False
+        [QUESTION], add_generation_prompt=True, date_string="26 Jul 2024", tokenize=False
     )
-    assert (prompt, prompt.count(tokenizer.bos_token_id)) == (served, starts)
+    assert (tokenizer.decode(prompt), prompt.count(tokenizer.bos_token_id)) == (served, starts)
     assert tokenizer.decode(chosen) == "yes" + tokenizer.eos_token
 
 

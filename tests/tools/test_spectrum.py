@@ -40,6 +40,7 @@ def test_the_fit_finds_the_exponent_of_a_tail():
     assert fit["tail"] <= 2100
 
 
+@pytest.mark.slow
 def test_a_run_analyses_every_checkpoint_before_retention_takes_it(sft):
     keys = "trainer.spectrum.enabled=true", "trainer.checkpoint={interval:1,keep_last:1}", "trainer.max_steps=2"
     sft.train(*keys).succeeded()

@@ -72,6 +72,7 @@ def steps_in(content):
     return [json.loads(line)["step"] for line in content.splitlines()]
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_resumes_and_exports(bucket, run, unbroken, tmp_path):
     for steps in (3, 8):
         run.train(
@@ -130,6 +131,6 @@ def test_an_unreachable_bucket_is_a_clear_message_and_a_lost_mirror_does_not_end
         with monkeypatch.context() as patch:
             patch.setattr(location.BucketLocation, "upload", upload_after_the_server_died)
             outcome = run.train("trainer.checkpoint.persist_root=s3://runs/safe").succeeded()
-        assert "have not reached s3://runs/safe" in outcome.err
+        assert "have not been copied to s3://runs/safe" in outcome.err
         assert run.steps() == [2, 4, 6, 8]
         run.train("trainer.run_dir=s3://runs/run").failed_with("Cannot reach s3://runs/run")

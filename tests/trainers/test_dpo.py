@@ -100,6 +100,7 @@ def test_an_update_is_that_of_two_plain_sequences_a_pair(settings, others, devic
         np.testing.assert_allclose(before[path] - after[f"params/{path}"], gradient, atol=tolerance, err_msg=path)
 
 
+@pytest.mark.slow
 def test_every_kind_of_fixed_reference_gives_the_same_training_across_a_resume(dpo):
     held_out = "data.held_out=4", "trainer.max_steps=6"
     dpo.train(*held_out).succeeded()
@@ -124,6 +125,7 @@ def test_a_model_is_not_evaluated_against_itself_unasked(dpo):
     call(tools.evaluate.main, [dpo.model, "name=dpo", f"data.dataset.path={dpo.data}"]).failed_with("trainer.ref_model")
 
 
+@pytest.mark.slow
 def test_under_lora_the_base_is_the_reference(dpo):
     dpo.train("model.lora.rank=4", "trainer.max_steps=2").succeeded()
     assert dpo.metadata(2, "resume")["checkpoint_items"] == ["params", "optimizer"]

@@ -79,6 +79,7 @@ def test_a_failed_evaluation_saves_first(run, tmp_path, monkeypatch):
     assert run.column("step") == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_hang_in_the_data_becomes_a_stack_dump_and_an_exit(run, tmp_path):
     run.data = shutil.copy(run.data, tmp_path / "rows.jsonl")
     with run.process("trainer.max_steps=1000000", "trainer.watchdog_timeout=4") as process:
@@ -104,6 +105,7 @@ def test_a_second_ctrl_c_exits_at_once():
         assert process.wait(timeout=10) == -signal.SIGINT
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_what_was_saved(run, unbroken, tmp_path):
     private = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*private, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:

@@ -55,7 +55,7 @@ def test_a_lasting_fault_ends_no_training_and_loses_no_checkpoint(status, run, h
     hub.fail("POST /api/repos/create", status)
     outcome = run.train(*settings).succeeded()
     assert f"The Hub answered {status}" in outcome.err
-    assert "3 checkpoint(s) have not reached" in outcome.err
+    assert "3 checkpoint(s) have not been copied to" in outcome.err
     assert run.steps() == [2, 4, 6]
     hub.recover()
     run.train(*settings).succeeded()

@@ -42,6 +42,7 @@ def train(name, model, folder, *overrides, devices=1):
     return run
 
 
+@pytest.mark.slow
 def test_qwen_code_sft(hub, tmp_path):
     rows = [dict(zip(("input_ids", "completion_mask"), tiny.spell_out(chat), strict=True)) for chat in CHATS[:20]]
     data = tiny.write_rows(tmp_path / "ids.jsonl", [*rows, {"input_ids": [1] * 200, "completion_mask": [1] * 200}])
@@ -54,6 +55,7 @@ def test_qwen_code_sft(hub, tmp_path):
     assert "model.safetensors" in hub.repos["me/qwen"].files
 
 
+@pytest.mark.slow
 def test_llama_hsdp_sft(tiny_model, tmp_path):
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"instruction": f"Say {n}", "output": str(n)} for n in range(23)])
     settings = f"data.dataset.path={data}", "data.dataset.name=null", "data.held_out=4", "trainer.epochs=3"
@@ -63,6 +65,7 @@ def test_llama_hsdp_sft(tiny_model, tmp_path):
     assert list((run.folder / "tensorboard").iterdir())
 
 
+@pytest.mark.slow
 def test_llama_code_pretrain(tiny_model, tmp_path):
     code, web = (tiny.write_rows(tmp_path / f"{n}.jsonl", [{"text": "x" * n}] * 30) for n in (9, 99))
     sources = f"data.mixture.code.path={code}", f"data.mixture.c4={{path:'{web}',name:null}}"

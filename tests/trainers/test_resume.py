@@ -169,6 +169,7 @@ def test_the_time_limit_saves_and_exits(run):
     assert run.steps("resume")[-1] == run.steps()[-1] == len(run.metrics()) < 100000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_the_last_update_and_a_second_process_is_refused(number, run, unbroken):
     with run.process("trainer.max_steps=1000000", "trainer.checkpoint.interval=1000000") as process:
@@ -190,6 +191,7 @@ def test_a_run_resumes_after_its_initialization_is_gone(run, unbroken, tmp_path)
     run.assert_same_as(unbroken)
 
 
+@pytest.mark.slow
 def test_the_optimizer_state_of_other_layers_is_not_taken_over(run):
     run.train("trainer.frozen=[{pattern:mlp,layers:[0]}]", "trainer.max_steps=2").succeeded()
     assert (
