@@ -68,9 +68,12 @@ class Race:
         laps = {name: [lap] for name, (_, lap) in best.items()}  # the best of several, which favours the peers
         for _ in range(self.options.repeats):
             for name, (setting, _) in best.items():
-                if isinstance(lap := self._lap(name, contenders[name], setting), str):
-                    raise UserError(f"{name} ran once and then failed: {lap}")
-                laps[name].append(lap)
+                if isinstance(lap := self._lap(name, contenders[name], setting), Lap):
+                    laps[name].append(lap)
+                elif name == OURS:
+                    raise UserError(f"HorizonLM ran once and then failed: {lap}")
+                else:
+                    log.warning(f"{name} has one measurement fewer, since this repeat failed.")
         return self._results(trials, best, laps)
 
     def _tune(self, name: str, contender: Contender) -> list[tuple[dict[str, Any], Lap | str]]:
@@ -137,7 +140,7 @@ class Race:
                 "utilisation": flops / statistics.median(lap.seconds for lap in own) / matmul_flops,
                 "peak_memory_gb": statistics.median(lap.peak_bytes for lap in own) / 1e9,
                 "first_update_s": best[name][1].first_update_s,
-                "first_update_cached_s": statistics.median(lap.first_update_s for lap in own[1:]),
+                "first_update_cached_s": statistics.median(lap.first_update_s for lap in own[1:] or own),
                 "first_loss": own[0].first_loss,
             }
         astray = [
