@@ -1,6 +1,7 @@
 """The error that a user can fix, and how a command reports it."""
 
 import difflib
+import io
 import logging
 import os
 import re
@@ -52,6 +53,8 @@ class _TerminalHandler(logging.Handler):
 def run_command(command: Callable[[], int | None]) -> int:
     """Run a command with its log on the terminal, and turn a `UserError` into one message and an exit status."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would ask for PyTorch
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may not have the data's characters
     handler = _TerminalHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
