@@ -64,7 +64,9 @@ def _write(model: StoredModel, folder: Path, dtype: Any, max_file_bytes: int) ->
 def _warn_if_the_config_changes_the_tokenizer(model: StoredModel, folder: Path) -> None:
     """For some families, transformers 5 builds that family's tokenizer, whatever tokenizer.json says."""
     if has_tokenizer(folder):
-        trained, served = (fingerprint_tokenizer(load_tokenizer(each, model.label)) for each in (model.tokenizer_folder(), folder))
+        trained, served = (
+            fingerprint_tokenizer(load_tokenizer(each, model.label)) for each in (model.tokenizer_folder(), folder)
+        )
         if served != trained:
             log.warning("AutoTokenizer takes this tokenizer for another kind. Load it with PreTrainedTokenizerFast.")
 
