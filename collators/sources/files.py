@@ -16,11 +16,11 @@ from typing import IO, Any
 
 import fsspec
 
+from configs.buckets import BUCKET_EXTRAS
 from configs.errors import UserError, first_line
 
 BLOCK = 2**20
 _SAMPLED_BLOCKS = 64
-_BUCKET_EXTRAS = {"gs": "gcs", "s3": "s3"}
 
 
 def _open_zstd(stream: IO[bytes]) -> IO[bytes]:
@@ -52,12 +52,12 @@ def suffix_of(file: str) -> str:
 
 
 def bucket_of(url: str) -> Any:
-    if (scheme := url.partition("://")[0]) not in _BUCKET_EXTRAS:
+    if (scheme := url.partition("://")[0]) not in BUCKET_EXTRAS:
         raise UserError(f"Cannot read data from {url}. Give a local path, a Hub id, gs://… or s3://….")
     try:
         return fsspec.filesystem(scheme)
     except ImportError as error:
-        raise UserError(f"{url} needs an extra: pip install -e '.[{_BUCKET_EXTRAS[scheme]}]'") from error
+        raise UserError(f"{url} needs an extra: pip install -e '.[{BUCKET_EXTRAS[scheme]}]'") from error
 
 
 @contextlib.contextmanager

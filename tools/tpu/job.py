@@ -12,6 +12,7 @@ import huggingface_hub
 import yaml
 
 from configs import hub
+from configs.buckets import BUCKET_EXTRAS
 from configs.errors import UserError, log
 from configs.loading import load_config, public_config
 from configs.overrides import escape_interpolation, parse_override
@@ -20,7 +21,7 @@ from tools.tpu import files
 from tools.tpu.environment import collect_environment, secrets_in
 from tools.tpu.hardware import Hardware
 
-_BUCKET_EXTRAS = {"gs://": "gcs", "s3://": "s3"}
+_EXTRAS_BY_PREFIX = {f"{scheme}://": extra for scheme, extra in BUCKET_EXTRAS.items()}
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def prepare_job(
     }
     hub_repos = {source: kind for source, kind in sources.items() if files.is_on_the_hub(source)}
     places = [*sources, trainer.run_dir, trainer.checkpoint.persist_root or ""]
-    extras = [extra for scheme, extra in _BUCKET_EXTRAS.items() if any(place.startswith(scheme) for place in places)]
+    extras = [extra for scheme, extra in _EXTRAS_BY_PREFIX.items() if any(place.startswith(scheme) for place in places)]
     uploads = (trainer.huggingface.enabled or trainer.huggingface.push_final) and not trainer.debug
     environment = collect_environment(
         variables,
@@ -123,7 +124,7 @@ def _bucket_override(bucket: str | None, overrides: Sequence[str]) -> list[str]:
 
 
 def _is_bucket(text: str) -> bool:
-    return text.startswith(tuple(_BUCKET_EXTRAS)) and bool(text.partition("://")[2].strip("/"))
+    return text.startswith(tuple(_EXTRAS_BY_PREFIX)) and bool(text.partition("://")[2].strip("/"))
 
 
 def _check_run_folder(run_dir: str, outlives_slice: bool, hardware: Hardware) -> None:

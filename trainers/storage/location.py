@@ -13,17 +13,17 @@ from typing import Any, Self
 
 import fsspec
 
+from configs.buckets import BUCKET_EXTRAS
 from configs.errors import UserError, first_line
 
 NOTHING_LOST = "What was saved before is intact, and the same command goes on from it."
-_BUCKET_EXTRAS = {"gs": "gcs", "s3": "s3"}
 
 
 def locate(text: str | Path) -> "Location":
     scheme, is_url, rest = str(text).partition("://")
     if not is_url:
         return LocalLocation(str(Path(text).expanduser().absolute()))
-    if scheme not in _BUCKET_EXTRAS or not rest.strip("/"):
+    if scheme not in BUCKET_EXTRAS or not rest.strip("/"):
         raise UserError(f"Cannot use {text}. Give a local folder, gs://bucket/folder or s3://bucket/folder.")
     return BucketLocation(str(text).rstrip("/"))
 
@@ -180,7 +180,7 @@ class BucketLocation(Location):
         try:
             yield _filesystem(scheme)
         except ImportError as error:
-            raise UserError(f"{self} needs an extra: pip install -e '.[{_BUCKET_EXTRAS[scheme]}]'") from error
+            raise UserError(f"{self} needs an extra: pip install -e '.[{BUCKET_EXTRAS[scheme]}]'") from error
         except Exception as error:  # each cloud's client has its own exceptions, with no common base
             raise UserError(
                 f"Cannot reach {self}: {first_line(error)}. Check the bucket's name, your credentials and the network. "
