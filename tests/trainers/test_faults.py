@@ -1,6 +1,7 @@
 """Faults during a run: each is reported, and nothing that was saved is lost."""
 
 import json
+import logging
 import os
 import shutil
 import signal
@@ -16,6 +17,7 @@ from collators import horizon
 from configs.schema import CheckpointConfig
 from tests.support import tiny
 from tests.support.runs import ROOT, assert_same_arrays, export, read_checkpoint
+from trainers.checkpoints.arrays import ArrayWriter
 from trainers.checkpoints.retention import steps_to_keep
 
 
@@ -179,3 +181,13 @@ def test_sigkill_at_random_moments_changes_nothing(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((tmp_path / "faults.json").read_text())
     assert (report["kills"], report["identical"]) == (3, 3)
+
+
+def test_abandoned_writes_of_a_failed_save_print_no_traceback(caplog):
+    ArrayWriter("any")
+    for file in ("site-packages/orbax/checkpoint/serialization.py", "users_script.py"):
+        with pytest.raises(ValueError, match="No space") as failure:
+            exec(compile("raise ValueError('No space left')", file, "exec"))
+        logging.getLogger("asyncio").error("_GatheringFuture exception was never retrieved", exc_info=failure.value)
+    assert "users_script" in caplog.text
+    assert "orbax" not in caplog.text

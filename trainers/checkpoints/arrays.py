@@ -30,9 +30,14 @@ CHUNK_FILE = re.compile(r"state/[^/]+/\d+(\.\d+)*")
 def _silence_echoes_of_failures() -> None:
     """Orbax raises a failed save, and we report that. It also logs it, and each unfinished write prints a traceback."""
     logging.getLogger("absl").setLevel(logging.CRITICAL)
-    logging.getLogger("asyncio").addFilter(lambda record: "/orbax/" not in record.getMessage())
+    logging.getLogger("asyncio").addFilter(lambda record: not _is_from_orbax(record))
     report = sys.unraisablehook
     sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
+
+
+def _is_from_orbax(record: logging.LogRecord) -> bool:
+    # A task's message names its code. That of a gathering of tasks does not, but its traceback does.
+    return "/orbax/" in logging.Formatter().format(record)
 
 
 def by_path(tree: Any) -> dict[str, Any]:
