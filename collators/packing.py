@@ -2,17 +2,53 @@
 
 import bisect
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from collators.examples import Example, MicroBatch
 
+_MOST_EXAMPLES_SEARCHED = 128  # the search takes quadratic time, and among many examples best fit leaves few gaps
+_UPDATES_SIMULATED, _MOST_EXAMPLES_SIMULATED = 32, 512
+
+
+class Demand(NamedTuple):
+    """What an update brings to the packer."""
+
+    lengths: Sequence[int]
+    """Of a sample of examples."""
+    examples: float
+    """How many an update has."""
+
+    @property
+    def tokens(self) -> float:
+        return self.examples * sum(self.lengths) / max(1, len(self.lengths))
+
+    def fill(self, rows: int, row_tokens: int) -> float:
+        """The share of real tokens to expect in micro-batches of `[rows, row_tokens]`, from seeded draws."""
+        count = max(1, min(round(self.examples), _MOST_EXAMPLES_SIMULATED))
+        updates = np.random.default_rng(0).choice(self.lengths, (_UPDATES_SIMULATED, count))
+        micro_batches = sum(-(-len(assign_rows(update, row_tokens)) // rows) for update in updates.tolist())
+        return updates.sum() / (micro_batches * rows * row_tokens)
+
 
 def assign_rows(lengths: Sequence[int], row_tokens: int) -> list[list[int]]:
-    """The indices that share each row, by best fit in decreasing length. Nothing is split."""
+    """The indices that share each row. Nothing is split."""
+    if max(lengths, default=0) > row_tokens:
+        raise ValueError(f"An example of {max(lengths)} tokens does not fit a row of {row_tokens}.")
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    rows = _best_fit(lengths, longest_first, row_tokens)
+    could_save_a_row = (len(rows) - 1) * row_tokens >= sum(lengths)
+    if could_save_a_row and len(lengths) <= _MOST_EXAMPLES_SEARCHED:
+        return min(rows, _fullest_rows(lengths, longest_first, row_tokens), key=len)
+    return rows
+
+
+def _best_fit(lengths: Sequence[int], order: list[int], row_tokens: int) -> list[list[int]]:
+    """Each example goes into the smallest gap that holds it."""
     rows: list[list[int]] = []
     gaps: list[tuple[int, int]] = []  # (free tokens, row), sorted
-    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        if lengths[index] > row_tokens:
-            raise ValueError(f"An example of {lengths[index]} tokens does not fit a row of {row_tokens}.")
+    for index in order:
         tightest = bisect.bisect_left(gaps, (lengths[index], 0))
         if tightest < len(gaps):
             free, row = gaps.pop(tightest)
@@ -21,6 +57,25 @@ def assign_rows(lengths: Sequence[int], row_tokens: int) -> list[list[int]]:
             rows.append([])
         rows[row].append(index)
         bisect.insort(gaps, (free - lengths[index], row))
+    return rows
+
+
+def _fullest_rows(lengths: Sequence[int], order: list[int], row_tokens: int) -> list[list[int]]:
+    """Each row takes the next example, and the subset of the rest that leaves the smallest gap."""
+    rows = []
+    while order:
+        first, *rest = order
+        # Bit `n` of `totals[i]` is set if some of the first `i` others add up to `n` tokens.
+        totals, within_row = [1], (2 << int(row_tokens - lengths[first])) - 1
+        for index in rest:
+            totals.append((totals[-1] | totals[-1] << int(lengths[index])) & within_row)
+        row, missing = [first], totals[-1].bit_length() - 1
+        for index, without in zip(rest[::-1], totals[-2::-1], strict=True):
+            if not without >> missing & 1:
+                row.append(index)
+                missing -= int(lengths[index])
+        rows.append(row)
+        order = [index for index in rest if index not in row]
     return rows
 
 

@@ -24,11 +24,14 @@ def compiler_options(platform: str) -> dict[str, Any]:
     return options if platform == "cpu" else {}
 
 
+def is_compiling_for_cpu() -> bool:
+    target = jax.sharding.get_abstract_mesh().abstract_device  # a CPU may be compiling for a TPU
+    return (target.device_kind if target else jax.default_backend()) == "cpu"
+
+
 def is_slow_to_move(array: jax.Array) -> bool:
     """Whether XLA would turn all of `array` into float32 to slice it, or to multiply by its transpose."""
-    target = jax.sharding.get_abstract_mesh().abstract_device  # a CPU may be compiling for a TPU
-    is_cpu = (target.device_kind if target else jax.default_backend()) == "cpu"
-    return _MOVES_BFLOAT16_SLOWLY and array.dtype == jnp.bfloat16 and is_cpu
+    return _MOVES_BFLOAT16_SLOWLY and array.dtype == jnp.bfloat16 and is_compiling_for_cpu()
 
 
 def as_bits(array: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from typing import Any
 from collators.chat.borrowing import adapt_tokenizer
 from collators.chat.tokenizer import fingerprint_tokenizer, load_tokenizer
 from collators.order import DataOrder
+from collators.packing import Demand
 from collators.pipeline import Pipeline
 from collators.splits import Split, describe_sources, open_splits
 from configs.errors import UserError, first_line, log
@@ -26,7 +27,7 @@ from trainers.storage.location import Location
 from trainers.stored_model import StoredModel, find_tokenizer, from_checkpoint, open_model
 from trainers.tracking.weight_stats import watched_paths
 
-_LEAST_ROWS_SAMPLED, _MOST_ROWS_SAMPLED, _EXAMPLES_SAMPLED = 4, 64, 32
+_LEAST_ROWS_SAMPLED, _MOST_ROWS_SAMPLED, _EXAMPLES_SAMPLED = 4, 64, 64
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Inputs:
     collator: Collator
     training: Pipeline
     held_out: Pipeline | None
-    tokens_per_row: float
+    demand: Demand
     """An estimate, from the first rows."""
     other_reference: StoredModel | None
     """`trainer.ref_model`"""
@@ -89,8 +90,8 @@ def open_inputs(objective: Objective, run_folders: list[Location], watchdog: Wat
 
     with watchdog.watching("opening the data"):
         training, held_out = open_pipelines(config, collator)
-        tokens_per_row = _mean_tokens(training)
-    return Inputs(config, origin, layout, tokenizer, generation, collator, training, held_out, tokens_per_row, other)
+        demand = _sample_demand(training, config.trainer.global_batch_size)
+    return Inputs(config, origin, layout, tokenizer, generation, collator, training, held_out, demand, other)
 
 
 def open_tokenizer(config: RunConfig, origin: StoredModel | None) -> tuple[Any, Path]:
@@ -159,11 +160,11 @@ def _check_model_suits_data(architecture: Architecture, tokenizer: Any, config: 
         )
 
 
-def _mean_tokens(pipeline: Pipeline) -> float:
+def _sample_demand(pipeline: Pipeline, rows_an_update: int) -> Demand:
     lengths: list[int] = []
     order = DataOrder(pipeline.order.source, pipeline.records_per_row, window=_MOST_ROWS_SAMPLED)
     for rows, batch in enumerate(order.batches(), 1):
         lengths += [len(example.tokens) for example in pipeline.collate(batch.records, Counter())]
         if rows == _MOST_ROWS_SAMPLED or (rows >= _LEAST_ROWS_SAMPLED and len(lengths) >= _EXAMPLES_SAMPLED):
             break
-    return max(1.0, sum(lengths) / rows)
+    return Demand(lengths or [1], rows_an_update * len(lengths) / rows)

@@ -64,8 +64,7 @@ def _train(objective: Objective, stop: StopRequest, stdout: TextIO) -> str | Non
             start = find_starting_point(config, inputs, places.folders)
             check_same_training(start.description, start.progress.step)
             earlier = Plan(**start.resumed.metadata["plan"]) if start.resumed else None
-            update_tokens = inputs.tokens_per_row * config.trainer.global_batch_size
-            programs, backend = compile_run(objective, start.layout, update_tokens, earlier)
+            programs, backend = compile_run(objective, start.layout, inputs.demand, earlier)
             start.description["plan"] = programs.plan._asdict()
             outputs, saver = stack.enter_context(open_outputs(places, inputs, start, check_lease, stdout))
             print_summary(config, inputs, start, programs, backend, outputs)

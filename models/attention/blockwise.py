@@ -8,6 +8,7 @@ share a key head. Scores are `[h, k, q]`, so that every product contracts its le
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from jax.tree_util import Partial
 from models.attention.layout import ATTENTION_RESIDUALS, Attend, Places, TokenLayout, sees
 from models.matmul import contract
 from models.stacks import Stack, add_at
-from sharding.cpu import transposed
+from sharding.cpu import is_compiling_for_cpu, transposed
 
 _MASKED = -1e30  # finite, so that a block in which a query sees nothing gives no NaN
 
@@ -28,11 +29,17 @@ class _Grid(NamedTuple):
     """`[blocks, h, 1, q]`"""
     keys: Places
     """`[blocks, h, k, 1]`"""
-    first_columns: jax.Array
-    """`[blocks]`: for each block of queries, the earliest block of keys that it can see."""
+    columns: jax.Array
+    """`[blocks, blocks]`: for each block of queries, the blocks of keys, with those that it may see first."""
+    live_counts: jax.Array
+    """`[blocks]`: how many those are."""
+
+    def over_live_columns(self, row: jax.Array, add: Callable[[jax.Array, tuple], tuple], start: tuple) -> tuple:
+        return jax.lax.fori_loop(0, self.live_counts[row], lambda i, carry: add(self.columns[row, i], carry), start)
 
 
-def blockwise_attention(layout: TokenLayout, block: int = 128) -> Attend:
+def blockwise_attention(layout: TokenLayout, block: int | None = None) -> Attend:
+    block = block or (64 if is_compiling_for_cpu() else 128)  # a CPU's blocks should stay in one core's cache
     return Partial(functools.partial(_attend_in_blocks, block), layout)
 
 
@@ -50,10 +57,26 @@ def _attend_in_blocks(block: int, layout: TokenLayout, query: jax.Array, key: ja
     def places(heads: int) -> Places:
         return jax.tree.map(lambda array: into_blocks(jnp.tile(array[:, :, None, None], (heads, 1))), Places.of(layout))
 
-    grid = _Grid(jax.tree.map(jnp.matrix_transpose, places(heads)), places(kv_heads), _first_columns(layout, block))
+    is_live = live_blocks(layout, block)
+    columns = jnp.argsort(~is_live, axis=1), is_live.sum(axis=1)
+    grid = _Grid(jax.tree.map(jnp.matrix_transpose, places(heads)), places(kv_heads), *columns)
     output = _attend(into_blocks(query), into_blocks(key), into_blocks(value), grid)
     output = output.reshape(blocks, batch, kv_heads, -1, block, dim).transpose(1, 0, 4, 2, 3, 5)
     return output.reshape(batch, -1, heads, dim)[:, :length]
+
+
+def live_blocks(layout: TokenLayout, block: int) -> jax.Array:
+    """`[blocks of queries, blocks of keys]`: false only where no query sees any key."""
+    first = _first_columns(layout, block)
+    columns = jnp.arange(len(first))
+    is_in_reach = (first[:, None] <= columns) & (columns <= columns[:, None])
+    # Keys that all lie on one branch, such as a chosen answer, are seen only from blocks that have some of it.
+    padding = (0, 0), (0, -layout.branches.shape[1] % block)
+    branches = jnp.pad(layout.branches, padding).reshape(len(layout.branches), -1, block)
+    lowest, highest = branches.min(axis=-1), branches.max(axis=-1)  # [batch, blocks]
+    is_private = (lowest == highest) & (lowest > 0)
+    is_elsewhere = (lowest[:, None] < lowest[:, :, None]) | (lowest[:, None] > highest[:, :, None])
+    return is_in_reach & ~(is_private[:, None] & is_elsewhere).all(axis=0)
 
 
 def _first_columns(layout: TokenLayout, block: int) -> jax.Array:
@@ -93,7 +116,7 @@ def _forward(query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid) ->
 
         zeros = jnp.zeros((len(own), 1, own.shape[1]))
         start = (zeros + _MASKED, zeros, jnp.zeros(own.mT.shape))
-        peak, total, output = jax.lax.fori_loop(grid.first_columns[row], row + 1, add_column, start)
+        peak, total, output = grid.over_live_columns(row, add_column, start)
         return output / total, peak + jnp.log(total)
 
     output, log_totals = jax.lax.map(attend_row, jnp.arange(len(query)))
@@ -121,7 +144,7 @@ def _backward(saved: tuple, d_output: jax.Array) -> tuple:
             )
 
         start = (jnp.zeros(own.mT.shape), *d_keys_values)
-        d_queries, *d_rest = jax.lax.fori_loop(grid.first_columns[row], row + 1, add_column, start)
+        d_queries, *d_rest = grid.over_live_columns(row, add_column, start)
         return tuple(d_rest), d_queries
 
     start = (jnp.zeros(key.shape), jnp.zeros(value.shape))

@@ -47,6 +47,18 @@ def test_realistic_lengths_take_close_to_the_fewest_rows():
     assert len(assign_rows(sizes, 4096)) <= math.ceil(sum(sizes) / 4096) + 1
 
 
+def test_rows_are_filled_exactly_where_best_fit_would_take_one_more():
+    sizes = [5, 4, 4, 3, 2, 2]  # best fit makes 5 + 4, 4 + 3 + 2 and 2
+    assert sorted(sorted(sizes[index] for index in row) for row in assign_rows(sizes, 10)) == [[2, 3, 5], [2, 4, 4]]
+
+
+@given(lengths, st.integers(16, 40))
+def test_every_example_gets_one_row_and_no_row_overflows(sizes, row_tokens):
+    rows = assign_rows(sizes, row_tokens)
+    assert sorted(index for row in rows for index in row) == list(range(len(sizes)))
+    assert all(sum(sizes[index] for index in row) <= row_tokens for row in rows)
+
+
 def test_an_example_longer_than_a_row_is_refused():
     with pytest.raises(ValueError, match="17 tokens"):
         assign_rows([3, 17], 16)

@@ -8,9 +8,9 @@ import pytest
 from configs.errors import UserError
 from models.architecture import Architecture
 from models.attention import backends
-from models.attention.blockwise import blockwise_attention
+from models.attention.blockwise import blockwise_attention, live_blocks
 from models.attention.cudnn import cudnn_attention
-from models.attention.layout import TokenLayout
+from models.attention.layout import TokenLayout, visibility
 from models.attention.plain import plain_attention
 from models.attention.splash import splash_attention
 
@@ -68,6 +68,24 @@ def test_blockwise_never_reads_the_blocks_of_another_example():
     poisoned = np.where((np.arange(330) < 128)[None, :, None, None], np.nan, VALUE).astype("f")
     output = jax.jit(blockwise_attention(LAYOUT, block=32))(QUERY, KEY, poisoned)
     assert np.isfinite(output[0, 160:]).all()
+
+
+def test_blockwise_never_reads_the_chosen_answer_for_the_rejected_one():
+    poisoned = np.where((np.arange(330) // 32 == 7)[None, :, None, None], np.nan, VALUE).astype("f")
+    output = jax.jit(blockwise_attention(LAYOUT, block=32))(QUERY, KEY, poisoned)
+    assert np.isnan(output[0, 224:260]).all()
+    assert np.isfinite(output[0, 288:320]).all()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_block_with_a_visible_key_is_skipped(seed):
+    chance = np.random.default_rng(seed)
+    segments = np.sort(chance.integers(1, 4, (2, 45)))
+    layout = TokenLayout.unpacked(2, 45)._replace(
+        segments=segments, branches=chance.integers(0, 3, (2, 9)).repeat(5, 1)
+    )
+    visible = np.pad(visibility(layout).any(axis=0), (0, 3)).reshape(12, 4, 12, 4).any(axis=(1, 3))
+    assert live_blocks(layout, 4)[visible].all()
 
 
 def test_splash_marks_the_blocks_between_examples_as_dead():

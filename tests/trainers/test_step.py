@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from collators.examples import Example
-from collators.packing import pack
+from collators.packing import Demand, pack
 from configs.errors import UserError
 from configs.loading import load_config
 from models.attention.backends import BACKENDS
@@ -203,7 +203,7 @@ def test_memory_is_linear_in_the_length_and_holds_no_whole_logits(folders):
 
 def test_the_plan_recomputes_only_what_does_not_fit(folders):
     config = make_config("data.collator.max_length=1024")
-    plans = planning.candidate_plans(config, "cpu", 10_000)
+    plans = planning.candidate_plans(config, "cpu", Demand([256], 40))
     assert plans == [(1024, policy, 256) for policy in ("none", "mlp", "layer")]
     build = functools.cache(lambda plan: make_programs(folders[True], plan=plan, num_hidden_layers=24))
     needs = [sum(planning.memory_by_part(build(plan)).values()) for plan in plans]
@@ -213,13 +213,21 @@ def test_the_plan_recomputes_only_what_does_not_fit(folders):
         planning.fit_into_memory(layout, plans, build, needs[-1] - 1)
 
 
+def test_a_cpu_takes_the_shortest_row_that_its_examples_fill():
+    config = make_config("data.collator.max_length=1024")
+    # Two of 640 tokens fill a row of 1,280, and one leaves three eighths of 1,024 empty.
+    assert planning.candidate_plans(config, "cpu", Demand([640], 12))[:2] == [(1280, "none", 256), (1024, "none", 256)]
+
+
 def test_an_accelerator_shortens_its_rows_before_it_recomputes():
     plans = planning.candidate_plans(
-        make_config("data.collator.max_length=2048", "trainer.num_logit_iterations=4"), "tpu", 1e6
+        make_config("data.collator.max_length=2048", "trainer.num_logit_iterations=4"), "tpu", Demand([1000], 1000)
     )
     assert plans[:3] == [(8192, "none", 1024), (4096, "none", 1024), (8192, "mlp", 1024)]
     assert plans[-1] == (2048, "layer", 512)
     assert {
         plan.recompute
-        for plan in planning.candidate_plans(make_config("model.gradient_checkpointing=false"), "gpu", 1e6)
+        for plan in planning.candidate_plans(
+            make_config("model.gradient_checkpointing=false"), "gpu", Demand([1000], 1000)
+        )
     } == {"none"}

@@ -18,10 +18,12 @@ from tools.benchmarks.contenders.job import FACTS_MARK, UPDATE_MARK, Episode, Jo
 
 OURS = "horizonlm"
 _LOSS_TOLERANCE = 0.01
-# Peers may have the allocator that our own command uses on a CPU, or one that never returns memory.
+# Settings of glibc's allocator. Our own command uses the first on a CPU, and peers may have any.
 ALLOCATORS = {
+    "ours": TUNABLES,
     "no unmapping": f"glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}",
-    "huge pages": TUNABLES,
+    "huge pages": f"glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:"
+    f"glibc.malloc.trim_threshold={2**30}",
     "default": "",
 }
 
@@ -106,12 +108,7 @@ class Race:
             return "slower" if 0 < len(done) < len(self.updates) and time.time() - done[0]["time"] > to_beat else None
 
         command = [contender.python, "-m", f"tools.benchmarks.contenders.{contender.module}", str(job)]
-        child = run_child(
-            command,
-            self.options.memory_gb,
-            environment,
-            is_beaten,
-        )
+        child = run_child(command, self.options.memory_gb, environment, is_beaten)
         updates = _marked(child.output, UPDATE_MARK)
         if child.problem or len(updates) != len(self.updates):
             problem = f"{child.problem or 'it skipped updates'}, at {child.peak_bytes / 1e9:.2f} GB"
@@ -152,6 +149,7 @@ class Race:
         results = {
             "device": ours.updates[0]["device"],
             "plan": ours.updates[0]["plan"],
+            "packing_fill": self._tokens / sum(update["slots"] for update in ours.updates[1:]),
             "matmul_gflops": matmul_flops / 1e9,
             "useful_tokens_timed": self._tokens,
             "contenders": rows,

@@ -13,6 +13,7 @@ from typing import Any
 from collators.chat.tokenizer import load_tokenizer
 from collators.horizon import HorizonCollator
 from collators.order import DataOrder
+from collators.packing import Demand
 from collators.pipeline import Pipeline
 from collators.sources.opening import open_source
 from collators.sources.orders import generate_orders
@@ -73,7 +74,7 @@ def _activation_bytes(architecture: Architecture, length: int) -> int:
     """By the compiler's analysis, with nothing recomputed."""
     config = make_config("unused", length)
     layout = StateLayout.from_config(config, architecture)
-    plan = candidate_plans(config, layout.platform, length)[0]
+    plan = candidate_plans(config, layout.platform, Demand([length], 1))[0]
     programs = Programs(layout, HorizonLMTrainer(config).row_sums, BACKENDS["blockwise"], plan)
     return programs.accumulate.memory_analysis().temp_size_in_bytes
 

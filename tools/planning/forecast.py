@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from collators.packing import Demand
 from configs.errors import UserError, log
 from configs.schema import RunConfig
 from models.architecture import Architecture, missing_shape_keys, resolve_architecture
@@ -45,8 +46,9 @@ def forecast(
         layout = gpu_layout(config, architecture, cluster.chips, reference)
     longest, rows = config.data.collator.longest_example, count_rows(layout.mesh)
     length = min(example_tokens or longest, longest)
-    tokens = length * config.trainer.global_batch_size * config.data.collator.cluster_length
-    plans = candidate_plans(config, layout.platform, tokens / rows, layout.mesh.shape[SEQUENCE])
+    demand = Demand([length], config.trainer.global_batch_size * config.data.collator.cluster_length)
+    tokens = int(demand.tokens)
+    plans = candidate_plans(config, layout.platform, demand, rows, layout.mesh.shape[SEQUENCE])
     backend, budget = _backend(config, layout), int(USABLE_SHARE * cluster.chip.memory)
     result: dict[str, Any] = {
         "hardware": cluster.name,

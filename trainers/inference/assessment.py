@@ -133,6 +133,6 @@ def _load(objective: Any, inputs: Inputs) -> Learner:
     layout = dataclasses.replace(
         inputs.layout, stored_dtypes={path: each.dtype for path, each in weights.types.items()}
     )
-    programs, _ = compile_run(objective, layout, inputs.tokens_per_row * config.trainer.global_batch_size)
+    programs, _ = compile_run(objective, layout, inputs.demand)
     reference = load_reference(layout, config, inputs.other_reference, weights, None)
     return Learner(programs, load_state(layout, weights, None)._replace(reference=reference))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 
+from collators.packing import Demand
 from configs.schema import RunConfig
 from models.attention.backends import BACKENDS, choose_backend
 from sharding import hosts
@@ -23,7 +24,7 @@ def enable_compilation_cache() -> None:
 
 
 def compile_run(
-    objective: Objective, layout: StateLayout, update_tokens: float, earlier: Plan | None = None
+    objective: Objective, layout: StateLayout, demand: Demand, earlier: Plan | None = None
 ) -> tuple[Programs, str]:
     """The programs, and the name of their attention back end.
 
@@ -31,7 +32,7 @@ def compile_run(
     """
     backend = _agree_on_backend(objective.config, layout)
     config, mesh = objective.config, layout.mesh
-    plans = candidate_plans(config, layout.platform, update_tokens / count_rows(mesh), mesh.shape[SEQUENCE])
+    plans = candidate_plans(config, layout.platform, demand, count_rows(mesh), mesh.shape[SEQUENCE])
     if earlier is not None and _is_allowed(earlier, config) and earlier.row_tokens % mesh.shape[SEQUENCE] == 0:
         plans.insert(0, earlier)
 

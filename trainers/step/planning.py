@@ -8,6 +8,7 @@ from typing import Any, get_args
 import jax
 import psutil
 
+from collators.packing import Demand
 from configs.errors import UserError, first_line
 from configs.schema import Recompute, RunConfig
 from models.attention.backends import LONGEST_MASKED_ROW
@@ -20,6 +21,7 @@ from trainers.step.state import StateLayout
 _EFFICIENT_ROWS = {"cpu": (1024, 1024), "gpu": (2048, 4096), "tpu": (4096, LONGEST_MASKED_ROW)}
 _LOGIT_CHUNKS = {"cpu": 256, "gpu": 2048, "tpu": 1024}
 _MICRO_BATCHES_WANTED = 8  # the last of an update is half empty on average
+_CPU_LEEWAY, _FILL_WORTH_MEMORY = 1024, 0.02
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -42,23 +44,13 @@ def device_memory(device: Any, devices: int) -> int:
     return int(0.8 * min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())]) / devices)
 
 
-def candidate_plans(config: RunConfig, platform: str, tokens_per_row: float, row_parts: int = 1) -> list[Plan]:
-    """The plans that the config allows, fastest first.
-
-    `tokens_per_row` is about what an update brings to each row of a micro-batch, and `row_parts` devices share a row.
-    """
+def candidate_plans(config: RunConfig, platform: str, demand: Demand, rows: int = 1, row_parts: int = 1) -> list[Plan]:
+    """The plans that the config allows, fastest first. A micro-batch has `rows`, and `row_parts` devices share each."""
     policies: tuple[Recompute, ...] = get_args(Recompute) if config.model.gradient_checkpointing else ("none",)
     if config.model.recompute != "auto":
         policies = (config.model.recompute,)
-    efficient, longest = _EFFICIENT_ROWS[platform]
-    if config.trainer.micro_batch_tokens == "auto":
-        shortest = _round_up(config.data.collator.longest_example)
-        useful = max(min(efficient, tokens_per_row), tokens_per_row / _MICRO_BATCHES_WANTED)
-        lengths = [max(shortest, _round_up(min(longest, useful)))]
-        while lengths[-1] > shortest:
-            lengths.append(max(shortest, _round_up(lengths[-1] / 2)))
-    else:
-        lengths = [config.trainer.micro_batch_tokens]
+    wanted = config.trainer.micro_batch_tokens
+    lengths = _row_lengths(config, platform, demand, rows) if wanted == "auto" else [wanted]
     lengths = [length + -length % row_parts for length in lengths]
 
     def chunk(length: int) -> int:
@@ -66,7 +58,23 @@ def candidate_plans(config: RunConfig, platform: str, tokens_per_row: float, row
 
     # Recomputing costs more than a shorter row does, until the row is too short to be efficient.
     plans = [Plan(length, policy, chunk(length)) for policy in policies for length in lengths]
-    return sorted(plans, key=lambda plan: plan.row_tokens < min(efficient, lengths[0]))
+    return sorted(plans, key=lambda plan: plan.row_tokens < min(_EFFICIENT_ROWS[platform][0], lengths[0]))
+
+
+def _row_lengths(config: RunConfig, platform: str, demand: Demand, rows: int) -> list[int]:
+    """The fastest length, then shorter ones down to the longest example."""
+    (efficient, longest), shortest = _EFFICIENT_ROWS[platform], _round_up(config.data.collator.longest_example)
+    tokens_per_row = demand.tokens / rows
+    useful = max(min(efficient, tokens_per_row), tokens_per_row / _MICRO_BATCHES_WANTED)
+    lengths = [max(shortest, _round_up(min(longest, useful)))]
+    while lengths[-1] > shortest:
+        lengths.append(max(shortest, _round_up(lengths[-1] / 2)))
+    if platform != "cpu":
+        return lengths
+    # A CPU's rows hold only a few examples each, so the gaps that they leave depend much on the length.
+    fills = {length: demand.fill(rows, length) for length in range(lengths[0], lengths[0] + _CPU_LEEWAY + 1, 128)}
+    tightest = min(length for length, fill in fills.items() if fill >= max(fills.values()) - _FILL_WORTH_MEMORY)
+    return sorted({tightest, *lengths}, reverse=True)
 
 
 def memory_by_part(programs: Programs) -> dict[str, int]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from collators.examples import Example
-from collators.packing import pack
+from collators.packing import Demand, pack
 from collators.preference import pair_example
 from configs.schema import RunConfig
 from models.growth import GrownWeights
@@ -67,7 +67,8 @@ def train(job: common.Job) -> None:
     dtypes = {path: array.dtype for path, array in weights.types.items()}
     layout = dataclasses.replace(StateLayout.from_config(config, architecture), stored_dtypes=dtypes)
     updates = [[as_example(episode, job.setting.get("padded", False)) for episode in update] for update in job.updates]
-    programs, backend = compile_run(_TRAINERS[job.task](config), layout, sum(len(e.tokens) for e in updates[0]))
+    demand = Demand([len(example.tokens) for example in updates[0]], len(updates[0]))
+    programs, backend = compile_run(_TRAINERS[job.task](config), layout, demand)
     params, reference = (load_arrays(weights, types) for types in (layout.params, layout.held_reference))
     learner = Learner(programs, TrainState(params, layout.initial_optimizer_state(params), reference))
     devices = list(layout.mesh.devices.flat)
@@ -77,6 +78,7 @@ def train(job: common.Job) -> None:
         sums = learner.update(batches, {"slow": common.LR}, common.MAX_GRAD_NORM).sums
         facts = {
             "flops": necessary_flops(Work.of(batches), layout),
+            "slots": sum(batch.tokens.size for batch in batches),
             "plan": {"precision": layout.compute_dtype.name, "attention": backend, **programs.plan._asdict()},
         }
         memory = {} if layout.platform == "cpu" else {"device_bytes": peak_memory_bytes(devices)}
