@@ -69,3 +69,14 @@ def test_z_loss_and_label_smoothing():
     found, expected = (jax.tree.leaves(jax.value_and_grad(loss, (0, 1))(HIDDEN, HEAD)) for loss in (ours, formula))
     for array, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(array, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_a_bfloat16_head_gets_the_gradient_of_the_formula():
+    chance = np.random.default_rng(0)
+    hidden, head = (jnp.asarray(chance.normal(size=shape), jnp.bfloat16) for shape in ((10, 4), (7, 4)))
+    targets = Targets(np.arange(10), chance.integers(0, 7, 10), np.ones(10, np.float32), np.zeros(10, int))
+    found = jax.grad(lambda head: Predictions(hidden, head, targets, chunk=4).weighted_nll()[0])(head)
+    rows = np.float64(hidden)
+    odds = np.exp(rows @ np.float64(head).T)
+    expected = (odds / odds.sum(axis=1, keepdims=True) - np.eye(7)[targets.ids]).T @ rows
+    np.testing.assert_allclose(np.float64(found), expected, atol=0.04)

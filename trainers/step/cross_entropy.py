@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from collators.examples import Targets
 from models.matmul import contract, outer_sum
+from sharding.cpu import is_slow_to_move
 
 
 class _Options(NamedTuple):
@@ -78,6 +79,7 @@ def _run_chunks(
     """
     count, (chunk, z_loss, smoothing, collisions) = len(ids), options
     live_chunks = -(-jnp.max(jnp.where(weights != 0, jnp.arange(count) + 1, 0)) // chunk)
+    is_turned = is_slow_to_move(head)  # the head's gradient is then transposed once, and not once a chunk
 
     def in_chunks(array: jax.Array) -> jax.Array:
         padded = jnp.pad(array, [(0, -count % chunk)] + [(0, 0)] * (array.ndim - 1))
@@ -107,12 +109,11 @@ def _run_chunks(
         if d_rows is not None:
             d_rows = d_rows.at[i].set(contract("tv,vh->th", d_logits, head))
         if d_head is not None:
-            d_head += outer_sum(d_logits, row_chunks[i])
+            d_head += outer_sum(row_chunks[i], d_logits) if is_turned else outer_sum(d_logits, row_chunks[i])
         return losses, d_rows, d_head
 
-    gradients = (
-        jnp.zeros(array.shape) if want else None for array, want in zip((row_chunks, head), wanted, strict=True)
-    )
+    shapes = row_chunks.shape, head.shape[::-1] if is_turned else head.shape
+    gradients = (jnp.zeros(shape) if want else None for shape, want in zip(shapes, wanted, strict=True))
     losses, d_rows, d_head = jax.lax.fori_loop(
         0, live_chunks, add_chunk, (jnp.zeros((*id_chunks.shape, 4)), *gradients)
     )
@@ -121,7 +122,7 @@ def _run_chunks(
         jnp.sum(loss * weights),
         TargetScores(*scores),
         None if d_rows is None else d_rows.reshape(-1, rows.shape[-1])[:count],
-        d_head,
+        d_head.T if is_turned and d_head is not None else d_head,
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ from collators.examples import MicroBatch
 from models.llama import Params
 from trainers.step.programs import Programs, Sums
 from trainers.step.state import TrainState, shardings_of
+
+_SIDE_THREAD = ThreadPoolExecutor(1, "reference")
 
 
 class UpdateResult(NamedTuple):
@@ -93,7 +96,14 @@ class Learner:
         if self.programs.layout.reference is None:
             return placed
         reference = self.programs.reference_view(params, self.state.reference)
-        return placed._replace(reference=self.programs.score(reference, placed))
+        return placed._replace(reference=self._score(reference, placed))
+
+    def _score(self, reference: Params, batch: MicroBatch) -> jax.Array:
+        layout = self.programs.layout
+        if layout.platform != "cpu" or layout.mesh.size > 1:  # collectives must start in one order on all devices
+            return self.programs.score(reference, batch)
+        # From another thread it runs beside the previous micro-batch, on the cores that attention leaves idle.
+        return _SIDE_THREAD.submit(self.programs.score, reference, batch).result()
 
     def _add_up(self, results: Iterator[Sums]) -> Sums:
         """Total in float64. Each result is fetched while the next is computed, so the device always has work."""
