@@ -3,13 +3,7 @@
 import logging
 import sys
 
-from configs.loading import load_config
-from models.generation import Sampling
-from trainers.export.model_folder import export_model
-from trainers.inference.sampler import Sampler
-from trainers.sft_trainer import SFTTrainer
-from trainers.storage.location import locate
-from trainers.stored_model import open_model
+from horizonlm import Sampler, Sampling, SFTTrainer, export_model, load_config, open_model
 
 model, data, folder = sys.argv[1:]
 logging.basicConfig(format="%(message)s")
@@ -21,4 +15,4 @@ SFTTrainer(config).train()  # goes on from the last save, if there is one
 
 trained = open_model(folder)
 print(Sampler(trained).answer(["What can you do?"], Sampling(max_tokens=32))[0])
-export_model(trained, locate(folder) / "export", overwrite=True)
+export_model(trained, f"{folder}/export", overwrite=True)

@@ -4,11 +4,7 @@ import sys
 
 import jax.numpy as jnp
 
-from configs.errors import run_command
-from configs.loading import load_config
-from trainers.sft_trainer import SFTTrainer
-from trainers.step.cross_entropy import Predictions
-from trainers.step.programs import Sums
+from horizonlm import Predictions, SFTTrainer, Sums, load_config, run_command
 
 
 class FocalTrainer(SFTTrainer):

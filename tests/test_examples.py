@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import horizonlm
 from tests.support.runs import ROOT, SftRun, call
 
 
@@ -33,3 +34,9 @@ def test_an_objective_from_outside(sft, monkeypatch, tmp_path):
     assert focal.column("nll")[0] == pytest.approx(sft.column("loss")[0], rel=1e-5)
     assert all(line["loss"] < line["nll"] for line in focal.metrics())
     assert focal.column("nll")[-1] < focal.column("nll")[0]
+
+
+def test_a_trainer_refuses_the_config_of_another_objective(sft):
+    with pytest.raises(horizonlm.UserError, match=r"DPOTrainer cannot train with a config for .*SFTTrainer"):
+        horizonlm.DPOTrainer(horizonlm.load_config(sft.arguments())).train()
+    assert not sft.folder.exists()

@@ -24,3 +24,4 @@ def test_the_commands_work_from_an_unrelated_folder(tiny_model, tmp_path):
         [sys.executable, "-m", "tools.export", "local_data/runs/quickstart", "--out", "out"], **places
     )
     assert (tmp_path / "out" / "model.safetensors").exists()
+    subprocess.check_call([sys.executable, "-P", "-c", "import horizonlm; horizonlm.open_model('out')"], **places)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from configs.errors import UserError, run_command
+from tools.arguments import positive, positive_number
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,17 +37,19 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
     accelerator.add_argument("--model", metavar="FOLDER", help="take the shape from this folder's config.json")
     for suite, episodes in ((horizon, 8), (sft, 8), (lora, 8), (dpo, 16), (accelerator, 256)):
         suite.add_argument(
-            "--episodes", type=_positive, default=episodes, help="episodes or pairs an update (%(default)s)"
+            "--episodes", type=positive, default=episodes, help="episodes or pairs an update (%(default)s)"
         )
-        suite.add_argument("--updates", type=_positive, default=1, help="timed updates after the warm-up (%(default)s)")
+        suite.add_argument("--updates", type=positive, default=1, help="timed updates after the warm-up (%(default)s)")
         suite.add_argument(
-            "--repeats", type=_positive, default=3, help="interleaved repeats after the search (%(default)s)"
+            "--repeats", type=positive, default=3, help="interleaved repeats after the search (%(default)s)"
         )
         suite.add_argument("--peers", nargs="*", metavar="NAME", help="run only these peers")
         suite.add_argument(
             "--choices", type=_choices, default={}, metavar="JSON", help="the values to try for peers' settings"
         )
-        suite.add_argument("--memory-gb", type=float, default=14, help="end a contender that takes more (%(default)s)")
+        suite.add_argument(
+            "--memory-gb", type=positive_number, default=14, help="end a contender that takes more (%(default)s)"
+        )
         suite.add_argument("--chart", type=Path, metavar="FILE", help="draw the speeds here, with matplotlib")
     scaling = add_suite(
         "scaling", "The data pipeline's speed, and how memory and time grow with rows, steps and length"
@@ -54,15 +57,9 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
     for suite in (horizon, sft, lora, dpo, scaling):
         suite.add_argument("--model", default=SMOLLM2, help="a Hub id or folder (%(default)s)")
     faults = add_suite("faults", "Kill a tiny run at random moments, and compare it with the unbroken run")
-    faults.add_argument("--kills", type=_positive, default=50, help="(%(default)s)")
+    faults.add_argument("--kills", type=positive, default=50, help="(%(default)s)")
     options = parser.parse_args(arguments)
     return run_command(lambda: _run(options))
-
-
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be 1 or more")
-    return int(text)
 
 
 def _choices(text: str) -> dict[str, list]:

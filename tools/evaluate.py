@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from configs.errors import UserError, run_command
+from tools.arguments import add_model, positive
 
 _HELD_OUT_KEYS = (
     "data.eval_dataset",
@@ -23,20 +24,17 @@ _HELD_OUT_KEYS = (
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.evaluate") -> int:
     parser = argparse.ArgumentParser(prog, description="Evaluate a model on a config's held-out rows.")
-    parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face folder or a Hub id")
+    add_model(parser)
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="what training takes; without name= or recipe=, the run's own"
     )
-    parser.add_argument("--step", type=int, metavar="N", help="the step of a run (default: the newest)")
     parser.add_argument("--exact-match", action="store_true", help="also generate answers and compare them")
     parser.add_argument(
         "--answer-pattern", type=_regex, metavar="REGEX", help="compare only its last match, such as '#### (.*)'"
     )
-    parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="of an answer (%(default)s)")
+    parser.add_argument("--max-tokens", type=positive, default=256, metavar="N", help="of an answer (%(default)s)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_intermixed_args(arguments)
-    if options.max_tokens < 1:
-        parser.error("--max-tokens must be at least 1")
     return run_command(lambda: _print_metrics(options))
 
 

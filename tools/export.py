@@ -7,13 +7,13 @@ import sys
 from collections.abc import Sequence
 
 from configs.errors import UserError, log, run_command
+from tools.arguments import add_model, positive_number
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.export") -> int:
     parser = argparse.ArgumentParser(prog, description="Write a model as a folder that transformers loads.")
-    parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face folder or a Hub id")
+    add_model(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a folder, gs://… or s3://…")
-    parser.add_argument("--step", type=int, metavar="N", help="the step of a run (default: the newest)")
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
     )
     parser.add_argument("--tokenizer", metavar="SOURCE", help="a Hub id or folder, in place of the model's own")
     parser.add_argument(
-        "--max-shard-gb", type=float, default=5.0, metavar="GB", help="size of a weights file (default: 5)"
+        "--max-shard-gb", type=positive_number, default=5.0, metavar="GB", help="size of a weights file (default: 5)"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the model in a folder that is not empty")
     parser.add_argument("--push", metavar="REPO", help="also upload the folder to this Hub repository")
@@ -32,8 +32,6 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
     options = parser.parse_args(arguments)
     if options.public and not options.push:
         parser.error("--public needs --push")
-    if not options.max_shard_gb > 0:
-        parser.error("--max-shard-gb must be more than 0")
     return run_command(lambda: _export(options))
 
 

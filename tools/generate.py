@@ -8,27 +8,27 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from configs.errors import log, run_command
+from tools.arguments import add_model, positive
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.generate") -> int:
     parser = argparse.ArgumentParser(prog, description="Answer prompts, greedily unless a temperature is given.")
-    parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face folder or a Hub id")
+    add_model(parser)
     parser.add_argument(
         "prompts", nargs="+", metavar="PROMPT", help="a user's message; - reads one from standard input"
     )
-    parser.add_argument("--step", type=int, metavar="N", help="the step of a run (default: the newest)")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--raw", action="store_true", help="continue the text itself, without the chat template")
-    parser.add_argument("--max-tokens", "--max-new-tokens", type=int, default=256, metavar="N", help="(%(default)s)")
+    parser.add_argument(
+        "--max-tokens", "--max-new-tokens", type=positive, default=256, metavar="N", help="(%(default)s)"
+    )
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="0 takes the likeliest token")
     parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="sample within this much probability")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="(%(default)s)")
-    parser.add_argument("--batch-size", type=int, default=8, metavar="N", help="prompts at a time (%(default)s)")
+    parser.add_argument("--batch-size", type=positive, default=8, metavar="N", help="prompts at a time (%(default)s)")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
     parser.add_argument("--json", action="store_true", help="one line a prompt, with its text and token ids")
     options = parser.parse_intermixed_args(arguments)
-    if min(options.max_tokens, options.batch_size) < 1:
-        parser.error("--max-tokens and --batch-size must be at least 1")
     if not (0 <= options.temperature < math.inf and 0 < options.top_p <= 1):
         parser.error("--temperature must be 0 or more, and --top-p above 0 and at most 1")
     if options.top_p < 1 and not options.temperature:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from configs.errors import UserError, log, run_command
+from tools.arguments import positive
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.import_config") -> int:
@@ -16,16 +17,14 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.im
     parser.add_argument("file", type=Path, help="JSON or YAML; its format is told by its content")
     parser.add_argument("--out", type=Path, required=True, metavar="RECIPE.yaml")
     parser.add_argument(
-        "--devices", type=int, metavar="N", help="that the original ran on, where the file does not say"
+        "--devices", type=positive, metavar="N", help="that the original ran on, where the file does not say"
     )
     parser.add_argument(
-        "--rows", type=int, metavar="N", help="of its training data, to work out the schedule's updates"
+        "--rows", type=positive, metavar="N", help="of its training data, to work out the schedule's updates"
     )
     parser.add_argument("--accept-unsupported", action="store_true", help="write the recipe without such settings")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing recipe")
     options = parser.parse_args(arguments)
-    if any(count is not None and count < 1 for count in (options.devices, options.rows)):
-        parser.error("--devices and --rows must be at least 1")
     return run_command(lambda: _import(options))
 
 

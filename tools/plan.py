@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from configs.errors import UserError, log, run_command
+from tools.arguments import positive
 from tools.planning.hardware import GPUS, TPUS, Cluster, gpu_clusters, tpu_slices
 
 
@@ -24,14 +25,15 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.pl
         "--smallest", action="store_true", help="find the smallest size of that kind that fits (default kind: v5p)"
     )
     parser.add_argument(
-        "--example-tokens", type=int, metavar="N", help="an example's mean length (default: data.collator.max_length)"
+        "--example-tokens",
+        type=positive,
+        metavar="N",
+        help="an example's mean length (default: data.collator.max_length)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_intermixed_args(arguments)
     if not (options.tpu or options.gpu or options.smallest):
         parser.error("name the hardware with --tpu or --gpu, or give --smallest")
-    if options.example_tokens is not None and options.example_tokens < 1:
-        parser.error("--example-tokens must be at least 1")
     return run_command(lambda: _print_plan(options))
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from configs.errors import run_command
+from tools.arguments import positive
 
 _ROWS_SHOWN = 3
 
@@ -15,11 +16,9 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.pr
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="what training takes")
     parser.add_argument("--json", action="store_true", help="one line an example, with input_ids and weights")
     parser.add_argument(
-        "--rows", type=int, metavar="N", help=f"rows to show (default: {_ROWS_SHOWN}, or an epoch with --json)"
+        "--rows", type=positive, metavar="N", help=f"rows to show (default: {_ROWS_SHOWN}, or an epoch with --json)"
     )
     options = parser.parse_intermixed_args(arguments)
-    if options.rows is not None and options.rows < 1:
-        parser.error("--rows must be at least 1")
     try:
         return run_command(lambda: _preview(options))
     except BrokenPipeError:  # `| head` has all that it wants
@@ -35,7 +34,7 @@ def _preview(options: argparse.Namespace) -> None:
     from hydra.utils import get_class
 
     from collators.preview import print_json, print_preview
-    from trainers.inputs import open_pipelines, open_tokenizer
+    from trainers.startup.inputs import open_pipelines, open_tokenizer
     from trainers.stored_model import open_model
 
     origin = None

@@ -18,9 +18,9 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.re
 
 def _report(options: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a run may be using the accelerator
-    from trainers.destinations import REPORT
     from trainers.report.page import render_report
     from trainers.report.runs import read_run
+    from trainers.startup.destinations import REPORT
     from trainers.storage.location import locate
 
     runs = [read_run(locate(folder)) for folder in options.runs]

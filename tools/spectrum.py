@@ -8,29 +8,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from configs.errors import UserError, log, run_command
+from tools.arguments import add_model, positive
+from trainers.spectra import ONE_CORE_A_WORKER
 
 _COLUMNS = ("spectral_norm", "frobenius_norm", "stable_rank", "effective_rank")
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.spectrum") -> int:
     parser = argparse.ArgumentParser(prog, description="Norms, ranks and singular values of each weight matrix.")
-    parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face folder or a Hub id")
-    parser.add_argument("--step", type=int, metavar="N", help="the step of a run (default: the newest)")
+    add_model(parser)
     parser.add_argument("--initial", metavar="MODEL", help="compare with this (default: the run's initialization)")
     parser.add_argument(
         "--full", action="store_true", help="also the singular values and a power-law fit of their tail"
     )
-    parser.add_argument("--workers", type=int, default=1, metavar="N", help="matrices at a time, on a core each")
+    parser.add_argument("--workers", type=positive, default=1, metavar="N", help="matrices at a time, on a core each")
     parser.add_argument("--json", action="store_true", help="print one JSON object, and not a table")
     parser.add_argument("--save", action="store_true", help="also write it into the run's folder, for tools.report")
     options = parser.parse_args(arguments)
-    if options.workers < 1:
-        parser.error("--workers must be at least 1")
     return run_command(lambda: _print_spectra(options))
 
 
 def _print_spectra(options: argparse.Namespace) -> None:
-    os.environ.update(JAX_PLATFORMS="cpu", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    os.environ.update(ONE_CORE_A_WORKER)
     from trainers.checkpoints.checkpoint import NUMBERED, step_name
     from trainers.spectra.analysis import analyse, initial_model
     from trainers.spectra.follower import SPECTRA

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from collators.preference import PreferenceCollator
 from sharding.mesh import SEQUENCE
-from trainers.preference_losses import LOSSES, Pairs
+from trainers.preference.losses import LOSSES, Pairs
 from trainers.step.answers import in_pairs, sum_by_answer
 from trainers.step.cross_entropy import Predictions
 from trainers.step.programs import Sums

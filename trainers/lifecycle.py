@@ -1,37 +1,35 @@
 """A run from start to end: open the inputs, compile, load, loop, and finish."""
 
 import contextlib
-import dataclasses
 import os
 import shlex
 import sys
-from typing import Any, TextIO
-
-import jax
+from typing import TextIO
 
 from configs.errors import log
 from sharding import distributed, hosts
-from trainers.agreement import check_folder_is_shared, check_same_training
-from trainers.checkpoints.retention import require_free_space, warn_if_checkpoints_overflow
-from trainers.destinations import FINISHED, Destinations
-from trainers.evaluation import Evaluator
-from trainers.feed import feed
-from trainers.finishing import export_final, write_report
-from trainers.guards import StopRequest, Watchdog
-from trainers.inputs import Inputs, open_inputs
+from trainers.checkpoints.retention import require_free_space
 from trainers.loop import Loop
 from trainers.objective import Objective
-from trainers.outputs import open_outputs
-from trainers.reference.scores import precompute_scores
-from trainers.starting_point import StartingPoint, find_starting_point
+from trainers.preference.known_scores import precompute_scores
+from trainers.running.evaluation import Evaluator
+from trainers.running.feed import feed
+from trainers.running.finishing import export_final, write_report
+from trainers.running.guards import StopRequest, Watchdog
+from trainers.running.outputs import open_outputs
+from trainers.startup.agreement import check_folder_is_shared, check_same_training
+from trainers.startup.destinations import FINISHED, Destinations
+from trainers.startup.disk_forecast import forecast_disk
+from trainers.startup.inputs import Inputs, open_inputs
+from trainers.startup.starting_point import find_starting_point
+from trainers.startup.summary import print_summary
 from trainers.step.compilation import compile_run, enable_compilation_cache
 from trainers.step.learner import Learner
 from trainers.step.programs import Plan
 from trainers.storage.lease import hold_folder
-from trainers.storage.location import Location, locate
+from trainers.storage.location import locate
 from trainers.tracking.console import ConsoleProgress
 from trainers.tracking.metrics import Meter
-from trainers.tracking.summary import print_summary
 
 
 def train(objective: Objective) -> None:
@@ -64,12 +62,13 @@ def _train(objective: Objective, stop: StopRequest, stdout: TextIO) -> str | Non
             start = find_starting_point(config, inputs, places.folders)
             check_same_training(start.description, start.progress.step)
             earlier = Plan(**start.resumed.metadata["plan"]) if start.resumed else None
+            log.info("Compiling the update.")
             programs, backend = compile_run(objective, start.layout, inputs.demand, earlier)
             start.description["plan"] = programs.plan._asdict()
             outputs, saver = stack.enter_context(open_outputs(places, inputs, start, check_lease, stdout))
             print_summary(config, inputs, start, programs, backend, outputs)
             if hosts.is_leader():
-                _forecast_disk(places.folder, inputs, start)
+                forecast_disk(places.folder, inputs, start)
         with watchdog.watching("scoring with the reference"):
             known_scores = precompute_scores(inputs, programs, watchdog.note_progress)
         learner = Learner(programs, start.load(inputs), watchdog.note_progress, known_scores)
@@ -91,21 +90,6 @@ def _train(objective: Objective, stop: StopRequest, stdout: TextIO) -> str | Non
         finished = _run(loop, inputs)
         _finish(loop, finished)
     return None if finished else loop.stop_reason
-
-
-def _forecast_disk(folder: Location, inputs: Inputs, start: StartingPoint) -> None:
-    def size(types: Any) -> int:
-        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(types))
-
-    steps = range(start.progress.step + 1, (start.total_steps or start.progress.step + 1) + 1)
-    config, order = inputs.config.trainer.checkpoint, dataclasses.replace(inputs.training.order, epochs=1)
-    interval = (
-        order.count_batches(order.source.num_rows) or steps.stop if config.interval == "epoch" else config.interval
-    )
-    sizes = size(start.layout.params), size((start.layout.optimizer_state, start.layout.held_reference))
-    warn_if_checkpoints_overflow(
-        folder, config, [*(step for step in steps if step % interval == 0), *steps[-1:]], *sizes
-    )
 
 
 def _run(loop: Loop, inputs: Inputs) -> bool:

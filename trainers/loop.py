@@ -1,29 +1,26 @@
 """The training loop."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
-
-import jax
 
 from configs.errors import UserError, log
 from configs.schema import RunConfig
 from sharding import hosts
 from trainers.checkpoints.checkpoint import step_name
 from trainers.checkpoints.saver import Saver
-from trainers.evaluation import Evaluator
-from trainers.feed import Update
-from trainers.guards import StopRequest, Watchdog
-from trainers.outputs import Outputs
-from trainers.progress import Milestone, Progress
-from trainers.step.learner import Learner, UpdateResult, divisor_of
+from trainers.running.evaluation import Evaluator
+from trainers.running.feed import Update
+from trainers.running.guards import StopRequest, Watchdog
+from trainers.running.outputs import Outputs
+from trainers.running.progress import Milestone, Progress
+from trainers.step.learner import Learner, divisor_of
 from trainers.step.schedule import Schedule
 from trainers.tracking.console import ConsoleProgress
 from trainers.tracking.metrics import Meter
 from trainers.tracking.profiler import traced
-from trainers.tracking.weight_stats import watched_paths, weight_statistics
+from trainers.tracking.weight_stats import weight_statistics
 
 _ROWS_NAMED = 8
 
@@ -47,7 +44,7 @@ class Loop:
     def run(self, updates: Iterator[Update], before: dict[str, float]) -> bool:
         """Train, and save the last step. False if it stopped early. `before` goes into the first line of metrics."""
         finished = self._has_reached_max_steps()
-        while not finished and not self._agree_on_stopping():
+        while not finished and not self._agree_on_stopping():  # asked again, as evaluating and saving take long
             self.meter.start_update()
             if (update := self._next(updates)) is None:
                 finished = True
@@ -93,15 +90,10 @@ class Loop:
             rows = "; ".join(batch.origins[:_ROWS_NAMED]) + ("; …" if len(batch.origins) > _ROWS_NAMED else "")
             log.warning(f"Update {step} is skipped: its loss or gradient is not finite. Rows: {rows}")
         self.progress.batches_skipped = self.config.data.skip_batches
-        return self.meter.finish_update(update, result, rates) | self._weight_statistics(step, result)
-
-    def _weight_statistics(self, step: int, result: UpdateResult) -> dict[str, float]:
-        config, params = self.config.trainer.weight_stats, self.learner.state.params
-        if config is None or step % config.interval:
-            return {}
-        watched = {path: params[path] for path in watched_paths(config, params)}
-        values = jax.device_get(weight_statistics(watched, self.learner.gradient_sums, divisor_of(result.sums)))
-        return {name: float(value) for name, value in values.items() if math.isfinite(value)}
+        metrics = self.meter.finish_update(update, result, rates)
+        if trainer.weight_stats and step % trainer.weight_stats.interval == 0:
+            metrics |= weight_statistics(trainer.weight_stats, self.learner, divisor_of(result.sums))
+        return metrics
 
     def _record(self, metrics: dict[str, Any], milestone: Milestone, is_evaluated: bool) -> None:
         try:

@@ -48,9 +48,10 @@ class StoredModel:
         return jnp.result_type(*(array.dtype for array in self.weights().types.values()))
 
 
-def open_model(reference: str, step: int | None = None, revision: str | None = None) -> StoredModel:
-    if hub.is_hub_id(reference):
+def open_model(reference: str | Path, step: int | None = None, revision: str | None = None) -> StoredModel:
+    if isinstance(reference, str) and hub.is_hub_id(reference):
         return _open_hub(reference, step, revision)
+    reference = str(reference)
     if revision is not None:
         raise UserError(f"A revision selects within a Hub repository, and {reference} is a folder. Leave it out.")
     location = locate(reference)

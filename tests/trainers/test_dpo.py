@@ -17,7 +17,7 @@ from tests.support.models import load_folder
 from tests.support.pairs import BETA, DpoRun
 from tests.support.runs import call, export, read_checkpoint
 from trainers.dpo_trainer import DPOTrainer
-from trainers.preference_losses import LOSSES, Pairs
+from trainers.preference.losses import LOSSES, Pairs
 from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
 from trainers.stored_model import open_model

@@ -63,7 +63,7 @@ def test_too_many_in_a_row_stop_the_run(poisoned):
 
 def test_a_bad_row_found_late_saves_first(run, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(horizon, "_EPISODES_CHECKED", 4)
-    monkeypatch.setattr("trainers.inputs._MOST_ROWS_SAMPLED", 4)
+    monkeypatch.setattr("trainers.startup.inputs._MOST_ROWS_SAMPLED", 4)
     run.data = tiny.write_rows(tmp_path / "rows.jsonl", [*tiny.horizons(13), {"episode_00": "oops"}])
     run.train("data.shuffle=false").failed_with("rows.jsonl, line 14", "saved at step 3")
     tiny.write_rows(run.data, tiny.horizons(20))
@@ -95,7 +95,9 @@ def test_a_hang_in_the_data_becomes_a_stack_dump_and_an_exit(run, tmp_path):
 
 
 def test_a_second_ctrl_c_exits_at_once():
-    script = "from trainers.guards import *\nwith StopRequest(None).listening():\n print(flush=True); time.sleep(60)"
+    script = (
+        "from trainers.running.guards import *\nwith StopRequest(None).listening():\n print(flush=True); time.sleep(60)"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", script], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:

@@ -2,10 +2,10 @@
 
 import argparse
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 from configs.errors import run_command
+from tools.arguments import positive, positive_number
 from tools.tpu import commands
 
 
@@ -50,17 +50,17 @@ def _launch_options(parser: argparse.ArgumentParser) -> None:
     add("--bucket", metavar="URL", help="gs://… or s3://…; sets trainer.run_dir to URL/<name>")
     add("--mount", metavar="DIR", help="a shared file system on the workers; paths under it are not shipped")
     add("--env", action="append", default=[], metavar="NAME", help="also pass this variable's value; repeatable")
-    add("--max-upload-gb", type=_positive(float), default=2.0, metavar="GB", help="ship no more (default: 2)")
+    add("--max-upload-gb", type=positive_number, default=2.0, metavar="GB", help="ship no more (default: 2)")
     add = parser.add_argument_group("supervision").add_argument
     add("--supervise", action="store_true", help="stay, resume after preemptions, and free the slice at the end")
-    add("--max-failures", type=_positive(int), metavar="N", help="give up at the job's N-th own failure (default: 3)")
+    add("--max-failures", type=positive, metavar="N", help="give up at the job's N-th own failure (default: 3)")
     add("--keep", action="store_true", help="do not free the slice at the end")
-    add("--poll", type=_positive(float), default=30.0, metavar="SECONDS", help="time between looks (default: 30)")
+    add("--poll", type=positive_number, default=30.0, metavar="SECONDS", help="time between looks (default: 30)")
 
 
 def _logs_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--worker", type=int, metavar="N", help="default: the one with the longest log")
-    parser.add_argument("--lines", type=_positive(int), default=100, metavar="N", help="the last N (default: 100)")
+    parser.add_argument("--lines", type=positive, default=100, metavar="N", help="the last N (default: 100)")
     parser.add_argument("--follow", action="store_true", help="go on printing until the run ends")
 
 
@@ -70,15 +70,6 @@ def _stop_options(parser: argparse.ArgumentParser) -> None:
 
 def _delete_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="delete it whatever it runs or holds, whoever created it")
-
-
-def _positive(kind: type) -> Callable[[str], float]:
-    def positive_number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError("must be more than 0")
-        return value
-
-    return positive_number
 
 
 _COMMANDS: dict[str, tuple[Callable[[argparse.Namespace], None], Callable[[argparse.ArgumentParser], None]]] = {

@@ -1,12 +1,9 @@
 """The five commands. Each one's docstring is its `--help`."""
 
-import contextlib
 import shlex
 import signal
 import tempfile
-import threading
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 
 from configs.errors import UserError, log
@@ -15,6 +12,7 @@ from tools.tpu.hardware import choose_hardware
 from tools.tpu.slices import Sighting, Slice, name_for_run
 from tools.tpu.worker import STOP_SECONDS
 from tools.tpu.workers import Action, Workers, most_talkative
+from trainers.running.guards import handling_signals
 
 _MAX_FAILURES = 3
 
@@ -48,7 +46,9 @@ def launch(options: Namespace) -> None:
     check_hub_access(job)
     log.info("\n".join(summary))
     policy = Policy(options.supervise, options.max_failures or _MAX_FAILURES, options.keep, options.poll)
-    with _signals_as_ctrl_c(), tempfile.TemporaryDirectory(prefix="horizonlm-") as staging:
+    # So that the staged files, tokens among them, are removed, and the user is told what goes on.
+    as_ctrl_c = handling_signals([signal.SIGTERM, signal.SIGHUP], signal.default_int_handler)
+    with as_ctrl_c, tempfile.TemporaryDirectory(prefix="horizonlm-") as staging:
         Launcher(target, hardware, job, policy, Path(staging), write_bundle(job, Path(staging))).run()
 
 
@@ -159,16 +159,3 @@ def _workers(target: Slice, seen: Sighting) -> Workers:
 
 def _print(commands: list[list[str]], comment: str = "") -> None:
     print(*[f"# {comment}"] * bool(comment), *map(shlex.join, commands), sep="\n")
-
-
-@contextlib.contextmanager
-def _signals_as_ctrl_c() -> Iterator[None]:
-    """So that the staged files, tokens among them, are removed, and the user is told what goes on."""
-    is_main = threading.current_thread() is threading.main_thread()  # only it may handle signals
-    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, signal.default_int_handler) for number in numbers if is_main}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -18,7 +18,7 @@ from trainers.checkpoints.checkpoint import (
     superseded,
 )
 from trainers.checkpoints.identity import training_changes
-from trainers.progress import Progress
+from trainers.running.progress import Progress
 from trainers.step.state import StateLayout, TrainState
 from trainers.storage.location import Location
 from trainers.tracking.metrics_file import METRICS_FILE

@@ -25,7 +25,7 @@ from trainers.checkpoints.copies import Copier
 from trainers.checkpoints.identity import training_changes
 from trainers.checkpoints.parts import store_parts
 from trainers.checkpoints.retention import RESUME_STATES_KEPT, require_free_space, steps_to_keep
-from trainers.progress import Milestone, Progress
+from trainers.running.progress import Milestone, Progress
 from trainers.step.state import TrainState
 from trainers.storage.location import NOTHING_LOST, Location
 

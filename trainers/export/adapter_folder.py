@@ -1,6 +1,7 @@
 """Writing a checkpoint's adapters as a folder that PEFT loads onto the base model."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,11 +16,13 @@ from trainers.checkpoints.checkpoint import COMMIT
 from trainers.export.model_folder import write_companions
 from trainers.export.staging import staged
 from trainers.export.tokenizer_files import write_json
-from trainers.storage.location import Location
+from trainers.storage.location import Location, locate
 from trainers.stored_model import StoredModel
 
 
-def export_adapter(model: StoredModel, out: Location, dtype: Any = None, overwrite: bool = False) -> list[str]:
+def export_adapter(
+    model: StoredModel, out: str | Path | Location, dtype: Any = None, overwrite: bool = False
+) -> list[str]:
     """Gives the files' names."""
     if not (model.checkpoint and model.adapters):
         raise UserError(f"{model.label} was not trained with model.lora, so it has no adapter. Leave --adapter out.")
@@ -32,7 +35,7 @@ def export_adapter(model: StoredModel, out: Location, dtype: Any = None, overwri
         )
     architecture = dataclasses.replace(model.architecture, adapters=model.adapters)
     tensors = [tensor for tensor in list_tensors(arrays) if is_adapter(tensor.path)]
-    with staged(out, overwrite, marker=PEFT_CONFIG) as (staging, written):
+    with staged(locate(out), overwrite, marker=PEFT_CONFIG) as (staging, written):
         write_companions(model, staging)
         base = config["initialization"], metadata["fingerprints"].get(COMMIT)
         write_json(staging / PEFT_CONFIG, peft_config(architecture, *base))

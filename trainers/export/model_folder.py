@@ -16,16 +16,20 @@ from models.hf.writer import MAX_FILE_BYTES, list_tensors, write_safetensors
 from trainers.export.model_card import model_card
 from trainers.export.staging import staged
 from trainers.export.tokenizer_files import generation_settings, write_json, write_tokenizer_files
-from trainers.storage.location import Location
+from trainers.storage.location import Location, locate
 from trainers.stored_model import StoredModel
 
 
 def export_model(
-    model: StoredModel, out: Location, dtype: Any = None, overwrite: bool = False, max_file_bytes: int = MAX_FILE_BYTES
+    model: StoredModel,
+    out: str | Path | Location,
+    dtype: Any = None,
+    overwrite: bool = False,
+    max_file_bytes: int = MAX_FILE_BYTES,
 ) -> list[str]:
     """Gives the files' names. `out` changes only once they are complete and verified."""
     dtype = jnp.dtype(dtype or model.natural_dtype())
-    with staged(out, overwrite, marker="config.json") as (staging, written):
+    with staged(locate(out), overwrite, marker="config.json") as (staging, written):
         _write(model, staging, dtype, max_file_bytes)
         _verify_weights(model, staging, dtype)
     log.info(f"Exported {model.label} to {out} in {dtype.name}, and verified every tensor.")

@@ -18,10 +18,10 @@ from configs.schema.preference import PreferenceKeys
 from models.generation import Sampling, generate
 from models.llama import LlamaForCausalLM
 from trainers.checkpoints.resume import load_state
-from trainers.evaluation import Evaluator
-from trainers.guards import Watchdog
-from trainers.inputs import Inputs, open_inputs
-from trainers.reference.weights import load_reference
+from trainers.preference.reference import load_reference
+from trainers.running.evaluation import Evaluator
+from trainers.running.guards import Watchdog
+from trainers.startup.inputs import Inputs, open_inputs
 from trainers.step.compilation import compile_run
 from trainers.step.learner import Learner
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from collators.chat.messages import Conversation
+from collators.chat.prompts import encode_prompt
 from collators.chat.template import ChatTemplate
 from collators.chat.tokenizer import load_tokenizer
-from configs.errors import UserError, log
+from configs.errors import log
 from configs.schema import CollatorConfig
 from models.generation import Sampling, generate, stream_tokens
 from models.llama import LlamaForCausalLM
@@ -42,15 +42,7 @@ class Sampler:
         self.params = load_arrays(stored.weights(), types)
 
     def encode(self, text: str, system: str | None = None) -> list[int]:
-        if self.template:
-            turns = [("system", system)] * (system is not None) + [("user", text)]
-            conversation = Conversation([{"role": role, "content": content} for role, content in turns])
-            return self.tokenizer.encode(self.template.text(conversation, prompt=True), add_special_tokens=False)
-        if system is not None:
-            raise UserError("A system message needs a chat template, and none is in use. Put its text in the prompt.")
-        if not (tokens := self.tokenizer.encode(text)):
-            raise UserError("The prompt is empty, so there is nothing to continue. Give it text.")
-        return tokens
+        return encode_prompt(self.tokenizer, self.template, text, system)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens)

@@ -10,8 +10,8 @@ from typing import Any
 
 from configs.errors import UserError, log
 from trainers.checkpoints.checkpoint import NUMBERED, RESUME, DamagedCheckpoint, list_checkpoints
-from trainers.destinations import FINISHED
 from trainers.spectra.follower import SPECTRA
+from trainers.startup.destinations import FINISHED
 from trainers.storage.location import Location
 from trainers.tracking.metrics_file import METRICS_FILE, read_segments
 

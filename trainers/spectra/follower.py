@@ -9,10 +9,10 @@ from pathlib import Path
 
 from configs.errors import UserError, log, run_command
 from trainers.checkpoints.checkpoint import Checkpoint, step_name
+from trainers.spectra import ONE_CORE_A_WORKER
 from trainers.storage.location import Location, locate
 
 SPECTRA = "spectra"
-ONE_THREAD_EACH = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 def analyse_checkpoint(checkpoint: Checkpoint, run_folder: Location, full: bool, workers: int) -> None:
@@ -22,7 +22,7 @@ def analyse_checkpoint(checkpoint: Checkpoint, run_folder: Location, full: bool,
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, json.dumps([str(checkpoint.location), str(out), full, workers])],
-        env=os.environ | ONE_THREAD_EACH | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": paths},
+        env=os.environ | ONE_CORE_A_WORKER | {"PYTHONPATH": paths},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,

@@ -19,7 +19,9 @@ from configs.errors import UserError, first_line
 NOTHING_LOST = "What was saved before is intact, and the same command goes on from it."
 
 
-def locate(text: str | Path) -> "Location":
+def locate(text: "str | Path | Location") -> "Location":
+    if isinstance(text, Location):
+        return text
     scheme, is_url, rest = str(text).partition("://")
     if not is_url:
         return LocalLocation(str(Path(text).expanduser().absolute()))

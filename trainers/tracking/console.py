@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from configs.errors import log
 from configs.schema import TrainerConfig
 from sharding import hosts
-from trainers.progress import Milestone
+from trainers.running.progress import Milestone
 
 _SECONDS_BETWEEN_LINES = 1.0
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from trainers.feed import Update
 from trainers.objective import Objective
-from trainers.progress import Progress
+from trainers.running.feed import Update
+from trainers.running.progress import Progress
 from trainers.step.learner import UpdateResult, divisor_of
 from trainers.step.state import StateLayout
 from trainers.tracking.speed import necessary_flops, peak_flops, peak_memory_bytes

@@ -1,5 +1,6 @@
 """Statistics of chosen parameters and of their gradients."""
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from configs.errors import UserError
 from configs.schema.trainer import WeightStatsConfig
 from models.llama import Params
+from trainers.step.learner import Learner
 
 
 def watched_paths(config: WeightStatsConfig | None, paths: Iterable[str]) -> list[str]:
@@ -19,8 +21,16 @@ def watched_paths(config: WeightStatsConfig | None, paths: Iterable[str]) -> lis
     return found
 
 
+def weight_statistics(config: WeightStatsConfig, learner: Learner, divisor: float) -> dict[str, float]:
+    """Just after an update, whose loss had this `divisor`."""
+    params = learner.state.params
+    watched = {path: params[path] for path in watched_paths(config, params)}
+    values = jax.device_get(_statistics(watched, learner.gradient_sums, divisor))
+    return {name: float(value) for name, value in values.items() if math.isfinite(value)}
+
+
 @jax.jit
-def weight_statistics(params: Params, gradient_sums: Params, divisor: float) -> dict[str, jax.Array]:
+def _statistics(params: Params, gradient_sums: Params, divisor: float) -> dict[str, jax.Array]:
     """`gradient_sums` are reduced, so all `[replicas, …]` of each are the same. A stack counts as one array."""
     metrics: dict[str, jax.Array] = {}
     for path, stored in params.items():

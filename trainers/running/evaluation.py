@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from collators.chat.messages import Conversation
+from collators.chat.prompts import encode_prompt
 from collators.examples import MicroBatch
 from collators.pipeline import Pipeline
 from configs.errors import log
 from models.generation import Sampling, generate
 from models.llama import LlamaForCausalLM
-from trainers.feed import feed
-from trainers.inputs import Inputs
 from trainers.objective import Objective
-from trainers.progress import Milestone
+from trainers.running.feed import feed
+from trainers.running.progress import Milestone
+from trainers.startup.inputs import Inputs
 from trainers.step.learner import Learner
 
 
@@ -45,12 +45,7 @@ class Evaluator:
         trainer, layout, tokenizer = self.objective.config.trainer, self.learner.programs.layout, self.inputs.tokenizer
         model = LlamaForCausalLM(layout.architecture, layout.compute_dtype)
         for question in trainer.sample_prompts:
-            template, conversation = (
-                self.inputs.collator.template,
-                Conversation([{"role": "user", "content": question}]),
-            )
-            text = template.text(conversation, prompt=True) if template else question
-            prompt = tokenizer.encode(text, add_special_tokens=template is None)
+            prompt = encode_prompt(tokenizer, self.inputs.collator.template, question)
             stops = self.inputs.generation.get("eos_token_id", [])
             (answer,) = generate(model, self.learner.compute_params(), [prompt], stops, Sampling(trainer.sample_tokens))
             shown = tokenizer.decode(answer, skip_special_tokens=True) + ("" if answer[-1] in stops else " […]")

@@ -7,10 +7,23 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 HANG_EXIT_STATUS = 3
+
+
+@contextlib.contextmanager
+def handling_signals(numbers: list[int], handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()  # only it may handle signals
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    handled = [number for number in numbers if is_main and not (under_nohup and number == signal.SIGHUP)]
+    previous = {number: signal.signal(number, handler) for number in handled}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
 
 
 class StopRequest:
@@ -25,18 +38,8 @@ class StopRequest:
         is_late = self._deadline is not None and time.monotonic() >= self._deadline
         return self._signal or ("trainer.time_limit" if is_late else None)
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        is_main = threading.current_thread() is threading.main_thread()  # only it may handle signals
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-            numbers.append(signal.SIGHUP)
-        previous = {number: signal.signal(number, self._note) for number in numbers if is_main}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def listening(self) -> contextlib.AbstractContextManager[None]:
+        return handling_signals([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], self._note)
 
     def _note(self, number: int, _: FrameType | None) -> None:
         self._signal = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name

@@ -5,10 +5,10 @@ import json
 from configs.errors import log
 from configs.loading import public_config
 from trainers.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint
-from trainers.destinations import FINISHED, REPORT
 from trainers.export.model_folder import export_model
-from trainers.outputs import Outputs
 from trainers.report.runs import read_run
+from trainers.running.outputs import Outputs
+from trainers.startup.destinations import FINISHED, REPORT
 from trainers.stored_model import open_model
 
 

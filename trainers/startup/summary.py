@@ -3,9 +3,9 @@
 from configs.errors import log
 from configs.schema import RunConfig
 from sharding import hosts
-from trainers.inputs import Inputs
-from trainers.outputs import Outputs
-from trainers.starting_point import StartingPoint
+from trainers.running.outputs import Outputs
+from trainers.startup.inputs import Inputs
+from trainers.startup.starting_point import StartingPoint
 from trainers.step.planning import describe_memory, memory_by_part
 from trainers.step.programs import Programs
 from trainers.tracking.wandb_tracker import WandbTracker

@@ -26,9 +26,9 @@ from trainers.checkpoints.resume import (
     resumed_progress,
     verify_together,
 )
-from trainers.inputs import Inputs
-from trainers.progress import Progress
-from trainers.reference.weights import load_reference
+from trainers.preference.reference import load_reference
+from trainers.running.progress import Progress
+from trainers.startup.inputs import Inputs
 from trainers.step.schedule import Schedule, resolve_schedule
 from trainers.step.state import StateLayout, TrainState, shardings_of
 from trainers.storage.location import Location
@@ -178,7 +178,7 @@ def _warn_about_likely_mistakes(
 
 
 def _git_commit() -> str | None:
-    checkout = Path(__file__).parents[1]
+    checkout = Path(__file__).parents[2]
     if not (checkout / ".git").exists():
         return os.environ.get("HORIZONLM_GIT_COMMIT") or None  # a launcher ships the files without their history
     try:

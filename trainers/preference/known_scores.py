@@ -19,9 +19,9 @@ from configs.errors import UserError, log
 from models.llama import Params
 from models.weights import load_arrays
 from sharding import hosts
-from trainers.feed import feed
-from trainers.inputs import Inputs
-from trainers.reference.weights import original_weights
+from trainers.preference.reference import original_weights
+from trainers.running.feed import feed
+from trainers.startup.inputs import Inputs
 from trainers.step.programs import Programs
 from trainers.storage.location import Location, locate
 

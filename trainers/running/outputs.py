@@ -13,12 +13,12 @@ from sharding import hosts
 from trainers.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints
 from trainers.checkpoints.copies import Copier, mirror_newest
 from trainers.checkpoints.saver import Saver
-from trainers.destinations import Destinations
 from trainers.export.tokenizer_files import write_tokenizer_files
-from trainers.inputs import Inputs
-from trainers.progress import Milestone
+from trainers.running.progress import Milestone
 from trainers.spectra.follower import SPECTRA, analyse_checkpoint
-from trainers.starting_point import StartingPoint
+from trainers.startup.destinations import Destinations
+from trainers.startup.inputs import Inputs
+from trainers.startup.starting_point import StartingPoint
 from trainers.storage.location import Location, disk_errors
 from trainers.tracking.metrics_file import MetricsFile
 from trainers.tracking.trackers import JsonLines, TensorBoard, Tracker

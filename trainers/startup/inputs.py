@@ -19,9 +19,9 @@ from models.architecture import Architecture, resolve_architecture
 from trainers.checkpoints.checkpoint import COMMIT
 from trainers.checkpoints.resume import newest_intact_state
 from trainers.export.tokenizer_files import generation_settings
-from trainers.guards import Watchdog
 from trainers.objective import Collator, Objective
-from trainers.reference.weights import fingerprint_weights, open_other_reference
+from trainers.preference.reference import fingerprint_weights, open_other_reference
+from trainers.running.guards import Watchdog
 from trainers.step.state import StateLayout
 from trainers.storage.location import Location
 from trainers.stored_model import StoredModel, find_tokenizer, from_checkpoint, open_model

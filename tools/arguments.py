@@ -1,0 +1,21 @@
+"""Arguments that several commands take."""
+
+import argparse
+import math
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face folder or a Hub id")
+    parser.add_argument("--step", type=int, metavar="N", help="the step of a run (default: the newest)")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("must be more than 0")
+    return float(text)

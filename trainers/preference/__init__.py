@@ -1,0 +1,1 @@
+"""The parts of DPO: its losses, the reference's weights, and its precomputed scores."""

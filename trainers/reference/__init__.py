@@ -1,1 +1,0 @@
-"""DPO's reference: where its weights come from, and its precomputed scores."""
