@@ -5,11 +5,12 @@ import os
 import platform
 import sys
 
-# XLA allocates a micro-batch's activations anew each time, and the kernel would map and clear them again. So freed
-# memory stays in the process, in huge pages. A thread's cache would pin scraps between the blocks, and fragment it.
+# XLA allocates a micro-batch's activations anew each time, and the kernel would map them again 4 kB at a time.
+# So large blocks get huge pages, and small ones stay in the process. Keeping the large ones too is up to a tenth
+# faster, but the heap then fragments until it holds the activations two or three times.
 TUNABLES = (
-    f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}:glibc.malloc.arena_max=1:"
-    "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0"
+    "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:"
+    "glibc.malloc.trim_threshold=1073741824:glibc.malloc.arena_max=1"
 )
 
 

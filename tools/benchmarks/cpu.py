@@ -44,13 +44,13 @@ def _contenders(options: argparse.Namespace) -> dict[str, Contender]:
     allocators = list(ALLOCATORS)
     batching = [each for each in _TRL_BATCHING if options.suite != "dpo" or not each[1]]  # its DPO cannot pack
     contenders = {
-        OURS: Contender("ours", {"allocator": ["ours"]}),
+        OURS: Contender("ours", {"allocator": ["huge pages"]}),
         "trl": Contender("trl_trainers", {"allocator": allocators, "batching": batching, "precision": _PRECISIONS}),
     }
     if options.suite != "horizon":
         return contenders
     return contenders | {
-        "padded": Contender("ours", {"allocator": ["ours"], "padded": [True]}),
+        "padded": Contender("ours", {"allocator": ["huge pages"], "padded": [True]}),
         "tunix": Contender("tunix_peft", {"allocator": allocators, "precision": _PRECISIONS}, options.tunix_python),
     }
 

@@ -18,12 +18,12 @@ from tools.benchmarks.contenders.job import FACTS_MARK, UPDATE_MARK, Episode, Jo
 
 OURS = "horizonlm"
 _LOSS_TOLERANCE = 0.01
-# Settings of glibc's allocator. Our own command uses the first on a CPU, and peers may have any.
+# Peers may have the allocator that our own command uses on a CPU, or one that never returns memory.
+_NO_UNMAPPING = f"glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}"
 ALLOCATORS = {
-    "ours": TUNABLES,
-    "no unmapping": f"glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}",
-    "huge pages": f"glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:"
-    f"glibc.malloc.trim_threshold={2**30}",
+    "kept huge pages": f"{_NO_UNMAPPING}:glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0",
+    "no unmapping": _NO_UNMAPPING,
+    "huge pages": TUNABLES,
     "default": "",
 }
 
