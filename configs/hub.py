@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import httpx2
 import huggingface_hub
@@ -32,9 +32,25 @@ def is_hub_id(text: str) -> bool:
 
 def download(repo_id: str, patterns: Sequence[str], revision: str | None = None, is_large: bool = False) -> Path:
     """Fetch a model's matching files into the cache. The folder that holds them is named after their commit."""
-    bars = contextlib.nullcontext() if is_large and sys.stderr.isatty() else utils.disable_progress_bars()
-    with explain_failures(repo_id, "model"), bars:
-        return Path(huggingface_hub.snapshot_download(repo_id, revision=revision, allow_patterns=list(patterns)))
+    with explain_failures(repo_id, "model"), _progress_bars(is_large and sys.stderr.isatty()) as bar:
+        return Path(
+            huggingface_hub.snapshot_download(repo_id, revision=revision, allow_patterns=list(patterns), tqdm_class=bar)
+        )
+
+
+@contextlib.contextmanager
+def _progress_bars(are_shown: bool) -> Iterator[type]:
+    """A class of bars that vanish at the end. The client leaves its own open, and they would garble later lines."""
+    with contextlib.ExitStack() as stack:
+
+        class Bar(utils.tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"leave": False})
+                stack.callback(self.close)
+
+        if not are_shown:
+            stack.enter_context(utils.disable_progress_bars())
+        yield Bar
 
 
 def list_files(repo_id: str, commit: str) -> list[str]:

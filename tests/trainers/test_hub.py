@@ -3,13 +3,15 @@
 import dataclasses
 import json
 import socket
+import sys
 
 import huggingface_hub
 import pytest
+import tqdm
 
 import trainers.run
 from configs.errors import UserError
-from configs.hub import explain_failures
+from configs.hub import download, explain_failures
 from tests.support.hub_server import Repo
 from tests.support.runs import call, export
 from trainers.export import hub_repo
@@ -108,3 +110,11 @@ def test_a_silent_server_is_not_waited_for_without_end(monkeypatch):
         explain_failures("a/b", "model"),
     ):
         huggingface_hub.HfApi(f"http://127.0.0.1:{silent.getsockname()[1]}").model_info("a/b")
+
+
+def test_a_download_leaves_no_bar_open_on_the_terminal(hub, tiny_model, monkeypatch, capsys):
+    hub.add("lab/with-bars", tiny_model)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert (download("lab/with-bars", ["*.safetensors"], is_large=True) / "model.safetensors").exists()
+    assert "Fetching" in capsys.readouterr().err
+    assert not tqdm.tqdm._instances
