@@ -23,7 +23,8 @@ class ConsoleProgress:
         self._total, self._last_line = total_steps, -_SECONDS_BETWEEN_LINES
         self._step_times: deque[float] = deque(maxlen=50)
         self._bar = Progress(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
-        self._task = self._bar.add_task("computing the first update", total=total_steps, completed=steps_done)
+        status = "" if steps_done == total_steps else f"computing update {steps_done + 1:,}"
+        self._task = self._bar.add_task(status, total=total_steps, completed=steps_done)
         self._is_terminal = sys.stdout.isatty() and config.progress == "auto" and hosts.is_leader()
 
     def __enter__(self) -> "ConsoleProgress":
