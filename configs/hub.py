@@ -33,9 +33,18 @@ def is_hub_id(text: str) -> bool:
 def download(repo_id: str, patterns: Sequence[str], revision: str | None = None, is_large: bool = False) -> Path:
     """Fetch a model's matching files into the cache. The folder that holds them is named after their commit."""
     with explain_failures(repo_id, "model"), _progress_bars(is_large and sys.stderr.isatty()) as bar:
+        revision = _commit_of_files(repo_id, revision) or revision
         return Path(
             huggingface_hub.snapshot_download(repo_id, revision=revision, allow_patterns=list(patterns), tqdm_class=bar)
         )
+
+
+def _commit_of_files(repo_id: str, revision: str | None) -> str | None:
+    """Asked of a file, since a mirror's API may name a commit that the mirror does not hold."""
+    try:
+        return Path(huggingface_hub.hf_hub_download(repo_id, "config.json", revision=revision)).parent.name
+    except errors.EntryNotFoundError:  # a repository of checkpoints or of a tokenizer has none
+        return None
 
 
 @contextlib.contextmanager

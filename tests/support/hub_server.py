@@ -18,6 +18,8 @@ class Repo:
     private: bool = False
     gated: bool = False
     commits: list = field(default_factory=list)
+    advertised_sha: str | None = None
+    """What the API names as the newest commit, where that is not the files' own."""
 
     @property
     def sha(self):
@@ -119,7 +121,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def on_revision(self, repo, repo_id, _):
         siblings = [{"rfilename": name} for name in repo.files]
-        self.send({"id": repo_id, "sha": repo.sha, "private": repo.private, "siblings": siblings})
+        self.send(
+            {"id": repo_id, "sha": repo.advertised_sha or repo.sha, "private": repo.private, "siblings": siblings}
+        )
 
     def on_auth_check(self, *_):
         self.send({})

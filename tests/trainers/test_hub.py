@@ -1,4 +1,4 @@
-"""Uploads, through the real client against a stand-in for the Hub."""
+"""Uploads and downloads, through the real client against a stand-in for the Hub."""
 
 import dataclasses
 import json
@@ -118,3 +118,10 @@ def test_a_download_leaves_no_bar_open_on_the_terminal(hub, tiny_model, monkeypa
     assert (download("lab/with-bars", ["*.safetensors"], is_large=True) / "model.safetensors").exists()
     assert "Fetching" in capsys.readouterr().err
     assert not tqdm.tqdm._instances
+
+
+def test_a_model_downloads_from_a_mirror_that_names_a_commit_it_does_not_hold(hub, tiny_model):
+    repo = hub.add("lab/mirrored", tiny_model, advertised_sha="7" * 40)
+    folder = download("lab/mirrored", ["*.safetensors"])
+    assert folder.name == repo.sha
+    assert (folder / "model.safetensors").read_bytes() == repo.files["model.safetensors"]
