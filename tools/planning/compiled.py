@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from hydra.utils import get_class
+from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
 from configs.errors import UserError
@@ -30,6 +31,8 @@ def describe_devices(cluster: Cluster) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None:
         raise UserError("Compiling for a TPU needs libtpu. Install it with: scripts/setup tpu")
     os.environ.update(_NO_MACHINE)
+    # Only on a TPU's host does JAX write kernels for the installed libtpu. Elsewhere they can be too new for it.
+    cloud_tpu_init.running_in_cloud_tpu_vm = True
     options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if cluster.chips == 1 else {}
     if str(cluster.topology).count("x") == 2:  # v4 and v5p run a chip's two cores as one device
         options["chip_config_name"] = "megacore"
