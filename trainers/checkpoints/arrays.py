@@ -71,7 +71,10 @@ class ArrayWriter:
             multiprocessing_options=alone,
             type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, shards)),
         )
-        self._orbax = ocp.AsyncCheckpointer(handler, timeout_secs=_SECONDS_TO_SAVE, multiprocessing_options=alone)
+        # Orbax signals a folder made in the background under a key that all hosts share. One host would take
+        # another's signal for its own, or delete the signal that another is waiting for.
+        options = ocp.options.AsyncOptions(timeout_secs=_SECONDS_TO_SAVE, create_directories_asynchronously=False)
+        self._orbax = ocp.AsyncCheckpointer(handler, async_options=options, multiprocessing_options=alone)
 
     def start(self, folder: Path, items: Mapping[str, Any]) -> None:
         """Copy the arrays off the devices, and go on writing them in the background."""
