@@ -64,14 +64,14 @@ def test_a_run_on_two_hosts_goes_on_on_four_and_on_one(run, unbroken, tmp_path):
         assert run.metrics()[step - 1]["eval_loss"] == pytest.approx(alone.metrics()[-1]["eval_loss"], rel=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("hosts", "mesh"), [(2, "mesh.sequence_axis_size=2"), (4, "mesh.data_axis_size=2")], ids=["sequence", "hybrid"]
-)
 def test_hosts_that_save_at_every_update_do_not_disturb_each_other(run):
     train(run, 4, "trainer.max_steps=20", "trainer.checkpoint.interval=1", "trainer.checkpoint.resume_interval=1")
     assert run.steps() == list(range(1, 21))
 
 
+@pytest.mark.parametrize(
+    ("hosts", "mesh"), [(2, "mesh.sequence_axis_size=2"), (4, "mesh.data_axis_size=2")], ids=["sequence", "hybrid"]
+)
 def test_a_stream_that_ends_unevenly_gives_the_losses_of_one_host(hosts, mesh, run, tmp_path):
     run.data = tiny.write_rows(tmp_path / "nine.jsonl", tiny.horizons(9))
     stream = "data.dataset.streaming=true", "data.shuffle_window=5", "trainer.max_steps=null", "trainer.epochs=2"
