@@ -191,6 +191,28 @@ def test_weights_are_gathered_a_layer_at_a_time_and_replicated_gradients_are_red
     assert not collective_shapes(programs.apply, "all-reduce") | collective_shapes(programs.apply, "all-gather")
 
 
+def splash_kernels_in_use(lowered):
+    """Lowering leaves in a kernel whose results nothing reads, which the compiler would drop."""
+    for function in lowered.as_text().split("func.func"):
+        for results, kernel in re.findall(r'(%\d+):\d = .* kernel_name = "splash_mha_([a-z]+)', function):
+            if f"{results}#" in function:
+                yield kernel
+
+
+@pytest.mark.parametrize(("recompute", "forward_passes"), [("none", 1), ("mlp", 1), ("layer", 2)])
+@pytest.mark.parametrize("mesh", ["{data_axis_size:2}", "{sequence_axis_size:2,tensor_axis_size:2}"])
+def test_the_step_lowers_for_a_tpu_and_repeats_attention_only_if_planned(
+    mesh, recompute, forward_passes, folders, monkeypatch
+):
+    """Lowering needs no libtpu, and applies Pallas's rules for a TPU, which interpret mode leaves out."""
+    monkeypatch.setattr(
+        Programs, "_compile", lambda _, jitted, *types: jitted.trace(*types).lower(lowering_platforms=("tpu",))
+    )
+    options = {"devices": 8, "plan": (1024, recompute, 256), "backend": "splash"}
+    programs = make_programs(folders[True], "model.compute_dtype=bfloat16", f"mesh={mesh}", **options)
+    assert sorted(splash_kernels_in_use(programs.accumulate)) == ["dkv", "dq", *["fwd"] * forward_passes]
+
+
 def test_memory_is_linear_in_the_length_and_holds_no_whole_logits(folders):
     def activations(length):
         programs = make_programs(folders[True], plan=(length, "none", 64), vocab_size=32768)
