@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +51,12 @@ def test_unknown_slices(slice_name, message):
     call(tools.plan.main, ["name=baseline-fixed", "--tpu", slice_name]).failed_with(message)
 
 
-@pytest.mark.wheel
+def test_a_tpu_plan_without_libtpu_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    call(tools.plan.main, [*SEVEN_BILLION, "--tpu", "v5e-16"]).failed_with("needs libtpu. Install it with")
+
+
+@pytest.mark.tpu
 def test_the_baseline_compiles_for_a_pod_with_the_traffic_and_buffers_it_should_have(monkeypatch):
     programs, traffic_of = [], compiled.traffic_of
     monkeypatch.setattr(
