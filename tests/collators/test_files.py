@@ -80,7 +80,7 @@ def test_files_as_people_save_them(name, text, streaming, tmp_path):
         ("a.json", b'[{"n": 1},\n{"n": 2}', "line 2: .*ends too early"),
         ("a.json", b'[{"n": 1}]\n[{"n": 2}]', "more follows the end"),
         ("a.jsonl", b'{"n": ' + b"1" * 5000 + b"}", "line 1: a number is too long"),
-        ("a.jsonl.gz", gzip.compress(b'{"n": 1}\n' * 99)[:-9], r"Cannot read .*a\.jsonl\.gz: .* whole"),
+        ("a.jsonl.gz", gzip.compress(b'{"n": 1}\n' * 99, mtime=0)[:-9], r"Cannot read .*a\.jsonl\.gz: .* whole"),
         ("a.jsonl.xz", b"plain", r"Cannot read .*a\.jsonl\.xz"),
         ("a.jsonl.zst", b"plain", r"Cannot read .*a\.jsonl\.zst"),
     ],
