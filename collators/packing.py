@@ -26,10 +26,19 @@ class Demand(NamedTuple):
 
     def fill(self, rows: int, row_tokens: int) -> float:
         """The share of real tokens to expect in micro-batches of `[rows, row_tokens]`, from seeded draws."""
-        count = max(1, min(round(self.examples), _MOST_EXAMPLES_SIMULATED))
-        updates = np.random.default_rng(0).choice(self.lengths, (_UPDATES_SIMULATED, count))
+        updates = self._draw_updates()
         micro_batches = sum(-(-len(assign_rows(update, row_tokens)) // rows) for update in updates.tolist())
         return updates.sum() / (micro_batches * rows * row_tokens)
+
+    def rows_needed(self, row_tokens: int) -> np.ndarray:
+        """For each of some seeded draws of an update."""
+        updates = self._draw_updates()
+        counts = np.array([len(assign_rows(update, row_tokens)) for update in updates.tolist()])
+        return counts * max(1, self.examples / _MOST_EXAMPLES_SIMULATED)
+
+    def _draw_updates(self) -> np.ndarray:
+        count = max(1, min(round(self.examples), _MOST_EXAMPLES_SIMULATED))
+        return np.random.default_rng(0).choice(self.lengths, (_UPDATES_SIMULATED, count))
 
 
 def assign_rows(lengths: Sequence[int], row_tokens: int) -> list[list[int]]:
@@ -79,26 +88,34 @@ def _fullest_rows(lengths: Sequence[int], order: list[int], row_tokens: int) -> 
     return rows
 
 
-def pack(examples: Sequence[Example], rows: int, row_tokens: int) -> list[MicroBatch]:
-    """Micro-batches of `[rows, row_tokens]`. The last may have empty rows."""
-    assigned = assign_rows([len(example.tokens) for example in examples], row_tokens)
+def pack(examples: Sequence[Example], rows: int, row_tokens: int, lanes: int = 1) -> list[MicroBatch]:
+    """Micro-batches of `[rows, row_tokens]`, with each example within one of a row's `lanes`.
+
+    The last may have empty lanes. Its full ones are dealt to the rows in turn, so that all have about as many targets.
+    """
+    lane_tokens = row_tokens // lanes
+    assigned = assign_rows([len(example.tokens) for example in examples], lane_tokens)
+    filled = [[examples[index] for index in indices] for indices in assigned]
     batches = []
-    for first in range(0, len(assigned), rows):
+    for first in range(0, len(filled), rows * lanes):
         batches.append(MicroBatch.empty(rows, row_tokens))
-        for row, indices in enumerate(assigned[first : first + rows]):
-            _fill_row(batches[-1], row, [examples[index] for index in indices])
+        for row in range(rows):
+            _fill_row(batches[-1], row, filled[first + row : first + rows * lanes : rows], lane_tokens)
     return batches
 
 
-def _fill_row(batch: MicroBatch, row: int, examples: Sequence[Example]) -> None:
-    start = first_target = 0
-    for segment, example in enumerate(examples, 1):
-        span = slice(start, start + len(example.tokens))
-        batch.tokens[row, span] = example.tokens
-        batch.positions[row, span] = example.positions
-        batch.branches[row, span] = example.branches
-        batch.segments[row, span] = segment
-        targets = example.targets._replace(sources=example.targets.sources + start)
-        for packed, values in zip(batch.targets, targets, strict=True):
-            packed[row, first_target : first_target + len(values)] = values
-        start, first_target = span.stop, first_target + len(targets.ids)
+def _fill_row(batch: MicroBatch, row: int, lanes: Sequence[Sequence[Example]], lane_tokens: int) -> None:
+    segment = first_target = 0
+    for lane, examples in enumerate(lanes):
+        start = lane * lane_tokens
+        for example in examples:
+            segment += 1
+            span = slice(start, start + len(example.tokens))
+            batch.tokens[row, span] = example.tokens
+            batch.positions[row, span] = example.positions
+            batch.branches[row, span] = example.branches
+            batch.segments[row, span] = segment
+            targets = example.targets._replace(sources=example.targets.sources + start)
+            for packed, values in zip(batch.targets, targets, strict=True):
+                packed[row, first_target : first_target + len(values)] = values
+            start, first_target = span.stop, first_target + len(targets.ids)

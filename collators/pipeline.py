@@ -48,14 +48,14 @@ class Pipeline:
 
     @contextlib.contextmanager
     def updates(
-        self, rows: int, row_tokens: int, start: Position = START, skip: int = 0, share: slice = _ALL
+        self, rows: int, row_tokens: int, start: Position = START, skip: int = 0, share: slice = _ALL, lanes: int = 1
     ) -> Iterator[Iterator[UpdateBatch]]:
         """The updates after `start`, less the first `skip`, as micro-batches of `[rows, row_tokens]`.
 
         Only the `share` of each update's rows is parsed and tokenised.
         """
         batches = _RecordBatches(self.order, start, skip)
-        dataset = batches.map(lambda batch: self._prepare(batch, rows, row_tokens, share))
+        dataset = batches.map(lambda batch: self._prepare(batch, share, rows, row_tokens, lanes))
         if self.workers:
             options = grain.MultiprocessingOptions(num_workers=self.workers, per_worker_buffer_size=1)
             dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker)
@@ -65,7 +65,7 @@ class Pipeline:
             yield map(_raise_if_error, iterator)
 
     def _prepare(
-        self, batch: RecordBatch | UserError, rows: int, row_tokens: int, share: slice
+        self, batch: RecordBatch | UserError, share: slice, rows: int, row_tokens: int, lanes: int
     ) -> UpdateBatch | UserError:
         if isinstance(batch, UserError):
             return batch
@@ -77,7 +77,7 @@ class Pipeline:
         except UserError as error:
             return error
         origins = [record.origin for record in batch.records]
-        packed = pack(examples, rows, row_tokens)
+        packed = pack(examples, rows, row_tokens, lanes)
         return UpdateBatch(packed, origins, notices, batch.position, batch.is_last, batch.ends_epoch)
 
 

@@ -3,6 +3,7 @@
 from configs.errors import UserError, run_command
 from configs.loading import load_config
 from models.generation import Sampling
+from sharding.platforms import PLATFORMS
 from trainers.dpo_trainer import DPOTrainer
 from trainers.export.adapter_folder import export_adapter
 from trainers.export.model_folder import export_model
@@ -16,6 +17,7 @@ from trainers.stored_model import open_model
 from trainers.trainer import Trainer
 
 __all__ = [
+    "PLATFORMS",
     "DPOTrainer",
     "HorizonLMTrainer",
     "Predictions",

@@ -1,7 +1,7 @@
 """The decoder of Llama, Mistral and Qwen: embed, scan over the layers, normalise, project."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -16,6 +16,7 @@ from models.attention.blockwise import blockwise_attention
 from models.attention.cache import KVCache, cached_attention
 from models.attention.layout import Attend, Backend, TokenLayout
 from models.matmul import contract, project
+from sharding.platforms import Platform, local_platform
 
 Params = dict[str, jax.Array]
 """Parameters by path, such as `layers/mlp/up_proj/kernel`."""
@@ -40,13 +41,15 @@ class BlockEdges(NamedTuple):
 
 class Linear(nn.Module):
     architecture: Architecture
+    platform: Platform
     features: int
     has_bias: bool = False
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         def times(rows: jax.Array, name: str, width: int) -> jax.Array:
-            return project(rows, self.param(name, _INITIALIZER, (rows.shape[-1], width)).astype(rows.dtype))
+            kernel = self.param(name, _INITIALIZER, (rows.shape[-1], width))
+            return project(self.platform, rows, kernel.astype(rows.dtype))
 
         rows = inputs.reshape(-1, inputs.shape[-1])
         outputs = times(rows, "kernel", self.features)
@@ -65,13 +68,14 @@ def _normalise(architecture: Architecture, inputs: jax.Array, name: str) -> jax.
 
 class Attention(nn.Module):
     architecture: Architecture
+    platform: Platform
 
     @nn.compact
     def __call__(self, hidden: jax.Array, context: Context, cache: KVCache | None) -> tuple[jax.Array, KVCache | None]:
         shape = self.architecture
 
         def heads(count: int, name: str) -> jax.Array:  # [batch, length, count, head_dim]
-            projection = Linear(shape, count * shape.head_dim, shape.has_qkv_bias, name=name)
+            projection = Linear(shape, self.platform, count * shape.head_dim, shape.has_qkv_bias, name=name)
             return projection(hidden).reshape(*hidden.shape[:2], count, -1)
 
         query = heads(shape.num_attention_heads, "q_proj")
@@ -83,29 +87,32 @@ class Attention(nn.Module):
             mixed = context.attend(query, key, value)
         else:
             mixed, cache = cached_attention(query, key, value, context.layout, cache)
-        return Linear(shape, shape.hidden_size, name="o_proj")(mixed.reshape(*hidden.shape[:2], -1)), cache
+        output = Linear(shape, self.platform, shape.hidden_size, name="o_proj")
+        return output(mixed.reshape(*hidden.shape[:2], -1)), cache
 
 
 class MLP(nn.Module):
     architecture: Architecture
+    platform: Platform
 
     @nn.compact
     def __call__(self, hidden: jax.Array) -> jax.Array:
         shape = self.architecture
-        gate = Linear(shape, shape.intermediate_size, name="gate_proj")(hidden)
-        up = Linear(shape, shape.intermediate_size, name="up_proj")(hidden)
+        gate = Linear(shape, self.platform, shape.intermediate_size, name="gate_proj")(hidden)
+        up = Linear(shape, self.platform, shape.intermediate_size, name="up_proj")(hidden)
         gated = (nn.silu(gate.astype(jnp.float32)) * up).astype(hidden.dtype)
-        return Linear(shape, shape.hidden_size, name="down_proj")(gated)
+        return Linear(shape, self.platform, shape.hidden_size, name="down_proj")(gated)
 
 
 class Layer(nn.Module):
     architecture: Architecture
+    platform: Platform
     edges: BlockEdges
 
     @nn.compact
     def __call__(self, hidden: jax.Array, context: Context, cache: KVCache | None) -> tuple[jax.Array, KVCache | None]:
         shape, (enter, leave) = self.architecture, self.edges
-        attention, mlp = Attention(shape, name="self_attn"), MLP(shape, name="mlp")
+        attention, mlp = Attention(shape, self.platform, name="self_attn"), MLP(shape, self.platform, name="mlp")
         attended, cache = attention(enter(_normalise(shape, hidden, "input_layernorm")), context, cache)
         hidden = hidden + checkpoint_name(leave(attended), "self_attn")
         hidden = hidden + leave(mlp(enter(_normalise(shape, hidden, "post_attention_layernorm"))))
@@ -120,6 +127,7 @@ class LlamaForCausalLM:
     dtype: Any = jnp.float32
     attention: Backend = blockwise_attention
     edges: BlockEdges = BlockEdges()  # noqa: RUF009 (a tuple)
+    platform: Platform = field(default_factory=local_platform)
 
     def __call__(self, params: Params, tokens: jax.Array, layout: TokenLayout | None = None) -> jax.Array:
         """Float32 logits `[batch, length, vocabulary]`. Training takes them a chunk at a time instead."""
@@ -152,7 +160,7 @@ class LlamaForCausalLM:
     ) -> tuple[jax.Array, KVCache | None]:
         """`weights` holds one layer's slice of each stacked parameter."""
         variables = {"params": unflatten_dict(weights, sep="/")["layers"]}
-        outputs: Any = Layer(self.architecture, self.edges).apply(variables, hidden, context, cache)
+        outputs: Any = Layer(self.architecture, self.platform, self.edges).apply(variables, hidden, context, cache)
         return outputs
 
     def final_norm(self, params: Params, hidden: jax.Array) -> jax.Array:
@@ -165,7 +173,8 @@ class LlamaForCausalLM:
 
     def initial_params(self, key: jax.Array) -> Params:
         shapes, layout = self.architecture.parameter_shapes(), TokenLayout.unpacked(1, 1)
-        layer, hidden = Layer(self.architecture, self.edges), jnp.zeros((1, 1, self.architecture.hidden_size))
+        layer = Layer(self.architecture, self.platform, self.edges)
+        hidden = jnp.zeros((1, 1, self.architecture.hidden_size))
         keys = jax.random.split(key, 2 + self.architecture.num_hidden_layers)
         stacks = jax.vmap(lambda key: layer.init(key, hidden, self.context(layout), None))(keys[2:])
         matrices = {

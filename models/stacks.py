@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from sharding.cpu import as_bits
+from sharding.platforms import Platform
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,14 @@ class Stack:
     dtype: Any
 
     @classmethod
-    def of(cls, array: jax.Array) -> "Stack":
-        return cls(as_bits(array), array.dtype)
+    def of(cls, platform: Platform, array: jax.Array) -> "Stack":
+        return cls(platform.as_bits(array), array.dtype)
 
     def __getitem__(self, index: Any) -> jax.Array:
         return jax.lax.dynamic_index_in_dim(self.bits, index, keepdims=False).view(self.dtype)
 
 
-def add_at(stack: jax.Array, index: jax.Array, addend: jax.Array, axis: int = 0) -> jax.Array:
+def add_at(stack: jax.Array, index: jax.Array | int, addend: jax.Array, axis: int = 0) -> jax.Array:
     """In place. `.at[].add` would be a scatter, which is several times slower."""
     current = jax.lax.dynamic_index_in_dim(stack, index, axis)
     return jax.lax.dynamic_update_index_in_dim(stack, current + addend, index, axis)

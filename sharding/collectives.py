@@ -15,10 +15,15 @@ from sharding.mesh import SEQUENCE, TENSOR
 from sharding.rules import axes_of, replica_axes
 
 
+def split_axes(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a spec that have more than one device."""
+    return tuple(axis for axis in axes_of(entry) if jax.lax.axis_size(axis) > 1)
+
+
 def gather(shard: jax.Array, spec: Iterable[Any]) -> jax.Array:
     """The whole array. Its gradient is summed over the same devices and comes back as a shard."""
     for dimension, entry in enumerate(spec):
-        if axes := tuple(axis for axis in axes_of(entry) if jax.lax.axis_size(axis) > 1):
+        if axes := split_axes(entry):
             shard = jax.lax.all_gather(shard, axes, axis=dimension, tiled=True)
     return shard
 

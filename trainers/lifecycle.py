@@ -8,6 +8,8 @@ from typing import TextIO
 
 from configs.errors import log
 from sharding import distributed, hosts
+from sharding.allocator import claim_gpu_memory
+from sharding.platforms import Platform
 from trainers.checkpoints.retention import require_free_space
 from trainers.loop import Loop
 from trainers.objective import Objective
@@ -32,19 +34,20 @@ from trainers.tracking.console import ConsoleProgress
 from trainers.tracking.metrics import Meter
 
 
-def train(objective: Objective) -> None:
+def train(objective: Objective, platform: Platform | None = None) -> None:
+    claim_gpu_memory()
     config, stdout = objective.config, sys.stdout
     stop = StopRequest(config.trainer.time_limit)
     with (
         contextlib.redirect_stdout(sys.stderr if config.trainer.progress == "json" else stdout),
         distributed.joined(config.distributed),
     ):
-        stop_reason = _train(objective, stop, stdout)
+        stop_reason = _train(objective, platform, stop, stdout)
     if outcome_file := os.environ.get("HORIZONLM_OUTCOME_FILE"):  # a launcher restarts a run that only stopped
         locate(outcome_file).write(f"stopped: {stop_reason}\n".encode() if stop_reason else b"finished\n")
 
 
-def _train(objective: Objective, stop: StopRequest, stdout: TextIO) -> str | None:
+def _train(objective: Objective, platform: Platform | None, stop: StopRequest, stdout: TextIO) -> str | None:
     """Gives the reason if the run stopped before its end."""
     config, watchdog = objective.config, Watchdog(objective.config.trainer.watchdog_timeout)
     enable_compilation_cache()
@@ -56,7 +59,7 @@ def _train(objective: Objective, stop: StopRequest, stdout: TextIO) -> str | Non
     with contextlib.ExitStack() as stack:
         with hosts.together("preparing"):
             require_free_space(places.folder, config.trainer.checkpoint)
-            inputs = open_inputs(objective, places.folders, watchdog)
+            inputs = open_inputs(objective, places.folders, watchdog, platform)
             check_lease = stack.enter_context(hold_folder(places.folder)) if hosts.is_leader() else lambda: None
             check_folder_is_shared(places.folder)
             start = find_starting_point(config, inputs, places.folders)

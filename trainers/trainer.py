@@ -4,18 +4,20 @@ from typing import get_args
 
 from configs.errors import UserError
 from configs.schema.trainer import TrainerClass
+from sharding.platforms import Platform
 from trainers.objective import Objective
 
 
 class Trainer(Objective):
     """Subclasses add an objective. `Trainer(config).train()` is all that the command line does."""
 
-    def train(self) -> None:
+    def train(self, platform: Platform | None = None) -> None:
+        """`platform` makes another platform's step on this machine's devices, to see its results. It is slower."""
         # Imported here, so that an objective and the compiled step load without Grain, Orbax, Hydra or the Hub client.
         from trainers.lifecycle import train
 
         self._check_config_is_for_this_class()
-        train(self)
+        train(self, platform)
 
     def _check_config_is_for_this_class(self) -> None:
         """`trainer._target_` decides which keys apply, and whether there is a reference."""

@@ -153,8 +153,8 @@ class DataConfig(Section):
     """The training rows in an epoch of streamed data, where a schedule needs them."""
     skip_batches: NonNegativeInt = 0
     """Pass over this many updates' rows before the first update."""
-    workers: NonNegativeInt = 0
-    """Processes that tokenise and pack, each taking every n-th update. With 0 a thread does it."""
+    workers: NonNegativeInt | Literal["auto"] = "auto"
+    """Processes that tokenise and pack; with 0 a thread does. `auto` follows the machine, and is 0 from Python."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:

@@ -130,6 +130,8 @@ class _CommonKeys(Section):
     """Tokens in the packed row that a device computes at a time. Changes memory and speed, not the result."""
     num_logit_iterations: PositiveInt = 1
     """The least number of chunks that a micro-batch's logits are computed in."""
+    deterministic: bool = False
+    """Make updates on a GPU repeat to the bit, with slower kernels. Elsewhere they always do."""
     shard_optimizer: bool = False
     """Split the optimizer state among the devices that hold copies of a parameter (ZeRO-1)."""
     offload_optimizer: bool = False

@@ -19,7 +19,7 @@ from jax.tree_util import Partial
 from models.attention.layout import ATTENTION_RESIDUALS, Attend, Places, TokenLayout, sees
 from models.matmul import contract
 from models.stacks import Stack, add_at
-from sharding.cpu import is_compiling_for_cpu, transposed
+from sharding.platforms import Platform, local_platform
 
 _MASKED = -1e30  # finite, so that a block in which a query sees nothing gives no NaN
 
@@ -38,12 +38,14 @@ class _Grid(NamedTuple):
         return jax.lax.fori_loop(0, self.live_counts[row], lambda i, carry: add(self.columns[row, i], carry), start)
 
 
-def blockwise_attention(layout: TokenLayout, block: int | None = None) -> Attend:
-    block = block or (64 if is_compiling_for_cpu() else 128)  # a CPU's blocks should stay in one core's cache
-    return Partial(functools.partial(_attend_in_blocks, block), layout)
+def blockwise_attention(layout: TokenLayout, block: int | None = None, platform: Platform | None = None) -> Attend:
+    platform = platform or local_platform()
+    return Partial(functools.partial(_attend_in_blocks, platform, block or platform.attention_block), layout)
 
 
-def _attend_in_blocks(block: int, layout: TokenLayout, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+def _attend_in_blocks(
+    platform: Platform, block: int, layout: TokenLayout, query: jax.Array, key: jax.Array, value: jax.Array
+) -> jax.Array:
     batch, length, heads, dim = query.shape
     kv_heads, padding = key.shape[2], -length % block
     blocks = (length + padding) // block
@@ -60,7 +62,7 @@ def _attend_in_blocks(block: int, layout: TokenLayout, query: jax.Array, key: ja
     is_live = live_blocks(layout, block)
     columns = jnp.argsort(~is_live, axis=1), is_live.sum(axis=1)
     grid = _Grid(jax.tree.map(jnp.matrix_transpose, places(heads)), places(kv_heads), *columns)
-    output = _attend(into_blocks(query), into_blocks(key), into_blocks(value), grid)
+    output = _attend(platform, into_blocks(query), into_blocks(key), into_blocks(value), grid)
     output = output.reshape(blocks, batch, kv_heads, -1, block, dim).transpose(1, 0, 4, 2, 3, 5)
     return output.reshape(batch, -1, heads, dim)[:, :length]
 
@@ -95,13 +97,15 @@ def _scores(queries: jax.Array, keys: jax.Array, grid: _Grid, row: jax.Array, co
     return jnp.where(sees(grid.queries.at(row), grid.keys.at(column)), scores, _MASKED)
 
 
-@jax.custom_vjp
-def _attend(query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid) -> jax.Array:
-    return _forward(query, key, value, grid)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(platform: Platform, query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid) -> jax.Array:
+    return _forward(platform, query, key, value, grid)[0]
 
 
-def _forward(query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid) -> tuple[jax.Array, tuple]:
-    queries, keys, values_t = map(Stack.of, (query, key, transposed(value)))
+def _forward(
+    platform: Platform, query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid
+) -> tuple[jax.Array, tuple]:
+    queries, keys, values_t = (Stack.of(platform, each) for each in (query, key, platform.transposed(value)))
 
     def attend_row(row: jax.Array) -> tuple[jax.Array, jax.Array]:
         own = queries[row]
@@ -124,9 +128,10 @@ def _forward(query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid) ->
     return saved[3], (*saved, grid)
 
 
-def _backward(saved: tuple, d_output: jax.Array) -> tuple:
+def _backward(platform: Platform, saved: tuple, d_output: jax.Array) -> tuple:
     query, key, value, output, log_totals, grid = saved
-    queries, keys, keys_t, values, d_outputs = map(Stack.of, (query, key, transposed(key), value, d_output))
+    arrays = query, key, platform.transposed(key), value, d_output
+    queries, keys, keys_t, values, d_outputs = (Stack.of(platform, each) for each in arrays)
     mean_d_weights = (output.astype(jnp.float32) * d_output).sum(axis=-1)[:, :, None]
 
     def differentiate_row(d_keys_values: tuple, row: jax.Array) -> tuple[tuple, jax.Array]:

@@ -11,20 +11,21 @@ from collators.packing import assign_rows, pack
 lengths = st.lists(st.integers(1, 16), max_size=40)
 
 
-@given(lengths, st.integers(1, 4), st.integers(16, 40), st.randoms())
-def test_every_example_and_target_is_packed_once_and_whole(sizes, rows, row_tokens, chance):
+@given(lengths, st.integers(1, 4), st.integers(1, 3), st.integers(16, 40), st.randoms())
+def test_every_example_and_target_is_packed_once_and_whole(sizes, rows, lanes, lane_tokens, chance):
     # Token 100 n + i is the i-th of example n, so each token says where it belongs.
     weights = [np.array([chance.choice([0, 0.1, 1]) for _ in range(size)]) for size in sizes]
     examples = [
         Example.from_sequence(100 * n + np.arange(len(w)), w, np.full(len(w), n)) for n, w in enumerate(weights)
     ]
     segments, targets = [], []
-    for batch in pack(examples, rows, row_tokens):
-        assert {field.shape for field in (*batch[:4], *batch.targets)} == {(rows, row_tokens)}
+    for batch in pack(examples, rows, lanes * lane_tokens, lanes):
+        assert {field.shape for field in (*batch[:4], *batch.targets)} == {(rows, lanes * lane_tokens)}
         for row in range(rows):
             for segment in set(batch.segments[row]) - {0}:
                 where = np.flatnonzero(batch.segments[row] == segment)
                 assert batch.positions[row, where].tolist() == (where - where[0]).tolist() == list(range(len(where)))
+                assert where[0] // lane_tokens == where[-1] // lane_tokens
                 segments.append(batch.tokens[row, where].tolist())
             live = np.count_nonzero(batch.targets.weights[row])
             sources, ids, own_weights, groups = (field[row, :live] for field in batch.targets)

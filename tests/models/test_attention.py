@@ -10,9 +10,11 @@ from models.architecture import Architecture
 from models.attention import backends
 from models.attention.blockwise import blockwise_attention, live_blocks
 from models.attention.cudnn import cudnn_attention
+from models.attention.kernel_check import find_mismatch
 from models.attention.layout import TokenLayout, visibility
 from models.attention.plain import plain_attention
 from models.attention.splash import splash_attention
+from sharding.platforms import CPU, GPU, TPU
 
 ON_A_CPU = {
     "plain": plain_attention,
@@ -20,7 +22,9 @@ ON_A_CPU = {
     "splash": functools.partial(splash_attention, interpret=True),
     "cudnn": functools.partial(cudnn_attention, implementation="xla"),
 }
-SHAPE = Architecture(8, 8, 8, 1, num_attention_heads=4, num_key_value_heads=2, head_dim=16)
+SHAPE = Architecture(
+    8, 8, 8, 1, num_attention_heads=4, num_key_value_heads=2, head_dim=16, model_type="mistral", sliding_window=200
+)
 # (segment, branch, tokens): a plain example, a prompt with two answers, a short example, and padding.
 RUNS = [(1, 0, 140), (2, 0, 50), (2, 1, 70), (2, 2, 61), (3, 0, 2), (0, 0, 7)]
 SEGMENTS, BRANCHES = (np.repeat([run[field] for run in RUNS], [run[2] for run in RUNS]) for field in (0, 1))
@@ -102,24 +106,42 @@ def has_no_key_gradient(layout):
     return lambda query, key, value: plain_attention(layout)(query, jax.lax.stop_gradient(key), value)
 
 
-def choose(requested, platform="gpu", dtype=jnp.bfloat16, max_length=1024):
-    return backends.choose_backend(requested, platform, SHAPE, dtype, max_length)
+def ignores_branches(layout):
+    return plain_attention(layout._replace(branches=jnp.zeros_like(layout.branches)))
 
 
-@pytest.mark.parametrize(("platform", "name"), [("gpu", "cudnn"), ("tpu", "splash")])
-def test_auto_takes_a_fused_kernel_that_passes_the_check(platform, name, monkeypatch):
-    monkeypatch.setitem(backends.BACKENDS, name, ON_A_CPU[name])
+def ignores_the_window(layout):
+    return plain_attention(layout._replace(earliest=None))
+
+
+def fails_when_long(layout):
+    return (ignores_segments if layout.segments.shape[1] > 512 else plain_attention)(layout)
+
+
+def choose(requested, platform=GPU, dtype=jnp.bfloat16, max_length=1024):
+    check = functools.partial(find_mismatch, architecture=SHAPE, dtype=dtype, length=640, lanes=2)
+    return backends.choose_backend(requested, platform, dtype, max_length, check)
+
+
+@pytest.mark.parametrize(("platform", "name"), [(GPU, "cudnn"), (TPU, "splash")])
+def test_auto_takes_a_fused_kernel_that_passes_the_check(platform, name):
+    platform = platform.on(jax.devices()[0])
     assert choose("auto", platform) == name
     assert {
         choose("auto", platform, jnp.float32),
         choose("auto", platform, max_length=16384),
-        choose("auto", "cpu"),
+        choose("auto", CPU),
     } == {"blockwise"}
 
 
 @pytest.mark.parametrize(
     ("kernel", "problem"),
-    [(ignores_segments, "output differs"), (has_no_key_gradient, "key gradient"), (cudnn_attention, "failed")],
+    [
+        *((kernel, "output differs") for kernel in (ignores_segments, ignores_branches, ignores_the_window)),
+        (fails_when_long, "on 640 packed tokens"),
+        (has_no_key_gradient, "key gradient"),
+        (cudnn_attention, "failed"),
+    ],
 )
 def test_a_faulty_kernel_is_a_warning_for_auto_and_an_error_when_asked_for(kernel, problem, monkeypatch, caplog):
     monkeypatch.setitem(backends.BACKENDS, "cudnn", kernel)
@@ -131,13 +153,13 @@ def test_a_faulty_kernel_is_a_warning_for_auto_and_an_error_when_asked_for(kerne
 
 def test_a_kernel_of_another_platform_is_refused():
     with pytest.raises(UserError, match="does not run on a cpu"):
-        choose("splash", "cpu")
+        choose("splash", CPU)
 
 
 def test_cudnn_is_given_a_mask_and_never_the_offsets_that_misread_grouped_keys(monkeypatch):
     calls = []
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *_, **options: calls.append(options))
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda query, *_, **options: calls.append(options) or query)
     cudnn_attention(LAYOUT)(QUERY, KEY, VALUE)
     (options,) = calls
     assert options.keys() == {"mask", "is_causal", "implementation"}
-    assert not (options["mask"][0, 0] & (SEGMENTS[:, None] != SEGMENTS)).any()
+    assert not (options["mask"][0, 0, :330, :330] & (SEGMENTS[:, None] != SEGMENTS)).any()

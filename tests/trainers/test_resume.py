@@ -5,9 +5,11 @@ import json
 import shutil
 import signal
 
+import jax
 import numpy as np
 import pytest
 
+from horizonlm import PLATFORMS, HorizonLMTrainer, load_config
 from tests.support import tiny
 from tests.support.runs import FIXTURES, assert_same_arrays, export, read_checkpoint, read_tensors
 from trainers.storage.lease import hold_folder
@@ -226,3 +228,14 @@ def test_a_run_of_format_1_resumes_and_exports(run, tmp_path, monkeypatch):
     run.model, run.data = "model", "rows.jsonl"
     assert "resuming after 2" in run.train("trainer.max_steps=4").succeeded().out
     assert run.column("loss") == pytest.approx(expected["losses"], rel=1e-5)
+
+
+def test_a_run_of_format_1_keeps_its_plan_under_the_gpus_step(run, tmp_path, monkeypatch):
+    shutil.copytree(FIXTURES / "format_1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jax, "devices", lambda: jax.local_devices()[:1])
+    run.model, run.data, stored = "model", "rows.jsonl", run.metadata(2)["plan"]
+    config = load_config(run.arguments("trainer.max_steps=4", "trainer.micro_batch_tokens=auto"))
+    HorizonLMTrainer(config).train(PLATFORMS["gpu"])
+    assert run.metadata(4)["plan"] == stored | {"lanes": 1}
+    assert run.column("loss") == pytest.approx(json.loads((tmp_path / "expected.json").read_text())["losses"], rel=1e-5)

@@ -13,13 +13,15 @@ from collators.examples import Example
 from collators.packing import Demand, pack
 from configs.errors import UserError
 from configs.loading import load_config
-from models.attention.backends import BACKENDS
+from models.attention.backends import BACKENDS, backend_for
 from sharding.mesh import count_rows, make_mesh
+from sharding.platforms import CPU, GPU, TPU
 from tests.support import tiny
 from tests.support.models import load_folder
 from trainers.checkpoints.resume import load_state
 from trainers.horizon_lm_trainer import HorizonLMTrainer
 from trainers.step import planning
+from trainers.step.candidates import candidate_plans
 from trainers.step.learner import Learner
 from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
@@ -29,6 +31,12 @@ LENGTHS = (3, 51, 150, 17, 64, 130, 9, 40, 77, 101)
 PLAIN_SGD = ("~trainer.groups.slow", "trainer.groups.all={_target_:optax.sgd,lr:1}")
 REPLICATED = ("model.sharding.rules=[]", "trainer.groups.all.momentum=0.9")
 BASELINE_RULES = "model.sharding.rules=[{pattern:embed,spec:[fsdp,null]},{pattern:mlp,spec:[null,null,fsdp]}]"
+SIMULATED_GPU = GPU.on(jax.devices()[0])
+
+
+def as_on_a_gpu(recompute="none", devices=1, **changes):
+    platform = dataclasses.replace(SIMULATED_GPU, **changes)
+    return {"platform": platform, "backend": "cudnn", "plan": (480, recompute, 100, 3), "devices": devices}
 
 
 def episodes(seed_of_first=0):
@@ -78,16 +86,19 @@ def make_config(*overrides):
     )
 
 
-def make_programs(folder, *overrides, devices=1, plan=(256, "none", 64), backend="blockwise", **shape):
+def make_programs(folder, *overrides, devices=1, plan=(256, "none", 64), backend="blockwise", platform=CPU, **shape):
     config, stored = make_config(*overrides), open_model(str(folder))
     architecture = dataclasses.replace(stored.architecture, **shape)
-    layout = StateLayout.from_config(config, architecture, make_mesh(config.mesh, jax.devices()[:devices]))
-    return Programs(layout, HorizonLMTrainer(config).row_sums, BACKENDS[backend], Plan(*plan))
+    mesh = make_mesh(config.mesh, jax.devices()[:devices])
+    layout = StateLayout.from_config(config, architecture, mesh, platform=platform)
+    return Programs(layout, HorizonLMTrainer(config).row_sums, backend_for(backend, platform), Plan(*plan))
 
 
 def one_update(folder, programs, examples=None):
     learner = Learner(programs, load_state(programs.layout, open_model(str(folder)).weights(), None))
-    batches = pack(examples or episodes(), count_rows(programs.layout.mesh), programs.plan.row_tokens)
+    batches = pack(
+        examples or episodes(), count_rows(programs.layout.mesh), programs.plan.row_tokens, programs.plan.lanes
+    )
     return learner.update(batches, {"all": 1.0}, None), learner.state.params
 
 
@@ -110,6 +121,9 @@ def one_update(folder, programs, examples=None):
         (True, ["mesh.sequence_axis_size=4"], {"devices": 8, "plan": (256, "layer", 20)}),
         (False, ["mesh={data_axis_size:2,sequence_axis_size:2,tensor_axis_size:2}", BASELINE_RULES], {"devices": 8}),
         (False, [*REPLICATED, "trainer.shard_optimizer=true", "trainer.offload_optimizer=true"], {"devices": 8}),
+        (True, [BASELINE_RULES], as_on_a_gpu("mlp", 4)),
+        (False, ["mesh={data_axis_size:2,sequence_axis_size:2,tensor_axis_size:2}"], as_on_a_gpu("layer", 8)),
+        (False, [], as_on_a_gpu(devices=2, unrolled_layers=0)),
     ],
 )
 def test_loss_and_gradients_do_not_depend_on_packing_chunks_recomputation_or_mesh(tied, overrides, options, folders):
@@ -123,7 +137,9 @@ def test_loss_and_gradients_do_not_depend_on_packing_chunks_recomputation_or_mes
         )
 
 
-@pytest.mark.parametrize(("tied", "options"), [(True, {"plan": (200, "layer", 33)}), (False, {"devices": 2})])
+@pytest.mark.parametrize(
+    ("tied", "options"), [(True, {"plan": (200, "layer", 33)}), (False, {"devices": 2}), (True, as_on_a_gpu(devices=2))]
+)
 def test_bfloat16_is_the_same_update_to_its_precision(tied, options, folders):
     before, loss, gradients = formula(folders[tied])
     programs = make_programs(folders[tied], "trainer.frozen=[]", "model.compute_dtype=bfloat16", **options)
@@ -135,10 +151,11 @@ def test_bfloat16_is_the_same_update_to_its_precision(tied, options, folders):
         assert np.linalg.norm(error) < 0.1 * np.linalg.norm(gradient), path
 
 
-def test_frozen_layers_stay_and_have_no_gradient_buffer(folders):
+@pytest.mark.parametrize("options", [{"devices": 2}, as_on_a_gpu(devices=2)], ids=["scan", "unrolled"])
+def test_frozen_layers_stay_and_have_no_gradient_buffer(options, folders):
     before, _, gradients = formula(folders[False])
     frozen = "trainer.frozen=[embed,{pattern:mlp,layers:[1]},{pattern:layers,layers:[0]}]"
-    programs = make_programs(folders[False], frozen, devices=2)
+    programs = make_programs(folders[False], frozen, **options)
     _, after = one_update(folders[False], programs)
     for path, gradient in gradients.items():
         still = slice(None) if "embed" in path else [0, 1] if "mlp" in path else [0] if "layers" in path else []
@@ -208,9 +225,12 @@ def test_the_step_lowers_for_a_tpu_and_repeats_attention_only_if_planned(
     monkeypatch.setattr(
         Programs, "_compile", lambda _, jitted, *types: jitted.trace(*types).lower(lowering_platforms=("tpu",))
     )
-    options = {"devices": 8, "plan": (1024, recompute, 256), "backend": "splash"}
+    options = {"devices": 8, "plan": (1024, recompute, 256), "backend": "splash", "platform": TPU}
     programs = make_programs(folders[True], "model.compute_dtype=bfloat16", f"mesh={mesh}", **options)
     assert sorted(splash_kernels_in_use(programs.accumulate)) == ["dkv", "dq", *["fwd"] * forward_passes]
+    # The CPU's variant would cast no layer ahead, and would keep bfloat16 arrays as integers.
+    assert "layers/mlp/up_proj/kernel" in programs.layout.casts
+    assert "ui16" not in programs.accumulate.as_text()
 
 
 def test_memory_is_linear_in_the_length_and_holds_no_whole_logits(folders):
@@ -225,8 +245,8 @@ def test_memory_is_linear_in_the_length_and_holds_no_whole_logits(folders):
 
 def test_the_plan_recomputes_only_what_does_not_fit(folders):
     config = make_config("data.collator.max_length=1024")
-    plans = planning.candidate_plans(config, "cpu", Demand([256], 40))
-    assert plans == [(1024, policy, 256) for policy in ("none", "mlp", "layer")]
+    plans = candidate_plans(config, CPU, Demand([256], 40))
+    assert plans == [Plan(1024, policy, 256) for policy in ("none", "mlp", "layer")]
     build = functools.cache(lambda plan: make_programs(folders[True], plan=plan, num_hidden_layers=24))
     needs = [sum(planning.memory_by_part(build(plan)).values()) for plan in plans]
     layout = build(plans[0]).layout
@@ -238,18 +258,41 @@ def test_the_plan_recomputes_only_what_does_not_fit(folders):
 def test_a_cpu_takes_the_shortest_row_that_its_examples_fill():
     config = make_config("data.collator.max_length=1024")
     # Two of 640 tokens fill a row of 1,280, and one leaves three eighths of 1,024 empty.
-    assert planning.candidate_plans(config, "cpu", Demand([640], 12))[:2] == [(1280, "none", 256), (1024, "none", 256)]
+    assert candidate_plans(config, CPU, Demand([640], 12))[:2] == [Plan(1280, "none", 256), Plan(1024, "none", 256)]
 
 
 def test_an_accelerator_shortens_its_rows_before_it_recomputes():
-    plans = planning.candidate_plans(
-        make_config("data.collator.max_length=2048", "trainer.num_logit_iterations=4"), "tpu", Demand([1000], 1000)
+    plans = candidate_plans(
+        make_config("data.collator.max_length=2048", "trainer.num_logit_iterations=4"), TPU, Demand([1000], 1000)
     )
-    assert plans[:3] == [(8192, "none", 1024), (4096, "none", 1024), (8192, "mlp", 1024)]
-    assert plans[-1] == (2048, "layer", 512)
+    assert plans[:3] == [Plan(8192, "none", 1024), Plan(4096, "none", 1024), Plan(8192, "mlp", 1024)]
+    assert plans[-1] == Plan(2048, "layer", 512)
     assert {
         plan.recompute
-        for plan in planning.candidate_plans(
-            make_config("model.gradient_checkpointing=false"), "gpu", Demand([1000], 1000)
-        )
+        for plan in candidate_plans(make_config("model.gradient_checkpointing=false"), GPU, Demand([100], 1000))
     } == {"none"}
+
+
+def test_a_gpu_takes_lanes_as_long_as_an_example_and_as_many_as_divide_the_update():
+    plans = candidate_plans(make_config("data.collator.max_length=1000"), GPU, Demand([1000], 48), rows=2)
+    assert plans[0] == Plan(24 * 1024, "none", 2048, lanes=24)
+    assert {plan.lane_tokens for plan in plans} == {1024}
+    assert [plan.lanes for plan in plans if plan.recompute == "none"] == [24, 12, 8, 6, 4, 3, 2, 1]
+    assert [(plan.lanes, plan.recompute) for plan in plans[6:8]] == [(2, "none"), (24, "mlp")]
+
+
+@pytest.mark.parametrize(("tokens", "lanes"), [(8192, 8), (5000, 5), (1999, 1)])
+def test_a_row_of_a_given_length_is_cut_into_equal_lanes(tokens, lanes):
+    config = make_config("data.collator.max_length=1000", f"trainer.micro_batch_tokens={tokens}")
+    assert {(plan.row_tokens, plan.lanes) for plan in candidate_plans(config, GPU, Demand([1000], 48))} == {
+        (tokens, lanes)
+    }
+
+
+def test_the_most_lanes_that_fit_are_found_without_compiling_each_number(folders):
+    plans = [Plan(256 * lanes, "none", 64, lanes) for lanes in range(16, 0, -1)]
+    build = functools.cache(lambda plan: make_programs(folders[True], **as_on_a_gpu() | {"plan": plan}))
+    wanted = build(plans[-4])
+    budget = sum(planning.memory_by_part(wanted).values())
+    assert planning.fit_into_memory(wanted.layout, plans, build, budget) is wanted
+    assert build.cache_info().misses <= 4

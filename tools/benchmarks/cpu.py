@@ -13,7 +13,7 @@ from collators.horizon import HorizonCollator
 from collators.sources.opening import open_source
 from configs.errors import UserError, log
 from configs.schema import CollatorConfig, DatasetConfig
-from sharding.cpu import multiplies_bfloat16
+from sharding.platforms import cpu_multiplies_bfloat16
 from tools.benchmarks.contenders.job import Episode
 from tools.benchmarks.episodes import MAX_LENGTH, random_pairs, write_conversations
 from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Race
@@ -21,7 +21,7 @@ from trainers.stored_model import open_model
 
 _TRL_BATCHING = [(1, False), (2, False), (4, False), (8, False), (2, True), (4, True)]
 # Where the CPU only emulates bfloat16, a PyTorch update in it takes an hour.
-_PRECISIONS = ["bfloat16", "float32"] if multiplies_bfloat16() else ["float32"]
+_PRECISIONS = ["bfloat16", "float32"] if cpu_multiplies_bfloat16() else ["float32"]
 
 
 def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:

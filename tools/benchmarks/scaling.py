@@ -26,7 +26,7 @@ from tools.benchmarks.contenders.ours import make_config
 from tools.benchmarks.episodes import write_conversations
 from tools.benchmarks.tiny_run import read_metrics, tiny_run_arguments
 from trainers.horizon_lm_trainer import HorizonLMTrainer
-from trainers.step.planning import candidate_plans
+from trainers.step.candidates import candidate_plans
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
 from trainers.stored_model import open_model

@@ -19,7 +19,7 @@ _HARMLESS = (
     *(f"data.{key}" for key in ("eval_dataset", "max_eval_rows", "num_rows", "workers", "collator.tokenizer_url")),
     *(f"trainer.{key}" for key in ("run_dir", "checkpoint", "wandb", "huggingface", "debug", "export_final")),
     *(f"trainer.{key}" for key in ("max_steps", "epochs", "time_limit", "max_skipped_updates", "watchdog_timeout")),
-    *(f"trainer.{key}" for key in ("micro_batch_tokens", "num_logit_iterations", "profile")),
+    *(f"trainer.{key}" for key in ("micro_batch_tokens", "num_logit_iterations", "deterministic", "profile")),
     *(f"trainer.{key}" for key in ("eval_interval", "sample_prompts", "sample_tokens", "ref_cache_dir")),
     *(f"trainer.{key}" for key in ("shard_optimizer", "offload_optimizer", "log_interval", "progress", "tensorboard")),
     *(f"trainer.{key}" for key in ("report", "weight_stats", "spectrum")),

@@ -24,9 +24,10 @@ class Update(NamedTuple):
 
 @contextlib.contextmanager
 def feed(pipeline: Pipeline, programs: Programs, start: Position = START, skip: int = 0) -> Iterator[Iterator[Update]]:
-    share, row_tokens = hosts.RowShare.of(programs.rows, count_rows(programs.layout.mesh)), programs.plan.row_tokens
-    with pipeline.updates(share.rows, row_tokens, start, skip, slice(share.number, None, share.shares)) as batches:
-        yield _agreed(batches, share, MicroBatch.empty(share.rows, row_tokens), programs)
+    share, plan = hosts.RowShare.of(programs.rows, count_rows(programs.layout.mesh)), programs.plan
+    own = slice(share.number, None, share.shares)
+    with pipeline.updates(share.rows, plan.row_tokens, start, skip, own, plan.lanes) as batches:
+        yield _agreed(batches, share, MicroBatch.empty(share.rows, plan.row_tokens), programs)
 
 
 def _agreed(

@@ -16,12 +16,15 @@ from collators.splits import Split, describe_sources, open_splits
 from configs.errors import UserError, first_line, log
 from configs.schema import ModelConfig, RunConfig
 from models.architecture import Architecture, resolve_architecture
+from sharding.mesh import make_mesh
+from sharding.platforms import Platform
 from trainers.checkpoints.checkpoint import COMMIT
 from trainers.checkpoints.resume import newest_intact_state
 from trainers.export.tokenizer_files import generation_settings
 from trainers.objective import Collator, Objective
 from trainers.preference.reference import fingerprint_weights, open_other_reference
 from trainers.running.guards import Watchdog
+from trainers.startup.data_workers import choose_workers
 from trainers.step.state import StateLayout
 from trainers.storage.location import Location
 from trainers.stored_model import StoredModel, find_tokenizer, from_checkpoint, open_model
@@ -66,6 +69,8 @@ class Inputs:
             describe_sources(data, self.training.order.source),
             f"an update takes {rows:,} " + (f"x {episodes} episodes" if episodes > 1 else "rows"),
         ]
+        if self.training.workers:
+            parts.append(f"{self.training.workers} workers prepare it")
         if self.held_out and data.held_out:
             parts.append(f"{self.held_out.order.source.num_rows:,} more are held out")
         if (template := self.collator.template) is None:
@@ -76,12 +81,17 @@ class Inputs:
         return "; ".join(parts)
 
 
-def open_inputs(objective: Objective, run_folders: list[Location], watchdog: Watchdog) -> Inputs:
+def open_inputs(
+    objective: Objective, run_folders: list[Location], watchdog: Watchdog, platform: Platform | None = None
+) -> Inputs:
     config = objective.config
     origin = _open_origin(config, run_folders)
     tokenizer, folder = open_tokenizer(config, origin)
     other, architecture = open_other_reference(config, tokenizer), _architecture(config.model, origin, tokenizer)
-    layout = StateLayout.from_config(config, architecture, reference=other.architecture if other else None)
+    mesh, reference = make_mesh(config.mesh), other.architecture if other else None
+    layout = StateLayout.from_config(
+        config, architecture, mesh, reference, platform and platform.on(mesh.devices.flat[0])
+    )
     _check_model_suits_data(layout.architecture, tokenizer, config)
     watched_paths(config.trainer.weight_stats, layout.params)  # refuses a pattern that matches nothing
     collator = objective.make_collator(tokenizer)
@@ -91,6 +101,8 @@ def open_inputs(objective: Objective, run_folders: list[Location], watchdog: Wat
     with watchdog.watching("opening the data"):
         training, held_out = open_pipelines(config, collator)
         demand = _sample_demand(training, config.trainer.global_batch_size)
+    workers = choose_workers(layout) if config.data.workers == "auto" else config.data.workers
+    training = dataclasses.replace(training, workers=workers)
     return Inputs(config, origin, layout, tokenizer, generation, collator, training, held_out, demand, other)
 
 
@@ -109,15 +121,13 @@ def open_pipelines(config: RunConfig, collator: Collator) -> tuple[Pipeline, Pip
     data = config.data
     training, held_out = open_splits(data, collator.inspect)
 
-    def pipeline(split: Split, workers: int = 0, **options: Any) -> Pipeline:
+    def pipeline(split: Split, **options: Any) -> Pipeline:
         order = DataOrder(split.source, config.trainer.global_batch_size * split.records_per_row, **options)
-        return Pipeline(order, collator, split.records_per_row, workers)
+        return Pipeline(order, collator, split.records_per_row)
 
     seed, epochs, cap = config.seed if data.shuffle else None, config.trainer.epoch_limit, data.max_eval_rows
     return (
-        pipeline(
-            training, data.workers, seed=seed, window=data.shuffle_window, epochs=epochs, last_batch=data.last_batch
-        ),
+        pipeline(training, seed=seed, window=data.shuffle_window, epochs=epochs, last_batch=data.last_batch),
         pipeline(held_out, max_records=cap and cap * held_out.records_per_row) if held_out else None,
     )
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from configs.errors import UserError, log
@@ -16,7 +15,6 @@ from configs.loading import public_config
 from configs.schema import ArchitectureConfig, RunConfig
 from models.architecture import EMBEDDING, resolve_architecture
 from models.growth import GrownWeights
-from models.llama import LlamaForCausalLM, Params
 from models.weights import StoredArrays
 from trainers.checkpoints.checkpoint import Checkpoint
 from trainers.checkpoints.resume import (
@@ -30,7 +28,7 @@ from trainers.preference.reference import load_reference
 from trainers.running.progress import Progress
 from trainers.startup.inputs import Inputs
 from trainers.step.schedule import Schedule, resolve_schedule
-from trainers.step.state import StateLayout, TrainState, shardings_of
+from trainers.step.state import StateLayout, TrainState
 from trainers.storage.location import Location
 from trainers.stored_model import from_checkpoint
 
@@ -53,16 +51,9 @@ class StartingPoint:
         return self._load_policy(inputs.config.seed)._replace(reference=reference)
 
     def _load_policy(self, seed: int) -> TrainState:
-        if self.weights is not None:
-            return load_state(self.layout, self.weights, self.optimizer)
-        types = self.layout.params
-
-        def initialize(key: jax.Array) -> Params:
-            params = LlamaForCausalLM(self.layout.architecture).initial_params(key)
-            return {path: params[path].astype(array.dtype) for path, array in types.items()}
-
-        params = jax.jit(initialize, out_shardings=shardings_of(types))(jax.random.key(seed))
-        return TrainState(params, self.layout.initial_optimizer_state(params), {})
+        if self.weights is None:
+            return self.layout.random_state(seed)
+        return load_state(self.layout, self.weights, self.optimizer)
 
 
 def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Location]) -> StartingPoint:

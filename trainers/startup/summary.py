@@ -18,6 +18,7 @@ def print_summary(
     shape = layout.architecture
     trainable = layout.selection.count(shape.parameter_shapes())
     length = f"{start.total_steps:,} updates" if start.total_steps else "until the data ends"
+    row = f"{plan.row_tokens:,} tokens a device at a time" + (f" in {plan.lanes} lanes" if plan.lanes > 1 else "")
     lines = {
         "Run": f"{config.name}: {length}" + (f", resuming after {start.progress.step:,}" if start.resumed else ""),
         "Devices": f"{layout.mesh.size} x {layout.mesh.devices.flat[0].device_kind}"
@@ -29,7 +30,7 @@ def print_summary(
         "Parameters": f"{trainable:,} trainable of {shape.parameter_count:,}"
         + (", with LoRA" if shape.adapters else ""),
         "Data": inputs.describe_data(),
-        "Step": f"{plan.row_tokens:,} tokens a device at a time, {backend} attention, recompute={plan.recompute}",
+        "Step": f"{row}, {backend} attention, recompute={plan.recompute}",
         "Memory": f"{describe_memory(memory_by_part(programs))} a device",
         "Results": places.folder,
         "Copy": places.mirror,

@@ -1,5 +1,6 @@
 """Compiling a run's update to fit its devices, with a cache on disk."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -7,13 +8,18 @@ import jax
 
 from collators.packing import Demand
 from configs.schema import RunConfig
-from models.attention.backends import BACKENDS, choose_backend
+from models.attention.backends import backend_for, choose_backend
+from models.attention.kernel_check import find_mismatch
+from models.attention.layout import Backend
 from sharding import hosts
 from sharding.mesh import SEQUENCE, count_rows
 from trainers.objective import Objective
-from trainers.step.planning import candidate_plans, device_memory, fit_into_memory
+from trainers.step.candidates import candidate_plans
+from trainers.step.planning import device_memory, fit_into_memory
 from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
+
+_LANES_CHECKED = 2
 
 
 def enable_compilation_cache() -> None:
@@ -30,22 +36,31 @@ def compile_run(
 
     `earlier` is the plan of the run being resumed. It is kept where it can be, so that rounding stays the same.
     """
-    backend = _agree_on_backend(objective.config, layout)
     config, mesh = objective.config, layout.mesh
     plans = candidate_plans(config, layout.platform, demand, count_rows(mesh), mesh.shape[SEQUENCE])
     if earlier is not None and _is_allowed(earlier, config) and earlier.row_tokens % mesh.shape[SEQUENCE] == 0:
         plans.insert(0, earlier)
 
+    agree = functools.cache(functools.partial(_agree_on_backend, config, layout))
+
+    def backend_of(plan: Plan) -> str:
+        return agree(plan.lane_tokens, min(plan.lanes, _LANES_CHECKED))
+
     def build(plan: Plan) -> Programs:
-        return Programs(layout, objective.row_sums, BACKENDS[backend], plan)
+        return Programs(layout, objective.row_sums, backend_for(backend_of(plan), layout.platform), plan)
 
     budgets = hosts.exchange("memory", device_memory(mesh.local_devices[0], len(mesh.local_devices)))
-    return fit_into_memory(layout, plans, build, min(budgets)), backend
+    programs = fit_into_memory(layout, plans, build, min(budgets))
+    return programs, backend_of(programs.plan)
 
 
-def _agree_on_backend(config: RunConfig, layout: StateLayout) -> str:
+def _agree_on_backend(config: RunConfig, layout: StateLayout, lane_tokens: int, lanes: int) -> str:
+    def find_problem(backend: Backend) -> str | None:
+        dtype, options = layout.compute_dtype, layout.compiler_options
+        return find_mismatch(backend, layout.architecture, dtype, lane_tokens, lanes, options)
+
     requested, longest = config.model.attention_backend, config.data.collator.longest_example
-    own = choose_backend(requested, layout.platform, layout.architecture, layout.compute_dtype, longest)
+    own = choose_backend(requested, layout.platform, layout.compute_dtype, longest, find_problem)
     is_unanimous = len(set(hosts.exchange("the attention back end", own))) == 1  # a kernel may fail its check on some
     return own if is_unanimous else "blockwise"
 
@@ -55,6 +70,6 @@ def _is_allowed(plan: Plan, config: RunConfig) -> bool:
         config.trainer.micro_batch_tokens in ("auto", plan.row_tokens)
         and config.model.recompute in ("auto", plan.recompute)
         and (config.model.gradient_checkpointing or plan.recompute == "none")
-        and config.data.collator.longest_example <= plan.row_tokens
+        and config.data.collator.longest_example <= plan.lane_tokens
         and plan.logit_chunk <= max(1, plan.row_tokens // config.trainer.num_logit_iterations)
     )

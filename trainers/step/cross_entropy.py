@@ -1,7 +1,7 @@
 """Cross-entropy over a list of targets, with only a chunk of logits alive at a time."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +9,15 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from collators.examples import Targets
-from models.matmul import contract, outer_sum
-from sharding.cpu import is_slow_to_move
+from models.matmul import contract, outer_sum, product_type
+from sharding.platforms import Platform, local_platform
+
+LOGIT_LOOP = "logit_chunks"
+"""Its name in a profile and in a compiled program."""
 
 
 class _Options(NamedTuple):
+    platform: Platform
     chunk: int
     z_loss: float = 0.0
     label_smoothing: float = 0.0
@@ -44,6 +48,7 @@ class Predictions:
     """`[tokens]`"""
     reference: Any = None
     """This row of `MicroBatch.reference`."""
+    platform: Platform = field(default_factory=local_platform)
 
     def weighted_nll(self, z_loss: float = 0.0, label_smoothing: float = 0.0) -> tuple[jax.Array, jax.Array]:
         """The weighted sum of the targets' losses, and each target's plain negative log-likelihood.
@@ -53,12 +58,12 @@ class Predictions:
 
         Only the sum has a gradient. It is taken in the same pass, so no logit is computed twice.
         """
-        total, each = _weighted_nll(_Options(self.chunk, z_loss, label_smoothing), *self._arguments())
+        total, each = _weighted_nll(_Options(self.platform, self.chunk, z_loss, label_smoothing), *self._arguments())
         return total, jax.lax.stop_gradient(each)
 
     def scores(self, collisions: bool = False) -> TargetScores:
         """For a loss that is not linear in the log-probabilities. The backward pass computes the logits again."""
-        return _scores(_Options(self.chunk, collisions=collisions), *self._arguments())
+        return _scores(_Options(self.platform, self.chunk, collisions=collisions), *self._arguments())
 
     def _arguments(self) -> tuple[jax.Array, ...]:
         return self.hidden[self.targets.sources], self.head, self.targets.ids, self.targets.weights
@@ -73,13 +78,13 @@ def _run_chunks(
     wanted: tuple[bool, bool] = (False, False),
     cotangents: TargetScores | None = None,
 ) -> tuple[jax.Array, TargetScores, Any, Any]:
-    """The weighted loss, each target's scores, and float32 gradients for the wanted of `(rows, head)`.
+    """The weighted loss, each target's scores, and gradients for the wanted of `(rows, head)`.
 
     The gradients are the weighted loss's or, with `cotangents`, the scores'.
     """
-    count, (chunk, z_loss, smoothing, collisions) = len(ids), options
+    count, (platform, chunk, z_loss, smoothing, collisions) = len(ids), options
     live_chunks = -(-jnp.max(jnp.where(weights != 0, jnp.arange(count) + 1, 0)) // chunk)
-    is_turned = is_slow_to_move(head)  # the head's gradient is then transposed once, and not once a chunk
+    is_turned = platform.is_slow_to_move(head)  # the head's gradient is then transposed once, and not once a chunk
 
     def in_chunks(array: jax.Array) -> jax.Array:
         padded = jnp.pad(array, [(0, -count % chunk)] + [(0, 0)] * (array.ndim - 1))
@@ -92,7 +97,7 @@ def _run_chunks(
     def add_chunk(i: jax.Array, carry: tuple) -> tuple:
         losses, d_rows, d_head = carry
         logits = contract("th,vh->tv", row_chunks[i], head)
-        log_totals = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        log_totals = _log_sum_exp(platform, logits)
         right = id_chunks[i][:, None]
         loss = nll = log_totals - jnp.take_along_axis(logits, right, axis=-1)
         predicted, wished = jnp.exp(logits - log_totals), (jnp.arange(len(head)) == right).astype(jnp.float32)
@@ -102,21 +107,24 @@ def _run_chunks(
         if z_loss:
             loss += z_loss * log_totals**2
             predicted *= 1 + 2 * z_loss * log_totals
-        squares = jax.nn.logsumexp(2 * (logits - log_totals), axis=-1, keepdims=True) if collisions else 0 * nll
+        squares = _log_sum_exp(platform, 2 * (logits - log_totals)) if collisions else 0 * nll
         losses = losses.at[i].set(jnp.concatenate([loss, nll, log_totals, squares], axis=-1))
         d_logits = (predicted - wished) * loss_scales[i]
         d_logits = sum((predicted * scale[i] for scale in total_scales), d_logits).astype(head.dtype)
         if d_rows is not None:
-            d_rows = d_rows.at[i].set(contract("tv,vh->th", d_logits, head))
+            d_rows = d_rows.at[i].set(contract("tv,vh->th", d_logits, head, d_rows.dtype))
         if d_head is not None:
-            d_head += outer_sum(row_chunks[i], d_logits) if is_turned else outer_sum(d_logits, row_chunks[i])
+            sides = (row_chunks[i], d_logits) if is_turned else (d_logits, row_chunks[i])
+            d_head += outer_sum(platform, *sides)
         return losses, d_rows, d_head
 
-    shapes = row_chunks.shape, head.shape[::-1] if is_turned else head.shape
-    gradients = (jnp.zeros(shape) if want else None for shape, want in zip(shapes, wanted, strict=True))
-    losses, d_rows, d_head = jax.lax.fori_loop(
-        0, live_chunks, add_chunk, (jnp.zeros((*id_chunks.shape, 4)), *gradients)
+    gradients = (
+        jnp.zeros(row_chunks.shape, product_type(platform, rows)) if wanted[0] else None,
+        jnp.zeros(head.shape[::-1] if is_turned else head.shape) if wanted[1] else None,
     )
+    with jax.named_scope(LOGIT_LOOP):
+        start = jnp.zeros((*id_chunks.shape, 4)), *gradients
+        losses, d_rows, d_head = jax.lax.fori_loop(0, live_chunks, add_chunk, start)
     loss, *scores = jnp.where(weights != 0, losses.reshape(-1, 4)[:count].T, 0)
     return (
         jnp.sum(loss * weights),
@@ -124,6 +132,22 @@ def _run_chunks(
         None if d_rows is None else d_rows.reshape(-1, rows.shape[-1])[:count],
         d_head.T if is_turned and d_head is not None else d_head,
     )
+
+
+def _log_sum_exp(platform: Platform, logits: jax.Array) -> jax.Array:
+    """`[targets, vocabulary]` -> `[targets, 1]`"""
+    if not platform.online_softmax:
+        return jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+
+    def merge(left: tuple, right: tuple) -> tuple:
+        """Each side is a peak, and a sum of exponentials relative to it (Milakov and Gimelshein, 2018)."""
+        shrink = jnp.exp(-jnp.abs(left[0] - right[0]))
+        total = jnp.where(left[0] > right[0], left[1] + right[1] * shrink, right[1] + left[1] * shrink)
+        return jnp.maximum(left[0], right[0]), total
+
+    nothing = jnp.finfo(jnp.float32).min, jnp.float32(0)
+    peak, total = jax.lax.reduce((logits, jnp.ones_like(logits)), nothing, merge, [1])
+    return (peak + jnp.log(total))[:, None]
 
 
 def _cast(gradient: jax.Array | None, like: jax.Array) -> jax.Array | None:

@@ -1,20 +1,29 @@
 """The model's stages on one device, inside `shard_map`: its shards of the parameters, and its packed row."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from collators.examples import MicroBatch
 from configs.schema import Recompute
-from models.architecture import inner_axis, is_stacked
+from models.architecture import EMBEDDING, inner_axis, is_stacked
 from models.attention.layout import Backend, TokenLayout
 from models.llama import BlockEdges, Context, LlamaForCausalLM, Params
-from sharding.collectives import attend_to_whole_rows, gather, gather_rows, gather_tensor_part, own_part, scatter_rows
+from sharding.collectives import (
+    attend_to_whole_rows,
+    gather,
+    gather_rows,
+    gather_tensor_part,
+    own_part,
+    scatter_rows,
+    split_axes,
+)
+from sharding.embedding import Axes, add_to_rows, look_up
 from sharding.mesh import SEQUENCE, TENSOR
 from trainers.step.cross_entropy import Predictions
+from trainers.step.layer_loop import Backward
 from trainers.step.layer_scan import scan_layers
+from trainers.step.layer_unroll import unroll_layers
 from trainers.step.state import StateLayout
 
 
@@ -26,28 +35,45 @@ class DeviceRow:
         self._specs = {path: sharding.spec for path, sharding in layout.shardings.items()}
         architecture = layout.architecture.part(layout.mesh.shape[TENSOR])
         self._model = LlamaForCausalLM(
-            architecture, layout.compute_dtype, attention, BlockEdges(gather_rows, scatter_rows)
+            architecture, layout.compute_dtype, attention, BlockEdges(gather_rows, scatter_rows), layout.platform
         )
+        self._tokens = own_part(batch.tokens, 1, SEQUENCE)
+        self.top_paths = "norm/scale", architecture.head_path
+        """The parameters that `predictions` uses."""
 
-    def embed(self, trainable: Params) -> jax.Array:
-        return self._model.embed(self._gather_ends(trainable), own_part(self._batch.tokens, 1, SEQUENCE))
+    def embed(self) -> jax.Array:
+        axes, shard = self._sparse_axes(), self._shards[EMBEDDING]
+        if axes is None or EMBEDDING in self.top_paths:  # as the head, it is gathered anyway
+            return self._embed_whole(shard)
+        return look_up(shard, axes, self._tokens, self._layout.compute_dtype)
 
-    def layers(
-        self, hidden: jax.Array, recompute: Recompute
-    ) -> tuple[jax.Array, Callable[..., tuple[jax.Array, Params]]]:
-        def layer(shards: Params, hidden: jax.Array, context: Context) -> jax.Array:
-            weights = {
+    def add_embedding_gradient(self, total: jax.Array, d_hidden: jax.Array) -> jax.Array:
+        """In float32, since a frequent token has many terms."""
+        if (axes := self._sparse_axes()) is not None:
+            return add_to_rows(total, axes, self._tokens, d_hidden)
+        (gradient,) = jax.vjp(self._embed_whole, total[0])[1](d_hidden)  # it is linear, so any argument will do
+        return total + gradient
+
+    def layers(self, hidden: jax.Array, recompute: Recompute) -> tuple[jax.Array, Backward]:
+        def gather_layer(shards: Params) -> Params:
+            return {
                 path: gather_tensor_part(shard, self._specs[path][1:], inner_axis(path))
                 for path, shard in shards.items()
             }
+
+        def layer(weights: Params, hidden: jax.Array, context: Context) -> jax.Array:
             return self._model.layer(weights, hidden, context)[0]
 
         stacks = {path: shard for path, shard in self._shards.items() if is_stacked(path)}
-        return scan_layers(layer, stacks, hidden, self._context(), self._layout.selection, recompute)
+        arguments = stacks, hidden, self._context(), self._layout.selection, recompute
+        if self._layout.is_unrolled:
+            return unroll_layers(layer, gather_layer, *arguments)
+        return scan_layers(lambda shards, *rest: layer(gather_layer(shards), *rest), *arguments, self._layout.platform)
 
     def predictions(self, trainable: Params, hidden: jax.Array, chunk: int) -> Predictions:
         """The devices that share a row take its targets in turn, so each has as many, and those with weight first."""
-        params, parts = self._gather_ends(trainable), self._layout.mesh.shape[SEQUENCE]
+        shards, parts = self._shards | trainable, self._layout.mesh.shape[SEQUENCE]
+        params = {path: gather(shards[path], self._specs[path]) for path in self.top_paths}
 
         def own_turns(field: jax.Array) -> jax.Array:
             return jnp.ravel(own_part(field.reshape(-1, parts), 1, SEQUENCE))
@@ -55,7 +81,8 @@ class DeviceRow:
         whole_row = gather(self._model.final_norm(params, hidden)[0], [SEQUENCE])
         segments, reference = jax.tree.map(jnp.ravel, (self._batch.segments, self._batch.reference))
         targets = jax.tree.map(own_turns, self._batch.targets)
-        return Predictions(whole_row, self._model.head(params), targets, chunk, segments, reference)
+        head = self._model.head(params)
+        return Predictions(whole_row, head, targets, chunk, segments, reference, self._layout.platform)
 
     def _context(self) -> Context:
         batch = self._batch
@@ -63,7 +90,10 @@ class DeviceRow:
         rotation = jax.tree.map(lambda array: own_part(array, 1, SEQUENCE), whole.rotation)
         return whole._replace(attend=Partial(attend_to_whole_rows, whole.attend), rotation=rotation)
 
-    def _gather_ends(self, trainable: Params) -> Params:
-        """The parameters outside the layers, whole. Those in `trainable` are the ones being differentiated."""
-        shards = self._shards | trainable
-        return {path: gather(shard, self._specs[path]) for path, shard in shards.items() if not is_stacked(path)}
+    def _embed_whole(self, shard: jax.Array) -> jax.Array:
+        return self._model.embed({EMBEDDING: gather(shard, self._specs[EMBEDDING])}, self._tokens)
+
+    def _sparse_axes(self) -> Axes | None:
+        """The mesh axes that split the embedding's columns, or `None` where it has to be handled whole."""
+        rows, columns, *_ = map(split_axes, (*self._specs[EMBEDDING], None, None))
+        return columns if self._layout.platform.sparse_embedding and not rows else None

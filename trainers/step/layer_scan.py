@@ -6,29 +6,17 @@ every layer of a stack even where only some are trained.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 
 from configs.schema import Recompute
-from models.attention.layout import ATTENTION_RESIDUALS
 from models.llama import Context, Params
 from models.stacks import Stack, add_at
-from sharding.cpu import as_bits
+from sharding.platforms import Platform
+from trainers.step.layer_loop import Backward, LayerFunction, recomputing, separate
 from trainers.step.selection import Selection
-
-LayerFunction = Callable[[Params, jax.Array, Context], jax.Array]
-"""One layer's weights, its input and the context -> its output."""
-
-# What a layer keeps for the backward pass, beside its input. Elementwise results and gathered weights never are.
-_ATTENTION = ("self_attn", ATTENTION_RESIDUALS)
-_KEPT: dict[Recompute, tuple[str, ...]] = {
-    "none": (*_ATTENTION, "gate_proj", "up_proj"),
-    "mlp": _ATTENTION,
-    "layer": (),
-}
 
 
 def scan_layers(
@@ -38,15 +26,12 @@ def scan_layers(
     context: Context,
     selection: Selection,
     recompute: Recompute,
-) -> tuple[jax.Array, Callable[[jax.Array, Params], tuple[jax.Array, Params]]]:
-    """The last layer's output, and `backward(its gradient, totals) -> (the input's gradient, new totals)`.
-
-    `totals` holds a float32 `[1, trainable layers, …]` for each trainable stack.
-    """
-    policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[recompute])
-    layer = jax.checkpoint(layer, policy=policy, prevent_cse=False)
+    platform: Platform,
+) -> tuple[jax.Array, Backward]:
+    """`layer` takes this device's shards, and gathers them itself."""
+    layer = recomputing(layer, recompute)
     depth = len(next(iter(stacks.values())))
-    stored = {path: Stack.of(stack) for path, stack in stacks.items()}
+    stored = {path: Stack.of(platform, stack) for path, stack in stacks.items()}
     rebuilders = []  # tracing `forward` leaves here how to turn its results back into a pullback
 
     def weights_of(index: jax.Array) -> Params:
@@ -55,15 +40,15 @@ def scan_layers(
     def forward(hidden: jax.Array, index: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         weights = weights_of(index)
         hidden, pullback = jax.vjp(lambda weights, hidden: layer(weights, hidden, context), weights, hidden)
-        activations, rebuild = _separate(pullback, (weights, context))
+        activations, rebuild = separate(pullback, (weights, context))
         rebuilders.append(rebuild)
-        return hidden, activations
+        return hidden, list(map(platform.as_bits, activations))
 
     output, activations = jax.lax.scan(forward, hidden, jnp.arange(depth))
 
     def backward_step(row_offsets: dict[str, int], carry: tuple, index: jax.Array) -> tuple[tuple, None]:
         d_hidden, totals = carry
-        kept = [Stack.of(stack)[index] for stack in activations]
+        kept = [Stack.of(platform, stack)[index] for stack in activations]
         d_weights, d_hidden = rebuilders[-1](kept, (weights_of(index), context))(d_hidden)
         added = {path: add_at(totals[path], index - skip, d_weights[path], 1) for path, skip in row_offsets.items()}
         return (d_hidden, totals | added), None
@@ -78,23 +63,9 @@ def scan_layers(
     return output, backward
 
 
-def _separate(pullback: Any, inputs: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array], Any], Any]]:
-    """A pullback's arrays other than `inputs`, which need no second copy, and a function that reassembles it."""
-    leaves, structure = jax.tree.flatten(pullback)
-    known = {id(array): number for number, array in enumerate(jax.tree.leaves(inputs))}
-    sources = [(known.get(id(leaf)), leaf.dtype) for leaf in leaves]
-
-    def rebuild(activations: list[jax.Array], inputs: Any) -> Any:
-        rest, given = iter(activations), jax.tree.leaves(inputs)
-        arrays = (next(rest).view(dtype) if source is None else given[source] for source, dtype in sources)
-        return jax.tree.unflatten(structure, arrays)
-
-    return [as_bits(leaf) for leaf in leaves if id(leaf) not in known], rebuild
-
-
 def _uniform_runs(selection: Selection, paths: list[str], depth: int) -> Iterator[tuple[list[int], dict[str, int]]]:
     """Consecutive layers that train the same stacks, and for each of those how many frozen layers lie below."""
-    trained = {path: list(selection.layers[path] or range(depth)) for path in paths}
+    trained = {path: selection.trained_layers(path, depth) for path in paths}
     needed = range(selection.lowest_layer(depth), depth)
     for own, run in itertools.groupby(needed, lambda layer: [path for path in paths if layer in trained[path]]):
         layers = list(run)

@@ -99,8 +99,8 @@ class Learner:
         return placed._replace(reference=self._score(reference, placed))
 
     def _score(self, reference: Params, batch: MicroBatch) -> jax.Array:
-        layout = self.programs.layout
-        if layout.platform != "cpu" or layout.mesh.size > 1:  # collectives must start in one order on all devices
+        first, *others = self.programs.layout.mesh.devices.flat
+        if first.platform != "cpu" or others:  # collectives must start in one order on all devices
             return self.programs.score(reference, batch)
         # From another thread it runs beside the previous micro-batch, on the cores that attention leaves idle.
         return _SIDE_THREAD.submit(self.programs.score, reference, batch).result()

@@ -17,10 +17,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from collators.examples import MicroBatch
 from configs.schema import Recompute
-from models.architecture import is_stacked
+from models.architecture import EMBEDDING, is_stacked
+from models.attention.lanes import in_lanes
 from models.attention.layout import Backend
 from models.llama import Params
-from sharding.cpu import compiler_options
 from sharding.mesh import AXES, ROW_AXES, count_rows
 from trainers.step.answers import sum_by_answer
 from trainers.step.cross_entropy import Predictions
@@ -37,6 +37,12 @@ class Plan(NamedTuple):
     row_tokens: int
     recompute: Recompute
     logit_chunk: int
+    lanes: int = 1
+    """Equal parts of a row, each of whole examples. Attention sees them as a batch, and all else as one row."""
+
+    @property
+    def lane_tokens(self) -> int:
+        return self.row_tokens // self.lanes
 
 
 @dataclass(frozen=True)
@@ -63,15 +69,15 @@ class Programs:
         """`(compute params, gradients, micro-batch) -> (gradients, sums)`"""
 
         def accumulate(shards: Params, gradients: Params, batch: MicroBatch) -> tuple[Params, Sums]:
-            row = DeviceRow(self.layout, self.attention, shards, batch)
-            ends = {path: shards[path] for path in gradients if not is_stacked(path)}
-            hidden, embed_backward = jax.vjp(row.embed, ends)
-            hidden, layers_backward = row.layers(hidden, self.plan.recompute)
-            (d_head, d_hidden), sums = jax.grad(self._loss, argnums=(1, 2), has_aux=True)(row, ends, hidden)
+            row = DeviceRow(self.layout, in_lanes(self.attention, self.plan.lanes), shards, batch)
+            hidden, layers_backward = row.layers(row.embed(), self.plan.recompute)
+            top = {path: shards[path] for path in row.top_paths if path in gradients}
+            (d_top, d_hidden), sums = jax.grad(self._loss, argnums=(1, 2), has_aux=True)(row, top, hidden)
             stacks = {path: total for path, total in gradients.items() if is_stacked(path)}
             d_hidden, stacks = layers_backward(d_hidden, stacks)
-            (d_embed,) = embed_backward(d_hidden)
-            totals = stacks | {path: gradients[path] + d_head[path] + d_embed[path] for path in ends}
+            totals = gradients | stacks | {path: gradients[path] + d_top[path] for path in top}
+            if EMBEDDING in totals:
+                totals[EMBEDDING] = row.add_embedding_gradient(totals[EMBEDDING], d_hidden)
             return totals, jax.lax.psum(sums, AXES)
 
         out_specs = _specs_of(self.layout.gradients), PartitionSpec()
@@ -83,8 +89,8 @@ class Programs:
         """`(compute params, micro-batch) -> sums`"""
 
         def evaluate(shards: Params, batch: MicroBatch) -> Sums:
-            row = DeviceRow(self.layout, self.attention, shards, batch)
-            hidden, _ = row.layers(row.embed({}), self.plan.recompute)
+            row = DeviceRow(self.layout, in_lanes(self.attention, self.plan.lanes), shards, batch)
+            hidden, _ = row.layers(row.embed(), self.plan.recompute)
             return jax.lax.psum(self._loss(row, {}, hidden)[1], AXES)
 
         arguments = self._compute_types, self._batch_types
@@ -98,8 +104,8 @@ class Programs:
         layout = dataclasses.replace(self.layout, architecture=reference.architecture, shardings=reference.shardings)
 
         def score(shards: Params, batch: MicroBatch) -> jax.Array:
-            row = DeviceRow(layout, self.attention, shards, batch)
-            hidden, _ = row.layers(row.embed({}), self.plan.recompute)
+            row = DeviceRow(layout, in_lanes(self.attention, self.plan.lanes), shards, batch)
+            hidden, _ = row.layers(row.embed(), self.plan.recompute)
             predictions = row.predictions({}, hidden, self.plan.logit_chunk)
             return sum_by_answer(predictions, -predictions.scores().nll)[None]
 
@@ -167,7 +173,7 @@ class Programs:
         )
 
     def _compile(self, jitted: Any, *arguments: Any) -> Any:
-        return jitted.lower(*arguments).compile(compiler_options(self.layout.platform))
+        return jitted.lower(*arguments).compile(self.layout.compiler_options)
 
     @property
     def _scalar(self) -> jax.ShapeDtypeStruct:

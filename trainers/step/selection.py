@@ -21,6 +21,10 @@ class Selection:
     def __contains__(self, path: str) -> bool:
         return path in self.layers
 
+    def trained_layers(self, path: str, depth: int) -> Sequence[int]:
+        """Of a trainable stack."""
+        return self.layers[path] or range(depth)
+
     def lowest_layer(self, depth: int) -> int:
         """The backward pass ends with this layer, since nothing below it is trained."""
         if EMBEDDING in self:

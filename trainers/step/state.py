@@ -13,11 +13,11 @@ from jax.sharding import Mesh, NamedSharding
 
 from configs.errors import UserError
 from configs.schema import RunConfig
-from models.architecture import EMBEDDING, HEAD, VOCABULARY_AXES, Architecture, is_stacked
-from models.llama import Params
+from models.architecture import EMBEDDING, HEAD, VOCABULARY_AXES, Architecture, is_adapter, is_stacked
+from models.llama import LlamaForCausalLM, Params
 from sharding.collectives import per_replica
-from sharding.cpu import multiplies_bfloat16
 from sharding.mesh import SEQUENCE, TENSOR, make_mesh
+from sharding.platforms import Platform, cpu_multiplies_bfloat16, platform_of
 from sharding.rules import parameter_shardings, split_among_replicas
 from trainers.step.optimizer import GroupedOptimizer
 from trainers.step.selection import Selection, select_trainable
@@ -48,6 +48,7 @@ class Reference(NamedTuple):
 class StateLayout:
     architecture: Architecture
     mesh: Mesh
+    platform: Platform
     shardings: dict[str, NamedSharding]
     selection: Selection
     optimizer: GroupedOptimizer
@@ -56,6 +57,7 @@ class StateLayout:
     """The types that the weights come in. Frozen ones stay so: they are saved unchanged and need no float32 copy."""
     shards_optimizer: bool = False
     offloads_optimizer: bool = False
+    is_deterministic: bool = False
     reference: Reference | None = None
 
     @classmethod
@@ -65,18 +67,20 @@ class StateLayout:
         architecture: Architecture,
         mesh: Mesh | None = None,
         reference: Architecture | None = None,
+        platform: Platform | None = None,
     ) -> "StateLayout":
-        """`reference` is that of `trainer.ref_model`."""
+        """`reference` is that of `trainer.ref_model`. `platform` is by default that of the mesh's devices."""
         architecture, trainer = architecture.with_adapters(config.model.lora), config.trainer
         mesh, shapes = mesh or make_mesh(config.mesh), architecture.parameter_shapes()
+        platform = platform or platform_of(mesh.devices.flat[0])
         shardings = _shard(architecture, config, mesh)
         selection = select_trainable(shapes, trainer.frozen, trainer.trained_layers, config.model.lora)
         optimizer = GroupedOptimizer(trainer.groups, selection.layers)
         dtype = config.model.compute_dtype
         if dtype == "auto":
-            dtype = "bfloat16" if mesh.devices.flat[0].platform != "cpu" or multiplies_bfloat16() else "float32"
-        placement = trainer.shard_optimizer, trainer.offload_optimizer
-        layout = cls(architecture, mesh, shardings, selection, optimizer, jnp.dtype(dtype), {}, *placement)
+            dtype = "bfloat16" if platform.name != "cpu" or cpu_multiplies_bfloat16() else "float32"
+        switches = trainer.shard_optimizer, trainer.offload_optimizer, trainer.deterministic
+        layout = cls(architecture, mesh, platform, shardings, selection, optimizer, jnp.dtype(dtype), {}, *switches)
         return layout._with_reference(config, reference) if trainer.has_reference else layout
 
     def _with_reference(self, config: RunConfig, other: Architecture | None) -> "StateLayout":
@@ -92,8 +96,12 @@ class StateLayout:
         return dataclasses.replace(self, reference=reference)
 
     @property
-    def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+    def is_unrolled(self) -> bool:
+        return self.architecture.num_hidden_layers <= self.platform.unrolled_layers
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return self.platform.compiler_options(self.is_deterministic)
 
     @functools.cached_property
     def params(self) -> Types:
@@ -119,16 +127,16 @@ class StateLayout:
 
     @functools.cached_property
     def casts(self) -> Types:
-        """The copies in the compute type that are made once an update.
-
-        Norm scales need none. A trainable embedding gets none, or a frequent token's gradient would sum in bfloat16.
-        On a CPU the stacks get none: it copies each layer out of them anyway, and casts on the way.
-        """
+        """The copies in the compute type that are made once an update. Norm scales and biases need none."""
 
         def is_cast(path: str) -> bool:
+            if is_adapter(path):
+                return self.is_unrolled  # or every layer would cast the whole stack
             if is_stacked(path):
-                return path.endswith("/kernel") and self.platform != "cpu"
-            return path == HEAD or (path == EMBEDDING and path not in self.selection)
+                return path.endswith("/kernel") and self.platform.casts_layers
+            if path == EMBEDDING and path in self.selection:
+                return self.architecture.tie_word_embeddings and self.platform.sparse_embedding
+            return path in (EMBEDDING, HEAD)
 
         return {
             path: self._typed(path, array.shape, self.compute_dtype)
@@ -174,6 +182,14 @@ class StateLayout:
             return self.optimizer.init(self.selection.take(params))
 
         return jax.jit(init, out_shardings=shardings_of(self.optimizer_state))(params)
+
+    def random_state(self, seed: int) -> TrainState:
+        def initialize(key: jax.Array) -> Params:
+            params = LlamaForCausalLM(self.architecture).initial_params(key)
+            return {path: params[path].astype(array.dtype) for path, array in self.params.items()}
+
+        params = jax.jit(initialize, out_shardings=shardings_of(self.params))(jax.random.key(seed))
+        return TrainState(params, self.initial_optimizer_state(params), {})
 
     def _typed(self, path: str, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.shardings[path])

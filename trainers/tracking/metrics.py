@@ -5,12 +5,36 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from configs.errors import log
 from trainers.objective import Objective
 from trainers.running.feed import Update
 from trainers.running.progress import Progress
 from trainers.step.learner import UpdateResult, divisor_of
 from trainers.step.state import StateLayout
 from trainers.tracking.speed import necessary_flops, peak_flops, peak_memory_bytes
+
+_NOTABLE_WAIT_S, _NOTABLE_WAIT_SHARE, _WAIT_WINDOW_S = 2, 0.1, 300
+
+
+class DataWait:
+    """Says once that the devices wait for data. The first update is left out, since it starts the pipeline."""
+
+    def __init__(self) -> None:
+        self._updates, self._waited, self._seconds, self._has_warned = 0, 0.0, 0.0, False
+
+    def note(self, waited: float, seconds: float) -> None:
+        self._updates += 1
+        if self._updates == 1 or self._has_warned:
+            return
+        self._waited, self._seconds = self._waited + waited, self._seconds + seconds
+        if self._waited > max(_NOTABLE_WAIT_S, _NOTABLE_WAIT_SHARE * self._seconds):
+            self._has_warned = True
+            log.warning(
+                f"The devices waited for data for {self._waited:.0f} of the last {self._seconds:.0f} seconds. "
+                "Raise data.workers, or download a stream first with data.dataset.streaming=false."
+            )
+        elif self._seconds > _WAIT_WINDOW_S:
+            self._waited = self._seconds = 0.0
 
 
 class Meter:
@@ -21,6 +45,7 @@ class Meter:
         self._peak_flops = peak_flops(list(layout.mesh.devices.flat), layout.compute_dtype)
         self._update_start = self._data_ready = time.monotonic()
         self._run_start = self._update_start - progress.seconds
+        self._data_wait = DataWait()
 
     def start_update(self) -> None:
         self._update_start = time.monotonic()
@@ -30,7 +55,8 @@ class Meter:
 
     def finish_update(self, update: Update, result: UpdateResult, rates: Mapping[str, float]) -> dict[str, Any]:
         progress, (batch, work), now = self._progress, update, time.monotonic()
-        seconds = now - self._update_start
+        seconds, waited = now - self._update_start, self._data_ready - self._update_start
+        self._data_wait.note(waited, seconds)
         progress.advance(batch, work.tokens, result.applied, now - self._run_start)
         metrics = {
             "step": progress.step,
@@ -46,7 +72,7 @@ class Meter:
             "tokens_per_second": work.tokens / seconds,
             "mfu": necessary_flops(work, self._layout) / seconds / self._peak_flops,
             "packing_fill": work.tokens / work.slots,
-            "data_wait_s": self._data_ready - self._update_start,
+            "data_wait_s": waited,
             "peak_memory_gb": peak_memory_bytes(self._layout.mesh.local_devices) / 1e9,
             **self._objective.detailed_metrics(result.sums),
         }
