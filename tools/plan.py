@@ -1,11 +1,11 @@
-"""Compile for hardware that is not here: `python -m tools.plan CONFIG --tpu v5e-16 [--json]`."""
+"""Compile for hardware that is not here: `python -m tools.plan CONFIG --gpu h100-8 [--json]`."""
 
 import argparse
 import contextlib
 import json
-import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from configs.errors import UserError, log, run_command
@@ -30,6 +30,9 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.pl
         metavar="N",
         help="an example's mean length (default: data.collator.max_length)",
     )
+    parser.add_argument(
+        "--program", type=Path, metavar="FILE", help="write the compiled program that runs once a micro-batch here"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_intermixed_args(arguments)
     if not (options.tpu or options.gpu or options.smallest):
@@ -43,23 +46,31 @@ def _print_plan(options: argparse.Namespace) -> None:
     from tools.planning.report import describe
 
     print(json.dumps(forecast, indent=2) if options.json else describe(forecast))
+    if options.program and not forecast["fits"]:
+        raise UserError(f"No program fits, so {options.program} is not written. Plan for more devices.")
 
 
 def _plan(options: argparse.Namespace) -> dict[str, Any]:
+    import jax
+
     from configs.loading import load_config
 
     clusters = _clusters(options)
+    jax.config.update("jax_platforms", "cpu")  # a plug-in then compiles, and looks for no device
     config = load_config(options.overrides, {"data.": "unused"})
-    os.environ["JAX_PLATFORMS"] = "cpu"
     from tools.planning.forecast import architecture_of, forecast
 
+    if options.program and (options.program.is_dir() or not options.program.parent.is_dir()):
+        raise UserError(f"Cannot write --program {options.program}. Name a file in a folder that exists.")
+    if options.gpu:
+        _check_gpu_compiler(is_needed=options.program is not None)
     architecture = architecture_of(config)
     if not options.smallest:
-        return forecast(config, architecture, clusters[0], options.example_tokens)
+        return forecast(config, architecture, clusters[0], options.example_tokens, options.program)
     last: dict[str, Any] | UserError = UserError("No size was tried.")
     for cluster in clusters:
         try:
-            last = forecast(config, architecture, cluster, options.example_tokens)
+            last = forecast(config, architecture, cluster, options.example_tokens, options.program)
         except UserError as error:  # the mesh or a rule does not suit this number of chips
             log.info(f"{cluster.name}: {error}")
             last = last if isinstance(last, dict) else error
@@ -70,6 +81,16 @@ def _plan(options: argparse.Namespace) -> dict[str, Any]:
     if isinstance(last, UserError):
         raise last
     return last
+
+
+def _check_gpu_compiler(is_needed: bool) -> None:
+    from tools.planning.absent_gpus import missing_for_compiling
+
+    if missing := missing_for_compiling():
+        advice = f"{missing}. Install the extra `gpu-plan` on Python 3.12 or later, as docs/sharding.md shows."
+        if is_needed:
+            raise UserError(f"--program needs the GPU's compiler, and {advice}")
+        log.warning(f"This is an estimate and not the GPU's compiler, since {advice}")
 
 
 def _clusters(options: argparse.Namespace) -> list[Cluster]:

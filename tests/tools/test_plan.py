@@ -33,7 +33,10 @@ def test_collectives_are_counted_through_loops():
         program, mesh=mesh, in_specs=PartitionSpec(("a", "b")), out_specs=PartitionSpec(), check_vma=False
     )
     found = find_collectives(jax.jit(sharded).lower(jnp.ones(48)).compile().as_text(), 8)
-    assert sorted(found) == [("all-gather", [(24,)], 96 * 3 / 4, 5), ("all-reduce", [(24,)], 2 * 96 * 7 / 8, 1)]
+    assert sorted(found) == [
+        ("all-gather", [(24,)], 96 * 3 / 4, 5, False),
+        ("all-reduce", [(24,)], 2 * 96 * 7 / 8, 1, False),
+    ]
 
 
 def test_gpus_get_an_estimate_and_the_smallest_number_that_fits():
@@ -44,6 +47,30 @@ def test_gpus_get_an_estimate_and_the_smallest_number_that_fits():
     assert result["estimated_step_time_lower_bound_s"] == pytest.approx(6 * 7.07e9 * 64 * 2048 / 4 / 989e12, rel=0.05)
     assert not plan(*SEVEN_BILLION, "--gpu", "h100-2")["fits"]
     assert "It does not fit" in call(tools.plan.main, [*SEVEN_BILLION[:2], "--gpu", "h100-2"]).succeeded().out
+
+
+def test_an_estimate_says_that_it_is_one_and_has_no_program(tmp_path):
+    outcome = call(tools.plan.main, [*SEVEN_BILLION, "--gpu", "h100-8"]).succeeded()
+    result = json.loads(outcome.out)
+    assert "This is an estimate" in outcome.err
+    assert (result["micro_batch_tokens"], result["work_per_token"]) == (result["micro_batch"]["row_tokens"], None)
+    refused = call(tools.plan.main, [*SEVEN_BILLION, "--gpu", "h100-8", "--program", tmp_path / "program.txt"])
+    refused.failed_with("--program needs the GPU's compiler", "gpu-plan")
+
+
+def test_a_collective_is_hidden_only_if_a_product_runs_before_its_end():
+    gather = "%{0} = ((bf16[4]), bf16[8]) all-gather-start(%weight), replica_groups={{{{0,1}}}}, dimensions={{0}}"
+    lines = [
+        "ENTRY %main (weight: bf16[4]) -> bf16[8] {",
+        "%weight = bf16[4] parameter(0)",
+        gather.format("awaited"),
+        "%first = bf16[8] all-gather-done(%awaited)",
+        gather.format("early"),
+        '%product = bf16[8] custom-call(%first, %first), custom_call_target="__cublas$gemm"',
+        "ROOT %second = bf16[8] all-gather-done(%early)",
+    ]
+    found = find_collectives("\n  ".join(lines) + "\n}", 2)
+    assert [(each.bytes, each.is_hidden) for each in found] == [(8, False), (8, True)]
 
 
 @pytest.mark.parametrize(("slice_name", "message"), [("v3-8", "Unknown --tpu"), ("v5e-12", "v5e-8, v5e-16")])

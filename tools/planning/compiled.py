@@ -1,4 +1,4 @@
-"""A TPU's forecast: the real update, compiled by libtpu for devices that only describe a slice."""
+"""The real update, compiled for devices that only describe a TPU slice or some GPUs."""
 
 import importlib.util
 import os
@@ -10,7 +10,9 @@ from jax.experimental import topologies
 
 from configs.errors import UserError
 from configs.schema import RunConfig
-from models.attention.backends import BACKENDS
+from models.attention.backends import backend_for
+from sharding.mesh import SEQUENCE
+from tools.planning.gpu_work import COUNTS, count_work
 from tools.planning.hardware import Cluster
 from tools.planning.traffic import find_collectives
 from trainers.step.planning import fit_into_memory
@@ -40,14 +42,25 @@ def describe_devices(cluster: Cluster) -> list[Any]:
 
 
 def compile_to_fit(config: RunConfig, layout: StateLayout, backend: str, plans: list[Plan], budget: int) -> Programs:
-    objective = get_class(config.trainer.target)(config)
-    return fit_into_memory(
-        layout, plans, lambda plan: Programs(layout, objective.row_sums, BACKENDS[backend], plan), budget
-    )
+    objective, attention = get_class(config.trainer.target)(config), backend_for(backend, layout.platform)
+    return fit_into_memory(layout, plans, lambda plan: Programs(layout, objective.row_sums, attention, plan), budget)
+
+
+def work_per_token(programs: Programs) -> dict[str, float]:
+    """On a GPU, for a full row in which every token is a target. Calls are counted for the whole micro-batch."""
+    plan, reference = programs.plan, programs.layout.reference
+    scoring = [programs.score] if reference and not reference.is_precomputed else []
+    tokens = plan.row_tokens // programs.layout.mesh.shape[SEQUENCE]
+    counts = [count_work(each.as_text(), tokens / plan.logit_chunk) for each in (programs.accumulate, *scoring)]
+    totals = {name: sum(each[name] for each in counts) for name in COUNTS}
+    return totals | {name: totals[name] / tokens for name in ("product_flops", "moved_bytes")}
 
 
 def traffic_of(programs: Programs, micro_batches: int) -> list[dict[str, Any]]:
-    """For each program and kind of collective: how many an update has, and the bytes that each chip receives."""
+    """For each program and kind of collective: how many an update has, and the bytes that each chip receives.
+
+    On a GPU, `hidden_bytes` are those that travel while a product runs.
+    """
     totals: dict[tuple[str, str], dict[str, Any]] = {}
     reference = programs.layout.reference
     scoring = {"score": micro_batches} if reference and not reference.is_precomputed else {}
@@ -56,4 +69,8 @@ def traffic_of(programs: Programs, micro_batches: int) -> list[dict[str, Any]]:
             row = totals.setdefault((name, each.kind), {"program": name, "kind": each.kind, "count": 0, "bytes": 0})
             row["count"] += calls * each.times
             row["bytes"] += round(calls * each.times * each.bytes)
+            if programs.layout.platform.name == "gpu":
+                row["hidden_bytes"] = row.get("hidden_bytes", 0) + each.is_hidden * round(
+                    calls * each.times * each.bytes
+                )
     return list(totals.values())

@@ -1,19 +1,26 @@
 """What a config would need on a cluster, as the plain data that `--json` prints."""
 
+import contextlib
 import math
+from pathlib import Path
 from typing import Any
+
+from jax.sharding import Mesh
 
 from collators.packing import Demand
 from configs.errors import UserError, log
 from configs.schema import RunConfig
 from models.architecture import Architecture, missing_shape_keys, resolve_architecture
-from models.attention.backends import FUSED, preferred_backend
+from models.attention.backends import preferred_backend
 from sharding.mesh import SEQUENCE, count_rows, make_mesh
+from sharding.platforms import GPU, TPU
 from sharding.rules import axes_of, matching_rule
-from tools.planning.arithmetic import estimate_memory, gpu_layout
-from tools.planning.compiled import compile_to_fit, describe_devices, traffic_of
+from tools.planning.absent_gpus import UNTUNED_GPU, absent_gpus, missing_for_compiling
+from tools.planning.arithmetic import abstract_mesh, estimate_memory
+from tools.planning.compiled import compile_to_fit, describe_devices, traffic_of, work_per_token
 from tools.planning.hardware import Cluster
-from trainers.step.planning import USABLE_SHARE, DoesNotFit, candidate_plans, memory_by_part
+from trainers.step.candidates import candidate_plans
+from trainers.step.planning import USABLE_SHARE, DoesNotFit, memory_by_part
 from trainers.step.state import StateLayout, shard_bytes
 from trainers.stored_model import open_model
 from trainers.tracking.speed import Work, necessary_flops, published_flops
@@ -36,42 +43,62 @@ def architecture_of(config: RunConfig) -> Architecture:
 
 
 def forecast(
-    config: RunConfig, architecture: Architecture, cluster: Cluster, example_tokens: int | None
+    config: RunConfig,
+    architecture: Architecture,
+    cluster: Cluster,
+    example_tokens: int | None,
+    program_file: Path | None = None,
 ) -> dict[str, Any]:
+    """`program_file` gets the optimised text of the program that runs once a micro-batch."""
     reference = open_model(config.trainer.ref_model).architecture if config.trainer.ref_model else None
-    if cluster.topology:
-        mesh = make_mesh(config.mesh, describe_devices(cluster))
-        layout = StateLayout.from_config(config, architecture, mesh, reference)
-    else:
-        layout = gpu_layout(config, architecture, cluster.chips, reference)
+    with contextlib.ExitStack() as stack:
+        if cluster.topology:
+            mesh, platform = make_mesh(config.mesh, describe_devices(cluster)), TPU
+        elif missing_for_compiling():
+            mesh, platform = abstract_mesh(config.mesh, cluster.chips), GPU
+        else:
+            mesh, platform = make_mesh(config.mesh, stack.enter_context(absent_gpus(cluster))), UNTUNED_GPU
+        layout = StateLayout.from_config(config, architecture, mesh, reference, platform)
+        return _forecast(config, layout, cluster, example_tokens, program_file)
+
+
+def _forecast(
+    config: RunConfig, layout: StateLayout, cluster: Cluster, example_tokens: int | None, program_file: Path | None
+) -> dict[str, Any]:
+    is_compiled = isinstance(layout.mesh, Mesh)
     longest, rows = config.data.collator.longest_example, count_rows(layout.mesh)
     length = min(example_tokens or longest, longest)
-    demand = Demand([length], config.trainer.global_batch_size * config.data.collator.cluster_length)
+    demand = Demand(
+        _lengths_around(length, longest), config.trainer.global_batch_size * config.data.collator.cluster_length
+    )
     tokens = int(demand.tokens)
     plans = candidate_plans(config, layout.platform, demand, rows, layout.mesh.shape[SEQUENCE])
-    backend, budget = _backend(config, layout), int(USABLE_SHARE * cluster.chip.memory)
+    backend = preferred_backend(config.model.attention_backend, layout.platform, layout.compute_dtype, longest)
+    budget = int(USABLE_SHARE * cluster.chip.memory)
     result: dict[str, Any] = {
         "hardware": cluster.name,
         "chips": cluster.chips,
-        "method": "compiled" if cluster.topology else "arithmetic estimate",
+        "method": "compiled" if is_compiled else "arithmetic estimate",
         "mesh": dict(layout.mesh.shape),
         "attention": backend,
         "available_bytes_per_chip": budget,
         "parameters": _parameters(config, layout),
     }
     programs = None
-    if cluster.topology:
+    if is_compiled:
         try:
             programs = compile_to_fit(config, layout, backend, plans, budget)
         except DoesNotFit as error:
             return result | _memory(error.needed, fits=False) | {"reason": str(error)}
         plan, memory = programs.plan, memory_by_part(programs)
+        if program_file:
+            program_file.write_text(programs.accumulate.as_text())
     else:
         plan = next((each for each in plans if sum(estimate_memory(layout, each).values()) <= budget), plans[-1])
         memory = estimate_memory(layout, plan)
     micro_batches = math.ceil(tokens / rows / plan.row_tokens)
     traffic = traffic_of(programs, micro_batches) if programs else None
-    attended = min((length + 1) // 2, architecture.sliding_window or length)
+    attended = min((length + 1) // 2, layout.architecture.sliding_window or length)
     flops = necessary_flops(Work(tokens, tokens, tokens * attended, tokens), layout)
     seconds = {
         "arithmetic": flops / cluster.chips / (published_flops(cluster.chip.kind) or math.inf),
@@ -82,6 +109,9 @@ def forecast(
         | _memory(memory, fits=sum(memory.values()) <= budget)
         | {
             "micro_batch": plan._asdict(),
+            "micro_batch_tokens": plan.row_tokens // layout.mesh.shape[SEQUENCE],
+            "logit_chunk": plan.logit_chunk,
+            "work_per_token": work_per_token(programs) if programs and not cluster.topology else None,
             "example_tokens": length,
             "tokens_per_update": tokens,
             "micro_batches_per_update": micro_batches,
@@ -92,11 +122,10 @@ def forecast(
     )
 
 
-def _backend(config: RunConfig, layout: StateLayout) -> str:
-    requested, platform = config.model.attention_backend, layout.platform
-    if requested in FUSED.values() and requested != FUSED[platform]:
-        raise UserError(f"model.attention_backend={requested} does not run on a {platform}. Set it to auto.")
-    return preferred_backend(requested, platform, layout.compute_dtype, config.data.collator.longest_example)
+def _lengths_around(mean: int, longest: int) -> list[int]:
+    """Examples of one length would fill some rows far better than real ones do."""
+    spread = min(mean // 2, longest - mean)
+    return list(range(mean - spread, mean + spread + 1))
 
 
 def _memory(parts: dict[str, int], fits: bool) -> dict[str, Any]:

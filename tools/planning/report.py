@@ -19,18 +19,23 @@ def describe(forecast: dict[str, Any]) -> str:
 
 def _update_lines(forecast: dict[str, Any]) -> list[tuple[str, str]]:
     plan, seconds = forecast["micro_batch"], forecast["estimated_seconds"]
-    step = f"{plan['row_tokens']:,} tokens a row, {forecast['attention']} attention, recompute={plan['recompute']}"
+    lanes = f" in {plan['lanes']} lanes" if plan["lanes"] > 1 else ""
+    step = (
+        f"{plan['row_tokens']:,} tokens a row{lanes}, {forecast['attention']} attention, recompute={plan['recompute']}"
+    )
     update = (
         f"{forecast['tokens_per_update']:,} tokens in {forecast['micro_batches_per_update']:,} micro-batches, "
         f"if an example has {forecast['example_tokens']:,} (--example-tokens)"
     )
     traffic = [
         f"{row['count']:,} x {row['kind']} in {row['program']}: {gigabytes(row['bytes'])} to each chip an update"
+        + (f", {row['hidden_bytes'] / row['bytes']:.0%} beside a product" if row.get("hidden_bytes") else "")
         for row in forecast["collectives"] or []
     ]
     causes = ", ".join(f"{name} {time:.3g} s" for name, time in seconds.items() if time)
     return [
         ("Micro-batch", step),
+        *([("Work", _describe_work(forecast["work_per_token"]))] if forecast["work_per_token"] else []),
         ("Update", update),
         *(("" if number else "Collectives", text) for number, text in enumerate(traffic)),
         (
@@ -38,6 +43,13 @@ def _update_lines(forecast: dict[str, Any]) -> list[tuple[str, str]]:
             f"at least {forecast['estimated_step_time_lower_bound_s']:.3g} s (an estimate from peak rates: {causes})",
         ),
     ]
+
+
+def _describe_work(work: dict[str, float]) -> str:
+    return (
+        f"{work['product_flops'] / 1e9:.2f} GFLOP of products and {work['moved_bytes'] / 1e6:.2f} MB moved by other "
+        f"kernels a token; {work['attention_forward_calls']} forward calls of cuDNN's attention a micro-batch"
+    )
 
 
 def _parameter_table(parameters: dict[str, dict[str, Any]]) -> list[str]:

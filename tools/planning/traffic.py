@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tools.planning.gpu_work import hidden_collectives
+
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) \(.*?\{\n(.*?)^\}(?:$|, exec)", re.MULTILINE | re.DOTALL)
 _KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
 _COLLECTIVE = re.compile(rf"= (.*?) ({_KINDS})(-start)?\(")
@@ -20,12 +22,15 @@ class Collective(NamedTuple):
     """That one chip must receive, each time."""
     times: int
     """That it runs in one call of the program."""
+    is_hidden: bool = False
+    """Whether a GPU's product runs while it travels. It is not read from other platforms' programs."""
 
 
 def find_collectives(program: str, chips: int) -> list[Collective]:
     found = _COMPUTATION.findall(program)
     bodies = {name: body for _, name, body in found}
     channels: set[str] = set()
+    hidden = hidden_collectives(program) if "__cublas" in program else set()
 
     def walk(name: str, times: int) -> Iterator[Collective]:
         for line in bodies[name].splitlines():
@@ -33,7 +38,8 @@ def find_collectives(program: str, chips: int) -> list[Collective]:
                 # The TPU's compiler spreads one exchange over several fusions, to overlap it with their arithmetic.
                 chain = re.search(r'chain_id="(\d+)"', line)
                 if not chain or chain[1] not in channels:
-                    yield _collective(match, _group_size(line, chips), times, name.startswith("all-reduce-scatter"))
+                    each = _collective(match, _group_size(line, chips), times, name.startswith("all-reduce-scatter"))
+                    yield each._replace(is_hidden=line[: match.start()].strip(" %") in hidden)
                 channels.update(chain.groups() if chain else ())
             for called in _CALLED.findall(line):
                 yield from walk(called, times * (_trip_count(line, bodies) if " while(" in line else 1))

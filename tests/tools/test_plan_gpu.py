@@ -1,0 +1,117 @@
+"""The update as XLA compiles it for GPUs. The limits are today's counts with a little room, so a step back fails."""
+
+import importlib.util
+import json
+import re
+
+import pytest
+
+import tools.plan
+from tests.support.runs import SHARED, call
+from tools.planning.traffic import find_collectives
+
+pytestmark = pytest.mark.gpu
+
+VOCABULARY, LAYERS = 128256, 16
+LAYER_WEIGHTS = 2048 * (2 * 2048 + 2 * 512 + 3 * 8192)
+MAIN_JOB = ["name=baseline-fixed"]
+SHAPE_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": LAYERS, "head_dim": 64}
+SHAPE_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
+
+
+def with_shape(recipe, shape, **changes):
+    keys = shape | {"vocab_size": VOCABULARY, "num_attention_heads": 32, "num_key_value_heads": 8} | changes
+    return [f"name={recipe}", *(f"model.{key}={value}" for key, value in keys.items())]
+
+
+@pytest.fixture(scope="module")
+def compile_for(tmp_path_factory):
+    def compile_for(gpus, *overrides):
+        file = tmp_path_factory.mktemp("plan") / "program.txt"
+        arguments = [*overrides, "initialization=/no/such/folder", "--gpu", gpus, "--json", "--program", file]
+        result = json.loads(call(tools.plan.main, arguments).succeeded().out)
+        assert (result["method"], result["attention"], result["fits"]) == ("compiled", "cudnn", True)
+        return result, file.read_text()
+
+    return compile_for
+
+
+@pytest.fixture(scope="module")
+def main_job(compile_for):
+    return compile_for("h100-1", *MAIN_JOB)
+
+
+def test_the_main_job_wastes_no_product_and_fills_the_card(main_job):
+    result, _ = main_job
+    work = result["work_per_token"]
+    assert work["product_flops"] == pytest.approx(6 * LAYERS * LAYER_WEIGHTS + 4 * 2048 * VOCABULARY, rel=1e-3)
+    assert work["moved_bytes"] < 5.85e6
+    assert work["attention_forward_calls"] == work["attention_backward_calls"] == LAYERS
+    assert result["micro_batch_tokens"] == 1024 * result["micro_batch"]["lanes"]
+    assert result["peak_bytes_per_chip"] > 0.75 * 80 * 2**30
+
+
+def test_the_counts_are_those_of_an_independent_counter(main_job):
+    if not (script := SHARED / "gpu" / "hlo_cost.py").exists():
+        pytest.skip("the other counter is not here")
+    spec = importlib.util.spec_from_file_location("hlo_cost", script)
+    spec.loader.exec_module(peer := importlib.util.module_from_spec(spec))
+    (result, program), work = main_job, main_job[0]["work_per_token"]
+    tokens = result["micro_batch_tokens"]
+    totals, _ = peer.cost(program, tokens / result["logit_chunk"])
+    expected = totals["flops"] / tokens, totals["bytes"] / tokens, totals["attention forward"]
+    assert (work["product_flops"], work["moved_bytes"], work["attention_forward_calls"]) == pytest.approx(expected)
+
+
+def test_lora_on_8b_moves_little(compile_for):
+    result, _ = compile_for("h100-1", *with_shape("sft", SHAPE_8B), "model.lora={rank:16}")
+    work = result["work_per_token"]
+    assert work["moved_bytes"] < 19.7e6
+    assert work["product_flops"] < 30.3e9
+    assert work["attention_forward_calls"] == 32
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides"), [("h100-8", MAIN_JOB), ("a100-8", with_shape("sft", SHAPE_1B))], ids=["main job", "sft"]
+)
+def test_the_layers_weights_and_gradients_travel_beside_products(gpus, overrides, compile_for):
+    _, program = compile_for(gpus, *overrides, "trainer.micro_batch_tokens=8192")
+    moved = hidden = 0
+    for each in find_collectives(program, 8):
+        if each.kind in ("all-gather", "reduce-scatter"):
+            # XLA joins the embedding and the head to a layer's message. Only the layer's part counts here.
+            sizes = [(shape[0] * shape[1], VOCABULARY in shape) for shape in each.shapes if len(shape) == 2]
+            in_layers = sum(size for size, is_end in sizes if not is_end) / max(1, sum(size for size, _ in sizes))
+            moved, hidden = moved + each.bytes * in_layers, hidden + each.is_hidden * each.bytes * in_layers
+    assert moved >= (3 * LAYERS - 1) * 3 * 2048 * 8192 * 2 * 7 / 8  # the MLPs: gathered twice, and reduced
+    assert hidden / moved >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("gpus", "recipe", "recompute", "forward_calls"),
+    [("l40s-1", "sft", "mlp", 2), ("h200-1", "sft", "layer", 4), ("a100-1", "dpo", "none", 4)],
+)
+def test_attention_runs_again_only_if_planned_or_for_a_reference(gpus, recipe, recompute, forward_calls, compile_for):
+    overrides = with_shape(recipe, SHAPE_1B, num_hidden_layers=2, recompute=recompute)
+    work = compile_for(gpus, *overrides)[0]["work_per_token"]
+    assert (work["attention_forward_calls"], work["attention_backward_calls"]) == (forward_calls, 2)
+
+
+def test_a_trained_embedding_is_touched_only_at_its_tokens_rows(compile_for):
+    overrides = with_shape("sft", SHAPE_1B, num_hidden_layers=1)
+    frozen, trained = (
+        compile_for("h100-1", *overrides, "trainer.micro_batch_tokens=2048", f"trainer.frozen={patterns}")[0]
+        for patterns in ("[embed]", "[]")
+    )
+    extra = trained["work_per_token"]["moved_bytes"] - frozen["work_per_token"]["moved_bytes"]
+    assert extra < 0.1 * 4 * VOCABULARY  # of one pass over the float32 table, for each of as many tokens as its width
+
+
+def test_with_the_deterministic_switch_no_scatter_adds_in_a_free_order(compile_for):
+    def unordered_scatters(deterministic):
+        overrides = with_shape("sft", SHAPE_1B, num_hidden_layers=1)
+        _, program = compile_for("h100-1", *overrides, f"trainer.deterministic={deterministic}")
+        return [line for line in re.findall(r" scatter\(.*", program) if "unique_indices=true" not in line]
+
+    assert unordered_scatters(False)
+    assert not unordered_scatters(True)
