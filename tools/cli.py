@@ -16,6 +16,7 @@ COMMANDS = {"train": "trainers.run"} | {
         "spectrum",
         "import_config",
         "plan",
+        "doctor",
         "tpu",
         "benchmark",
     )

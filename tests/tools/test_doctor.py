@@ -1,0 +1,92 @@
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import tools.doctor
+from models.attention import backends
+from models.attention.plain import plain_attention
+from sharding.platforms import GPU
+from tests.support.runs import call
+from tools.diagnosis import examination, versions
+from tools.diagnosis.updates import SMALL, Updates
+
+
+@pytest.fixture
+def short_cases(monkeypatch):
+    monkeypatch.setattr(examination, "_KERNEL_CASES", {"few tokens": (SMALL, 200)})
+
+
+@pytest.mark.slow
+def test_a_sound_machine_passes_without_the_libraries_that_read_data(user_env, tmp_path):
+    script = (
+        "import sys, tools.doctor; sys.modules.update(dict.fromkeys(['hydra', 'grain', 'datasets', 'orbax']));"
+        "sys.exit(tools.doctor.main(sys.argv[1:]))"
+    )
+    environment = user_env | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    subprocess.run([sys.executable, "-c", script, "--json", tmp_path / "found.json"], env=environment, check=True)
+    report = json.loads((tmp_path / "found.json").read_text())
+    facts = {finding["name"]: finding["facts"] for finding in report["findings"]}
+    assert report["passed"]
+    assert (facts["Versions"]["jax"], facts["Devices"]["count"]) == (jax.__version__, 2)
+    assert 0 < facts["A bfloat16 update against float32"]["gradient_error"] < 0.05
+    assert facts["Repeating an update"]["repeats"]
+    assert facts["Step"]["tokens_per_second"] > 0
+
+
+def ignores_branches(layout, **_):
+    return plain_attention(layout._replace(branches=jnp.zeros_like(layout.branches)))
+
+
+def test_a_faulty_kernel_fails_and_the_other_checks_still_run(short_cases, monkeypatch, tmp_path):
+    def crash(*_, **__):
+        raise RuntimeError("the driver is gone")
+
+    monkeypatch.setitem(backends.BACKENDS, "cudnn", ignores_branches)
+    monkeypatch.setattr(examination, "local_platform", lambda: GPU.on(jax.devices()[0]))
+    monkeypatch.setattr(Updates, "_prepare", crash)
+    outcome = call(tools.doctor.main, ["--json", tmp_path / "found.json"]).failed_with("Attention by cudnn; A bfloat16")
+    verdicts = {each["name"]: each["verdict"] for each in json.loads((tmp_path / "found.json").read_text())["findings"]}
+    assert (verdicts["Attention by blockwise"], verdicts["Matrix rate"]) == ("passed", "measured")
+    assert "the driver is gone" in outcome.out
+
+
+@pytest.mark.slow
+def test_an_update_with_a_wrong_gradient_fails(monkeypatch):
+    def has_no_value_gradient(layout, **_):
+        return lambda query, key, value: plain_attention(layout)(query, key, jax.lax.stop_gradient(value))
+
+    monkeypatch.setattr(jax, "local_devices", lambda devices=jax.devices()[:1]: devices)  # noqa: B008
+    updates = Updates(GPU.on(jax.devices()[0]), "cudnn")
+    assert updates.check_bfloat16()[0] == "passed"
+    monkeypatch.setitem(backends.BACKENDS, "cudnn", has_no_value_gradient)
+    assert updates.check_bfloat16()[0] == "failed"
+
+
+@pytest.mark.parametrize(("deterministic", "verdict"), [(False, "note"), (True, "failed")])
+def test_a_gpu_may_vary_only_without_the_switch(deterministic, verdict, monkeypatch):
+    losses = iter(range(9))
+    monkeypatch.setattr(Updates, "_prepare", lambda *_, **__: (None, None))
+    monkeypatch.setattr("tools.diagnosis.updates._loss_and_gradients", lambda *_: (next(losses), {}))
+    assert Updates(GPU, "cudnn").check_repeats(deterministic)[0] == verdict
+
+
+def test_a_plug_in_of_another_version_fails(monkeypatch):
+    monkeypatch.setattr(versions, "installed_versions", lambda: {"jaxlib": "0.11.2", "jax-cuda12-plugin": "0.10.2"})
+    verdict, summary, _ = versions.check_versions()
+    assert verdict == "failed"
+    assert "Install jax-cuda12-plugin in the version of jaxlib" in summary
+
+
+def test_a_gpu_that_jax_does_not_use_fails_unless_the_cpu_was_asked_for(tmp_path, monkeypatch):
+    (tmp_path / "nvidia0").touch()
+    assert versions.check_devices(tmp_path)[0] == "note"
+    monkeypatch.setattr(type(jax.config), "values", {"jax_platforms": None})
+    assert versions.check_devices(tmp_path)[0] == "failed"
+
+
+def test_a_file_that_cannot_be_written_is_refused_first(tmp_path):
+    assert not call(tools.doctor.main, ["--json", tmp_path / "no" / "found.json"]).failed_with("folder that exists").out
