@@ -35,7 +35,10 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
     horizon.add_argument("--tunix-python", default=".venv-tunix/bin/python", metavar="PATH", help="a Python with Tunix")
     accelerator = add_suite("accelerator", "Llama-3.2-1B's shape with random weights, beside a PyTorch loop")
     accelerator.add_argument("--model", metavar="FOLDER", help="take the shape from this folder's config.json")
-    for suite, episodes in ((horizon, 8), (sft, 8), (lora, 8), (dpo, 16), (accelerator, 256)):
+    accelerator.add_argument(
+        "--task", choices=["horizon", "sft", "lora", "dpo"], default="horizon", help="what is trained (%(default)s)"
+    )
+    for suite, episodes in ((horizon, 8), (sft, 8), (lora, 8), (dpo, 16), (accelerator, 1024)):
         suite.add_argument(
             "--episodes", type=positive, default=episodes, help="episodes or pairs an update (%(default)s)"
         )

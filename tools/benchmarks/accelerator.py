@@ -16,7 +16,7 @@ from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
 from models.hf.writer import write_safetensors
 from models.weights import Index
 from tools.benchmarks.contenders.job import Episode
-from tools.benchmarks.episodes import ASSISTANT_SHARE, episode_lengths
+from tools.benchmarks.episodes import ASSISTANT_SHARE, episode_lengths, random_pairs
 from tools.benchmarks.race import OURS, Contender, Race
 
 LLAMA_3_2_1B = Architecture(
@@ -33,9 +33,9 @@ LLAMA_3_2_1B = Architecture(
     tie_word_embeddings=True,
 )
 _TORCH_CHOICES: dict[str, list[Any]] = {
-    "row_tokens": [2048, 4096, 8192],
-    "compiled": [False, True],
-    "attention": ["sdpa", "flex_attention"],
+    "attention": ["varlen", "flex_attention", "sdpa"],
+    "row_tokens": [4096, 8192, 16384],
+    "compiled": [True, False],
 }
 
 
@@ -62,9 +62,14 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         is_target = np.arange(length) >= length * (1 - ASSISTANT_SHARE)
         return Episode(chance.integers(0, architecture.vocab_size, length).tolist(), is_target.tolist())
 
-    updates = [list(map(episode, episode_lengths(options.episodes, chance))) for _ in range(1 + options.updates)]
+    def update() -> list[Episode]:
+        if options.task == "dpo":
+            return random_pairs(1, options.episodes, 1.0, architecture.vocab_size, chance)
+        return list(map(episode, episode_lengths(options.episodes, chance)))
+
+    updates = [update() for _ in range(1 + options.updates)]
     contenders = {
         OURS: Contender("ours"),
         "transformers": Contender("torch_loop", _TORCH_CHOICES),
     }
-    return Race(scratch, updates, options, scratch).run(contenders)
+    return Race(scratch, updates, options, scratch, options.task).run(contenders) | {"task": options.task}

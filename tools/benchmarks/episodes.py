@@ -40,9 +40,11 @@ def write_conversations(file: Path, tokenizer: Any, updates: int, episodes: int)
     return file
 
 
-def random_pairs(updates: int, pairs: int, prompt_share: float, vocabulary: int) -> list[Episode]:
+def random_pairs(
+    updates: int, pairs: int, prompt_share: float, vocabulary: int, chance: np.random.Generator | None = None
+) -> list[Episode]:
     """An answer is as long as an episode's assistant tokens, and a prompt on average `prompt_share` of that."""
-    chance, episodes = np.random.default_rng(0), []
+    chance, episodes = chance or np.random.default_rng(0), []
     for _ in range(updates):
         parts = [np.multiply(episode_lengths(pairs, chance), ASSISTANT_SHARE * share) for share in (prompt_share, 1, 1)]
         for prompt, chosen, rejected in np.ceil(parts).astype(int).T.tolist():

@@ -26,6 +26,13 @@ class Episode(NamedTuple):
         chosen, rejected = self.is_target.index(True), self.rejected_start
         return self.tokens[:chosen], self.tokens[chosen:rejected], self.tokens[rejected:]
 
+    def sequences(self) -> list["Episode"]:
+        """For a peer that cannot share a prompt, a pair is two."""
+        if self.rejected_start is None:
+            return [self]
+        prompt, *answers = self.pair_parts()
+        return [Episode(prompt + answer, [False] * len(prompt) + [True] * len(answer)) for answer in answers]
+
 
 class Job(NamedTuple):
     model: str
@@ -55,11 +62,12 @@ def report_facts(**facts: Any) -> None:
 def packed_rows(update: list[Episode], row_tokens: int) -> list[dict[str, list[int]]]:
     """For peers that take packed rows: our own packer's, padded with segment 0."""
     rows = []
-    for indices in assign_rows([len(episode.tokens) for episode in update], row_tokens):
+    lengths = [sum(len(each.tokens) for each in episode.sequences()) for episode in update]
+    for indices in assign_rows(lengths, row_tokens):
         cells = [
             (token, is_target and position > 0, position, segment)
-            for segment, index in enumerate(indices, 1)
-            for position, (token, is_target) in enumerate(zip(*update[index][:2], strict=True))
+            for segment, sequence in enumerate((each for index in indices for each in update[index].sequences()), 1)
+            for position, (token, is_target) in enumerate(zip(*sequence[:2], strict=True))
         ]
         cells += [(0, False, position, 0) for position in range(row_tokens - len(cells))]
         rows.append(

@@ -14,6 +14,7 @@ from models.growth import GrownWeights
 from models.hf.config import architecture_from_hf
 from models.hf.reader import SafetensorsWeights
 from models.weights import load_arrays
+from sharding.allocator import claim_gpu_memory
 from sharding.mesh import count_rows
 from tools.benchmarks.contenders import job as common
 from tools.benchmarks.episodes import MAX_LENGTH
@@ -74,19 +75,20 @@ def train(job: common.Job) -> None:
     devices = list(layout.mesh.devices.flat)
     del params
     for examples in updates:
-        batches = pack(examples, count_rows(layout.mesh), programs.plan.row_tokens)
+        batches = pack(examples, count_rows(layout.mesh), programs.plan.row_tokens, programs.plan.lanes)
         sums = learner.update(batches, {"slow": common.LR}, common.MAX_GRAD_NORM).sums
         facts = {
             "flops": necessary_flops(Work.of(batches), layout),
             "slots": sum(batch.tokens.size for batch in batches),
             "plan": {"precision": layout.compute_dtype.name, "attention": backend, **programs.plan._asdict()},
         }
-        memory = {} if layout.platform == "cpu" else {"device_bytes": peak_memory_bytes(devices)}
+        memory = {} if devices[0].platform == "cpu" else {"device_bytes": peak_memory_bytes(devices)}
         loss = -sums["logps/chosen"] if job.task == "dpo" else sums["loss"]  # DPO's own starts at ln 2 on any data
         common.report_update(float(loss) / divisor_of(sums), device=devices[0].device_kind, **facts, **memory)
-    size = 2048 if layout.platform == "cpu" else 8192
+    size = 2048 if devices[0].platform == "cpu" else 8192
     common.report_facts(matmul_flops=measured_matmul_flops(layout.compute_dtype, size) * layout.mesh.size)
 
 
 if __name__ == "__main__":
+    claim_gpu_memory()
     train(common.Job.from_command_line())
