@@ -5,6 +5,7 @@ import optax
 import pytest
 
 from collators.examples import Targets
+from sharding.platforms import PLATFORMS
 from trainers.step.cross_entropy import Predictions
 
 chance = np.random.default_rng(0)
@@ -80,3 +81,11 @@ def test_a_bfloat16_head_gets_the_gradient_of_the_formula():
     odds = np.exp(rows @ np.float64(head).T)
     expected = (odds / odds.sum(axis=1, keepdims=True) - np.eye(7)[targets.ids]).T @ rows
     np.testing.assert_allclose(np.float64(found), expected, atol=0.04)
+
+
+@pytest.mark.parametrize("platform", PLATFORMS.values(), ids=PLATFORMS)
+def test_a_large_vocabularys_unlikely_tokens_still_count(platform):
+    logits = np.float32([20, *np.full(2**16 - 1, 3)])  # each of the others is below float32's resolution of the first
+    one = Targets(*np.zeros((2, 1), int), weights=np.ones(1, "f"), groups=None)
+    _, nll = Predictions(jnp.ones((1, 1)), jnp.array(logits[:, None]), one, 1, platform=platform).weighted_nll()
+    assert nll[0] == pytest.approx(np.log1p((2**16 - 1) * np.exp(-17)), rel=0.02)

@@ -31,6 +31,7 @@ def missing_for_compiling() -> str | None:
 def absent_gpus(cluster: Cluster) -> Iterator[list[Any]]:
     design = cluster.chip.design
     assert design is not None
+    jax.config.update("jax_enable_compilation_cache", False)  # only a real GPU could load an entry
     jax.devices()  # loads the plug-in, which registers the factory
     topology: Any = xla_bridge._topology_factories["cuda"](
         "", target_config=_target_config(cluster.chip.kind, design), topology=f"1x1x{cluster.chips}"

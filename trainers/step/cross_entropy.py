@@ -1,6 +1,7 @@
 """Cross-entropy over a list of targets, with only a chunk of logits alive at a time."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -146,7 +147,10 @@ def _log_sum_exp(platform: Platform, logits: jax.Array) -> jax.Array:
         return jnp.maximum(left[0], right[0]), total
 
     nothing = jnp.finfo(jnp.float32).min, jnp.float32(0)
-    peak, total = jax.lax.reduce((logits, jnp.ones_like(logits)), nothing, merge, [1])
+    # In two stages, since one running sum over a whole vocabulary would round its smallest terms away.
+    blocks = logits.reshape(len(logits), -1, math.gcd(logits.shape[1], 256))
+    by_block = jax.lax.reduce((blocks, jnp.ones_like(blocks)), nothing, merge, [2])
+    peak, total = jax.lax.reduce(by_block, nothing, merge, [1])
     return (peak + jnp.log(total))[:, None]
 
 
