@@ -115,3 +115,10 @@ def test_with_the_deterministic_switch_no_scatter_adds_in_a_free_order(compile_f
 
     assert unordered_scatters(False)
     assert not unordered_scatters(True)
+
+
+def test_an_offloaded_optimizer_takes_memory_only_while_it_is_applied(compile_for):
+    overrides = with_shape("sft", SHAPE_1B, num_hidden_layers=1)
+    result, _ = compile_for("h100-1", *overrides, "trainer.offload_optimizer=true", "trainer.micro_batch_tokens=2048")
+    assert result["bytes_per_chip"]["optimizer"] < 1e6
+    assert result["bytes_per_chip"]["activations"] >= 8 * (LAYER_WEIGHTS + 2 * 2048 * VOCABULARY)

@@ -119,7 +119,7 @@ def test_loss_and_gradients_follow_the_formula(objective, name, devices):
 
 
 @pytest.mark.slow
-def test_a_run_takes_the_gpus_step_from_python_and_resumes_with_its_stored_plan(run, caplog):
+def test_a_run_takes_the_gpus_step_from_python_and_goes_on_with_the_cpus(run, caplog):
     settings = "model.compute_dtype=bfloat16", "trainer.max_steps=3"
     with caplog.at_level("INFO", "horizonlm"):
         HorizonLMTrainer(load_config(run.arguments(*settings))).train(PLATFORMS["gpu"])
@@ -127,7 +127,7 @@ def test_a_run_takes_the_gpus_step_from_python_and_resumes_with_its_stored_plan(
     assert plan["lanes"] > 1
     assert f"in {plan['lanes']} lanes, cudnn attention" in caplog.text
     run.train(*settings, "trainer.max_steps=4").succeeded()
-    assert run.metadata(4)["plan"] == plan
+    assert run.metadata(4)["plan"] == plan | {"lanes": 1}
 
     plain = dataclasses.replace(run, folder=run.folder.with_name("plain"))
     plain.train(*settings, "trainer.max_steps=4").succeeded()

@@ -38,7 +38,7 @@ def compile_run(
     """
     config, mesh = objective.config, layout.mesh
     plans = candidate_plans(config, layout.platform, demand, count_rows(mesh), mesh.shape[SEQUENCE])
-    if earlier is not None and _is_allowed(earlier, config) and earlier.row_tokens % mesh.shape[SEQUENCE] == 0:
+    if earlier is not None and _is_allowed(earlier, config) and _suits_devices(earlier, layout, plans[0]):
         plans.insert(0, earlier)
 
     agree = functools.cache(functools.partial(_agree_on_backend, config, layout))
@@ -63,6 +63,12 @@ def _agree_on_backend(config: RunConfig, layout: StateLayout, lane_tokens: int, 
     own = choose_backend(requested, layout.platform, layout.compute_dtype, longest, find_problem)
     is_unanimous = len(set(hosts.exchange("the attention back end", own))) == 1  # a kernel may fail its check on some
     return own if is_unanimous else "blockwise"
+
+
+def _suits_devices(plan: Plan, layout: StateLayout, fastest: Plan) -> bool:
+    """On more devices than before, a row of many lanes could be mostly empty."""
+    lanes_suit = plan.lanes == 1 or (layout.platform.rows == "lanes" and plan.row_tokens <= fastest.row_tokens)
+    return lanes_suit and plan.row_tokens % layout.mesh.shape[SEQUENCE] == 0
 
 
 def _is_allowed(plan: Plan, config: RunConfig) -> bool:

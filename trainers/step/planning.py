@@ -36,10 +36,12 @@ def device_memory(device: Any, devices: int) -> int:
 def memory_by_part(programs: Programs) -> dict[str, int]:
     """Bytes on each device at the peak of an update."""
     scoring = [programs.score] if programs.layout.reference else []
-    analyses = (
-        program.memory_analysis() for program in (programs.accumulate, programs.reduce, programs.apply, *scoring)
+    *others, applying = (
+        program.memory_analysis().temp_size_in_bytes
+        for program in (programs.accumulate, programs.reduce, *scoring, programs.apply)
     )
-    return programs.layout.bytes_per_device() | {"activations": max(each.temp_size_in_bytes for each in analyses)}
+    layout = programs.layout
+    return layout.bytes_per_device() | {"activations": max(*others, applying + layout.unplaced_bytes())}
 
 
 def kept_activation_bytes(layout: StateLayout, plan: Plan) -> int:

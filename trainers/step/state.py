@@ -120,8 +120,8 @@ class StateLayout:
     def optimizer_state(self) -> dict[str, Any]:
         def place(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             array = split_among_replicas(array) if self.shards_optimizer else array
-            is_offloaded = self.offloads_optimizer and array.ndim > 1  # the rest is counters and single norms
-            return array.update(sharding=array.sharding.with_memory_kind(_HOST_MEMORY)) if is_offloaded else array
+            on_host = self._is_offloaded(array)
+            return array.update(sharding=array.sharding.with_memory_kind(_HOST_MEMORY)) if on_host else array
 
         return jax.tree.map(place, self.optimizer.state_types(self.trainable))
 
@@ -168,14 +168,15 @@ class StateLayout:
         return {} if self.reference and self.reference.is_precomputed else self.reference_params
 
     def bytes_per_device(self) -> dict[str, int]:
-        parts = {"weights": [self.params, self.casts], "gradients": self.gradients, "optimizer": self.optimizer_state}
+        optimizer = [array for array in jax.tree.leaves(self.optimizer_state) if not self._is_offloaded(array)]
+        parts = {"weights": [self.params, self.casts], "gradients": self.gradients, "optimizer": optimizer}
         parts |= {"reference": self.held_reference} if self.held_reference else {}
-        return {
-            name: sum(
-                shard_bytes(array) for array in jax.tree.leaves(part) if array.sharding.memory_kind != _HOST_MEMORY
-            )
-            for name, part in parts.items()
-        }
+        return {name: sum(map(shard_bytes, jax.tree.leaves(part))) for name, part in parts.items()}
+
+    def unplaced_bytes(self) -> int:
+        """Offloaded state whose visit to the device the compiler cannot count: an absent GPU has no host memory."""
+        offloaded = filter(self._is_offloaded, jax.tree.leaves(self.optimizer_state))
+        return sum(shard_bytes(array) for array in offloaded if array.sharding.memory_kind != _HOST_MEMORY)
 
     def initial_optimizer_state(self, params: Params) -> dict[str, Any]:
         def init(params: Params) -> dict[str, Any]:
@@ -190,6 +191,9 @@ class StateLayout:
 
         params = jax.jit(initialize, out_shardings=shardings_of(self.params))(jax.random.key(seed))
         return TrainState(params, self.initial_optimizer_state(params), {})
+
+    def _is_offloaded(self, state: jax.ShapeDtypeStruct) -> bool:
+        return self.offloads_optimizer and state.ndim > 1  # the rest is counters and single norms
 
     def _typed(self, path: str, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.shardings[path])
