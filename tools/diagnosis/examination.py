@@ -29,11 +29,11 @@ def examine(platform: Platform | None = None) -> Iterator[Finding]:
     if not devices.facts:  # JAX did not start
         return
     platform = platform or local_platform()
-    is_sound = True
+    sound = []
     for backend in dict.fromkeys((platform.kernel, "blockwise")):
         yield (kernel := _run(f"Attention by {backend}", functools.partial(_check_kernel, backend, platform)))
-        is_sound &= kernel.verdict == "passed"
-    updates = Updates(platform, platform.kernel if is_sound else "blockwise")
+        sound += [backend] if kernel.verdict == "passed" else []
+    updates = Updates(platform, sound[0] if sound else "plain")
     yield _run("A bfloat16 update against float32", updates.check_bfloat16)
     yield _run("Repeating an update", lambda: updates.check_repeats(deterministic=False))
     if platform.deterministic_options:

@@ -68,9 +68,7 @@ def traffic_of(programs: Programs, micro_batches: int) -> list[dict[str, Any]]:
         for each in find_collectives(getattr(programs, name).as_text(), programs.layout.mesh.size):
             row = totals.setdefault((name, each.kind), {"program": name, "kind": each.kind, "count": 0, "bytes": 0})
             row["count"] += calls * each.times
-            row["bytes"] += round(calls * each.times * each.bytes)
+            row["bytes"] += (received := round(calls * each.times * each.bytes))
             if programs.layout.platform.name == "gpu":
-                row["hidden_bytes"] = row.get("hidden_bytes", 0) + each.is_hidden * round(
-                    calls * each.times * each.bytes
-                )
+                row["hidden_bytes"] = row.get("hidden_bytes", 0) + each.is_hidden * received
     return list(totals.values())
