@@ -21,7 +21,9 @@ from trainers.tracking.metrics import DataWait
 def test_workers_are_started_only_by_our_own_command_and_for_accelerators(command, platform, workers, monkeypatch):
     config = load_config(["name=baseline-fixed"])
     layout = StateLayout.from_config(config, resolve_architecture(config.model))
-    monkeypatch.setattr(Mesh, "local_devices", [SimpleNamespace(platform=platform, device_kind="NVIDIA H100")] * 8)
+    devices = [SimpleNamespace(platform=platform, device_kind="NVIDIA H100")] * 8
+    # A property, since JAX reuses meshes, and one that has cached its devices would hide a plain attribute.
+    monkeypatch.setattr(Mesh, "local_devices", property(lambda _: devices))
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96))
     monkeypatch.setattr("sys.orig_argv", ["python", *command.split(), "name=baseline-fixed"])
     monkeypatch.setattr("sys.argv", ["the program", "name=baseline-fixed"])
