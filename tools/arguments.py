@@ -2,11 +2,20 @@
 
 import argparse
 import math
+from pathlib import Path
+
+from configs.errors import UserError
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face folder or a Hub id")
     parser.add_argument("--step", type=int, metavar="N", help="the step of a run (default: the newest)")
+
+
+def check_output_file(flag: str, file: Path | None) -> None:
+    """Before the long work whose result it is to hold."""
+    if file and (file.is_dir() or not file.parent.is_dir()):
+        raise UserError(f"Cannot write {flag} {file}. Name a file in a folder that exists.")
 
 
 def positive(text: str) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from configs.errors import UserError, run_command
-from tools.arguments import positive, positive_number
+from tools.arguments import check_output_file, positive, positive_number
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -79,8 +79,7 @@ def _share(text: str) -> float:
 
 
 def _run(options: argparse.Namespace) -> None:
-    if options.json and not options.json.parent.is_dir():
-        raise UserError(f"The folder of {options.json} does not exist. Create it first.")
+    check_output_file("--json", options.json)
     with tempfile.TemporaryDirectory(prefix="horizonlm-benchmark-") as scratch:
         module = "cpu" if options.suite in ("horizon", "sft", "lora", "dpo") else options.suite
         results = importlib.import_module(f"tools.benchmarks.{module}").run(options, Path(scratch))

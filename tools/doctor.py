@@ -8,6 +8,7 @@ from pathlib import Path
 
 from configs.errors import UserError, log, run_command
 from sharding.allocator import claim_gpu_memory
+from tools.arguments import check_output_file
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.doctor") -> int:
@@ -20,8 +21,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.do
 
 
 def _examine(json_file: Path | None) -> None:
-    if json_file and (json_file.is_dir() or not json_file.parent.is_dir()):
-        raise UserError(f"Cannot write --json {json_file}. Name a file in a folder that exists.")
+    check_output_file("--json", json_file)
     claim_gpu_memory()
     from tools.diagnosis.examination import examine
 

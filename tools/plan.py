@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from configs.errors import UserError, log, run_command
-from tools.arguments import positive
+from tools.arguments import check_output_file, positive
 from tools.planning.hardware import GPUS, TPUS, Cluster, gpu_clusters, tpu_slices
 
 
@@ -60,8 +60,7 @@ def _plan(options: argparse.Namespace) -> dict[str, Any]:
     config = load_config(options.overrides, {"data.": "unused"})
     from tools.planning.forecast import architecture_of, forecast
 
-    if options.program and (options.program.is_dir() or not options.program.parent.is_dir()):
-        raise UserError(f"Cannot write --program {options.program}. Name a file in a folder that exists.")
+    check_output_file("--program", options.program)
     if options.gpu:
         _check_gpu_compiler(is_needed=options.program is not None)
     architecture = architecture_of(config)

@@ -119,18 +119,22 @@ def test_loss_and_gradients_follow_the_formula(objective, name, devices):
 
 
 @pytest.mark.slow
-def test_a_run_takes_the_gpus_step_from_python_and_goes_on_with_the_cpus(run, caplog):
+def test_a_run_takes_the_gpus_step_from_python_and_keeps_its_lanes_until_a_cpu_goes_on(run, caplog, monkeypatch):
     settings = "model.compute_dtype=bfloat16", "trainer.max_steps=3"
     with caplog.at_level("INFO", "horizonlm"):
         HorizonLMTrainer(load_config(run.arguments(*settings))).train(PLATFORMS["gpu"])
     plan = run.metadata(3)["plan"]
     assert plan["lanes"] > 1
     assert f"in {plan['lanes']} lanes, cudnn attention" in caplog.text
-    run.train(*settings, "trainer.max_steps=4").succeeded()
-    assert run.metadata(4)["plan"] == plan | {"lanes": 1}
+    monkeypatch.setattr(jax, "devices", lambda: jax.local_devices()[:1])  # a new run would take more lanes here
+    resumed = run.arguments(*settings, "trainer.max_steps=4", "trainer.micro_batch_tokens=auto")
+    HorizonLMTrainer(load_config(resumed)).train(PLATFORMS["gpu"])
+    assert run.metadata(4)["plan"] == plan
+    run.train(*settings, "trainer.max_steps=5").succeeded()
+    assert run.metadata(5)["plan"] == plan | {"lanes": 1}
 
     plain = dataclasses.replace(run, folder=run.folder.with_name("plain"))
-    plain.train(*settings, "trainer.max_steps=4").succeeded()
+    plain.train(*settings, "trainer.max_steps=5").succeeded()
     assert run.column("loss") == pytest.approx(plain.column("loss"), rel=3e-3)
 
 

@@ -16,7 +16,7 @@ from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
 from models.hf.writer import write_safetensors
 from models.weights import Index
 from tools.benchmarks.contenders.job import Episode
-from tools.benchmarks.episodes import ASSISTANT_SHARE, episode_lengths, random_pairs
+from tools.benchmarks.episodes import random_episodes, random_pairs
 from tools.benchmarks.race import OURS, Contender, Race
 
 LLAMA_3_2_1B = Architecture(
@@ -58,14 +58,10 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     (scratch / "config.json").write_text(json.dumps(architecture_to_hf(architecture)))
     write_safetensors(_RandomWeights(architecture), scratch, jnp.bfloat16)
 
-    def episode(length: int) -> Episode:
-        is_target = np.arange(length) >= length * (1 - ASSISTANT_SHARE)
-        return Episode(chance.integers(0, architecture.vocab_size, length).tolist(), is_target.tolist())
-
     def update() -> list[Episode]:
         if options.task == "dpo":
             return random_pairs(1, options.episodes, 1.0, architecture.vocab_size, chance)
-        return list(map(episode, episode_lengths(options.episodes, chance)))
+        return random_episodes(options.episodes, architecture.vocab_size, chance)
 
     updates = [update() for _ in range(1 + options.updates)]
     contenders = {

@@ -20,6 +20,14 @@ def episode_lengths(count: int, chance: np.random.Generator) -> list[int]:
     return np.interp(shares, list(_QUANTILES), list(_QUANTILES.values())).round().astype(int).tolist()
 
 
+def random_episodes(count: int, vocabulary: int, chance: np.random.Generator) -> list[Episode]:
+    def episode(length: int) -> Episode:
+        is_target = np.arange(length) >= length * (1 - ASSISTANT_SHARE)
+        return Episode(chance.integers(0, vocabulary, length).tolist(), is_target.tolist())
+
+    return list(map(episode, episode_lengths(count, chance)))
+
+
 def write_conversations(file: Path, tokenizer: Any, updates: int, episodes: int) -> Path:
     """Two exchanges each, in words that are one token long in any English vocabulary."""
     chance = np.random.default_rng(0)

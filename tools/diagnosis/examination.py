@@ -23,12 +23,12 @@ _KERNEL_CASES = {
 """Each has grouped queries, several examples, a prompt with two answers, and padding."""
 
 
-def examine(platform: Platform | None = None) -> Iterator[Finding]:
+def examine() -> Iterator[Finding]:
     yield _run("Versions", check_versions)
     yield (devices := _run("Devices", check_devices))
     if not devices.facts:  # JAX did not start
         return
-    platform = platform or local_platform()
+    platform = local_platform()
     sound = []
     for backend in dict.fromkeys((platform.kernel, "blockwise")):
         yield (kernel := _run(f"Attention by {backend}", functools.partial(_check_kernel, backend, platform)))

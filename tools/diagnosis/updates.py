@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from collators.examples import Example, MicroBatch
+from collators.examples import MicroBatch
 from collators.packing import Demand, pack
 from configs.schema import RunConfig
 from models.architecture import Architecture
@@ -18,7 +18,8 @@ from models.attention.backends import backend_for
 from sharding.mesh import count_rows, make_mesh
 from sharding.platforms import Platform
 from tools.benchmarks.accelerator import LLAMA_3_2_1B
-from tools.benchmarks.episodes import ASSISTANT_SHARE, MAX_LENGTH, episode_lengths
+from tools.benchmarks.contenders.ours import as_example
+from tools.benchmarks.episodes import MAX_LENGTH, random_episodes
 from tools.diagnosis.finding import Outcome
 from trainers.sft_trainer import SFTTrainer
 from trainers.step.candidates import candidate_plans
@@ -102,7 +103,9 @@ class Updates:
         devices, rng = jax.local_devices(), np.random.default_rng(0)
         config = _config(dtype, deterministic, shards=math.gcd(len(devices), 64))
         layout = StateLayout.from_config(config, architecture, make_mesh(config.mesh, devices), platform=self.platform)
-        lengths, rows = episode_lengths(episodes * len(devices), rng), count_rows(layout.mesh)
+        drawn = random_episodes(episodes * len(devices), architecture.vocab_size, rng)
+        examples = [as_example(episode, padded=False) for episode in drawn]
+        lengths, rows = [len(example.tokens) for example in examples], count_rows(layout.mesh)
         row_sums, attention = SFTTrainer(config).row_sums, backend_for(self.backend, self.platform)
         programs = fit_into_memory(
             layout,
@@ -110,12 +113,7 @@ class Updates:
             lambda plan: Programs(layout, row_sums, attention, plan),
             device_memory(devices[0], len(devices)),
         )
-
-        def example(length: int) -> Example:
-            tokens = rng.integers(0, architecture.vocab_size, length)
-            return Example.from_sequence(tokens, np.arange(length) >= length * (1 - ASSISTANT_SHARE), 0 * tokens)
-
-        batches = pack(list(map(example, lengths)), rows, programs.plan.row_tokens, programs.plan.lanes)
+        batches = pack(examples, rows, programs.plan.row_tokens, programs.plan.lanes)
         return Learner(programs, layout.random_state(seed=0)), batches
 
 

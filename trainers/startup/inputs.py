@@ -69,8 +69,6 @@ class Inputs:
             describe_sources(data, self.training.order.source),
             f"an update takes {rows:,} " + (f"x {episodes} episodes" if episodes > 1 else "rows"),
         ]
-        if self.training.workers:
-            parts.append(f"{self.training.workers} workers prepare it")
         if self.held_out and data.held_out:
             parts.append(f"{self.held_out.order.source.num_rows:,} more are held out")
         if (template := self.collator.template) is None:
@@ -78,6 +76,8 @@ class Inputs:
         elif data.collator.chat_template or data.collator.end_of_turn:
             origin = data.collator.chat_template or data.collator.tokenizer_url
             parts.append(f"the chat template of {origin}, ending turns with {template.end_of_turn}")
+        if self.training.workers:
+            parts.append(f"{self.training.workers} workers prepare it")
         return "; ".join(parts)
 
 

@@ -59,10 +59,13 @@ def _row_lengths(longest_example: int, platform: Platform, demand: Demand, rows:
 
 
 def _lane_lengths(longest_example: int, row_parts: int) -> range:
-    """From the longest example to twice that."""
     block = math.lcm(128, row_parts)
     shortest = _round_up(longest_example, block)
-    return range(shortest, max(shortest, min(2 * shortest, LONGEST_MASKED_ROW)) + 1, _round_up(shortest / 8, block))
+    return range(shortest, _longest_lane(shortest) + 1, _round_up(shortest / 8, block))
+
+
+def _longest_lane(shortest: int) -> int:
+    return max(shortest, min(2 * shortest, LONGEST_MASKED_ROW))
 
 
 def _best_lane(lengths: range | list[int], demand: Demand, rows: int) -> int:
@@ -77,8 +80,8 @@ def _best_lane(lengths: range | list[int], demand: Demand, rows: int) -> int:
 def _lanes_in(row_tokens: int, longest_example: int, demand: Demand, rows: int) -> int:
     counts = range(max(1, row_tokens // longest_example), 0, -1)
     lengths = [row_tokens // count for count in counts if row_tokens % count == 0]
-    shortest = [length for length in lengths if length <= max(lengths[0], min(2 * lengths[0], LONGEST_MASKED_ROW))]
-    return row_tokens // _best_lane(shortest, demand, rows)
+    short = [length for length in lengths if length <= _longest_lane(lengths[0])]
+    return row_tokens // _best_lane(short, demand, rows)
 
 
 def _lane_counts(lane: int, platform: Platform, demand: Demand, rows: int) -> list[int]:
