@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from collators.account import Account
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import Conversation, find_conversations, read_conversation
 from collators.chat.template import ChatTemplate
 from collators.examples import Example
-from collators.rows import CONVERSATION_COLUMNS, RowGuard, missing_columns, read_row
+from collators.fields import Fields, parse_row
+from collators.rows import CONVERSATION_COLUMNS, RowGuard, missing_columns
 from collators.sources.base import BadRow, Record, Row, Source
 from configs.errors import UserError
 from configs.schema import CollatorConfig
@@ -31,6 +33,7 @@ _EPISODES_CHECKED = 10_000
 class HorizonCollator:
     def __init__(self, config: CollatorConfig, tokenizer: Any, aux_loss_weight: float) -> None:
         self.config, self.aux_loss_weight = config, aux_loss_weight
+        self.account = Account()
         self.template = ChatTemplate(tokenizer, config.template_date, str(config.chat_template or config.tokenizer_url))
         self._encode = ChatEncoder(tokenizer)
 
@@ -39,7 +42,7 @@ class HorizonCollator:
         examples: list[Example] = []
         for record in records:
             with RowGuard(self.config).around(record, notices) as own:
-                conversations = self._conversations(read_row(record), own)
+                conversations = self._read(record, own)
                 if len(examples) + len(conversations) > self.config.cluster_length:
                     raise BadRow("the data mixes horizons and plain conversations. Keep them in separate sources.")
                 examples += [self._example(each, n, own) for n, each in enumerate(conversations, len(examples))]
@@ -51,7 +54,8 @@ class HorizonCollator:
         seen, has_answer, episodes_in_a_record = 0, False, 0
         for record in itertools.islice(source, _EPISODES_CHECKED):
             with guard.around(record, notices) as own:
-                conversations = self._conversations(read_row(record), own)
+                conversations = self._read(record, own)
+                self.account.take(own, label, record.origin)
                 has_answer = has_answer or any(self._has_answer(each, own) for each in conversations)
                 seen, episodes_in_a_record = seen + len(conversations), episodes_in_a_record or len(conversations)
             if seen >= _EPISODES_CHECKED:
@@ -67,14 +71,20 @@ class HorizonCollator:
     def _has_answer(self, conversation: Conversation, notices: Counter[str]) -> bool:
         return ASSISTANT in self._example(conversation, 0, notices).targets.groups
 
-    def _conversations(self, row: Row, notices: Counter[str]) -> list[Conversation]:
+    def _read(self, record: Record, notices: Counter[str]) -> list[Conversation]:
+        row, conversations = parse_row(record, self._conversations, self.template.renders, notices)
+        if (unused := len(_episode_columns(row)) - len(conversations)) > 0:
+            notices[UNUSED_EPISODES] += unused
+        return conversations
+
+    def _conversations(self, row: Fields) -> list[Conversation]:
         wanted = self.config.cluster_length
         if not (columns := _episode_columns(row)):
             if not (conversations := find_conversations(row)):
                 raise missing_columns(row, f"`episode_00`, `episode_01`, …; {CONVERSATION_COLUMNS}")
             if len(conversations) > 1:
                 raise BadRow("a plain row makes one episode, and this has several `instances`. Give each its own row.")
-            return conversations
+            return list(map(self.template.applied_once, conversations)) if row.is_mended else conversations
         # Older data sets count from `episode_1`, without padding.
         first, spelling = (1, "episode_{}") if 0 not in columns and "episode_1" in row else (0, "episode_{:02d}")
         numbers = range(first, first + wanted)
@@ -83,8 +93,7 @@ class HorizonCollator:
                 f"the column {spelling.format(missing[0])} is missing or null. The row has {len(columns)} episodes, "
                 f"and data.collator.cluster_length is {wanted}; lower that, or complete the row."
             )
-        if len(columns) > wanted:
-            notices[UNUSED_EPISODES] += len(columns) - wanted
+        row.taken.update(columns.values())  # those left out are counted
         return [read_conversation(row[columns[number]], row, columns[number]) for number in numbers]
 
     def _example(self, conversation: Conversation, episode: int, notices: Counter[str]) -> Example:

@@ -1,14 +1,16 @@
 """A preference pair as one example: the prompt, then the chosen and the rejected answer on branches of their own."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
 from collators.chat.messages import Conversation
 from collators.chat.pairs import is_bare_text, read_pair
 from collators.examples import Example, Targets
+from collators.fields import Fields
 from collators.sft import SFTCollator
-from collators.sources.base import BadRow, Row
+from collators.sources.base import BadRow
 
 CUT_PROMPT = "prompts were cut, keeping their end"
 CUT_ANSWER = "answers were cut, keeping their start"
@@ -20,11 +22,12 @@ _Sequence = tuple[np.ndarray, np.ndarray]
 
 
 class PreferenceCollator(SFTCollator):
-    def _content(self, row: Row) -> list[Conversation]:
-        return read_pair(row)
+    def _content(self, row: Fields) -> list[Conversation]:
+        is_bare = is_bare_text(row)
+        return self._ended_once(read_pair(row), row, is_bare)
 
-    def _examples(self, row: Row, notices: Counter[str]) -> list[Example]:
-        pair, config = read_pair(row), self.config
+    def _examples(self, row: Fields, content: Any, notices: Counter[str]) -> list[Example]:
+        pair, config = content, self.config
         for conversation in pair:
             answer = conversation.messages[conversation.completion_start :]
             if not any(message["content"].strip() or message.get("tool_calls") for message in answer):
@@ -41,7 +44,7 @@ class PreferenceCollator(SFTCollator):
             notices[IDENTICAL] += 1
         return [pair_example(prompt[-room:], answers)]
 
-    def _tokenise(self, pair: list[Conversation], row: Row, notices: Counter[str]) -> list[_Sequence]:
+    def _tokenise(self, pair: list[Conversation], row: Fields, notices: Counter[str]) -> list[_Sequence]:
         if self.template is None or is_bare_text(row):
             return [self._joined(conversation) for conversation in pair]
         renderings = [self.template.render(self._with_weights(conversation), notices) for conversation in pair]

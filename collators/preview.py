@@ -12,6 +12,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from collators.account import Account
 from collators.examples import Example
 from collators.packing import assign_rows
 from collators.pipeline import Pipeline
@@ -34,7 +35,8 @@ class _Statistics:
         self.rows, self.examples = self.rows + 1, self.examples + len(examples)
         self.targets += sum(len(example.targets.ids) for example in examples)
 
-    def describe(self, config: RunConfig) -> str:
+    def describe(self, config: RunConfig, account: Account) -> str:
+        account.take(self.notices, "the data")
         lengths = np.array(list(itertools.chain(*self.updates.values())), int)
         lines = {"Measured": f"{self.rows:,} rows, which give {self.examples:,} examples"}
         if self.examples:
@@ -48,11 +50,12 @@ class _Statistics:
                 f"{low:,}, {median:,}, {high:,}; longest {lengths.max():,}",
                 "Packing": f"{total / slots:.1%} fill of micro-batches of {row_tokens:,} tokens on one device",
             }
+        lines |= {"Not read": quiet} if (quiet := account.report()) else {}
         notes = [("Note", f"{count:,} {notice}") for notice, count in self.notices.items()]
         return "\n".join(f"{name:<10}{text}" for name, text in [*lines.items(), *notes])
 
 
-def print_json(pipeline: Pipeline, config: RunConfig, rows: int | None) -> None:
+def print_json(pipeline: Pipeline, config: RunConfig, account: Account, rows: int | None) -> None:
     """The statistics go to standard error."""
     statistics = _Statistics()
     for update, origin, examples in itertools.islice(_rows(pipeline, config, statistics.notices), rows):
@@ -62,10 +65,10 @@ def print_json(pipeline: Pipeline, config: RunConfig, rows: int | None) -> None:
             if example.branches.any():
                 line |= {"branches": example.branches.tolist(), "positions": example.positions.tolist()}
             print(json.dumps(line))
-    print(statistics.describe(config), file=sys.stderr)
+    print(statistics.describe(config, account), file=sys.stderr)
 
 
-def print_preview(pipeline: Pipeline, config: RunConfig, rows: int, tokenizer: Any) -> None:
+def print_preview(pipeline: Pipeline, config: RunConfig, account: Account, rows: int, tokenizer: Any) -> None:
     console, statistics = Console(highlight=False, markup=False, emoji=False, soft_wrap=True), _Statistics()
     has_colour = console.color_system is not None and not console.no_color
     legend = "Weight 1 is green, 0 is dim, others yellow." if has_colour else "⟦w|text⟧ has the weight w; the rest, 0."
@@ -83,7 +86,7 @@ def print_preview(pipeline: Pipeline, config: RunConfig, rows: int, tokenizer: A
         if is_enough and statistics.rows % batch_rows == 0:
             break
     console.print(f"\n{'Data':<10}{describe_sources(config.data, pipeline.order.source)}")
-    console.print(statistics.describe(config))
+    console.print(statistics.describe(config, account))
 
 
 def _rows(pipeline: Pipeline, config: RunConfig, notices: Counter[str]) -> Iterator[tuple[int, str, list[Example]]]:

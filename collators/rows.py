@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import itertools
-import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from collators.sources.base import (
@@ -19,6 +18,7 @@ from collators.sources.base import (
     RowError,
     Source,
     blamed,
+    load_json,
 )
 from collators.sources.views import MappedSource
 from configs.errors import UserError, log, suggest
@@ -34,22 +34,21 @@ CONVERSATION_COLUMNS = (
     "`messages` or `conversations`; `instruction` and `output`; `prompt` and `completion`; `question` and `answer`"
 )
 SKIPPED = "bad rows were skipped, as data.collator.skip_bad_rows allows"
+HIDDEN = "~"
+"""Put before the name of a column that `columns` takes out of use."""
 
+_BESIDE = ("context", "system", "tools")
 _FORMS = [
     *({column, "system", "tools"} for column in MESSAGE_LISTS),
-    *({*pair, "input", "history", "system", "tools"} for pair in (*INSTRUCTIONS, ("instruction", "instances"))),
-    *({*pair, "system", "tools"} for pair in EXCHANGES),
+    *({*pair, "input", "history", *_BESIDE} for pair in (*INSTRUCTIONS, ("instruction", "instances"))),
+    *({*pair, *_BESIDE} for pair in EXCHANGES),
     *({"input_ids", mask} for mask in MASKS),
     {"text"},
-    *({*prompt, *answers, "system", "tools"} for prompt in PAIR_PROMPTS for answers in PAIR_ANSWERS),
+    *({*prompt, *answers, *_BESIDE} for prompt in PAIR_PROMPTS for answers in PAIR_ANSWERS),
 ]
 """The columns that are read together."""
 _ROWS_SEARCHED = 1000
 _BAD_ROWS_SHOWN = 3
-
-
-def read_row(record: Record) -> Row:
-    return lower_keys(_within_limits(record.load()))
 
 
 def lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:
@@ -61,7 +60,7 @@ def lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:
 def parsed(value: Any, place: str) -> Any:
     """A field that may be given as JSON text, as any list in a CSV file is."""
     try:
-        return _within_limits(json.loads(value)) if isinstance(value, str) else value
+        return within_limits(load_json(value)) if isinstance(value, str) else value
     except RecursionError as error:
         raise BadRow(TOO_DEEP) from error
     except ValueError as error:
@@ -69,7 +68,7 @@ def parsed(value: Any, place: str) -> Any:
 
 
 def missing_columns(row: Row, needed: str) -> BadRow:
-    found = ", ".join(row)[:300] or "none"
+    found = ", ".join(name for name in row if not name.startswith(HIDDEN))[:300] or "none"
     return BadRow(
         f"a column is missing or null: found {found}. A row needs one of: {needed}. "
         "data.dataset.columns maps other names to these."
@@ -82,8 +81,15 @@ def with_columns(source: Source, columns: Mapping[Any, str], label: str) -> Sour
         raise UserError(f"The `columns` of {label} name {', '.join(columns)}, which no one form of row has together.")
     theirs = {ours: name.strip().lower() for ours, name in columns.items()}
     _check_columns_exist(source, set(theirs.values()), label)
-    hidden = set().union(*_FORMS).difference(*forms) | theirs.keys() | set(theirs.values())
+    hidden = set().union(*_FORMS).difference(*forms) | theirs.keys()
     return MappedSource(source, functools.partial(_renamed, theirs, hidden))
+
+
+def without_columns(source: Source, names: Collection[str]) -> Source:
+    ignored = {name.strip().lower() for name in names}
+    return MappedSource(
+        source, lambda row: type(row)({name: row[name] for name in row if name.strip().lower() not in ignored})
+    )
 
 
 class RowGuard:
@@ -117,7 +123,7 @@ class RowGuard:
             log.warning(f"Skipping {error}")
 
 
-def _within_limits(value: Any) -> Any:
+def within_limits(value: Any) -> Any:
     level, size = [value], 0
     for _ in range(MAX_DEPTH):
         inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
@@ -147,5 +153,5 @@ def _check_columns_exist(source: Source, wanted: set[str], label: str) -> None:
 
 def _renamed(theirs: dict[str, str], hidden: set[str], raw: Row) -> Row:
     row = lower_keys(raw)
-    kept = {name: value for name, value in row.items() if name not in hidden}
-    return kept | {ours: row.get(name) for ours, name in theirs.items()}
+    rest = {HIDDEN * (name in hidden) + name: value for name, value in row.items() if name not in theirs.values()}
+    return type(raw)(rest | {ours: row.get(name) for ours, name in theirs.items()})

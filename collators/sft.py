@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from collators.account import FIELD, Account, unread
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import Conversation, find_conversations, read_content
-from collators.chat.template import BORROW, ChatTemplate, Rendering
+from collators.chat.template import BORROW, ChatTemplate, Rendering, without_end
 from collators.examples import Example
+from collators.fields import Fields, parse_row
 from collators.lengths import fit
-from collators.rows import CONVERSATION_COLUMNS, RowGuard, missing_columns, read_row
-from collators.sources.base import BadRow, Record, Row, Source
+from collators.rows import CONVERSATION_COLUMNS, RowGuard, missing_columns
+from collators.sources.base import BadRow, Record, Source
 from collators.sources.text_files import CONTINUES
 from collators.tokenized import read_tokenized
 from configs.errors import UserError
@@ -25,23 +27,25 @@ _ROWS_CHECKED = 1000
 _NO_TEMPLATE = f"the row is a conversation, and the tokenizer has no chat template. {BORROW}"
 _Masked = tuple[np.ndarray, np.ndarray | None]
 """Token ids and which of them are targets; `None` where the row does not say."""
+_Content = _Masked | list[Conversation] | str
 
 
 class SFTCollator:
     def __init__(self, config: CollatorConfig, tokenizer: Any) -> None:
-        self.config, self.loss_on = config, config.loss_on
+        self.config, self.loss_on, self.account = config, config.loss_on, Account()
         self._origin = str(config.chat_template or config.tokenizer_url)
         self.template = ChatTemplate(tokenizer, config.template_date, self._origin) if tokenizer.chat_template else None
         self._encode, self._vocabulary = ChatEncoder(tokenizer), max(tokenizer.get_vocab().values()) + 1
         starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos: int | None = tokenizer.bos_token_id if starts_with_bos else None
         self._eos: int | None = tokenizer.eos_token_id
+        self._eos_text: str | None = tokenizer.eos_token
 
     def __call__(self, records: Sequence[Record], notices: Counter[str]) -> list[Example]:
         guard, examples = RowGuard(self.config), []
         for record in records:
             with guard.around(record, notices) as own:
-                examples += self._examples(read_row(record), own)
+                examples += self._examples(*self._read(record, own), own)
         return examples
 
     def inspect(self, source: Source, label: str) -> int:
@@ -50,9 +54,9 @@ class SFTCollator:
         good, has_example = 0, False
         for record in itertools.islice(source, _ROWS_CHECKED):
             with guard.around(record, notices) as own:
-                row = read_row(record)
-                self._content(row)
-                has_example = has_example or bool(self._examples(row, own))
+                row, content = self._read(record, own)
+                has_example = has_example or bool(self._examples(row, content, own))
+                self.account.take(own, label, record.origin)
                 good += 1
         guard.report(label, any_is_good=good > 0)
         if not has_example:
@@ -63,19 +67,47 @@ class SFTCollator:
             )
         return 1
 
-    def _content(self, row: Row) -> _Masked | list[Conversation] | str:
+    def _read(self, record: Record, notices: Counter[str]) -> tuple[Fields, _Content]:
+        row, content = parse_row(record, self._content, self._renders, notices)
+        messages = (message for each in content for message in each.messages) if isinstance(content, list) else ()
+        if self.loss_on == "all" and any(message.get("weight") == 0 for message in messages):
+            notices[unread(FIELD, "weight, or the like, since every token carries loss")] = 1
+        return row, content
+
+    def _renders(self, role: str, field: str) -> bool:
+        return self.template is not None and self.template.renders(role, field)
+
+    def _content(self, row: Fields) -> _Content:
         """A row in several forms, as Alpaca's with its `text`, is read in the one that marks the answer."""
         if "input_ids" in row:
             return read_tokenized(row, self._vocabulary)
         if conversations := find_conversations(row):
-            return conversations
+            return self._ended_once(conversations, row)
         if "text" in row:
-            return read_content(row["text"], "`text`")
+            return self._text(row)
         raise missing_columns(row, f"{CONVERSATION_COLUMNS}; `text`; `input_ids`")
 
-    def _examples(self, row: Row, notices: Counter[str]) -> list[Example]:
+    def _text(self, row: Fields) -> str:
+        text = read_content(row["text"], "`text`")
+        is_ended = (
+            row.is_mended and self._eos_text and not row.get(CONTINUES) and text.rstrip().endswith(self._eos_text)
+        )
+        return text.rstrip() if is_ended else text  # or a second end token would follow the last line break
+
+    def _ended_once(self, conversations: list[Conversation], row: Fields, is_bare: bool = False) -> list[Conversation]:
+        if not row.is_mended:
+            return conversations
+        if self.template is None or is_bare:
+            # An end token that is the last thing in the text is taken as it is.
+            return [
+                without_end(each, self._eos_text) if each.messages[-1]["content"][-1:].isspace() else each
+                for each in conversations
+            ]
+        return list(map(self.template.applied_once, conversations))
+
+    def _examples(self, row: Fields, content: _Content, notices: Counter[str]) -> list[Example]:
         examples = []
-        for tokens, mask in self._sequences(row, notices):
+        for tokens, mask in self._sequences(row, content, notices):
             if mask is None and self.loss_on == "auto":
                 notices[UNMASKED] += 1
             elif mask is None and self.loss_on != "all":
@@ -88,8 +120,7 @@ class SFTCollator:
                 examples.append(Example.from_sequence(tokens[part], weights, np.zeros_like(tokens[part])))
         return examples
 
-    def _sequences(self, row: Row, notices: Counter[str]) -> list[_Masked]:
-        content = self._content(row)
+    def _sequences(self, row: Fields, content: _Content, notices: Counter[str]) -> list[_Masked]:
         if isinstance(content, tuple):
             tokens, mask = content
             return [(tokens, _last_run(mask) if mask is not None and self.loss_on == "last_turn" else mask)]
@@ -97,7 +128,7 @@ class SFTCollator:
             tokens = self._encode.ids(content)
             return [(self._framed(tokens, ends=not row.get(CONTINUES))[0] if len(tokens) else tokens, None)]
         if self.template is None:
-            if not isinstance(row.get("prompt"), str):
+            if not isinstance(row.peek("prompt"), str):
                 raise BadRow(_NO_TEMPLATE)
             return [self._joined(conversation) for conversation in content]
         return [self._encode(self.template.render(self._with_weights(each), notices)) for each in content]
@@ -141,9 +172,8 @@ class PretrainCollator(SFTCollator):
         super().__init__(config, tokenizer)
         self.loss_on = "all"
 
-    def _content(self, row: Row) -> _Masked | list[Conversation] | str:
-        has_text = "text" in row and "input_ids" not in row
-        return super()._content({"text": row["text"]} if has_text else row)
+    def _content(self, row: Fields) -> _Content:
+        return self._text(row) if "text" in row and "input_ids" not in row else super()._content(row)
 
 
 def _last_run(mask: np.ndarray) -> np.ndarray:

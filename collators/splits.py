@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from collators.rows import with_columns
-from collators.sources.base import Record, Source
+from collators.account import Account
+from collators.held_out import Choice, hold_out
+from collators.rows import with_columns, without_columns
+from collators.sources.base import FirstReading, Record, Source
 from collators.sources.mixture import Mixture
 from collators.sources.opening import open_source
-from collators.sources.views import hold_out, source_of
+from collators.sources.views import MappedSource, source_of
 from configs.errors import UserError, log
 from configs.schema import DataConfig, DatasetConfig
 
+READING = 2
+"""Raised whenever the same rows would give other tokens. docs/data.md says what the first reading took otherwise."""
 Inspect = Callable[[Source, str], int]
 """Checks a source, and gives the number of its records that make one row."""
 
@@ -22,27 +27,54 @@ class Split:
     records_per_row: int
 
 
-def open_splits(data: DataConfig, inspect: Inspect) -> tuple[Split, Split | None]:
-    """The training rows, and the held-out ones if there are any."""
-    configs = data.sources
-    sources = [_open(config, data) for config in configs]
+@dataclass
+class DataRecord:
+    """What a run keeps of how it took its data, so that it takes them in the same way whenever it goes on."""
+
+    reading: int = READING
+    held_out: dict[str, Any] = field(default_factory=dict)
+    """A `Choice` for each source, by its name in the mixture."""
+
+    @classmethod
+    def of(cls, metadata: dict[str, Any] | None, takes_mended: bool = False) -> "DataRecord":
+        if metadata is None:
+            return cls()
+        return cls(READING if takes_mended else metadata.get("reading", 1), dict(metadata.get("held_out", {})))
+
+
+def open_splits(
+    data: DataConfig, inspect: Inspect, account: Account | None = None, record: DataRecord | None = None
+) -> tuple[Split, Split | None]:
+    """The training rows, and the held-out ones if there are any. `record` is brought up to date."""
+    configs, record = data.sources, record or DataRecord()
+
+    def open_rows(config: DatasetConfig) -> Source:
+        source = open_source(config, data.collator.max_length, account, record.reading == READING)
+        source = without_columns(source, config.ignore_columns) if config.ignore_columns else source
+        source = with_columns(source, config.columns, config.path) if config.columns else source
+        return source if record.reading == READING else MappedSource(source, FirstReading)
+
+    sources = list(map(open_rows, configs))
     per_row, *others = {inspect(source, config.path) for source, config in zip(sources, configs, strict=True)}
     if others:
         raise UserError("data.mixture has both horizons and plain conversations. Mix sources of one kind.")
     held_out = None
     if data.eval_dataset:
-        source = _open(data.eval_dataset, data)
+        source = open_rows(data.eval_dataset)
         held_out = Split(source, inspect(source, data.eval_dataset.path))
         if _identity(data.eval_dataset, source) in map(_identity, configs, sources):
             log.warning(
                 "data.eval_dataset is the training data, so its loss is not held out. Set its split, or its path."
             )
+    earlier, record.held_out = record.held_out, {}
     if data.held_out:
         records: list[Record] = []
-        for number, config in enumerate(configs):
+        for number, (name, config) in enumerate(zip(sorted(data.mixture) or ["dataset"], configs, strict=True)):
             share = config.weight / sum(each.weight for each in configs)
             count = _rows_to_hold_out(data, sources[number], share, per_row, config.path)
-            sources[number], own = hold_out(sources[number], count, config.path)
+            asked, before = [data.held_out, data.max_eval_rows], Choice(**earlier[name]) if name in earlier else None
+            sources[number], own, choice = hold_out(sources[number], count, asked, before, config.path)
+            record.held_out[name] = choice._asdict()
             records += own
         held_out = Split(source_of(records, "held out"), per_row)
     training = Mixture(sources, [config.weight for config in configs]) if len(sources) > 1 else sources[0]
@@ -61,11 +93,6 @@ def describe_sources(data: DataConfig, source: Source | Mixture) -> str:
         repeats = f", read {passes:,.2f} times an epoch" if passes > 1 else ""
         parts.append(f"{float(source.shares[number]):.1%} {config.path} ({size(own.num_rows)}{repeats})")
     return " + ".join(parts)
-
-
-def _open(config: DatasetConfig, data: DataConfig) -> Source:
-    source = open_source(config, data.collator.max_length)
-    return with_columns(source, config.columns, config.path) if config.columns else source
 
 
 def _identity(config: DatasetConfig, source: Source) -> tuple:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from collators.rows import MASKS, parsed
-from collators.sources.base import BadRow, Row
+from collators.sources.base import BadRow, Row, TypedNumber
 
 _NO_LABEL = -100
 
@@ -37,7 +37,7 @@ def _mask(row: Row, column: str, tokens: np.ndarray) -> np.ndarray:
 
 def _integers(row: Row, column: str) -> np.ndarray:
     values = parsed(row[column], f"`{column}`")
-    if isinstance(values, list) and set(map(type, values)) <= {int, bool, float}:
+    if isinstance(values, list) and set(map(type, values)) <= {int, bool, float, TypedNumber}:
         array = np.array(values)
         # pandas turns a column's integers into floats once any is missing.
         if array.dtype.kind in "bif" and (np.abs(array) < 2**31).all() and (array == array.astype(np.int64)).all():

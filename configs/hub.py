@@ -65,10 +65,15 @@ def _progress_bars(are_shown: bool) -> Iterator[type]:
 def list_files(repo_id: str, commit: str) -> list[str]:
     """From the cache where it has the listing, so that it works offline."""
     with explain_failures(repo_id, "model"):
-        try:
-            return [file.path for file in huggingface_hub.get_cached_repo_tree(repo_id, revision=commit)]
-        except errors.CachedRepoTreeNotFoundError:
-            return huggingface_hub.list_repo_files(repo_id, revision=commit)
+        return cached_listing(repo_id, commit) or huggingface_hub.list_repo_files(repo_id, revision=commit)
+
+
+def cached_listing(repo_id: str, commit: str) -> list[str] | None:
+    """`download` leaves one."""
+    try:
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(repo_id, revision=commit)]
+    except errors.CachedRepoTreeNotFoundError:
+        return None
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """From `name=… key=value` arguments to a checked `RunConfig`."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,15 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from configs.errors import UserError, first_line, redact, suggest
+from configs.errors import UserError, first_line, log, redact, suggest
+from configs.foreign_keys import advise_on_key
 from configs.keys import all_keys, flatten, generic_key
 from configs.optimizers import resolve_optimizer
 from configs.overrides import Override, apply_override, clear_architecture, escape_interpolation, parse_override
 from configs.recipe_files import read_recipe, shipped_recipes
 from configs.schema import RunConfig
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def load_config(arguments: Sequence[str], fallbacks: Mapping[str, str] | None = None) -> RunConfig:
@@ -23,20 +27,33 @@ def load_config(arguments: Sequence[str], fallbacks: Mapping[str, str] | None = 
 
     `fallbacks` gives values, by the start of their key, for what the recipe leaves open.
     """
+    try:
+        values = _compose(arguments, fallbacks or {})
+    except RecursionError as error:
+        raise UserError("The recipe or a value is nested too deeply, or refers to itself. Flatten it.") from error
+    for key, value in flatten(values).items():
+        if _SURROGATE.search(json.dumps([key, value], ensure_ascii=False, default=str)):
+            raise UserError(f"{key!a} is given in bytes that are not UTF-8, so it cannot be saved. Type it anew.")
+    config = parse_config(values)
+    if isinstance(values["data"].get("held_out"), float) and config.data.held_out == 1:
+        log.warning("data.held_out=1.0 holds out one row. A share of the rows is under 1, such as 0.01 for 1%.")
+    for name, group in config.trainer.groups.items():
+        resolve_optimizer(name, group)
+    return config
+
+
+def _compose(arguments: Sequence[str], fallbacks: Mapping[str, str]) -> dict[str, Any]:
     overrides = [parse_override(argument) for argument in arguments]
     given = {override.key: override.value for override in overrides}
-    tree = read_recipe(_choose_recipe(given), given.get("name"))
+    tree = read_recipe(_choose_recipe(given), given)
     auto = Override("model", "auto")
     if auto in overrides:
         clear_architecture(tree)
     for override in overrides:
         if override != auto and override.key != "recipe":
             apply_override(tree, override)
-    _fill_open_keys(tree, fallbacks or {})
-    config = parse_config(_resolve(tree))
-    for name, group in config.trainer.groups.items():
-        resolve_optimizer(name, group)
-    return config
+    _fill_open_keys(tree, fallbacks)
+    return _resolve(tree)
 
 
 def parse_config(values: dict[str, Any]) -> RunConfig:
@@ -115,7 +132,7 @@ def _describe(key: str, details: list[ErrorDetails]) -> str:
     first = details[0]
     if first["type"] == "extra_forbidden":
         full_key = next(iter(flatten({key: first["input"]})))
-        return f"Unknown key {full_key}.{_suggest_key(full_key)}"
+        return f"Unknown key {full_key}.{advise_on_key(full_key) or ' --cfg job lists the keys.'}"
     if first["type"] == "missing":
         return f"{key} is not set: add {key}=…."
     reason = ", or ".join(dict.fromkeys(_reason(detail) for detail in details))
@@ -128,10 +145,3 @@ def _reason(detail: ErrorDetails) -> str:
     if detail["type"] == "model_type":
         return "it is a section, so set the keys under it"
     return detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-
-
-def _suggest_key(key: str) -> str:
-    # A right name in the wrong section is as common as a typing error.
-    same_name = [known for known in all_keys() if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    nearest = suggest(key, same_name) or (f" Did you mean {same_name[0]}?" if same_name else suggest(key, all_keys()))
-    return nearest or " --cfg job lists the keys."

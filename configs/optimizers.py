@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from configs.errors import UserError, suggest
+from configs.foreign_keys import foreign_advice
 from configs.schema import GroupConfig
 
 _UNSUPPORTED = {
@@ -35,7 +36,8 @@ def resolve_optimizer(name: str, group: GroupConfig) -> Callable[..., Any]:
             continue
         if argument not in parameters:
             known = [*parameters, *GroupConfig.model_fields]
-            hint = " Did you mean lr?" if argument == "learning_rate" else suggest(argument, known)
+            hint = " Did you mean lr?" if argument == "learning_rate" else foreign_advice(argument)
+            hint = hint or suggest(argument, known)
             raise UserError(
                 f"Unknown key {key}.{argument}: {group.target} has no such argument.{hint} "
                 f"If the recipe sets it, remove it with {key}.{argument}=null."

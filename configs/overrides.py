@@ -14,7 +14,7 @@ from configs.keys import all_keys, takes_text
 from configs.schema import ArchitectureConfig
 
 _ARGUMENT = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w.-]+)(=(?P<text>.*))?", re.DOTALL)
-_FREE_TEXT_KEYS = ("name", "notes")
+FREE_TEXT_KEYS = ("name", "notes", "trainer.sample_prompts")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def apply_override(config: DictConfig, override: Override) -> None:
         if override.delete:
             _delete(config, override.key)
         else:
-            value = escape_interpolation(override.value) if override.key in _FREE_TEXT_KEYS else override.value
+            value = escape_interpolation(override.value) if override.key in FREE_TEXT_KEYS else override.value
             OmegaConf.update(config, override.key, value, merge=True)
     except (OmegaConfBaseException, ValueError, TypeError) as error:
         raise UserError(f"Cannot set {override.key}: {first_line(error)}") from error

@@ -1,6 +1,9 @@
 """Finding and reading a recipe: a shipped one, a YAML file, or a checkpoint's `metadata.json`."""
 
 import json
+import re
+import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from configs.errors import UserError, first_line, suggest
-from configs.overrides import clear_architecture, escape_interpolation
+from configs.keys import all_keys, generic_key
+from configs.overrides import FREE_TEXT_KEYS, clear_architecture, escape_interpolation
 
 RECIPE_FOLDER = Path(__file__).parent / "recipes"
 
@@ -21,7 +25,8 @@ def shipped_recipes() -> list[str]:
     return sorted(path.stem for path in RECIPE_FOLDER.glob("*.yaml"))
 
 
-def read_recipe(recipe: str, run_name: str | None) -> DictConfig:
+def read_recipe(recipe: str, given: Mapping[str, Any]) -> DictConfig:
+    """`given` are the overrides that will be applied to it."""
     if recipe in shipped_recipes():
         return _compose(recipe)
     path = Path(recipe).expanduser()
@@ -33,7 +38,7 @@ def read_recipe(recipe: str, run_name: str | None) -> DictConfig:
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix == ".json":
-            return _from_metadata(json.loads(text), path, run_name)
+            return _from_metadata(json.loads(text), path, given)
         return _from_yaml(text, path)
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException, HydraException) as error:
         reason = " ".join(str(error).split()) if isinstance(error, yaml.YAMLError) else first_line(error)
@@ -48,9 +53,10 @@ def _compose(name: str) -> DictConfig:
 
 
 def _from_yaml(text: str, path: Path) -> DictConfig:
-    if not isinstance(yaml.safe_load(text), dict):
+    if not isinstance(document := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
         raise UserError(f"The recipe {path} must be a mapping of keys, like the output of --cfg job.")
-    own = OmegaConf.create(text)
+    _tidy(document, "")
+    own = OmegaConf.create(yaml.serialize(document))
     assert isinstance(own, DictConfig)
     bases = own.pop("defaults", None) or []
     if isinstance(bases, str):
@@ -65,12 +71,43 @@ def _from_yaml(text: str, path: Path) -> DictConfig:
     return config
 
 
-def _from_metadata(metadata: Any, path: Path, run_name: str | None) -> DictConfig:
+def _tidy(node: yaml.Node, key: str) -> None:
+    """Nest dotted keys, and keep `${…}` in free text from being resolved. What `--cfg job` has escaped stays so."""
+    if isinstance(node, yaml.ScalarNode) and key in FREE_TEXT_KEYS:
+        node.value = re.sub(r"\\*\$\{", lambda m: m[0] if len(m[0]) % 2 else escape_interpolation(m[0]), node.value)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _tidy(item, key)
+    elif isinstance(node, yaml.MappingNode):
+        field = all_keys().get(generic_key(key))
+        if not (field and typing.get_origin(field.annotation) is dict):  # the user's own names may hold dots
+            _nest_dotted_keys(node)
+        for name, value in node.value:
+            _tidy(value, f"{key}.{name.value}".removeprefix("."))
+
+
+def _nest_dotted_keys(mapping: yaml.MappingNode) -> None:
+    dotted = [(name, value) for name, value in mapping.value if isinstance(name.value, str) and "." in name.value]
+    mapping.value = [entry for entry in mapping.value if entry not in dotted]
+    for name, value in dotted:
+        parent, (*sections, last) = mapping, name.value.split(".")
+        for section in sections:
+            child = next((node for key, node in parent.value if key.value == section), None)
+            if not isinstance(child, yaml.MappingNode):  # beside a scalar of that name, this is refused as a duplicate
+                parent.value.append((yaml.ScalarNode(name.tag, section), child := yaml.MappingNode(mapping.tag, [])))
+            parent = child
+        parent.value.append((yaml.ScalarNode(name.tag, last), value))
+
+
+def _from_metadata(metadata: Any, path: Path, given: Mapping[str, Any]) -> DictConfig:
     if not isinstance(metadata, dict) or not isinstance(stored := metadata.get("config"), dict):
         raise UserError(f"{path} has no `config` object, so it is not a checkpoint's metadata.json.")
     # The file may have been downloaded: `${oc.env:…}` in it must not read the user's environment.
     config: DictConfig = OmegaConf.create(escape_interpolation(stored))
-    if run_name not in (None, stored.get("name")) and "trainer" in config:
+    step = metadata.get("origins", {}).get("initialization", {}).get("step")
+    if step is not None and given.get("initialization", stored.get("initialization")) == stored.get("initialization"):
+        config.initialization_step = step
+    if given.get("name") not in (None, stored.get("name")) and "trainer" in config:
         config.trainer.pop("run_dir", None)
     if OmegaConf.select(config, "data.collator.tokenizer_url") == stored.get("initialization", ""):
         del config.data.collator.tokenizer_url

@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pydantic import ValidationError
+
 from configs.errors import UserError, log
 from configs.schema import ArchitectureConfig, Family, LoraConfig, ModelConfig, RopeConfig
 
@@ -148,6 +150,10 @@ class Architecture:
 def resolve_architecture(config: ArchitectureConfig, stored: Architecture | None = None) -> Architecture:
     """The config's keys, completed from the `stored` weights' architecture if there is one."""
     given = {key: value for key in ArchitectureConfig.model_fields if (value := getattr(config, key)) is not None}
+    try:
+        given["rope"] = (config.rope or RopeConfig()).over(stored.rope if stored else RopeConfig())
+    except ValidationError as error:
+        raise UserError("model.rope.high_freq_factor must be larger than low_freq_factor. Set both.") from error
     if stored is None:
         return _from_scratch(config, given)
     changed = {key: value for key, value in given.items() if value != getattr(stored, key)}

@@ -17,11 +17,13 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
-        help="default: the type that the model came in, or float32 if the run had model.compute_dtype=float32",
+        help="default: the type that the model came in, or float32 if the run computed in that",
     )
-    parser.add_argument(
+    part = parser.add_mutually_exclusive_group()
+    part.add_argument(
         "--adapter", action="store_true", help="write a LoRA run's adapter for PEFT, not the merged model"
     )
+    part.add_argument("--base", action="store_true", help="write the model that a LoRA run's adapter goes on")
     parser.add_argument("--tokenizer", metavar="SOURCE", help="a Hub id or folder, in place of the model's own")
     parser.add_argument(
         "--max-shard-gb", type=positive_number, default=5.0, metavar="GB", help="size of a weights file (default: 5)"
@@ -37,7 +39,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
 
 def _export(options: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, and a run may be using the accelerator
-    from trainers.export.adapter_folder import export_adapter
+    from trainers.export.adapter_folder import export_adapter, without_adapter
     from trainers.export.hub_repo import HubRepo
     from trainers.export.model_folder import export_model
     from trainers.storage.location import locate
@@ -47,6 +49,8 @@ def _export(options: argparse.Namespace) -> None:
     model, out = open_model(options.model, options.step), locate(options.out)
     if options.tokenizer:
         model = dataclasses.replace(model, tokenizer_folder=lambda: find_tokenizer(options.tokenizer))
+    if options.base:
+        model = without_adapter(model)
     if options.adapter:
         written = export_adapter(model, out, options.dtype, options.overwrite)
     else:

@@ -37,15 +37,16 @@ def _preview(options: argparse.Namespace) -> None:
     from trainers.startup.inputs import open_pipelines, open_tokenizer
     from trainers.stored_model import open_model
 
-    origin = None
-    if config.initialization and config.data.collator.tokenizer_url in (None, config.initialization):
+    origin, is_only_for_weights = None, config.data.collator.tokenizer_url not in (None, config.initialization)
+    if config.initialization and (not is_only_for_weights or os.path.exists(config.initialization)):
         origin = open_model(config.initialization, config.initialization_step, config.initialization_revision)
     tokenizer, _ = open_tokenizer(config, origin)
-    pipeline, _ = open_pipelines(config, get_class(config.trainer.target)(config).make_collator(tokenizer))
+    collator = get_class(config.trainer.target)(config).make_collator(tokenizer)
+    pipeline, _, account = open_pipelines(config, collator, [origin])
     if options.json:
-        print_json(pipeline, config, options.rows)
+        print_json(pipeline, config, account, options.rows)
     else:
-        print_preview(pipeline, config, options.rows or _ROWS_SHOWN, tokenizer)
+        print_preview(pipeline, config, account, options.rows or _ROWS_SHOWN, tokenizer)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from collators.preference import PreferenceCollator
-from sharding.mesh import SEQUENCE
 from trainers.preference.losses import LOSSES, Pairs
 from trainers.step.answers import in_pairs, sum_by_answer
 from trainers.step.cross_entropy import Predictions
@@ -49,8 +48,7 @@ class DPOTrainer(Trainer):
             "logps/chosen": log_probs[0],
             "logps/rejected": log_probs[1],
         }
-        is_counted = (counts[0] > 0) & (jax.lax.axis_index(SEQUENCE) == 0)  # of the devices that share a row, by one
-        return {name: jnp.where(is_counted, values, 0.0).sum() for name, values in each.items()}
+        return {name: jnp.where(counts[0] > 0, values, 0.0).sum() for name, values in each.items()}
 
     def summary_metrics(self, sums: Sums) -> dict[str, float]:
         return {name: float(total / sums["divisor"]) for name, total in sums.items() if "/" in name and sums["divisor"]}

@@ -12,9 +12,10 @@ from trainers.checkpoints.checkpoint import step_name
 from trainers.checkpoints.saver import Saver
 from trainers.running.evaluation import Evaluator
 from trainers.running.feed import Update
-from trainers.running.guards import StopRequest, Watchdog
 from trainers.running.outputs import Outputs
 from trainers.running.progress import Milestone, Progress
+from trainers.running.stopping import StopRequest
+from trainers.running.watchdog import Watchdog
 from trainers.step.learner import Learner, divisor_of
 from trainers.step.schedule import Schedule
 from trainers.tracking.console import ConsoleProgress
@@ -23,6 +24,7 @@ from trainers.tracking.profiler import traced
 from trainers.tracking.weight_stats import weight_statistics
 
 _ROWS_NAMED = 8
+_ON_DIVERGING = "Look at their rows, or start from an earlier checkpoint with a lower learning rate."
 
 
 @dataclass
@@ -62,6 +64,8 @@ class Loop:
                 self._save(milestone)
         self.outputs.final_step = self.progress.step if finished else None
         self._save(Milestone(self.progress.step, is_last=True))
+        if finished:
+            self._check_ending()
         return finished
 
     def _agree_on_stopping(self) -> bool:
@@ -77,6 +81,7 @@ class Loop:
 
     def _update(self, update: Update) -> dict[str, Any]:
         batch, step, trainer = update.batch, self.progress.step + 1, self.config.trainer
+        self.evaluator.name_unread(batch.notices, f"update {step}")
         for notice in sorted(batch.notices.keys() - self.progress.notices.keys()):
             log.warning(f"In update {step}, {batch.notices[notice]:,} {notice}.")
         rates = {name: schedule(self.progress.step) for name, schedule in self.schedules.items()}
@@ -108,8 +113,17 @@ class Loop:
     def _stop_if_diverged(self) -> None:
         if (count := self.progress.non_finite_in_a_row) >= self.config.trainer.max_skipped_updates:
             cause = f"{count} updates in a row were not finite (trainer.max_skipped_updates), and none was applied."
-            advice = "Look at their rows, or start from an earlier checkpoint with a lower learning rate."
-            raise hosts.SharedError(f"{cause} {advice}")
+            raise hosts.SharedError(f"{cause} {_ON_DIVERGING}")
+
+    def _check_ending(self) -> None:
+        """One last update may have had a bad row. Two, or the only one, speak of broken weights."""
+        updates = self.progress.step - self.saver.description["first_step"]
+        if (count := self.progress.non_finite_in_a_row) and count >= min(2, updates):
+            which = "All" if count == updates else "The last"
+            raise hosts.SharedError(
+                f"{which} {count} update(s) of the run were not finite, and none of them was applied. {_ON_DIVERGING} "
+                f"The run is saved at step {self.progress.step}."
+            )
 
     def _save(self, milestone: Milestone) -> None:
         if self.progress.metrics:  # else no update has been done

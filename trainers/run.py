@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from configs.errors import run_command
 from sharding.allocator import restart_with_tuned_allocator
+from trainers.running.stopping import keeping_signals
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers.run") -> int:
@@ -18,9 +19,15 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers
         "overrides", nargs="*", metavar="key=value", help="name=RECIPE, or name=… recipe=…; then any keys"
     )
     parser.add_argument("--cfg", choices=["job"], help="print the resolved config as YAML and exit")
-    options = parser.parse_intermixed_args(arguments)
+    options, flags = parser.parse_known_intermixed_args(arguments)
+    if flags:
+        from configs.foreign_keys import advise_on_key
+
+        advice = advise_on_key(flags[0].lstrip("-").partition("=")[0].replace("-", "_"))
+        parser.error(f"unrecognized argument {flags[0]}. Settings are written key=value.{advice}")
     restart_with_tuned_allocator()
-    return run_command(lambda: _train(options.overrides, only_print=options.cfg is not None))
+    with keeping_signals():
+        return run_command(lambda: _train(options.overrides, only_print=options.cfg is not None))
 
 
 def _train(overrides: Sequence[str], only_print: bool) -> None:

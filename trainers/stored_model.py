@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import tempfile
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from pydantic import ValidationError
 
+from collators.account import MODEL_FILE, Account
 from collators.chat.tokenizer import TOKENIZER_FILES
 from configs import hub
 from configs.errors import UserError
@@ -18,12 +19,17 @@ from configs.schema import ArchitectureConfig, LoraConfig
 from models.architecture import HEAD, Adapter, Architecture, resolve_architecture
 from models.hf.config import architecture_from_hf, read_json
 from models.hf.reader import INDEX_FILE, SafetensorsWeights, weight_files
-from models.lora import MergedWeights
+from models.lora import PEFT_CONFIG, MergedWeights
 from models.weights import StoredArrays, check_shapes
 from trainers.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints, step_name
 from trainers.storage.location import Location, locate
+from trainers.storage.scratch import Scratch
 
 _SMALL_FILES = (*TOKENIZER_FILES, "generation_config.json", INDEX_FILE)
+_BEARS_ON_THE_MODEL = re.compile(
+    r"(?!training_args|optimizer|scheduler|rng_state|scaler)[^/]*\.(safetensors|bin|pth?|gguf|onnx|h5|msgpack)|"
+    r"(modeling|tokenization|configuration)_[^/]*\.py|adapter_config\.json|chat_template\.json|(?!chat_template\.)[^/]*\.jinja"
+)
 
 
 @dataclass(frozen=True)
@@ -40,11 +46,18 @@ class StoredModel:
     checkpoint: Checkpoint | None = None
     adapters: tuple[Adapter, ...] = ()
     """Those that the checkpoint holds. `weights` has them merged."""
+    unread_files: tuple[str, ...] = ()
+    """Those of a Hugging Face folder that hold weights, a template or code, and have no effect here."""
+
+    def warn_of_unread_files(self) -> None:
+        account = Account()
+        account.add(self.label, MODEL_FILE, self.unread_files)
+        account.report()
 
     def natural_dtype(self) -> Any:
         """What an export is written in by default."""
-        if self.checkpoint and "export_dtype" in self.checkpoint.metadata:
-            return jnp.dtype(self.checkpoint.metadata["export_dtype"])
+        if self.checkpoint and "export_dtype" in (metadata := self.checkpoint.metadata):
+            return jnp.dtype("float32" if metadata["compute_dtype"] == "float32" else metadata["export_dtype"])
         return jnp.result_type(*(array.dtype for array in self.weights().types.values()))
 
 
@@ -62,6 +75,8 @@ def open_model(reference: str | Path, step: int | None = None, revision: str | N
         return from_checkpoint(checkpoint)
     if "export" in names:
         return _open_hf_folder(reference, location / "export")
+    if PEFT_CONFIG in names:
+        raise _only_an_adapter(reference)
     raise UserError(
         f"There is no model in {reference}. Give a Hub id, a folder with config.json and safetensors weights, "
         "a run folder with a complete checkpoint, or a checkpoint's folder."
@@ -80,16 +95,27 @@ def find_tokenizer(reference: str) -> Path:
     return open_model(reference).tokenizer_folder()
 
 
+def _only_an_adapter(reference: str) -> UserError:
+    return UserError(
+        f"{reference} holds a PEFT adapter and no model. Merge it into its base with PEFT's merge_and_unload(), and "
+        "give the folder that you save that to."
+    )
+
+
+def _unread_files(names: Iterable[str], folder: Path) -> tuple[str, ...]:
+    return tuple(sorted(set(filter(_BEARS_ON_THE_MODEL.fullmatch, names)) - set(weight_files(folder))))
+
+
 def _open_hf_folder(label: str, location: Location, fetch_weights: Callable[[], object] = lambda: None) -> StoredModel:
-    scratch = None if location.path else tempfile.TemporaryDirectory(prefix="horizonlm-")
+    scratch = None if location.path else Scratch()
 
     @functools.cache
     def folder() -> Path:
         if scratch is None:
             return Path(location.url)
         for name in location.files():
-            (location / name).download(Path(scratch.name, name))
-        return Path(scratch.name)
+            (location / name).download(scratch.path / name)
+        return scratch.path
 
     @functools.cache
     def weights() -> StoredArrays:
@@ -97,7 +123,8 @@ def _open_hf_folder(label: str, location: Location, fetch_weights: Callable[[], 
         return SafetensorsWeights(folder(), architecture)
 
     architecture = architecture_from_hf(read_json(folder() / "config.json"), label)
-    return StoredModel(label, architecture, weights, folder, lambda: [folder()])
+    unread = _unread_files(location.children(), folder())
+    return StoredModel(label, architecture, weights, folder, lambda: [folder()], unread_files=unread)
 
 
 def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredModel:
@@ -107,8 +134,13 @@ def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredMod
         model = _open_hf_folder(
             repo_id, locate(folder), lambda: hub.download(repo_id, weight_files(folder), commit, is_large=True)
         )
-        return dataclasses.replace(model, commit=commit)
+        names = hub.cached_listing(repo_id, commit) or []
+        return dataclasses.replace(
+            model, commit=commit, unread_files=_unread_files(names, folder) or model.unread_files
+        )
     parts = [name.partition("/") for name in hub.list_files(repo_id, commit)]
+    if (PEFT_CONFIG, "", "") in parts:
+        raise _only_an_adapter(repo_id)
     steps = {int(name): name for name, _, rest in parts if name.isdecimal() and rest == METADATA}
     if not steps and step is None:
         raise UserError(f"{repo_id} has neither a config.json nor folders of checkpoints. Check the name.")

@@ -2,14 +2,18 @@
 
 from typing import Any, NamedTuple
 
+from collators.chat.flags import flags_as_weight, refuse_bad_answer, refuse_flagged_parts
+from collators.dialects import as_typed
+from collators.fields import Fields
 from collators.rows import EXCHANGES, INSTRUCTIONS, MESSAGE_LISTS, lower_keys, parsed
-from collators.sources.base import BadRow, Row
+from collators.sources.base import BadRow
 
 Message = dict[str, Any]
 MAX_MESSAGES = 1000
 """Finding the assistant's turns takes time in the square of their number."""
 
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
+_OWN_FIELDS = {"role", "content", "tool_calls", "weight"}
 _OTHER_ROLE_NAMES = {
     "developer": "system",
     "human": "user",
@@ -24,10 +28,20 @@ class Conversation(NamedTuple):
     tools: list[dict[str, Any]] | None = None
     completion_start: int | None = None
     """The first message of the completion, if the row tells that from its prompt."""
+    is_text: bool = False
+    """The row gives the prompt and the answer as texts, into which a chat template may have been written already."""
+    is_rendered: bool = False
+    """The prompt is such a text."""
 
 
-def find_conversations(row: Row) -> list[Conversation]:
-    """The conversations of a row with `lower_keys`: none if its columns are of no known form."""
+def find_conversations(row: Fields) -> list[Conversation]:
+    """None if the row's columns are of no known form."""
+    if (conversations := _conversations(row)) and row.is_mended:
+        refuse_bad_answer(row)
+    return conversations
+
+
+def _conversations(row: Fields) -> list[Conversation]:
     for column in MESSAGE_LISTS:
         if column in row:
             return [read_conversation(row[column], row, column)]
@@ -36,25 +50,26 @@ def find_conversations(row: Row) -> list[Conversation]:
         cases = [lower_keys(c) if isinstance(c, dict) else {} for c in instances] if isinstance(instances, list) else []
         if not cases or not all("output" in case for case in cases):
             raise BadRow("`instances` must be a list of one or more {input, output} objects.")
-        return [_read_instruction(row | case, "output") for case in cases]
+        return [_read_instruction(row.overlaid(as_typed(case) if row.is_mended else case), "output") for case in cases]
     for instruction, answer in INSTRUCTIONS:
         if instruction in row and answer in row:
             return [_read_instruction(row, answer)]
     for question, answer in EXCHANGES:
         if question in row and answer in row:
-            return [read_exchange(row[question], row[answer], row, f"{question}/{answer}")]
+            return [read_exchange(with_context(row[question], row), row[answer], row, f"{question}/{answer}")]
     return []
 
 
-def read_exchange(prompt: Any, completion: Any, row: Row, columns: str) -> Conversation:
+def read_exchange(prompt: Any, completion: Any, row: Fields, columns: str) -> Conversation:
     """`prompt` and `completion` are each text or a list of messages."""
     if not (answers := _as_turns(completion, "assistant")):
         raise BadRow(f"the second of `{columns}` is an empty list. Give it an answer.")
     conversation = read_conversation(_as_turns(prompt, "user") + answers, row, columns)
-    return conversation._replace(completion_start=len(conversation.messages) - len(answers))
+    is_text = isinstance(prompt, str) and isinstance(completion, str)
+    return conversation._replace(completion_start=len(conversation.messages) - len(answers), is_text=is_text)
 
 
-def read_conversation(messages: Any, row: Row, column: str) -> Conversation:
+def read_conversation(messages: Any, row: Fields, column: str) -> Conversation:
     """`messages` from the row's `column`, with the row's `system` and `tools`."""
     messages, tools = parsed(messages, column), parsed(row.get("tools") or row.get("functions") or [], "tools")
     if not isinstance(messages, list) or not messages:
@@ -63,7 +78,7 @@ def read_conversation(messages: Any, row: Row, column: str) -> Conversation:
         raise BadRow(f"`{column}` has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}. Split the row.")
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("`tools` must be a list of objects.")
-    checked = [_read_message(message, f"message {n} of `{column}`") for n, message in enumerate(messages, 1)]
+    checked = [_read_message(message, row, f"message {n} of `{column}`") for n, message in enumerate(messages, 1)]
     if system := read_content(row.get("system", ""), "`system`"):
         if checked[0]["role"] != "system":
             checked.insert(0, {"role": "system", "content": system})
@@ -75,19 +90,26 @@ def read_conversation(messages: Any, row: Row, column: str) -> Conversation:
     return Conversation(checked, tools or None)
 
 
-def instruction_text(row: Row) -> str:
+def with_context(prompt: Any, row: Fields) -> Any:
+    """A `context` follows a prompt that is text, as it does an `instruction`, unless the prompt has it already."""
+    if not (row.is_mended and isinstance(prompt, str) and isinstance(row.peek("context"), str)):
+        return prompt
+    return prompt if row["context"].strip() in prompt else "\n\n".join(filter(str.strip, (prompt, row["context"])))
+
+
+def instruction_text(row: Fields) -> str:
     given = [read_content(row.get(column, ""), f"`{column}`") for column in ("instruction", "input", "context")]
     return "\n\n".join(filter(str.strip, given))
 
 
-def _read_instruction(row: Row, answer: str) -> Conversation:
+def _read_instruction(row: Fields, answer: str) -> Conversation:
     """Alpaca's form. The answers in `history` are trained on too, so no completion is marked."""
     history = parsed(row.get("history") or [], "`history`")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow("`history` must be a list of [question, answer] pairs.")
     pairs = [*history, (instruction_text(row), row[answer])]
     turns = [{"role": role, "content": pair[n]} for pair in pairs for n, role in enumerate(("user", "assistant"))]
-    return read_conversation(turns, row, f"instruction/{answer}")
+    return read_conversation(turns, row, f"instruction/{answer}")._replace(is_text=not history)
 
 
 def _as_turns(value: Any, role: str) -> list[Any]:
@@ -95,10 +117,10 @@ def _as_turns(value: Any, role: str) -> list[Any]:
     return [{"role": role, "content": value}] if is_content else value
 
 
-def _read_message(raw: Any, place: str) -> Message:
+def _read_message(raw: Any, row: Fields, place: str) -> Message:
     if not isinstance(raw, dict):
         raise BadRow(f"{place} must be an object with `role` and `content`.")
-    message = lower_keys(raw)
+    message = as_typed(lower_keys(raw)) if row.is_mended else lower_keys(raw)
     for ours, sharegpts in (("role", "from"), ("content", "value")):
         if ours not in message and sharegpts in message:
             message[ours] = message.pop(sharegpts)
@@ -116,9 +138,16 @@ def _read_message(raw: Any, place: str) -> Message:
         message["tool_calls"] = [_read_call(call, place) for call in calls]
     elif "content" not in message:
         raise BadRow(f"{place} has no `content`. Give it text, or remove the message.")
+    content = read_content(message.get("content", ""), place)
+    parts = list(map(lower_keys, message["content"])) if isinstance(message.get("content"), list) else []
+    if row.is_mended:
+        flags_as_weight(message, role, place)
+        refuse_flagged_parts(parts, place)
+    row.message_fields.update((role, name) for name in message.keys() - _OWN_FIELDS)
+    row.message_fields.update((role, f"content.{name}") for part in parts for name in part.keys() - {"type", "text"})
     if message.get("weight", 0) not in (0, 1):
         raise BadRow(f"{place} has the `weight` {message['weight']!r}. It must be 0 or 1.")
-    return message | {"role": role, "content": read_content(message.get("content", ""), place)}
+    return message | {"role": role, "content": content}
 
 
 def _is_text_part(part: Any) -> bool:
@@ -128,7 +157,7 @@ def _is_text_part(part: Any) -> bool:
 def read_content(content: Any, place: str) -> str:
     if isinstance(content, list) and all(map(_is_text_part, content)):
         return "".join(lower_keys(part)["text"] for part in content)
-    if type(content) not in (str, int, float):
+    if not isinstance(content, str | int | float) or isinstance(content, bool):
         raise BadRow(f"the content of {place} must be text or a list of text parts.")
     return str(content)
 

@@ -4,14 +4,15 @@ import contextlib
 import os
 from typing import Any
 
-from collators.chat.messages import Conversation, instruction_text, read_conversation, read_exchange
+from collators.chat.messages import Conversation, instruction_text, read_conversation, read_exchange, with_context
+from collators.fields import Fields
 from collators.rows import MESSAGE_LISTS, PAIR_PROMPTS, missing_columns, parsed
-from collators.sources.base import BadRow, Row
+from collators.sources.base import BadRow
 
 _COLUMNS = "`chosen` and `rejected`; `output_1`, `output_2` and `label`"
 
 
-def read_pair(row: Row) -> list[Conversation]:
+def read_pair(row: Fields) -> list[Conversation]:
     answers, prompt = _answers(row), _prompt(row)
     if is_bare_text(row):
         return _split_texts(answers[0], answers[1], row)
@@ -20,15 +21,18 @@ def read_pair(row: Row) -> list[Conversation]:
         # Some sets give the prompt, and then give it again at the start of each answer.
         if all(each.messages[each.completion_start or 0]["role"] == "assistant" for each in pair):
             return pair
-    return _split_conversations(*(read_conversation(answer, row, "chosen/rejected") for answer in answers))
+    pair = _split_conversations(*(read_conversation(answer, row, "chosen/rejected") for answer in answers))
+    if isinstance(prompt, str) and not any(prompt.strip() in message["content"] for message in pair[0].messages):
+        row.taken -= {"context", *(column for columns in PAIR_PROMPTS for column in columns)}
+    return pair
 
 
-def is_bare_text(row: Row) -> bool:
+def is_bare_text(row: Fields) -> bool:
     """Two whole texts that start alike. They have their own formatting, so no chat template applies."""
     return _prompt(row) is None and all(isinstance(answer, str) for answer in _answers(row))
 
 
-def _answers(row: Row) -> list[Any]:
+def _answers(row: Fields) -> list[Any]:
     if "chosen" in row and "rejected" in row:
         return [_as_value(row["chosen"]), _as_value(row["rejected"])]
     if not {"output_1", "output_2", "label"} <= row.keys():
@@ -38,14 +42,14 @@ def _answers(row: Row) -> list[Any]:
     return [_as_value(row[f"output_{number}"]) for number in ("12" if label == "1" else "21")]
 
 
-def _prompt(row: Row) -> Any:
+def _prompt(row: Fields) -> Any:
     column = next((columns[0] for columns in PAIR_PROMPTS if columns[0] in row), None)
     if column == "instruction":
         return instruction_text(row)
     if column in MESSAGE_LISTS:
         messages = parsed(row[column], column)
         return None if messages == row.get("chosen") else messages
-    return _as_value(row[column]) if column else None
+    return with_context(_as_value(row[column]), row) if column else None
 
 
 def _as_value(field: Any) -> Any:
@@ -68,7 +72,7 @@ def _split_conversations(chosen: Conversation, rejected: Conversation) -> list[C
     return [each._replace(completion_start=start) for each in (chosen, rejected)]
 
 
-def _split_texts(chosen: str, rejected: str, row: Row) -> list[Conversation]:
+def _split_texts(chosen: str, rejected: str, row: Fields) -> list[Conversation]:
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are no paths)
     if (start := max(shared.rfind(" "), shared.rfind("\n"))) <= 0:  # an answer starts with a whole word
         raise BadRow("the row has no `prompt`, and `chosen` and `rejected` do not start with the same text. Add one.")

@@ -2,19 +2,25 @@
 
 from typing import Any
 
-from collators.chat.messages import Conversation
+from collators.chat.messages import Message, read_conversation
 from collators.chat.template import ChatTemplate
+from collators.fields import Fields
+from collators.sources.base import blamed
 from configs.errors import UserError
 
 
-def encode_prompt(tokenizer: Any, template: ChatTemplate | None, text: str, system: str | None = None) -> list[int]:
-    """Without a template, `text` is to be continued."""
+def encode_prompt(
+    tokenizer: Any, template: ChatTemplate | None, text: str | list[Message], system: str | None = None
+) -> list[int]:
+    """`text` is a user's message or a conversation. Without a template, it is text to be continued."""
     if template:
-        turns = [("system", system)] * (system is not None) + [("user", text)]
-        conversation = Conversation([{"role": role, "content": content} for role, content in turns])
-        return tokenizer.encode(template.text(conversation, prompt=True), add_special_tokens=False)
-    if system is not None:
-        raise UserError("A system message needs a chat template, and none is in use. Put its text in the prompt.")
+        turns = [{"role": "system", "content": system}] * (system is not None)
+        turns += [{"role": "user", "content": text}] if isinstance(text, str) else text
+        with blamed("the prompt"):
+            rendered = template.text(read_conversation(turns, Fields({}), "messages"), prompt=True)
+        return tokenizer.encode(rendered, add_special_tokens=False)
+    if system is not None or not isinstance(text, str):
+        raise UserError("A system message or a conversation needs a chat template, and none is in use. Give one text.")
     if not (tokens := tokenizer.encode(text)):
         raise UserError("The prompt is empty, so there is nothing to continue. Give it text.")
     return tokens

@@ -26,10 +26,14 @@ NEW_CALL_IDS = "conversations had their tool calls' ids rewritten, since the cha
 LOST_CALLS = "tool calls are missing from the training text, since the chat template does not render them"
 LOST_TOOLS = "conversations lost their tool definitions, since the chat template does not render them"
 LOST_TEXT = "messages had their text dropped or rewritten by the chat template"
+TWO_ENDS = "answers spell out the end-of-turn token at their end, so it is trained twice"
 
 BORROW = "Set data.collator.chat_template to a model that has one, such as the Instruct version, or to a .jinja file."
 
 _DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])(.*?)\1\s*\)""")
+_TEMPLATE_MARKS = re.compile(
+    r"\s*(<s>|<bos>)?\s*(<\|(im_start|begin_of_text|start_header_id|system|user)\|>|\[INST\]|<start_of_turn>)"
+)
 _QUESTION: Message = {"role": "user", "content": "QUESTION"}
 _ANSWER: Message = {"role": "assistant", "content": "ANSWER"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe_function", "arguments": {"x": 1}}}
@@ -56,6 +60,8 @@ class ChatTemplate:
             )
         self.end_of_turn: str = end_of_turn.group()
         self._separator = closing[end_of_turn.end() :]
+        self._asks_for_answer = self.text(Conversation([_QUESTION]), prompt=True).partition("QUESTION")[2].strip()
+        self._rendered_fields: dict[tuple[str, str], bool] = {}
         self._takes_parallel_calls = self._rendered_calls(2) == 2 or self._rendered_calls(1) == 0
         self._needs_call_ids = self._rendered_calls(1, id="call_1") < self._rendered_calls(1)
 
@@ -63,7 +69,37 @@ class ChatTemplate:
         """The template's rendering; with `prompt`, ready for the assistant's next turn."""
         return _apply(self._tokenizer, self._today, self._origin, conversation, prompt)
 
+    def renders(self, role: str, field: str) -> bool:
+        """Whether such a field of a message changes the text."""
+        if (role, field) not in self._rendered_fields:
+            call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+            before, after = {"system": ([], [_QUESTION]), "user": ([], []), "assistant": ([_QUESTION], [])}.get(
+                role, ([_QUESTION, call], [])
+            )
+            message = {"role": role, "content": "CONTENT"}
+            texts = {self._probe([*before, each, *after]) for each in (message, message | {field: "fieldtext"})}
+            self._rendered_fields[role, field] = len(texts) > 1
+        return self._rendered_fields[role, field]
+
+    def applied_once(self, conversation: Conversation) -> Conversation:
+        """A prompt and an answer that were saved with the template written into them do not get it again."""
+        if not conversation.is_text:
+            return conversation
+        conversation = without_end(conversation, self.end_of_turn, self._tokenizer.eos_token)
+        prompt = conversation.messages[-2]["content"]
+        is_alone = len(conversation.messages) == 2 and not conversation.tools
+        if is_alone and self._special.search(self._asks_for_answer) and prompt.rstrip().endswith(self._asks_for_answer):
+            return conversation._replace(is_rendered=True)
+        if _TEMPLATE_MARKS.match(prompt):
+            raise BadRow(
+                f"the prompt has a chat template written into it, and that of {self._origin} would wrap it again. "
+                "data.collator.chat_template=none trains on the texts as they are."
+            )
+        return conversation
+
     def render(self, conversation: Conversation, notices: Counter[str]) -> Rendering:
+        if conversation.is_rendered:
+            return self._complete(*(message["content"] for message in conversation.messages))
         if not self._takes_parallel_calls:
             conversation = conversation._replace(messages=_one_call_a_turn(conversation.messages, notices))
         if self._needs_call_ids:
@@ -71,6 +107,9 @@ class ChatTemplate:
         text = self.text(conversation)
         _count_losses(conversation, text, notices)
         turns = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
+        notices.update(
+            TWO_ENDS for n in turns if conversation.messages[n]["content"].rstrip().endswith(self.end_of_turn)
+        )
         prefixes = self._prefixes(conversation, turns, text)
         bounds = [len(prefix) for prefix in itertools.takewhile(text.startswith, prefixes)]
         if len(bounds) < 2 * len(turns):
@@ -80,6 +119,13 @@ class ChatTemplate:
             raise self._cannot_find_turns()
         weights = (conversation.messages[turn].get("weight", 1) for turn in turns)
         return Rendering(text, list(itertools.compress(spans, weights)))
+
+    def _complete(self, prompt: str, answer: str) -> Rendering:
+        start = self._tokenizer.bos_token or ""
+        if not prompt.startswith(start) and self.text(Conversation([_QUESTION])).startswith(start):
+            prompt = start + prompt
+        text = prompt + answer + self.end_of_turn
+        return Rendering(text + self._separator, [(len(prompt), len(text))])
 
     def _prefixes(self, conversation: Conversation, turns: list[int], text: str) -> Iterator[str]:
         """For each assistant turn, the rendering up to its start and up to its end."""
@@ -132,10 +178,22 @@ class ChatTemplate:
 
     def _rendered_calls(self, count: int, **changes: str) -> int:
         turn = {"role": "assistant", "content": "", "tool_calls": [_CALL | changes] * count}
+        return self._probe([_QUESTION, turn]).count("probe_function")
+
+    def _probe(self, messages: list[Message]) -> str:
         try:
-            return self.text(Conversation([_QUESTION, turn])).count("probe_function")
+            return self.text(Conversation(messages))
         except BadRow:
-            return 0
+            return ""
+
+
+def without_end(conversation: Conversation, *tokens: str | None) -> Conversation:
+    """The last message without an end token that is spelt out, since it gets one."""
+    *before, last = conversation.messages
+    for token in filter(None, tokens):
+        if (text := last["content"].rstrip()).endswith(token):
+            return conversation._replace(messages=[*before, last | {"content": text.removesuffix(token)}])
+    return conversation
 
 
 def closing_and_header(tokenizer: Any, today: date, origin: str) -> tuple[str, str]:

@@ -1,9 +1,10 @@
 """Finding the files of a source on a disk or in a bucket, and their format."""
 
 import glob
+import itertools
 import os
-from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from collators.sources.files import COMPRESSIONS, bucket_of, is_remote, reading, suffix_of
 from configs.errors import UserError, suggest
@@ -19,7 +20,14 @@ _ENDINGS = f"must end in {', '.join(FORMATS)}, and then perhaps in {', '.join(CO
 _Split = TypeVar("_Split")
 
 
-def find_files(path: str, data_files: str | list[str] | None, split: str) -> list[str]:
+class Found(NamedTuple):
+    files: list[str]
+    of_other_splits: Sequence[str] = ()
+    of_no_split: Sequence[str] = ()
+    """Like those of other splits, by their names within the folder."""
+
+
+def find_files(path: str, data_files: str | list[str] | None, split: str) -> Found:
     """The files of one split. A file, a glob or `data_files` is the split `train`; a folder may hold several."""
     root = os.path.expanduser(path).rstrip("/") or "/"
     with reading(root):
@@ -34,10 +42,10 @@ def find_files(path: str, data_files: str | list[str] | None, split: str) -> lis
             patterns = [data_files] if isinstance(data_files, str) else data_files
             splits = {"train": [file for pattern in patterns for file in _matching(pattern, root)]}
         elif is_folder:
-            splits = _splits_in(root)
+            return _in_folder(root, split, path)
         else:
             splits = {"train": [root] if _exists(root) else _matching(root)}
-    return choose_split(splits, split, path)
+    return Found(choose_split(splits, split, path))
 
 
 def choose_split(splits: Mapping[str, _Split], split: str, path: str) -> _Split:
@@ -70,6 +78,19 @@ def _matching(pattern: str, folder: str = "") -> list[str]:
         hint = " and your access to it" if is_remote(whole) else f"; the working folder is {os.getcwd()}"
         raise UserError(f"No data file matches {os.path.join(folder, pattern)}. Check the path{hint}.")
     return sorted(files, key=lambda file: file.split("/"))
+
+
+def _in_folder(folder: str, split: str, label: str) -> Found:
+    splits = _splits_in(folder)
+    own, base = choose_split(splits, split, label), folder if is_remote(folder) else os.path.realpath(folder)
+
+    def names(files: Iterable[str]) -> set[str]:
+        return {file.removeprefix(f"{base}/") for file in files}
+
+    listed = names(itertools.chain(*splits.values()))
+    is_saved = _exists(f"{folder}/state.json") or _exists(f"{folder}/dataset_dict.json")  # the rest describes it
+    rest = set() if is_saved else names(_matching("**/*", base)) - listed
+    return Found(own, sorted(listed - names(own)), sorted(name for name in rest if "/." not in f"/{name}"))
 
 
 def _splits_in(folder: str) -> dict[str, list[str]]:

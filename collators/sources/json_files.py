@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from collators.sources.base import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, BadRow, Row
+from collators.sources.base import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, BadRow, Row, load_json
 from collators.sources.files import BLOCK, suffix_of
 from collators.sources.reader import Piece, Reader, filled_lines
 from configs.errors import UserError, first_line
 
 _BETWEEN_VALUES = re.compile(r"[ \t\r\n,]*")
+_RENAME = "If the file is one JSON list of rows, rename it to .json."
 
 
 def json_reader(file: str, head: bytes) -> Reader:
@@ -29,13 +30,15 @@ class JsonLines(Reader):
 
     def parse(self, text: str, continues: bool) -> Row:
         try:
-            value = json.loads(text)
+            value = load_json(text)
         except json.JSONDecodeError as error:
-            raise BadRow(f"not valid JSON ({error.msg}, at column {error.colno}). {self.advice}") from error
+            advice = _RENAME if text.lstrip().startswith("[") else self.advice
+            raise BadRow(f"not valid JSON ({error.msg}, at column {error.colno}). {advice}") from error
         except (RecursionError, ValueError) as error:
             raise BadRow(_beyond_python(error)) from error
         if not isinstance(value, dict):
-            raise BadRow(f'a row must be a JSON object, such as {{"messages": […]}}, not a {type(value).__name__}.')
+            kind = f"a list. {_RENAME}" if isinstance(value, list) else f"{text.strip():.40}."
+            raise BadRow(f'a row must be a JSON object, such as {{"messages": […]}}, not {kind}')
         return value
 
 

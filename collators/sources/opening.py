@@ -11,13 +11,15 @@ from typing import Any
 import httpx2
 import huggingface_hub
 
+from collators.account import DATA_FILE, OTHER_SPLIT, Account
 from collators.sources import orders
 from collators.sources.base import MAX_ROW_BYTES, IndexedSource, Source
 from collators.sources.csv_files import CsvReader
-from collators.sources.files import fingerprint_files, is_compressed, is_remote, local_copy, reading, suffix_of
+from collators.sources.files import is_compressed, is_remote, local_copy, reading, suffix_of
 from collators.sources.finding import FORMATS, choose_split, find_files, format_of
 from collators.sources.hf_datasets import wrap_dataset
 from collators.sources.json_files import json_reader
+from collators.sources.pins import Pins, pinned
 from collators.sources.row_files import FileStream, MakeReader, index_files
 from collators.sources.text_files import TextReader
 from configs import hub
@@ -29,9 +31,12 @@ _BYTES_A_TOKEN = 3
 """Low for most text, so that a passage seldom has to be split again."""
 
 
-def open_source(config: DatasetConfig, max_length: int = 1024) -> Source:
-    """`max_length` sizes the passages of a plain text."""
+def open_source(
+    config: DatasetConfig, max_length: int = 1024, account: Account | None = None, is_mended: bool = True
+) -> Source:
+    """`max_length` sizes the passages of a plain text. `account` gets the files of a folder that are not read."""
     if hub.is_hub_id(config.path) and suffix_of(config.path) not in FORMATS:
+        _refuse_quoted(config)
         return _open_hub(config)
     if config.name is not None or config.revision is not None:
         raise UserError(
@@ -41,19 +46,25 @@ def open_source(config: DatasetConfig, max_length: int = 1024) -> Source:
     split, is_sliced = config.split.partition("[")[0], "[" in config.split
     if config.path == orders.PATH:
         _refuse_text_rows(config)
+        _refuse_quoted(config)
         source: Source = orders.generate_orders(split)
     else:
-        source = _open_files(config, split, max_length)
+        source = _open_files(config, split, max_length, account or Account(), is_mended)
     return _slice(source, config.split) if is_sliced else source
 
 
-def _open_files(config: DatasetConfig, split: str, max_length: int) -> Source:
+def _open_files(config: DatasetConfig, split: str, max_length: int, account: Account, is_mended: bool) -> Source:
     folder = Path(config.path).expanduser()
     with reading(config.path):
         if config.data_files is None and any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
             return _open_saved(folder, split, config)
-    files = find_files(config.path, config.data_files, split)
-    kind, fingerprint = format_of(files), fingerprint_files(files, sampled=config.streaming)
+    found = find_files(config.path, config.data_files, split)
+    account.add(config.path, OTHER_SPLIT, found.of_other_splits)
+    account.add(config.path, DATA_FILE, found.of_no_split)
+    kind, pins = format_of(found.files), Pins(found.files, sampled=config.streaming)
+    fingerprint = pins.fingerprint
+    if kind != "csv":
+        _refuse_quoted(config)
     make_reader: MakeReader
     if kind == "text":
         unit, size = config.text_rows or "passage", min(_BYTES_A_TOKEN * max_length, MAX_ROW_BYTES // 2)
@@ -62,11 +73,12 @@ def _open_files(config: DatasetConfig, split: str, max_length: int) -> Source:
     else:
         _refuse_text_rows(config)
         if kind in ("parquet", "arrow"):
-            return _open_columnar(config, kind, files, fingerprint)
-        make_reader = CsvReader if kind == "csv" else json_reader
+            return _open_columnar(config, kind, pins)
+        read_table = functools.partial(CsvReader, quoted=config.quoted, is_mended=is_mended)
+        make_reader = read_table if kind == "csv" else json_reader
     if config.streaming:
-        return FileStream(files, make_reader, fingerprint)
-    return index_files(files, make_reader, fingerprint)
+        return FileStream(pins, make_reader, fingerprint)
+    return index_files(pins, make_reader, fingerprint)
 
 
 def _refuse_text_rows(config: DatasetConfig) -> None:
@@ -74,13 +86,20 @@ def _refuse_text_rows(config: DatasetConfig) -> None:
         raise UserError(f"`text_rows` has an effect only on .txt files, and {config.path} has none. Leave it out.")
 
 
-def _open_columnar(config: DatasetConfig, kind: str, files: list[str], fingerprint: str) -> Source:
-    paths = [file if config.streaming and not is_compressed(file) else local_copy(file) for file in files]
+def _refuse_quoted(config: DatasetConfig) -> None:
+    if config.quoted is not None:
+        raise UserError(f"`quoted` has an effect only on .csv and .tsv files, unlike {config.path}. Leave it out.")
+
+
+def _open_columnar(config: DatasetConfig, kind: str, pins: Pins) -> Source:
+    """Without streaming, `datasets` reads a copy in its own cache."""
+    paths = [file if config.streaming and not is_compressed(file) else local_copy(file) for file in pins.files]
     # `datasets` would take brackets in a file's name for a glob.
     names = [glob.escape(path if is_remote(path) else os.path.realpath(path)) for path in paths]
     with reading(config.path):
         dataset = _load(config.path, kind, data_files=names, split="train", streaming=config.streaming)
-    return wrap_dataset(dataset, config.path, fingerprint)
+    source = wrap_dataset(dataset, config.path, pins.fingerprint)
+    return pinned(source, pins) if config.streaming else source
 
 
 def _open_saved(folder: Path, split: str, config: DatasetConfig) -> Source:
@@ -88,10 +107,11 @@ def _open_saved(folder: Path, split: str, config: DatasetConfig) -> Source:
     import datasets
 
     _refuse_text_rows(config)
+    _refuse_quoted(config)
     saved = datasets.load_from_disk(str(folder))
     dataset = choose_split(saved if isinstance(saved, dict) else {"train": saved}, split, str(folder))
-    files = [file["filename"] for file in dataset.cache_files]
-    return wrap_dataset(dataset, str(folder), fingerprint_files(files, sampled=config.streaming))
+    pins = Pins([file["filename"] for file in dataset.cache_files], sampled=config.streaming)
+    return pinned(wrap_dataset(dataset, str(folder), pins.fingerprint), pins)
 
 
 def _open_hub(config: DatasetConfig) -> Source:

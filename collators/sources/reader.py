@@ -33,6 +33,11 @@ class Reader(abc.ABC):
         self.start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8), 1
         """The offset and the line from which to look for the first row."""
 
+    @property
+    def settings(self) -> str:
+        """What decides how a file is cut into rows, beside its source's fingerprint."""
+        return type(self).__name__
+
     @abc.abstractmethod
     def split(self, stream: IO[bytes], offset: int, line: int) -> Iterator[Piece]:
         """The rows of a stream that stands at `start`, or at a row's start."""

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from collators.sources.base import Cursor, IndexedSource, Record, Row, Source, Window
-from configs.errors import UserError
 
 
 class MappedSource(Source):
@@ -25,7 +24,7 @@ class MappedSource(Source):
 
 
 @dataclasses.dataclass
-class _RestOfStream(Source):
+class RestOfStream(Source):
     stream: Source
     start: Cursor
     fingerprint: str
@@ -38,21 +37,11 @@ def source_of(records: Sequence[Record], fingerprint: str) -> Source:
     return IndexedSource(range(len(records)), records.__getitem__, fingerprint)
 
 
-def hold_out(source: Source, count: int, label: str) -> tuple[Source, list[Record]]:
-    """The source less `count` rows, and those: a stream's first, or else one from each of `count` equal stretches."""
-    fingerprint, total = f"{source.fingerprint} less {count} rows", source.num_rows
-    window = source.window(None, count if total is None else total)
-    if window.next_cursor is None and window.length <= count:
-        raise UserError(
-            f"{label} has {window.length:,} rows, so holding out {count:,} leaves none. Lower data.held_out."
-        )
-    if total is None:
-        return _RestOfStream(source, window.next_cursor, fingerprint), list(map(window.record, range(count)))
-    edges = np.arange(count + 1) * total // count
-    held = np.random.RandomState(0).randint(edges[:-1], edges[1:])  # not by `seed`, so that runs can be compared
-    kept_before = held - np.arange(count)
+def without_rows(whole: Window, numbers: Sequence[int], fingerprint: str) -> Source:
+    """`numbers` are in order."""
+    kept_before = np.array(numbers) - np.arange(len(numbers))
 
     def record(index: int) -> Record:
-        return window.record(index + int(np.searchsorted(kept_before, index, side="right")))
+        return whole.record(index + int(np.searchsorted(kept_before, index, side="right")))
 
-    return IndexedSource(range(total - count), record, fingerprint), list(map(window.record, held.tolist()))
+    return IndexedSource(range(whole.length - len(numbers)), record, fingerprint)

@@ -22,6 +22,7 @@ Column = Literal[
     "completion",
     "instruction",
     "input",
+    "context",
     "output",
     "history",
     "text",
@@ -63,6 +64,11 @@ class DatasetConfig(Section):
     """Read rows as they are needed, without downloading or indexing the source first."""
     columns: dict[Column, str] = Field(default_factory=dict)
     """The source's name for each column that it calls otherwise, such as `{prompt: query, completion: reply}`."""
+    ignore_columns: list[str] = Field(default_factory=list)
+    """Columns that are to have no effect, and need no mention."""
+    quoted: bool | None = None
+    """Whether quotes enclose cells in a `.csv` or `.tsv` file. By default they do, and between tabs a cell whose
+    quotes do not close is plain text."""
     text_rows: Literal["passage", "paragraph", "line", "file"] | None = None
     """What a row of a `.txt` file is; by default a passage of about one sequence, or a line on the Hub."""
 

@@ -1,8 +1,8 @@
 """Keys under `model`."""
 
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_serializer, model_validator
 
 from configs.schema.base import Regex, Section
 
@@ -46,6 +46,14 @@ class RopeConfig(Section):
             raise ValueError("high_freq_factor must be larger than low_freq_factor")
         return self
 
+    @model_serializer
+    def _only_the_given_keys(self) -> dict[str, Any]:
+        return {key: value for key, value in self if key in self.model_fields_set}
+
+    def over(self, base: "RopeConfig") -> "RopeConfig":
+        """With every key given: those that this leaves out are `base`'s."""
+        return RopeConfig(**dict(base) | self.model_dump())
+
 
 class ArchitectureConfig(Section):
     """The keys that `model=auto` clears. One that is null comes from `initialization`."""
@@ -71,7 +79,8 @@ class ArchitectureConfig(Section):
     max_position_embeddings: PositiveInt | None = None
     """The longest sequence that the model is meant for."""
     rope: RopeConfig | None = None
-    """Rotary position embedding."""
+    """Rotary position embedding. A key that is left out is that of `initialization`; its default is for training
+    from scratch."""
     rms_norm_eps: PositiveFloat | None = None
     """Added to the mean square in each norm."""
     tie_word_embeddings: bool | None = None

@@ -11,6 +11,7 @@ from collators.chat import template as notices
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import read_conversation
 from collators.chat.template import ChatTemplate
+from collators.fields import Fields
 from collators.sources.base import BadRow
 from configs.errors import UserError
 from tests.support.runs import SHARED
@@ -38,7 +39,7 @@ def encode(name, messages, tools=None):
     """The ids, the text of each run of assistant tokens, and the notices."""
     tokenizer, counted = tokenizer_for(name), Counter()
     rendering = ChatTemplate(tokenizer, DAY, name).render(
-        read_conversation(messages, {"tools": tools}, "messages"), counted
+        read_conversation(messages, Fields({"tools": tools}), "messages"), counted
     )
     ids, mask = ChatEncoder(tokenizer)(rendering)
     runs = itertools.groupby(zip(ids.tolist(), mask, strict=True), key=lambda pair: pair[1])
@@ -153,7 +154,7 @@ def test_real_conversations_get_the_mask_of_trls_generation_tags(file):
     rows = [row for row in rows if all(len(message.get("tool_calls") or []) < 2 for message in row["messages"])][:5]
     assert rows
     for row in rows:
-        conversation = read_conversation(row["messages"], row, "messages")
+        conversation = read_conversation(row["messages"], Fields(row), "messages")
         ids, mask = encoder(template.render(conversation, Counter()))
         expected = tagged.apply_chat_template(
             conversation.messages,
@@ -226,7 +227,9 @@ def test_call_ids_are_rewritten_only_for_a_template_that_refuses_them():
 def test_a_template_that_moves_text_between_plain_markers_is_refused_and_not_guessed_at():
     tokenizer = byte_tokenizer()  # `[INST]` is no token here
     tokenizer.chat_template, tokenizer.bos_token = tokenizer_for("mistral_with_tools").chat_template, "<|im_start|>"
-    conversation = read_conversation([turn("system", "zebra"), turn("user", "q"), turn("assistant", "a")], {}, "")
+    conversation = read_conversation(
+        [turn("system", "zebra"), turn("user", "q"), turn("assistant", "a")], Fields({}), ""
+    )
     with pytest.raises(BadRow, match="cannot find the assistant's turns"):
         ChatTemplate(tokenizer, DAY, "").render(conversation, Counter())
 

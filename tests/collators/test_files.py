@@ -24,7 +24,7 @@ from configs.errors import UserError
 from configs.schema import DatasetConfig
 from tests.collators.test_order import stored
 from tests.collators.test_sources import opened, read
-from tests.trainers.test_buckets import bucket_server
+from tests.support.buckets import bucket_server
 
 ROWS = [{"n": f"00{n}", "text": f'größe; "{n}",\nNA'} for n in range(9)]
 COMPRESS = {

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from collators import horizon
+from collators.account import COLUMN, unread
 from collators.horizon import HorizonCollator
 from collators.order import DataOrder
 from collators.pipeline import Pipeline
@@ -43,7 +44,7 @@ def test_weights_groups_and_the_cut(aux):
         assert example.tokens.tolist() == tokens[:60]
         assert weights_of(example) == [0, *(1 if own else aux for own in is_assistant[1:60])]
         assert example.targets.groups.tolist() == [2 * episode + (weight != 1) for weight in example.targets.weights]
-    assert notices == {horizon.CUT: sum(len(tokens) > 60 for tokens, _ in spelt)}
+    assert notices == {horizon.CUT: sum(len(tokens) > 60 for tokens, _ in spelt), unread(COLUMN, "latent"): 1}
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from collators.order import DataOrder, Position
 from collators.sources.base import IndexedSource, Record
 from collators.sources.opening import open_source
+from collators.sources.pins import Pins
 from configs.errors import UserError
 from configs.schema import DatasetConfig
 from tests.support.tiny import write_rows
@@ -74,7 +75,7 @@ def test_a_batch_larger_than_the_data_wraps_or_is_refused():
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
-def test_a_stream_has_the_order_of_the_same_files_indexed_and_resumes_without_replay(kind, tmp_path):
+def test_a_stream_has_the_order_of_the_same_files_indexed_and_resumes_without_replay(kind, tmp_path, monkeypatch):
     for part in range(4):
         rows = [{"n": n} for n in range(7 * part, 7 * part + 7)]
         if kind == "jsonl":
@@ -97,5 +98,6 @@ def test_a_stream_has_the_order_of_the_same_files_indexed_and_resumes_without_re
         position = stored(resumed[-1].position)
     assert numbers(resumed) == expected
     late = order(True)
+    monkeypatch.setattr(Pins, "check", lambda *_: None)  # so that only reading the file would notice
     (tmp_path / f"0.{kind}").write_bytes(b"gone")
     assert numbers(late.batches(stored(batches[-2].position))) == expected[-1:]

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 import tools.preview
+from collators.account import COLUMN, unread
 from collators.preference import CUT_ANSWER, CUT_PROMPT, EMPTY, IDENTICAL, PreferenceCollator
 from collators.sources.base import Record
 from configs.errors import UserError
@@ -42,7 +43,8 @@ def collate(row, tokenizer=None, **keys):
 )
 def test_every_form_gives_one_prompt_and_two_whole_answers(row):
     example, parts, notices = collate(row)
-    assert (parts, notices) == ([PROMPT, [*b"yes", tiny.END], [*b"no", tiny.END]], {})
+    assert parts == [PROMPT, [*b"yes", tiny.END], [*b"no", tiny.END]]
+    assert notices == {unread(COLUMN, name): 1 for name in row.keys() & {"output", "messages"}}
     end = len(PROMPT)
     assert example.positions.tolist() == [*range(end + 4), *range(end, end + 3)]
     assert example.targets.sources.tolist() == [end - 1, end, end + 1, end + 2, end - 1, end + 4, end + 5]

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collators import lengths, rows, sft
+from collators.account import COLUMN, unread
 from collators.chat.borrowing import adapt_tokenizer
 from collators.horizon import HorizonCollator
 from collators.sft import PretrainCollator, SFTCollator
@@ -73,7 +74,7 @@ def test_every_form_gives_the_same_example(row):
     tokens, is_assistant = tiny.spell_out(chat("Add.\n\n2 2", "4"))
     assert example.tokens.tolist() == tokens
     assert (example.targets.sources + 1).tolist() == np.flatnonzero(is_assistant).tolist()
-    assert (set(example.targets.weights), notices) == ({1}, {})
+    assert (set(example.targets.weights), notices) == ({1}, {unread(COLUMN, "text"): 1} if "text" in row else {})
 
 
 def test_alpacas_history_and_each_instance_are_trained_on():
@@ -230,7 +231,7 @@ def test_a_bad_row_is_named_or_skipped_and_counted(row, message):
     with pytest.raises(UserError, match=rf"^rows\.jsonl, line 8: .*{message}"):
         collate(good, row)
     examples, notices = collate(good, row, good, skip_bad_rows=True)
-    assert (len(examples), notices) == (2, {rows.SKIPPED: 1})
+    assert (len(examples), notices) == (2, {rows.SKIPPED: 1, unread(COLUMN, "meta"): 2})
 
 
 def test_a_choice_of_targets_that_cannot_apply_is_refused():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from collators.order import DataOrder
 from collators.sources.base import IndexedSource, Record
 from collators.sources.mixture import Mixture
+from collators.sources.pins import Pins
 from collators.splits import describe_sources, open_splits
 from configs.errors import UserError
 from configs.schema import DataConfig
@@ -68,13 +69,14 @@ def splits(**data):
     return training.source, held_out and [record.load()["n"] for record in held_out.source]
 
 
-def test_one_to_one_holds_in_every_update_of_streams_and_resuming_reads_no_earlier_row(file, tmp_path):
+def test_one_to_one_holds_in_every_update_of_streams_and_resuming_reads_no_earlier_row(file, tmp_path, monkeypatch):
     mixture = {"code": file(1000, 30, streaming=True), "web": file(2000, 12)}
     order = DataOrder(splits(mixture=mixture)[0], 4, seed=0, window=5)
     batches = list(order.batches())
     expected = numbers(batches)
     assert [Counter(n // 1000 for n in batch) for batch in expected[:-1]] == [{1: 2, 2: 2}] * 14
     assert splits(mixture=dict(reversed(mixture.items())))[0].fingerprint == order.source.fingerprint
+    monkeypatch.setattr(Pins, "check", lambda *_: None)  # so that only reading those rows would notice
     lines = (tmp_path / "1000.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "1000.jsonl").write_text("x" * len("".join(lines[:20])) + "".join(lines[20:]))
     assert numbers(order.batches(stored(batches[10].position))) == expected[11:]
@@ -123,7 +125,7 @@ def test_mapped_columns_win_over_other_forms_and_a_wrong_name_is_refused(tmp_pat
     row = {"My Query": "q", "reply": "a", "prompt": "old", "messages": [], "system": "s"}
     path = str(write_rows(tmp_path / "rows.jsonl", [row]))
     (record,) = splits(dataset={"path": path, "columns": {"prompt": "my query", "completion": "Reply"}})[0]
-    assert record.load() == {"prompt": "q", "completion": "a", "system": "s"}
+    assert record.load() == {"prompt": "q", "completion": "a", "system": "s", "~prompt": "old", "~messages": []}
     for columns, message in [
         ({"system": "replay"}, "Did you mean reply"),
         ({"text": "a", "prompt": "b"}, "no one form"),

@@ -95,11 +95,9 @@ def test_a_hang_in_the_data_becomes_a_stack_dump_and_an_exit(run, tmp_path):
 
 
 def test_a_second_ctrl_c_exits_at_once():
-    script = (
-        "from trainers.running.guards import *\nwith StopRequest(None).listening():\n print(flush=True); time.sleep(60)"
-    )
+    script = "from trainers.running.stopping import *\nwith StopRequest(None).training():\n print(); time.sleep(60)"
     with subprocess.Popen(
-        [sys.executable, "-c", script], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        [sys.executable, "-uc", script], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGINT)

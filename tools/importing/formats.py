@@ -15,10 +15,19 @@ _FORMATS = {
     "EasyDeL": (("total_batch_size", "trainer_config_class"), easydel.translate),
     "TRL or TrainingArguments": (training_arguments.TELLING_KEYS, training_arguments.translate),
 }
+# These share many keys with `TrainingArguments`, and mean another run by the rest.
+_OTHER_TRAINERS = {
+    "Axolotl": ("base_model", "sequence_len", "micro_batch_size", "lora_target_linear", "sample_packing"),
+    "LLaMA-Factory": ("finetuning_type", "cutoff_len", "stage", "lora_target", "dataset_dir"),
+    "ms-swift": ("train_type", "tuner_type", "sft_type"),
+    "torchtune": ("model._component_",),
+}
 
 
 def translate(source: dict[str, Any], devices: int | None, rows: int | None) -> Ledger:
     for name, (telling_keys, translate_format) in _FORMATS.items():
+        if translate_format is training_arguments.translate:
+            _refuse_other_trainers(source)
         if source.keys() & telling_keys:
             ledger = Ledger(source, devices, rows, name)
             translate_format(ledger)
@@ -26,3 +35,12 @@ def translate(source: dict[str, Any], devices: int | None, rows: int | None) -> 
             ledger.must_be("*", "the importer does not know this key")
             return ledger
     raise UserError(f"The file's keys are of no known format. The formats are: {'; '.join(_FORMATS)}.")
+
+
+def _refuse_other_trainers(source: dict[str, Any]) -> None:
+    for name, telling_keys in _OTHER_TRAINERS.items():
+        if found := sorted(source.keys() & telling_keys):
+            raise UserError(
+                f"By {', '.join(found)}, this is a config of {name}, which cannot be imported. No recipe was written. "
+                "Start from name=sft or name=dpo: given one of this file's keys, the command names ours for it."
+            )

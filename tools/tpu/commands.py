@@ -12,7 +12,7 @@ from tools.tpu.hardware import choose_hardware
 from tools.tpu.slices import Sighting, Slice, name_for_run
 from tools.tpu.worker import STOP_SECONDS
 from tools.tpu.workers import Action, Workers, most_talkative
-from trainers.running.guards import handling_signals
+from trainers.running.stopping import handling_signals
 
 _MAX_FAILURES = 3
 

@@ -1,11 +1,12 @@
 """One saved step: `state/` (Orbax), `tokenizer/`, and `metadata.json`.
 
-`metadata.json` is the commit marker. It is written last and at once, and lists every other file's size and CRC-32.
+`metadata.json` is the commit marker. It is written last and at once, and lists every other file's size and CRC-32,
+and its own.
 """
 
+import contextlib
 import functools
 import json
-import tempfile
 import time
 import zlib
 from collections.abc import Iterable
@@ -15,7 +16,8 @@ from typing import Any
 
 from configs.errors import UserError
 from trainers.checkpoints.arrays import CHUNK_FILE, OrbaxArrays
-from trainers.storage.location import Location, disk_errors, sync_tree
+from trainers.storage.location import NOTHING_LOST, Location, disk_errors, sync_tree
+from trainers.storage.scratch import Scratch
 
 FORMAT_VERSION = 1
 METADATA = "metadata.json"
@@ -67,6 +69,8 @@ class Checkpoint:
                 f"{self.location} has format version {metadata['format_version']}, and this HorizonLM reads up to "
                 f"{FORMAT_VERSION}. Upgrade HorizonLM."
             )
+        if "crc32" in metadata and metadata.pop("crc32") != _crc32_of_metadata(metadata):
+            raise DamagedCheckpoint(self.location, f"its {METADATA} does not match its checksum")
         return metadata
 
     def fetch(self, part: str) -> Path:
@@ -101,13 +105,17 @@ class Checkpoint:
             return dict(threads.map(store_file, names))
 
     def commit(self, files: Manifest, metadata: dict[str, Any]) -> None:
+        stored = self.location.files()
+        if lost := [name for name, expected in files.items() if stored.get(name) != expected["bytes"]]:
+            raise UserError(f"{self.location} does not hold {lost[0]} as it was written. Check it. {NOTHING_LOST}")
         content = metadata | {"format_version": FORMAT_VERSION, "files": files}
-        (self.location / METADATA).write(json.dumps(content, indent=2, ensure_ascii=False).encode())
+        text = json.dumps(content | {"crc32": _crc32_of_metadata(content)}, indent=2, ensure_ascii=False)
+        (self.location / METADATA).write(text.encode(errors="backslashreplace"))  # as JSON writes a lone surrogate
 
     def release(self) -> None:
         """Delete what was downloaded from a bucket. Its arrays can no longer be read."""
         if scratch := self.__dict__.pop("_scratch", None):
-            scratch.cleanup()
+            scratch.remove()
             self._fetched.clear()
 
     def copy_to(self, target: "Checkpoint") -> None:
@@ -150,11 +158,12 @@ class Checkpoint:
 
     @property
     def _local(self) -> Path:
-        return self.location.path or Path(self._scratch.name)
+        return self.location.path or self._scratch.path
 
     @functools.cached_property
-    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
-        return tempfile.TemporaryDirectory(prefix="horizonlm-")
+    def _scratch(self) -> Scratch:
+        with disk_errors("the temporary folder"):
+            return Scratch()
 
 
 def step_name(step: int) -> str:
@@ -170,6 +179,19 @@ def list_checkpoints(parent: Location) -> list[Checkpoint]:
     """The step folders in `parent`, complete or not, oldest first."""
     found = [Checkpoint(parent / name) for name in parent.children() if name.isdecimal()]
     return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def newest_metadata(folders: Iterable[Location]) -> dict[str, Any] | None:
+    """Of the newest full state in any of a run's folders that has it whole."""
+    states = [state for folder in folders for state in list_checkpoints(folder / RESUME)]
+    for state in sorted(states, key=lambda state: -state.step):
+        with contextlib.suppress(DamagedCheckpoint):  # resuming reports it
+            return state.metadata
+    return None
+
+
+def _crc32_of_metadata(metadata: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
 
 
 def _crc32(file: Path) -> int:

@@ -17,7 +17,7 @@ from trainers.checkpoints.checkpoint import (
     list_checkpoints,
     superseded,
 )
-from trainers.checkpoints.identity import training_changes
+from trainers.checkpoints.identity import READING, listed, training_changes
 from trainers.running.progress import Progress
 from trainers.step.state import StateLayout, TrainState
 from trainers.storage.location import Location
@@ -64,12 +64,12 @@ def resumed_progress(state: Checkpoint, current: dict[str, Any], accept_changes:
     changes = training_changes(state.metadata, current)
     if changes and not accept_changes:
         raise UserError(
-            f"{state.location} was trained differently:{_listed(changes)}\n"
+            f"{state.location} was trained differently:{listed(changes)}\n"
             f"Undo that, give this run another name, or go on all the same with {_CONFIRM}."
         )
     progress = Progress.from_dict(state.metadata["progress"])
     if changes:
-        log.warning(f"Going on from step {progress.step} with these changes:{_listed(changes)}")
+        log.warning(f"Going on from step {progress.step} with these changes:{listed(changes)}")
     if any(what.startswith(_ROW_ORDER) for what in changes):
         progress.position = progress.position.without_cursor()
     if current["config"]["data"]["skip_batches"] < progress.batches_skipped:
@@ -84,7 +84,9 @@ def check_fresh_start(folder: Location, current: dict[str, Any], accept_changes:
     committed = [checkpoint for checkpoint in list_checkpoints(folder / NUMBERED) if checkpoint.is_committed()]
     if not committed:
         return
-    if not accept_changes and training_changes(committed[-1].metadata, current):
+    stored = committed[-1].metadata
+    # What an older checkpoint does not record is no sign of another training.
+    if not accept_changes and training_changes(current | stored, current).keys() - {READING}:
         raise UserError(
             f"{folder} holds checkpoints of another training, and no state to resume. Give this run another name; "
             f"initialization={folder} starts from those weights."
@@ -115,7 +117,3 @@ def load_state(layout: StateLayout, weights: StoredArrays, optimizer: StoredArra
     return TrainState(
         params, jax.tree.unflatten(jax.tree.structure(layout.optimizer_state), map(arrays.get, wanted)), {}
     )
-
-
-def _listed(changes: dict[str, str]) -> str:
-    return "".join(f"\n  {what}: {change}" for what, change in changes.items())

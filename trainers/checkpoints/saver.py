@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -27,13 +26,16 @@ from trainers.checkpoints.parts import store_parts
 from trainers.checkpoints.retention import RESUME_STATES_KEPT, require_free_space, steps_to_keep
 from trainers.running.progress import Milestone, Progress
 from trainers.step.state import TrainState
-from trainers.storage.location import NOTHING_LOST, Location
+from trainers.storage.location import NOTHING_LOST, Location, disk_errors
+from trainers.storage.scratch import Scratch
 
 
 class _Write(NamedTuple):
     kind: str
     checkpoint: Checkpoint
     folder: Path
+    scratch: Scratch | None
+    """Holds `folder`, unless that is the checkpoint's own."""
     metadata: dict[str, Any]
 
 
@@ -93,12 +95,14 @@ class Saver:
         items = everything if kind == RESUME or self.config.save_optimizer else {"params": state.params}
         own = {"step": progress.step, "checkpoint_items": list(items), "progress": progress.to_dict()}
         # Orbax cannot write to every bucket, so it writes to a local folder that is then uploaded.
-        in_place = checkpoint.location.path if hosts.count() == 1 else None
-        folder = in_place or Path(tempfile.mkdtemp(prefix="horizonlm-"))
-        write = _Write(kind, checkpoint, folder, self.description | own)
+        folder, scratch = checkpoint.location.path, None
+        if folder is None or hosts.count() > 1:
+            with disk_errors("the temporary folder"):
+                folder = (scratch := Scratch()).path
+        write = _Write(kind, checkpoint, folder, scratch, self.description | own)
         with _discarded_on_failure(write):
             folder.mkdir(parents=True, exist_ok=True)
-            self._writers[kind].start(folder / "state", items)
+            self._writers[kind].start(folder, items)
         return write
 
     def _complete(self, writes: list[_Write], step: int, is_last: bool) -> None:
@@ -110,9 +114,10 @@ class Saver:
                 self.flush_metrics()
                 files = store_parts(write.checkpoint, write.folder)
                 if hosts.is_leader():
+                    self._writers[write.kind].check_readable(files)
                     write.checkpoint.commit(files, write.metadata)
-            if write.folder != write.checkpoint.location.path:
-                shutil.rmtree(write.folder)
+            if write.scratch:
+                write.scratch.remove()
             if write.kind == RESUME:
                 self.intact_states = [*self.intact_states, step][-RESUME_STATES_KEPT:]
             for copier in self.copiers[write.kind]:
@@ -146,11 +151,10 @@ def _discarded_on_failure(*writes: _Write) -> Iterator[None]:
             shutil.rmtree(write.folder, ignore_errors=True)
         if isinstance(error, UserError):
             raise
-        reason = "the disk is full" if "No space left" in str(error) else first_line(error)
-        raise UserError(
-            f"Cannot save to {writes[0].folder}: {reason}. Free some space, or set trainer.checkpoint.keep_last. "
-            + NOTHING_LOST
-        ) from error
+        reason = f"{first_line(error)}. Check the disk and the folder's permissions"
+        if "No space left" in str(error):
+            reason = "the disk is full. Free some space, or set trainer.checkpoint.keep_last"
+        raise UserError(f"Cannot save to {writes[0].folder}: {reason}. {NOTHING_LOST}") from error
 
 
 def _is_same_training(checkpoint: Checkpoint, description: dict[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """Writing a stored model as a folder that `transformers` loads, on the host alone, and checking the result."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,7 @@ from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
 from models.hf.reader import SafetensorsWeights
 from models.hf.writer import MAX_FILE_BYTES, list_tensors, write_safetensors
 from trainers.export.model_card import model_card
+from trainers.export.rounding import warn_of_rounding
 from trainers.export.staging import staged
 from trainers.export.tokenizer_files import generation_settings, write_json, write_tokenizer_files
 from trainers.storage.location import Location, locate
@@ -28,12 +29,25 @@ def export_model(
     max_file_bytes: int = MAX_FILE_BYTES,
 ) -> list[str]:
     """Gives the files' names. `out` changes only once they are complete and verified."""
+    return write_model(model, locate(out), dtype, overwrite, max_file_bytes).files
+
+
+class Export(NamedTuple):
+    files: list[str]
+    rounded_away: float
+    """The share of what training changed."""
+
+
+def write_model(
+    model: StoredModel, out: Location, dtype: Any = None, overwrite: bool = False, max_file_bytes: int = MAX_FILE_BYTES
+) -> Export:
     dtype = jnp.dtype(dtype or model.natural_dtype())
-    with staged(locate(out), overwrite, marker="config.json") as (staging, written):
+    model.warn_of_unread_files()
+    with staged(out, overwrite, marker="config.json") as (staging, written):
         _write(model, staging, dtype, max_file_bytes)
         _verify_weights(model, staging, dtype)
     log.info(f"Exported {model.label} to {out} in {dtype.name}, and verified every tensor.")
-    return written
+    return Export(written, warn_of_rounding(model, dtype))
 
 
 def write_companions(model: StoredModel, folder: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Changing an export's folder only once all of its new files are complete."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from configs.errors import UserError
 from models.hf.writer import WEIGHT_FILE
 from models.lora import PEFT_CONFIG, PEFT_WEIGHTS
 from trainers.storage.location import Location, disk_errors, locate, sync, sync_tree
+from trainers.storage.scratch import Scratch
 
 _PREFIX = ".partial-export-"
 
@@ -25,15 +25,15 @@ def staged(out: Location, overwrite: bool, marker: str) -> Iterator[tuple[Path, 
     with disk_errors(out):
         if out.path:
             out.path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=out.path) as staging:
-            names: list[str] = []
-            yield Path(staging), names
+        with Scratch(out.path, _PREFIX) as scratch:
+            staging, names = scratch.path, list[str]()
+            yield staging, names
             names += sorted(locate(staging).files(), key=lambda name: name == marker)
-            sync_tree(Path(staging))
+            sync_tree(staging)
             # transformers would apply an adapter that it finds beside a model.
             for name in ["config.json", PEFT_CONFIG, PEFT_WEIGHTS, *filter(WEIGHT_FILE.fullmatch, existing)]:
                 (out / name).remove()
-            _move(Path(staging), names, out)
+            _move(staging, names, out)
 
 
 def _move(staging: Path, names: list[str], out: Location) -> None:
@@ -45,3 +45,7 @@ def _move(staging: Path, names: list[str], out: Location) -> None:
             (out / name).upload(staging / name)
     if out.path:
         sync(out.path)
+        return
+    stored = out.files()
+    if lost := [name for name in names if stored.get(name) != (staging / name).stat().st_size]:
+        raise UserError(f"{out} does not hold {lost[0]} as it was uploaded. Export again, with --overwrite.")

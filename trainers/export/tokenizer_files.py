@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from configs.errors import first_line
 from models.hf.config import read_json
 
 GENERATION_CONFIG = "generation_config.json"
@@ -32,7 +33,10 @@ def write_tokenizer_files(folder: Path, tokenizer: Any, generation: dict[str, An
     write_json(folder / GENERATION_CONFIG, generation)
     if tokenizer is None:
         return
-    tokenizer.save_pretrained(folder)
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # `tokenizers` raises the bare class for a file that it cannot write
+        raise OSError(first_line(error)) from error
     config = read_json(folder / "tokenizer_config.json")
     # transformers 5 writes a class name and a list that version 4 fails on, and where this machine keeps its files.
     config["tokenizer_class"] = "PreTrainedTokenizerFast"

@@ -20,10 +20,11 @@ from models.llama import LlamaForCausalLM
 from trainers.checkpoints.resume import load_state
 from trainers.preference.reference import load_reference
 from trainers.running.evaluation import Evaluator
-from trainers.running.guards import Watchdog
+from trainers.running.watchdog import Watchdog
 from trainers.startup.inputs import Inputs, open_inputs
 from trainers.step.compilation import compile_run
 from trainers.step.learner import Learner
+from trainers.stored_model import StoredModel, open_model
 
 _ANSWERS_AT_A_TIME = 8
 _UNUSED_KEYS = (
@@ -36,10 +37,20 @@ _UNUSED_KEYS = (
 
 
 class Assessment:
-    def __init__(self, model: str, config: RunConfig, step: int | None = None) -> None:
+    def __init__(
+        self,
+        model: str,
+        config: RunConfig,
+        step: int | None = None,
+        reference: StoredModel | None = None,
+        trained: dict[str, Any] | None = None,
+    ) -> None:
+        """DPO's `reference` is by default the config's. With a run's metadata in `trained`, its rows are taken."""
+        if config.trainer.has_reference and not (reference or config.trainer.ref_model) and config.initialization:
+            reference = open_model(config.initialization, config.initialization_step, config.initialization_revision)
         config = _for_assessment(config, model, step)
         objective = get_class(config.trainer.target)(config)
-        inputs = open_inputs(objective, [], Watchdog(None))
+        inputs = open_inputs(objective, [], Watchdog(None), earlier=trained, other=reference)
         if inputs.held_out is None:
             log.warning("The config holds no rows out, so this is on data.dataset, up to its end.")
             once = dataclasses.replace(inputs.training.order, seed=None, window=None, epochs=1, last_batch="short")
@@ -107,10 +118,6 @@ def _for_assessment(config: RunConfig, model: str, step: int | None) -> RunConfi
     values = config.to_dict()
     trainer, collator = values["trainer"], values["data"]["collator"]
     if config.trainer.has_reference and config.trainer.ref_model is None:
-        if config.initialization_step is not None or config.initialization_revision:
-            raise UserError(
-                "The reference is one step or revision of `initialization`. Name its folder in trainer.ref_model."
-            )
         trainer["ref_model"] = config.initialization
     if collator["tokenizer_url"] == config.initialization:
         collator["tokenizer_url"] = model
@@ -123,7 +130,7 @@ def _for_assessment(config: RunConfig, model: str, step: int | None) -> RunConfi
         "trained_layers": None,
         "groups": {"none": {"_target_": "optax.sgd", "lr": 0}},
     }
-    trainer |= {"weight_stats": None}
+    trainer |= {"weight_stats": None, "checkpoint": {}}
     return parse_config(values)
 
 

@@ -1,16 +1,17 @@
 """A stored model that answers text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from collators.chat.messages import Message
 from collators.chat.prompts import encode_prompt
 from collators.chat.template import ChatTemplate
 from collators.chat.tokenizer import load_tokenizer
-from configs.errors import log
+from configs.errors import UserError, log
 from configs.schema import CollatorConfig
 from models.generation import Sampling, generate, stream_tokens
 from models.llama import LlamaForCausalLM
@@ -26,6 +27,7 @@ class Sampler:
     """
 
     def __init__(self, stored: StoredModel, dtype: Any = None, raw: bool = False) -> None:
+        stored.warn_of_unread_files()
         folder = stored.tokenizer_folder()
         self.tokenizer = load_tokenizer(folder, stored.label)
         trained = stored.checkpoint.metadata["config"]["data"]["collator"] if stored.checkpoint else {}
@@ -41,7 +43,7 @@ class Sampler:
         types = {path: _spread(path, shape, dtype) for path, shape in stored.architecture.parameter_shapes().items()}
         self.params = load_arrays(stored.weights(), types)
 
-    def encode(self, text: str, system: str | None = None) -> list[int]:
+    def encode(self, text: str | list[Message], system: str | None = None) -> list[int]:
         return encode_prompt(self.tokenizer, self.template, text, system)
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -54,8 +56,15 @@ class Sampler:
             log.warning(f"A prompt and its answer may pass the {limit:,} positions that the model is meant for.")
         return stream_tokens(self.model, self.params, prompts, self.stop_ids, sampling, first_number)
 
-    def answer(self, questions: Sequence[str], sampling: Sampling | None = None) -> list[str]:
-        prompts = [self.encode(question) for question in questions]
+    def answer(self, questions: str | Iterable[Any], sampling: Sampling | None = None) -> list[str]:
+        """An answer for each question, which is a text or a list of messages. One question needs no list around it."""
+        several: list[Any] = [questions] if isinstance(questions, str | dict) else list(questions)
+        if several and all(isinstance(each, dict) for each in several):
+            several = [several]
+        if odd := [each for each in several if not isinstance(each, str | list)]:
+            raise UserError(f"A question must be text or a list of {{role, content}} messages, not {odd[0]!r:.80}.")
+        if not (prompts := list(map(self.encode, several))):
+            return []
         return list(map(self.decode, generate(self.model, self.params, prompts, self.stop_ids, sampling or Sampling())))
 
 

@@ -91,7 +91,11 @@ def precompute_scores(inputs: Inputs, programs: Programs, on_progress: Callable[
             own = np.concatenate([by_row[row] for row in sorted(by_row)])
             for scores in hosts.exchange("new scores", {key: own[place].tolist() for key, place in _pairs(batch)}):
                 computed += known.add(scores)
-        on_progress()
+        try:
+            on_progress()
+        except UserError:  # the run is stopping
+            known.save()
+            raise
     known.save()
     log.info(f"The reference scored {computed:,} new pairs. All scores are in {root}.")
     return known

@@ -15,18 +15,14 @@ from models.llama import Params
 from models.weights import StoredArrays, load_arrays
 from trainers.checkpoints.checkpoint import Checkpoint
 from trainers.step.state import StateLayout
-from trainers.stored_model import StoredModel, open_model
+from trainers.stored_model import StoredModel
 
 
-def open_other_reference(config: RunConfig, tokenizer: Any) -> StoredModel | None:
-    if config.trainer.ref_model is None:
-        return None
-    model, vocabulary = open_model(config.trainer.ref_model), tokenizer.get_vocab()
-    folder = model.tokenizer_folder()
+def check_vocabulary(model: StoredModel, tokenizer: Any) -> None:
+    vocabulary, folder = tokenizer.get_vocab(), model.tokenizer_folder()
     differs = has_tokenizer(folder) and load_tokenizer(folder, model.label).get_vocab() != vocabulary
     if differs or max(vocabulary.values()) >= model.architecture.vocab_size:
         raise UserError(f"trainer.ref_model={model.label} has another vocabulary. Take a model with this tokenizer.")
-    return model
 
 
 def original_weights(layout: StateLayout, model: StoredModel) -> StoredArrays:

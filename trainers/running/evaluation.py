@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from collators.chat.prompts import encode_prompt
@@ -11,6 +11,7 @@ from collators.pipeline import Pipeline
 from configs.errors import log
 from models.generation import Sampling, generate
 from models.llama import LlamaForCausalLM
+from sharding import hosts
 from trainers.objective import Objective
 from trainers.running.feed import feed
 from trainers.running.progress import Milestone
@@ -30,10 +31,10 @@ class Evaluator:
         ranks_a_checkpoint = bool(trainer.checkpoint.keep_best) and milestone.completes(trainer.checkpoint.interval)
         return ranks_a_checkpoint or milestone.completes(trainer.eval_interval)
 
-    def evaluate(self, when: str) -> dict[str, float]:
+    def evaluate(self, when: str, before_batch: Callable[[], None] = lambda: None) -> dict[str, float]:
         if self.inputs.held_out is None:
             return {}
-        sums = self.learner.evaluate(self._micro_batches(self.inputs.held_out))
+        sums = self.learner.evaluate(self._micro_batches(self.inputs.held_out, before_batch))
         if not sums.get("divisor"):
             log.warning(f"There is no held-out loss {when}: the held-out rows have no target.")
             return {}
@@ -51,12 +52,20 @@ class Evaluator:
             shown = tokenizer.decode(answer, skip_special_tokens=True) + ("" if answer[-1] in stops else " […]")
             log.info(f"Sample {when}:\n  > {question}\n  " + shown.strip().replace("\n", "\n  "))
 
-    def _micro_batches(self, pipeline: Pipeline) -> Iterator[MicroBatch]:
+    def name_unread(self, notices: Counter[str], place: str) -> None:
+        """Takes what the start-up's account lacks out of `notices`."""
+        self.inputs.account.take(notices, place)
+        if hosts.is_leader() and (quiet := self.inputs.account.report()):
+            log.info(f"Not read in {place}: {quiet}.")
+
+    def _micro_batches(self, pipeline: Pipeline, before_batch: Callable[[], None]) -> Iterator[MicroBatch]:
         notices = Counter[str]()
         with feed(pipeline, self.learner.programs) as updates:
             for batch, _ in updates:
+                before_batch()
                 notices += batch.notices
                 yield from batch.micro_batches
+        self.name_unread(notices, "the held-out rows")
         if not self._has_reported_notices:
             for notice, count in notices.items():
                 log.warning(f"In the held-out rows, {count:,} {notice}.")

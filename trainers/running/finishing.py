@@ -1,21 +1,20 @@
 """What a finished run may still write: its report and its export."""
 
-import json
-
 from configs.errors import log
-from configs.loading import public_config
 from trainers.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint
-from trainers.export.model_folder import export_model
+from trainers.export.model_folder import write_model
+from trainers.export.rounding import NOTABLE_SHARE
 from trainers.report.runs import read_run
 from trainers.running.outputs import Outputs
-from trainers.startup.destinations import FINISHED, REPORT
-from trainers.stored_model import open_model
+from trainers.startup.destinations import REPORT
+from trainers.startup.finished import mark_finished
+from trainers.stored_model import from_checkpoint
 
 
 def export_final(outputs: Outputs, step: int) -> None:
     folder, trainer = outputs.places.folder, outputs.config.trainer
-    model = open_model(str(Checkpoint.at_step(folder / NUMBERED, step).location))
-    written = export_model(model, folder / "export", overwrite=True)
+    checkpoint = Checkpoint.at_step(folder / NUMBERED, step)
+    written, rounded_away = write_model(from_checkpoint(checkpoint), folder / "export", overwrite=True)
     if outputs.places.repo and trainer.huggingface.push_final:
         outputs.places.repo.upload(folder / "export", written, f"Final model, step {step}")
         log.info(f"Pushed the final model to {outputs.places.repo}.")
@@ -24,7 +23,10 @@ def export_final(outputs: Outputs, step: int) -> None:
     if any(copier.pending() for copiers in outputs.copiers.values() for copier in copiers):
         log.warning("The checkpoints are kept, because some have not been copied yet.")
         return
-    (folder / FINISHED).write(json.dumps({"step": step, "config": public_config(outputs.config)}).encode())
+    if rounded_away > NOTABLE_SHARE:
+        log.warning("The checkpoints are kept, because they hold training that the export has lost.")
+        return
+    mark_finished(folder, step, outputs.config, checkpoint.metadata)
     for kind in (NUMBERED, RESUME):
         (folder / kind).remove()
     log.info("Removed the checkpoints, as trainer.checkpoint.remove_after_export asks.")

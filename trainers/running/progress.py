@@ -9,6 +9,8 @@ from collators.order import Position
 from collators.pipeline import UpdateBatch
 from configs.schema import Interval
 
+SKIPPED_UPDATES = "updates were skipped, since their loss or gradient was not finite"
+
 
 class Milestone(NamedTuple):
     """The end of an update."""
@@ -42,7 +44,7 @@ class Progress:
         self.position, self.seconds = batch.position, seconds
         self.atoms_seen += tokens
         self.non_finite_in_a_row = 0 if applied else self.non_finite_in_a_row + 1
-        self.notices += batch.notices
+        self.notices += batch.notices + Counter({SKIPPED_UPDATES: not applied})
 
     def to_dict(self) -> dict[str, Any]:
         own = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}

@@ -8,9 +8,9 @@ from configs.errors import UserError, log
 from models.architecture import is_stacked
 from models.growth import GrownWeights
 from models.hf.writer import Tensor, list_tensors
-from trainers.checkpoints.checkpoint import COMMIT
+from trainers.origins import open_origin
 from trainers.spectra.measures import describe_spectrum, singular_values
-from trainers.stored_model import StoredModel, open_model
+from trainers.stored_model import StoredModel
 
 
 def initial_model(model: StoredModel) -> StoredModel | None:
@@ -21,8 +21,7 @@ def initial_model(model: StoredModel) -> StoredModel | None:
         log.warning(f"{model.label} names no initial weights, so its change is left out. --initial names them.")
         return None
     try:
-        commit = metadata.get("fingerprints", {}).get(COMMIT)
-        return open_model(config["initialization"], config.get("initialization_step"), commit)
+        return open_origin(metadata)
     except UserError as error:
         log.warning(f"The change from the initial weights is left out; --initial names them. {error}")
         return None

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from collators.account import MODEL_FILE, Account
 from collators.chat.borrowing import adapt_tokenizer
 from collators.chat.tokenizer import fingerprint_tokenizer, load_tokenizer
 from collators.order import DataOrder
 from collators.packing import Demand
 from collators.pipeline import Pipeline
-from collators.splits import Split, describe_sources, open_splits
+from collators.splits import DataRecord, Split, describe_sources, open_splits
 from configs.errors import UserError, first_line, log
-from configs.schema import ModelConfig, RunConfig
+from configs.schema import RunConfig
 from models.architecture import Architecture, resolve_architecture
 from sharding.mesh import make_mesh
 from sharding.platforms import Platform
@@ -22,8 +23,9 @@ from trainers.checkpoints.checkpoint import COMMIT
 from trainers.checkpoints.resume import newest_intact_state
 from trainers.export.tokenizer_files import generation_settings
 from trainers.objective import Collator, Objective
-from trainers.preference.reference import fingerprint_weights, open_other_reference
-from trainers.running.guards import Watchdog
+from trainers.origins import INITIALIZATION, REF_MODEL, open_origin, reference_of
+from trainers.preference.reference import check_vocabulary, fingerprint_weights
+from trainers.running.watchdog import Watchdog
 from trainers.startup.data_workers import choose_workers
 from trainers.step.state import StateLayout
 from trainers.storage.location import Location
@@ -48,6 +50,14 @@ class Inputs:
     """An estimate, from the first rows."""
     other_reference: StoredModel | None
     """`trainer.ref_model`"""
+    data_record: DataRecord
+    account: Account
+    trainer_class: str
+
+    def describe(self) -> dict[str, Any]:
+        """What a checkpoint says of the inputs."""
+        own = {"fingerprints": self._fingerprints(), "trainer_class": self.trainer_class}
+        return own | dataclasses.asdict(self.data_record)
 
     @functools.cached_property
     def reference_fingerprint(self) -> str | None:
@@ -55,7 +65,7 @@ class Inputs:
         model = self.other_reference or self.origin
         return fingerprint_weights(model) if model and self.config.trainer.precompute_ref_log_probs else None
 
-    def fingerprints(self) -> dict[str, str]:
+    def _fingerprints(self) -> dict[str, str]:
         commit = {COMMIT: self.origin.commit} if self.origin and self.origin.commit else {}
         reference = {"reference": self.reference_fingerprint} if self.reference_fingerprint else {}
         data = {"data": self.training.order.source.fingerprint}
@@ -82,12 +92,22 @@ class Inputs:
 
 
 def open_inputs(
-    objective: Objective, run_folders: list[Location], watchdog: Watchdog, platform: Platform | None = None
+    objective: Objective,
+    run_folders: list[Location],
+    watchdog: Watchdog,
+    platform: Platform | None = None,
+    earlier: dict[str, Any] | None = None,
+    other: StoredModel | None = None,
 ) -> Inputs:
+    """`earlier` is the metadata of the run that goes on, and `other` the model of `trainer.ref_model` if it is open."""
     config = objective.config
-    origin = _open_origin(config, run_folders)
+    record = DataRecord.of(earlier, takes_mended=config.trainer.checkpoint.accept_changes)
+    origin = _open_origin(config, run_folders, earlier)
     tokenizer, folder = open_tokenizer(config, origin)
-    other, architecture = open_other_reference(config, tokenizer), _architecture(config.model, origin, tokenizer)
+    if config.trainer.ref_model:
+        other = other or _as_first_opened(config, REF_MODEL, earlier) or open_model(config.trainer.ref_model)
+        check_vocabulary(other, tokenizer)
+    architecture = _architecture(config, origin, tokenizer, earlier if record.reading == 1 else None)
     mesh, reference = make_mesh(config.mesh), other.architecture if other else None
     layout = StateLayout.from_config(
         config, architecture, mesh, reference, platform and platform.on(mesh.devices.flat[0])
@@ -99,11 +119,12 @@ def open_inputs(
     generation = generation_settings(sources, tokenizer, collator.template.end_of_turn if collator.template else None)
 
     with watchdog.watching("opening the data"):
-        training, held_out = open_pipelines(config, collator)
+        training, held_out, account = open_pipelines(config, collator, [origin, other], record)
         demand = _sample_demand(training, config.trainer.global_batch_size)
     workers = choose_workers(layout) if config.data.workers == "auto" else config.data.workers
     training = dataclasses.replace(training, workers=workers)
-    return Inputs(config, origin, layout, tokenizer, generation, collator, training, held_out, demand, other)
+    data, name = (collator, training, held_out, demand), type(objective).__qualname__
+    return Inputs(config, origin, layout, tokenizer, generation, *data, other, record, account, name)
 
 
 def open_tokenizer(config: RunConfig, origin: StoredModel | None) -> tuple[Any, Path]:
@@ -116,10 +137,14 @@ def open_tokenizer(config: RunConfig, origin: StoredModel | None) -> tuple[Any, 
     return tokenizer, folder
 
 
-def open_pipelines(config: RunConfig, collator: Collator) -> tuple[Pipeline, Pipeline | None]:
-    """For training, and for the held-out rows if there are any."""
-    data = config.data
-    training, held_out = open_splits(data, collator.inspect)
+def open_pipelines(
+    config: RunConfig, collator: Collator, models: list[StoredModel | None], record: DataRecord | None = None
+) -> tuple[Pipeline, Pipeline | None, Account]:
+    """For training, for the held-out rows if there are any, and what they and the `models` leave unread."""
+    data, account = config.data, getattr(collator, "account", None) or Account()  # a user's collator may keep none
+    for model in filter(None, models):
+        account.add(model.label, MODEL_FILE, model.unread_files)
+    training, held_out = open_splits(data, collator.inspect, account, record)
 
     def pipeline(split: Split, **options: Any) -> Pipeline:
         order = DataOrder(split.source, config.trainer.global_batch_size * split.records_per_row, **options)
@@ -129,14 +154,27 @@ def open_pipelines(config: RunConfig, collator: Collator) -> tuple[Pipeline, Pip
     return (
         pipeline(training, seed=seed, window=data.shuffle_window, epochs=epochs, last_batch=data.last_batch),
         pipeline(held_out, max_records=cap and cap * held_out.records_per_row) if held_out else None,
+        account,
     )
 
 
-def _open_origin(config: RunConfig, run_folders: list[Location]) -> StoredModel | None:
+def _as_first_opened(config: RunConfig, key: str, earlier: dict[str, Any] | None) -> StoredModel | None:
+    """A precomputed reference is in no saved state, so a run that goes on needs the very model that it began with."""
+    is_the_reference = (key == REF_MODEL) == bool(config.trainer.ref_model) and config.trainer.precompute_ref_log_probs
+    if not (earlier and is_the_reference) or reference_of(earlier["config"], key) != reference_of(
+        config.to_dict(), key
+    ):
+        return None
+    is_named = key == INITIALIZATION and (config.initialization_step is not None or config.initialization_revision)
+    return None if is_named or key not in earlier.get("origins", {}) else open_origin(earlier, key, check_weights=False)
+
+
+def _open_origin(config: RunConfig, run_folders: list[Location], earlier: dict[str, Any] | None) -> StoredModel | None:
     if config.initialization is None:
         return None
     try:
-        return open_model(config.initialization, config.initialization_step, config.initialization_revision)
+        named = config.initialization, config.initialization_step, config.initialization_revision
+        return _as_first_opened(config, INITIALIZATION, earlier) or open_model(*named)
     except UserError as error:
         # Retention may have removed the checkpoint that this run started from. A saved state has all that it needs.
         is_the_reference = config.trainer.precompute_ref_log_probs and config.trainer.ref_model is None
@@ -150,7 +188,13 @@ def _open_origin(config: RunConfig, run_folders: list[Location]) -> StoredModel 
         return dataclasses.replace(from_checkpoint(state), commit=state.metadata["fingerprints"].get(COMMIT))
 
 
-def _architecture(config: ModelConfig, origin: StoredModel | None, tokenizer: Any) -> Architecture:
+def _architecture(
+    run: RunConfig, origin: StoredModel | None, tokenizer: Any, under_first_reading: dict[str, Any] | None
+) -> Architecture:
+    config = run.model
+    if under_first_reading and config.rope and under_first_reading["config"]["model"]["rope"] == dict(config.rope):
+        # Such a run took the defaults, and not the weights' values, for the keys of `model.rope` that it left out.
+        config = config.model_copy(update={"rope": config.rope.over(config.rope)})
     if origin and config.extend_vocabulary and config.vocab_size is None:
         needed = max(tokenizer.get_vocab().values()) + 1
         config = config.model_copy(update={"vocab_size": max(needed, origin.architecture.vocab_size)})

@@ -16,6 +16,7 @@ from configs.schema import ArchitectureConfig, RunConfig
 from models.architecture import EMBEDDING, resolve_architecture
 from models.growth import GrownWeights
 from models.weights import StoredArrays
+from sharding import hosts
 from trainers.checkpoints.checkpoint import Checkpoint
 from trainers.checkpoints.resume import (
     check_fresh_start,
@@ -24,9 +25,11 @@ from trainers.checkpoints.resume import (
     resumed_progress,
     verify_together,
 )
+from trainers.origins import INITIALIZATION, REF_MODEL, describe_origin, reference_of
 from trainers.preference.reference import load_reference
 from trainers.running.progress import Progress
 from trainers.startup.inputs import Inputs
+from trainers.startup.learnability import warn_of_unlearnable_targets
 from trainers.step.schedule import Schedule, resolve_schedule
 from trainers.step.state import StateLayout, TrainState
 from trainers.storage.location import Location
@@ -68,6 +71,7 @@ def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Locatio
         dtype = jnp.dtype(resumed.metadata["compute_dtype"])
     description = _describe(config, inputs, schedules)
     description |= {"first_step": first_step, "compute_dtype": dtype.name}
+    description["origins"] = _origins(inputs, description["config"], resumed.metadata if resumed else None)
     accept_changes = config.trainer.checkpoint.accept_changes
 
     if resumed:
@@ -77,8 +81,10 @@ def find_starting_point(config: RunConfig, inputs: Inputs, folders: list[Locatio
         check_fresh_start(folders[0], description, accept_changes)
         _warn_about_likely_mistakes(config, inputs, first_step, total_steps, schedules)
         progress = Progress(step=first_step)
-        description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(config, inputs).name}
+        description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(inputs).name}
     weights = _first_weights(inputs, continued)
+    if weights and not resumed and hosts.is_leader():
+        warn_of_unlearnable_targets(inputs, weights)
     optimizer = _optimizer_arrays(continued, description["trained_layers"]) if continued else None
     dtypes = {path: array.dtype for path, array in weights.types.items()} if weights else {}
     layout = dataclasses.replace(inputs.layout, compute_dtype=dtype, stored_dtypes=dtypes)
@@ -137,14 +143,25 @@ def _describe(config: RunConfig, inputs: Inputs, schedules: dict[str, Schedule])
         "git_commit": _git_commit(),
         "config": public_config(config.model_copy(update={"model": config.model.model_copy(update=architecture)})),
         "trained_layers": {path: list(layers) for path, layers in inputs.layout.selection.layers.items() if layers},
-        "fingerprints": inputs.fingerprints(),
+        **inputs.describe(),
         "schedules": {name: schedule._asdict() for name, schedule in schedules.items()},
     }
 
 
-def _export_dtype(config: RunConfig, inputs: Inputs) -> Any:
-    """The type that the model came in, unless the config asks for float32."""
-    if config.model.compute_dtype == "float32":
+def _origins(inputs: Inputs, config: dict[str, Any], resumed: dict[str, Any] | None) -> dict[str, Any]:
+    """A run that goes on keeps what it began with, whatever those places hold by now."""
+    models = {INITIALIZATION: inputs.origin, REF_MODEL: inputs.other_reference}
+    origins = dict(resumed.get("origins", {})) if resumed else {}
+    for key, model in models.items():
+        is_new = key == REF_MODEL and resumed and reference_of(resumed["config"], key) != reference_of(config, key)
+        if model and (is_new or not resumed):
+            origins[key] = describe_origin(model, reference_of(config, key))
+    return origins
+
+
+def _export_dtype(inputs: Inputs) -> Any:
+    """The type that the model came in, unless the run computes in float32."""
+    if inputs.layout.compute_dtype == jnp.float32:
         return jnp.dtype(jnp.float32)
     return jnp.dtype(inputs.origin.natural_dtype() if inputs.origin else jnp.bfloat16)
 

@@ -30,6 +30,7 @@ def print_summary(
         "Parameters": f"{trainable:,} trainable of {shape.parameter_count:,}"
         + (", with LoRA" if shape.adapters else ""),
         "Data": inputs.describe_data(),
+        "Not read": inputs.account.report() if hosts.is_leader() else None,
         "Step": f"{row}, {backend} attention, recompute={plan.recompute}",
         "Memory": f"{describe_memory(memory_by_part(programs))} a device",
         "Results": places.folder,

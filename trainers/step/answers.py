@@ -2,17 +2,14 @@
 
 import jax
 
-from sharding.collectives import gather
-from sharding.mesh import SEQUENCE
 from trainers.step.cross_entropy import Predictions
 
 
 def sum_by_answer(predictions: Predictions, values: jax.Array) -> jax.Array:
-    """`[targets]` -> `[tokens]`, in the order of `MicroBatch.reference`, and the same on all that share the row."""
+    """`[targets]` -> `[tokens]`, in the order of `MicroBatch.reference`."""
     targets = predictions.targets
     answers = 2 * (predictions.segments[targets.sources] - 1) + targets.groups
-    own = jax.ops.segment_sum(values * targets.weights, answers, len(predictions.segments))
-    return gather(own[None], [SEQUENCE]).sum(axis=0)
+    return jax.ops.segment_sum(values * targets.weights, answers, len(predictions.segments))
 
 
 def in_pairs(by_answer: jax.Array) -> jax.Array:

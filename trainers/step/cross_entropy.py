@@ -11,6 +11,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from collators.examples import Targets
 from models.matmul import contract, outer_sum, product_type
+from sharding.collectives import gather, own_part
+from sharding.mesh import SEQUENCE
 from sharding.platforms import Platform, local_platform
 
 LOGIT_LOOP = "logit_chunks"
@@ -50,6 +52,8 @@ class Predictions:
     reference: Any = None
     """This row of `MicroBatch.reference`."""
     platform: Platform = field(default_factory=local_platform)
+    parts: int = 1
+    """The devices that share the row. They take its targets in turn, and each gets the scores of all."""
 
     def weighted_nll(self, z_loss: float = 0.0, label_smoothing: float = 0.0) -> tuple[jax.Array, jax.Array]:
         """The weighted sum of the targets' losses, and each target's plain negative log-likelihood.
@@ -60,14 +64,24 @@ class Predictions:
         Only the sum has a gradient. It is taken in the same pass, so no logit is computed twice.
         """
         total, each = _weighted_nll(_Options(self.platform, self.chunk, z_loss, label_smoothing), *self._arguments())
-        return total, jax.lax.stop_gradient(each)
+        return self._of_all(total[None]).sum(), self._of_all(jax.lax.stop_gradient(each))
 
     def scores(self, collisions: bool = False) -> TargetScores:
         """For a loss that is not linear in the log-probabilities. The backward pass computes the logits again."""
-        return _scores(_Options(self.platform, self.chunk, collisions=collisions), *self._arguments())
+        own = _scores(_Options(self.platform, self.chunk, collisions=collisions), *self._arguments())
+        return jax.tree.map(self._of_all, own)
 
     def _arguments(self) -> tuple[jax.Array, ...]:
-        return self.hidden[self.targets.sources], self.head, self.targets.ids, self.targets.weights
+        sources, ids, weights = map(self._own_turns, (self.targets.sources, self.targets.ids, self.targets.weights))
+        return self.hidden[sources], self.head, ids, weights
+
+    def _own_turns(self, values: jax.Array) -> jax.Array:
+        """`[targets]` -> `[targets / parts]`"""
+        return values if self.parts == 1 else own_part(values.reshape(-1, self.parts), 1, SEQUENCE).ravel()
+
+    def _of_all(self, own: jax.Array) -> jax.Array:
+        """`[targets / parts]` -> `[targets]`"""
+        return own if self.parts == 1 else gather(own[None], [SEQUENCE]).T.ravel()
 
 
 def _run_chunks(

@@ -71,18 +71,14 @@ class DeviceRow:
         return scan_layers(lambda shards, *rest: layer(gather_layer(shards), *rest), *arguments, self._layout.platform)
 
     def predictions(self, trainable: Params, hidden: jax.Array, chunk: int) -> Predictions:
-        """The devices that share a row take its targets in turn, so each has as many, and those with weight first."""
+        """Of the whole row, on each of the devices that share it."""
         shards, parts = self._shards | trainable, self._layout.mesh.shape[SEQUENCE]
         params = {path: gather(shards[path], self._specs[path]) for path in self.top_paths}
-
-        def own_turns(field: jax.Array) -> jax.Array:
-            return jnp.ravel(own_part(field.reshape(-1, parts), 1, SEQUENCE))
-
         whole_row = gather(self._model.final_norm(params, hidden)[0], [SEQUENCE])
-        segments, reference = jax.tree.map(jnp.ravel, (self._batch.segments, self._batch.reference))
-        targets = jax.tree.map(own_turns, self._batch.targets)
-        head = self._model.head(params)
-        return Predictions(whole_row, head, targets, chunk, segments, reference, self._layout.platform)
+        row, head = jax.tree.map(jnp.ravel, self._batch), self._model.head(params)
+        return Predictions(
+            whole_row, head, row.targets, chunk, row.segments, row.reference, self._layout.platform, parts
+        )
 
     def _context(self) -> Context:
         batch = self._batch

@@ -44,11 +44,17 @@ def scan_layers(
         rebuilders.append(rebuild)
         return hidden, list(map(platform.as_bits, activations))
 
-    output, activations = jax.lax.scan(forward, hidden, jnp.arange(depth))
+    def forward_only(hidden: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
+        return layer(weights_of(index), hidden, context), None
+
+    lowest = selection.lowest_layer(depth)
+    if lowest > 0:
+        hidden, _ = jax.lax.scan(forward_only, hidden, jnp.arange(lowest))
+    output, activations = jax.lax.scan(forward, hidden, jnp.arange(lowest, depth)) if lowest < depth else (hidden, [])
 
     def backward_step(row_offsets: dict[str, int], carry: tuple, index: jax.Array) -> tuple[tuple, None]:
         d_hidden, totals = carry
-        kept = [Stack.of(platform, stack)[index] for stack in activations]
+        kept = [Stack.of(platform, stack)[index - lowest] for stack in activations]
         d_weights, d_hidden = rebuilders[-1](kept, (weights_of(index), context))(d_hidden)
         added = {path: add_at(totals[path], index - skip, d_weights[path], 1) for path, skip in row_offsets.items()}
         return (d_hidden, totals | added), None

@@ -21,7 +21,7 @@ from models.architecture import EMBEDDING, is_stacked
 from models.attention.lanes import in_lanes
 from models.attention.layout import Backend
 from models.llama import Params
-from sharding.mesh import AXES, ROW_AXES, count_rows
+from sharding.mesh import AXES, ROW_AXES, SEQUENCE, count_rows
 from trainers.step.answers import sum_by_answer
 from trainers.step.cross_entropy import Predictions
 from trainers.step.device_row import DeviceRow
@@ -164,6 +164,8 @@ class Programs:
 
     def _loss(self, row: DeviceRow, trainable: Params, hidden: jax.Array) -> tuple[jax.Array, Sums]:
         sums = self.row_sums(row.predictions(trainable, hidden, self.plan.logit_chunk))
+        if self.layout.mesh.shape[SEQUENCE] > 1:  # the devices that share a row have the same sums, which count once
+            sums = jax.tree.map(lambda total: jnp.where(jax.lax.axis_index(SEQUENCE) == 0, total, 0), sums)
         return sums["loss"], sums
 
     def _per_device(self, function: Any, arguments: tuple, out_specs: Any) -> Any:

@@ -1,0 +1,54 @@
+"""The marks by which data sets keep a turn or a whole row from being learnt."""
+
+from typing import Any
+
+from collators.fields import Fields
+from collators.sources.base import BadRow
+
+_MEANS_LEARNT = {
+    **dict.fromkeys(("loss", "train", "training", "trainable", "learn", "has_loss", "calculate_loss"), True),
+    **dict.fromkeys(("loss_mask", "step_loss_mask", "loss_weight", "loss_scale"), True),
+    **dict.fromkeys(("masked", "mask"), False),
+}
+_SWITCHES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_VERDICTS = ("label", "kto_tag", "weight")
+
+
+def flags_as_weight(message: dict[str, Any], role: str, place: str) -> None:
+    """Replace a message's flags by the `weight` that means the same."""
+    if "train_detail" in message or "train_details" in message:
+        raise BadRow(f"{place} marks a part of its text for training, and only whole turns can be. Use `weight`.")
+    for name in message.keys() & _MEANS_LEARNT.keys():
+        if (switch := _as_switch(value := message.pop(name))) is None:
+            raise BadRow(f"{place} has the `{name}` {value!r}. It must be true or false.")
+        if switch != _MEANS_LEARNT[name]:
+            message["weight"] = 0
+        elif role != "assistant":
+            raise BadRow(
+                f"the `{name}` of {place} asks to train on a message of the {role}, and flags choose only among the "
+                "assistant's. Remove the field; data.collator.loss_on=all trains on every message."
+            )
+
+
+def refuse_flagged_parts(parts: list[dict[str, Any]], place: str) -> None:
+    for part in parts:
+        for name, means_learnt in (_MEANS_LEARNT | {"weight": True}).items():
+            if name in part and _as_switch(part[name]) != means_learnt:
+                raise BadRow(f"a part of {place} has `{name}`, and only whole turns can be left out. Use `weight`.")
+
+
+def refuse_bad_answer(row: Fields) -> None:
+    """Rows for KTO hold answers that are to be avoided. A number other than 0 is a class, and no verdict."""
+    for name in _VERDICTS:
+        if (verdict := _as_switch(row.peek(name))) is not None:
+            row.taken.add(name)
+        if verdict is False:
+            raise BadRow(
+                f"`{name}` is {row[name]!r}, which marks the answer as bad, and this objective would learn it. "
+                "data.collator.skip_bad_rows=true trains on the other rows, and name=dpo on pairs. If the column "
+                f"means something else, set data.dataset.ignore_columns=[{name}]."
+            )
+
+
+def _as_switch(value: Any) -> bool | None:
+    return _SWITCHES.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None

@@ -1,0 +1,112 @@
+"""What TRL, PEFT, Axolotl and LLaMA-Factory call our keys, and the nearest key to a misspelt one."""
+
+import difflib
+
+from configs.keys import all_keys, generic_key
+
+_GROUP = "trainer.groups.slow"
+_OURS = {
+    "learning_rate lr": f"{_GROUP}.lr",
+    "lr_scheduler_type lr_scheduler scheduler": f"{_GROUP}.schedule",
+    "warmup_steps warmup_ratio warmup": f"{_GROUP}.warmup_steps, which takes a number of updates or a share of the run",
+    "weight_decay": f"{_GROUP}.weight_decay",
+    "adam_beta1": f"{_GROUP}.b1",
+    "adam_beta2": f"{_GROUP}.b2",
+    "adam_epsilon": f"{_GROUP}.eps",
+    "optim optimizer": f"{_GROUP}._target_, which names an Optax optimizer",
+    "per_device_train_batch_size micro_batch_size batch_size train_batch_size": "trainer.global_batch_size, the rows "
+    "of a whole update on all devices",
+    "num_train_epochs num_epochs": "trainer.epochs",
+    "output_dir": "trainer.run_dir",
+    "run_name wandb_name": "name",
+    "logging_steps": "trainer.log_interval",
+    "eval_steps eval_strategy evaluation_strategy": "trainer.eval_interval",
+    "save_steps save_strategy": "trainer.checkpoint.interval",
+    "save_total_limit": "trainer.checkpoint.keep_last",
+    "load_best_model_at_end": "trainer.checkpoint.keep_best",
+    "report_to": "trainer.wandb.enabled or trainer.tensorboard",
+    "wandb_project": "trainer.wandb.project",
+    "push_to_hub": "trainer.huggingface.enabled",
+    "hub_model_id": "trainer.huggingface.repo_id",
+    "bf16 fp16 dtype torch_dtype": "model.compute_dtype",
+    "attn_implementation flash_attention flash_attn": "model.attention_backend",
+    "deepspeed fsdp fsdp_config": "mesh.fsdp_axis_size, with model.sharding",
+    "label_smoothing_factor": "trainer.label_smoothing",
+    "dpo_beta rl_beta pref_beta": "trainer.beta",
+    "model_name_or_path base_model model_name": "initialization",
+    "model_revision": "initialization_revision",
+    "tokenizer_name tokenizer_name_or_path": "data.collator.tokenizer_url",
+    "dataset_name datasets train_file train_dataset": "data.dataset.path",
+    "dataset_config": "data.dataset.name",
+    "dataset_train_split": "data.dataset.split",
+    "dataset_text_field": "data.dataset.columns.text",
+    "val_set_size val_size test_size": "data.held_out",
+    "max_seq_length max_seq_len sequence_len cutoff_len block_size": "data.collator.max_length",
+    "truncation_mode": "data.collator.overlong",
+    "assistant_only_loss completion_only_loss train_on_inputs train_on_prompt": "data.collator.loss_on",
+    "chat_template_path template": "data.collator.chat_template",
+    "eos_token": "data.collator.end_of_turn",
+    "dataloader_num_workers dataset_num_proc": "data.workers",
+    "r lora_r lora_rank": "model.lora.rank",
+    "use_peft peft_config adapter finetuning_type": "model.lora.rank: setting any key of model.lora turns LoRA on",
+    "lora_alpha": "model.lora.alpha",
+    "target_modules lora_target_modules lora_target lora_target_linear": "model.lora.modules, by default all of them",
+    "modules_to_save lora_modules_to_save": "model.lora.also_train",
+    "rank_pattern": "model.lora.ranks",
+    "alpha_pattern": "model.lora.alphas",
+}
+_NONE_NEEDED = {
+    "gradient_accumulation_steps": "trainer.global_batch_size is the rows of a whole update, which is cut into "
+    "micro-batches that fit",
+    "per_device_eval_batch_size eval_batch_size": "evaluation packs its rows as training does",
+    "packing sample_packing padding_free group_by_length pad_to_sequence_len": "examples are always packed, each "
+    "attending only to itself",
+    "resume_from_checkpoint": "the same command goes on from the last save",
+    "task_type": "every model is a causal language model",
+    "use_liger_kernel torch_compile": "the step is always compiled, and holds only a chunk of logits at a time",
+}
+_LACKING = {
+    "lora_dropout dropout": "LoRA has no dropout here",
+    "use_dora use_rslora": "only plain LoRA is offered",
+    "load_in_4bit load_in_8bit quantization_bit": "weights are not quantised here",
+    "neftune_noise_alpha": "no noise is added to the embeddings here",
+}
+_ADVICE = {
+    name: sentence.format(text)
+    for table, sentence in (
+        (_OURS, " Here that is {}."),
+        (_NONE_NEEDED, " None is needed: {}."),
+        (_LACKING, " Leave it out: {}."),
+    )
+    for names, text in table.items()
+    for name in names.split()
+}
+_LEAST_LIKENESS = 0.75
+
+
+def foreign_advice(name: str) -> str:
+    return _ADVICE.get(name, "")
+
+
+def advise_on_key(key: str) -> str:
+    """A sentence about an unknown key, or nothing where no key is near it."""
+    parts = generic_key(key).split(".")
+    if advice := foreign_advice(parts[-1]) or foreign_advice(_first_unknown(parts)):
+        return advice
+    # A right name in the wrong section is as common as a typing error.
+    if same_name := [known for known in all_keys() if known.rpartition(".")[2] == parts[-1]]:
+        return f" Did you mean {difflib.get_close_matches(key, same_name, 1, 0)[0]}?"
+
+    def likeness(known: str) -> float:
+        """That of the least alike part, or a long common section would make any two keys look alike."""
+        if len(others := known.split(".")) != len(parts):
+            return 0
+        return min(difflib.SequenceMatcher(None, *pair).ratio() for pair in zip(parts, others, strict=True))
+
+    nearest = max(all_keys(), key=likeness)
+    return f" Did you mean {nearest}?" if likeness(nearest) >= _LEAST_LIKENESS else ""
+
+
+def _first_unknown(parts: list[str]) -> str:
+    prefixes = (".".join(parts[: end + 1]) for end in range(len(parts)))
+    return next((p.rpartition(".")[2] for p in prefixes if p not in all_keys() and not p.endswith("*")), parts[-1])
