@@ -39,6 +39,12 @@ def test_a_run_in_a_bucket_resumes_and_exports(bucket, run, unbroken, tmp_path):
     assert_same_arrays(read_tensors(tmp_path / "from-bucket"), read_tensors(tmp_path / "local"))
 
 
+def test_a_file_keeps_a_carriage_return_at_its_end(bucket):
+    for content in (b"", b"ab\r", b"ab\r\n"):
+        (bucket / "file").write(content)
+        assert (bucket / "file").read() == content
+
+
 def test_a_live_lease_refuses_and_a_dead_one_does_not():
     with bucket_server("s3"):
         folder = locate("s3://runs/held")

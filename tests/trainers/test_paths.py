@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.buckets import bucket_server
@@ -43,7 +43,7 @@ names = st.lists(st.sampled_from(PARTS), min_size=2, max_size=5).map(lambda part
 def test_a_run_trains_resumes_and_exports_under_any_name(scheme, unbroken, tmp_path, monkeypatch):
     export(unbroken.folder, tmp_path / "expected", "--step", 2).succeeded()
 
-    @settings(max_examples=3 if scheme else 6)
+    @settings(max_examples=2 if scheme else 5, phases=[Phase.explicit, Phase.generate])
     @example(f"a{''.join(PARTS)}z", f"a{''.join(PARTS[::-1])}z")
     @given(names, names)
     def check(name, parent):

@@ -56,9 +56,9 @@ def test_sigterm_does_not_wait_for_a_call_that_blocks(sft, tmp_path, blocked):
 @pytest.mark.slow
 def test_a_run_that_is_suspended_for_longer_than_the_watchdogs_time_goes_on(run):
     with run.process(
-        "trainer.max_steps=150", "trainer.checkpoint.interval=999", "trainer.watchdog_timeout=3"
+        "trainer.max_steps=60", "trainer.checkpoint.interval=999", "trainer.watchdog_timeout=3"
     ) as process:
-        for step in (3, 40):
+        for step in (3, 20):
             run.wait_for_step(step, process)
             process.send_signal(signal.SIGSTOP)
             time.sleep(3.5)

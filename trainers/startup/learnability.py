@@ -11,8 +11,9 @@ from models.architecture import HEAD
 from models.weights import StoredArrays
 from trainers.startup.inputs import Inputs
 
-_FEATURES, _ALIKE = 64, 0.03
-"""Rows are compared in their first features, and are alike within this share of the median row's norm."""
+_FEATURES, _ALIKE = 64, 0.05
+"""Rows are compared in their first features, and are alike within this share of the median row's norm. In SmolLM2,
+the row of `<|im_end|>` is 0.013 from the nearest in the base model, and 0.14 once it has been trained."""
 _TOKENS_SAMPLED, _ROWS_SAMPLED, _TOKENS_AT_A_TIME, _TOKENS_NAMED = 200_000, 1000, 256, 5
 
 

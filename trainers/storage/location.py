@@ -160,8 +160,15 @@ class BucketLocation(Location):
         return None
 
     def upload(self, source: Path) -> None:
-        with self._bucket() as bucket:
-            bucket.put_file(str(source), self.url)
+        with self._bucket() as bucket, source.open("rb") as file:
+            file.seek(max(0, source.stat().st_size - 1))
+            if file.read() != b"\r":
+                bucket.put_file(str(source), self.url)
+                return
+            # gcsfs would put a bare line feed and a MIME boundary after that byte, and a server may drop the pair.
+            file.seek(0)
+            with bucket.open(self.url, "wb") as target:
+                shutil.copyfileobj(file, target)
 
     def download(self, target: Path) -> None:
         with self._bucket() as bucket:
