@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from configs.errors import log
+from horizonlm_base.errors import log
 
 COLUMN, FIELD, DATA_FILE, OTHER_SPLIT, MODEL_FILE, MISREAD = (
     "column",

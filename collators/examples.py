@@ -1,5 +1,6 @@
 """An example, and the micro-batch that examples are packed into."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 class Targets(NamedTuple):
     """A list of predictions: the hidden state at `sources` should give `ids`.
 
-    A list and not a shifted row, because one token may predict several: a prompt's last starts two answers.
+    A list and not a shifted row, because one token may predict several: a prompt's last starts each answer.
     Each target's loss counts by its weight, and is reported under its group.
     """
 
@@ -16,6 +17,8 @@ class Targets(NamedTuple):
     ids: Any
     weights: Any
     groups: Any
+    extras: Any = None
+    """Further numbers for each target by name, such as an advantage. They become float32."""
 
 
 class Example(NamedTuple):
@@ -45,12 +48,13 @@ class MicroBatch(NamedTuple):
     segments: Any
     branches: Any
     targets: Targets
-    reference: Any = None
-    """For DPO, the reference's log-probability of each answer: a row's are at `2 * (segment - 1) + group`."""
+    companions: Any = None
+    """What each companion model gives for these rows, `[rows, …]`, by its name."""
 
     @classmethod
-    def empty(cls, rows: int, row_tokens: int) -> "MicroBatch":
+    def empty(cls, rows: int, row_tokens: int, extras: Iterable[str] = ()) -> "MicroBatch":
         def zeros(dtype: type = np.int32) -> np.ndarray:
             return np.zeros((rows, row_tokens), dtype)
 
-        return cls(zeros(), zeros(), zeros(), zeros(), Targets(zeros(), zeros(), zeros(np.float32), zeros()))
+        targets = Targets(zeros(), zeros(), zeros(np.float32), zeros(), {name: zeros(np.float32) for name in extras})
+        return cls(zeros(), zeros(), zeros(), zeros(), targets)

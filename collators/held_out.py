@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from horizonlm_base.errors import UserError, log
 from collators.sources.base import BadRow, Record, Source, Window, blamed
 from collators.sources.views import RestOfStream, without_rows
-from configs.errors import UserError, log
 
 
 class Choice(NamedTuple):

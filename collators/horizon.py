@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from pydantic import PositiveInt
 
+from horizonlm_base.errors import UserError
 from collators.account import Account
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import Conversation, find_conversations, read_conversation
@@ -16,7 +18,6 @@ from collators.examples import Example
 from collators.fields import Fields, parse_row
 from collators.rows import CONVERSATION_COLUMNS, RowGuard, missing_columns
 from collators.sources.base import BadRow, Record, Row, Source
-from configs.errors import UserError
 from configs.schema import CollatorConfig
 
 ASSISTANT, AUXILIARY = 0, 1
@@ -30,8 +31,24 @@ _EPISODE_COLUMN = re.compile(r"episode_(\d+)")
 _EPISODES_CHECKED = 10_000
 
 
+class EpisodeKeys(CollatorConfig):
+    cluster_length: PositiveInt = 1
+    """The conversations, called episodes, in one row, which is called a horizon."""
+
+    @property
+    def examples_in_a_row(self) -> int:
+        return self.cluster_length
+
+    def describe_rows(self, count: int) -> str:
+        return (
+            f"{count:,} x {self.cluster_length} episodes" if self.cluster_length > 1 else super().describe_rows(count)
+        )
+
+
 class HorizonCollator:
-    def __init__(self, config: CollatorConfig, tokenizer: Any, aux_loss_weight: float) -> None:
+    Keys = EpisodeKeys
+
+    def __init__(self, config: EpisodeKeys, tokenizer: Any, aux_loss_weight: float) -> None:
         self.config, self.aux_loss_weight = config, aux_loss_weight
         self.account = Account()
         self.template = ChatTemplate(tokenizer, config.template_date, str(config.chat_template or config.tokenizer_url))

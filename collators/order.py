@@ -13,9 +13,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from horizonlm_base.errors import UserError
 from collators.sources.base import Cursor, Record, Source
 from collators.sources.mixture import Mixture
-from configs.errors import UserError
 
 STREAM_WINDOW = 1000
 

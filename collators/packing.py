@@ -98,7 +98,7 @@ def pack(examples: Sequence[Example], rows: int, row_tokens: int, lanes: int = 1
     filled = [[examples[index] for index in indices] for indices in assigned]
     batches = []
     for first in range(0, len(filled), rows * lanes):
-        batches.append(MicroBatch.empty(rows, row_tokens))
+        batches.append(MicroBatch.empty(rows, row_tokens, examples[0].targets.extras or ()))
         for row in range(rows):
             _fill_row(batches[-1], row, filled[first + row : first + rows * lanes : rows], lane_tokens)
     return batches
@@ -116,6 +116,7 @@ def _fill_row(batch: MicroBatch, row: int, lanes: Sequence[Sequence[Example]], l
             batch.branches[row, span] = example.branches
             batch.segments[row, span] = segment
             targets = example.targets._replace(sources=example.targets.sources + start)
-            for packed, values in zip(batch.targets, targets, strict=True):
+            extras = [(packed, targets.extras[name]) for name, packed in batch.targets.extras.items()]
+            for packed, values in [*zip(batch.targets[:-1], targets[:-1], strict=True), *extras]:
                 packed[row, first_target : first_target + len(values)] = values
             start, first_target = span.stop, first_target + len(targets.ids)

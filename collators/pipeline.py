@@ -13,11 +13,11 @@ from typing import Any
 
 import grain
 
+from horizonlm_base.errors import UserError
 from collators.examples import Example, MicroBatch
 from collators.order import START, DataOrder, Position, RecordBatch
 from collators.packing import pack
 from collators.sources.base import Record
-from configs.errors import UserError
 
 Collate = Callable[[Sequence[Record], Counter[str]], list[Example]]
 """One row's records -> its examples. What was cut, split or lost on the way is counted in the second argument."""

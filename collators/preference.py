@@ -1,9 +1,10 @@
 """A preference pair as one example: the prompt, then the chosen and the rejected answer on branches of their own."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
 from collators.chat.messages import Conversation
 from collators.chat.pairs import is_bare_text, read_pair
@@ -11,6 +12,7 @@ from collators.examples import Example, Targets
 from collators.fields import Fields
 from collators.sft import SFTCollator
 from collators.sources.base import BadRow
+from configs.schema import CollatorConfig
 
 CUT_PROMPT = "prompts were cut, keeping their end"
 CUT_ANSWER = "answers were cut, keeping their start"
@@ -21,7 +23,33 @@ _Sequence = tuple[np.ndarray, np.ndarray]
 """Token ids, and which of them are scored."""
 
 
+class PairKeys(CollatorConfig):
+    max_length: int = Field(default=1024, ge=2)
+    """The most tokens in a prompt with one answer."""
+    max_prompt_length: PositiveInt | None = None
+    """A prompt keeps its last so many tokens."""
+    max_completion_length: PositiveInt | None = None
+    """An answer keeps its first so many tokens. By default what `max_prompt_length` leaves, and at least half."""
+
+    @property
+    def longest_answer(self) -> int:
+        left_to_the_prompt = min(self.max_prompt_length or 1, self.max_length // 2)
+        return min(self.max_completion_length or self.max_length - left_to_the_prompt, self.max_length - 1)
+
+    @property
+    def longest_example(self) -> int:
+        """A pair has a second answer beside its `max_length` tokens."""
+        prompt = min(self.max_prompt_length or self.max_length, self.max_length - self.longest_answer)
+        return prompt + 2 * self.longest_answer
+
+    def answers_only(self) -> Self:
+        return super().answers_only().model_copy(update={"max_completion_length": None})
+
+
 class PreferenceCollator(SFTCollator):
+    Keys = PairKeys
+    branch_names = "chosen", "rejected"
+
     def _content(self, row: Fields) -> list[Conversation]:
         is_bare = is_bare_text(row)
         return self._ended_once(read_pair(row), row, is_bare)

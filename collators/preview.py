@@ -5,7 +5,7 @@ import itertools
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,7 @@ def print_preview(pipeline: Pipeline, config: RunConfig, account: Account, rows:
         if statistics.rows <= rows:
             for example in examples:
                 console.print(f"\n── {origin}: {len(example.tokens):,} tokens", style="bold")
-                console.print(_coloured(example, tokenizer, has_colour))
+                console.print(_coloured(example, tokenizer, getattr(pipeline.collate, "branch_names", ()), has_colour))
             if not examples:
                 console.print(f"\n── {origin}: no example", style="bold")
         is_enough = statistics.rows >= rows and max(statistics.examples, statistics.rows) >= _EXAMPLES_MEASURED
@@ -103,18 +103,19 @@ def _weights(example: Example) -> list[float]:
     """The weight on predicting each token."""
     weights = np.zeros(len(example.tokens))
     predicted = example.targets.sources + 1
-    if example.branches.any():  # the prompt's last token also predicts the start of the second answer
+    if example.branches.any():  # the prompt's last token also predicts the start of the later answers
         predicted = np.maximum(predicted, np.searchsorted(example.branches, example.targets.groups + 1))
     weights[predicted] = example.targets.weights
     return weights.tolist()
 
 
-def _coloured(example: Example, tokenizer: Any, has_colour: bool) -> Text:
+def _coloured(example: Example, tokenizer: Any, branch_names: Sequence[str], has_colour: bool) -> Text:
     text = Text()
     tokens, shown = zip(example.branches.tolist(), _weights(example), example.tokens.tolist(), strict=True), 0
     for (branch, weight), run in itertools.groupby(tokens, lambda each: each[:2]):
         if branch != shown:
-            text.append(f"\n┄ {('chosen', 'rejected')[branch - 1]}\n", "bold")
+            name = branch_names[branch - 1] if branch_names else f"answer {branch}"
+            text.append(f"\n┄ {name}\n", "bold")
             shown = branch
         words = tokenizer.decode([token for *_, token in run]).translate(_CONTROL_CHARACTERS)
         if has_colour:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from horizonlm_base.errors import UserError, log, suggest
 from collators.sources.base import (
     MAX_DEPTH,
     MAX_ROW_BYTES,
@@ -21,7 +22,6 @@ from collators.sources.base import (
     load_json,
 )
 from collators.sources.views import MappedSource
-from configs.errors import UserError, log, suggest
 from configs.schema import CollatorConfig
 
 MESSAGE_LISTS = ("messages", "conversations", "conversation")

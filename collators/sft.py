@@ -3,10 +3,11 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 
+from horizonlm_base.errors import UserError
 from collators.account import FIELD, Account, unread
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import Conversation, find_conversations, read_content
@@ -18,7 +19,6 @@ from collators.rows import CONVERSATION_COLUMNS, RowGuard, missing_columns
 from collators.sources.base import BadRow, Record, Source
 from collators.sources.text_files import CONTINUES
 from collators.tokenized import read_tokenized
-from configs.errors import UserError
 from configs.schema import CollatorConfig
 
 UNMASKED = "rows mark no answer, so all of their tokens carry loss"
@@ -30,9 +30,26 @@ _Masked = tuple[np.ndarray, np.ndarray | None]
 _Content = _Masked | list[Conversation] | str
 
 
+class TextKeys(CollatorConfig):
+    overlong: Literal["auto", "keep_start", "keep_end", "drop", "split"] = "auto"
+    """What becomes of an example over `max_length`. `auto` splits one whose tokens all carry loss, and keeps the start
+    of any other, or its end if the start has no target."""
+
+
+class SFTKeys(TextKeys):
+    loss_on: Literal["auto", "assistant", "last_turn", "completion", "all"] = "auto"
+    """The targets. `auto` takes the completion or mask if a row has one, else the assistant's turns, else all of a
+    text."""
+
+    def answers_only(self) -> Self:
+        return super().answers_only().model_copy(update={"loss_on": "auto"} if self.loss_on == "all" else {})
+
+
 class SFTCollator:
-    def __init__(self, config: CollatorConfig, tokenizer: Any) -> None:
-        self.config, self.loss_on, self.account = config, config.loss_on, Account()
+    Keys: type[CollatorConfig] = SFTKeys
+
+    def __init__(self, config: Any, tokenizer: Any) -> None:
+        self.config, self.loss_on, self.account = config, getattr(config, "loss_on", "auto"), Account()
         self._origin = str(config.chat_template or config.tokenizer_url)
         self.template = ChatTemplate(tokenizer, config.template_date, self._origin) if tokenizer.chat_template else None
         self._encode, self._vocabulary = ChatEncoder(tokenizer), max(tokenizer.get_vocab().values()) + 1
@@ -168,7 +185,9 @@ class SFTCollator:
 class PretrainCollator(SFTCollator):
     """Every token is a target, whatever the row marks."""
 
-    def __init__(self, config: CollatorConfig, tokenizer: Any) -> None:
+    Keys = TextKeys
+
+    def __init__(self, config: TextKeys, tokenizer: Any) -> None:
         super().__init__(config, tokenizer)
         self.loss_on = "all"
 

@@ -1,10 +1,11 @@
 """From the keys under `data` to the rows that are trained on and the rows that are held out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from horizonlm_base.errors import UserError, log
 from collators.account import Account
 from collators.held_out import Choice, hold_out
 from collators.rows import with_columns, without_columns
@@ -12,7 +13,6 @@ from collators.sources.base import FirstReading, Record, Source
 from collators.sources.mixture import Mixture
 from collators.sources.opening import open_source
 from collators.sources.views import MappedSource, source_of
-from configs.errors import UserError, log
 from configs.schema import DataConfig, DatasetConfig
 
 READING = 2
@@ -43,13 +43,17 @@ class DataRecord:
 
 
 def open_splits(
-    data: DataConfig, inspect: Inspect, account: Account | None = None, record: DataRecord | None = None
+    data: DataConfig,
+    inspect: Inspect,
+    account: Account | None = None,
+    record: DataRecord | None = None,
+    in_memory: Mapping[str, Any] | None = None,
 ) -> tuple[Split, Split | None]:
     """The training rows, and the held-out ones if there are any. `record` is brought up to date."""
     configs, record = data.sources, record or DataRecord()
 
     def open_rows(config: DatasetConfig) -> Source:
-        source = open_source(config, data.collator.max_length, account, record.reading == READING)
+        source = open_source(config, data.collator.max_length, account, record.reading == READING, in_memory)
         source = without_columns(source, config.ignore_columns) if config.ignore_columns else source
         source = with_columns(source, config.columns, config.path) if config.columns else source
         return source if record.reading == READING else MappedSource(source, FirstReading)
@@ -57,7 +61,7 @@ def open_splits(
     sources = list(map(open_rows, configs))
     per_row, *others = {inspect(source, config.path) for source, config in zip(sources, configs, strict=True)}
     if others:
-        raise UserError("data.mixture has both horizons and plain conversations. Mix sources of one kind.")
+        raise UserError("data.mixture has rows of several conversations and rows of one. Mix sources of one kind.")
     held_out = None
     if data.eval_dataset:
         source = open_rows(data.eval_dataset)

@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from configs.schema import RunConfig
-from configs.schema.base import Section
+from configs import registry
+from configs.schema import CollatorConfig, RunConfig
+from configs.schema.base import NAMES_INPUT, Section
 
 
 def leaf_types(annotation: Any) -> Iterator[Any]:
@@ -22,20 +23,40 @@ def leaf_types(annotation: Any) -> Iterator[Any]:
             yield from leaf_types(argument)
 
 
-def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+def walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
     for name, field in section.model_fields.items():
         key = prefix + (field.alias or name)
         yield key, field
         is_collection = typing.get_origin(field.annotation) in (list, dict)
         for inner in leaf_types(field.annotation):
             if isinstance(inner, type) and issubclass(inner, Section):
-                yield from _walk(inner, f"{key}.*." if is_collection else f"{key}.")
+                yield from walk(inner, f"{key}.*." if is_collection else f"{key}.")
+
+
+def keys_of(trainer: Any) -> dict[str, FieldInfo]:
+    """The two sections that a trainer's class extends."""
+    collator = getattr(trainer.Collator, "Keys", CollatorConfig)
+    return dict(walk(trainer.Keys, "trainer.")) | dict(walk(collator, "data.collator."))
 
 
 @functools.cache
 def all_keys() -> dict[str, FieldInfo]:
-    """Every key of the schema. `*` stands for a group's name or a list index."""
-    return dict(_walk(RunConfig, ""))
+    """Every key of every objective. `*` stands for a group's name or a list index."""
+    keys = dict(walk(RunConfig, ""))
+    for target in registry.OBJECTIVES:
+        keys |= {key: field for key, field in keys_of(registry.objective_class(target)).items() if key not in keys}
+    return keys
+
+
+def learn_keys(trainer: Any) -> None:
+    """Of a trainer from outside the package, so that overrides and messages treat them like ours."""
+    for key, field in keys_of(trainer).items():
+        all_keys().setdefault(key, field)
+
+
+def names_an_input(key: str) -> bool:
+    field = all_keys().get(generic_key(key))
+    return field is not None and NAMES_INPUT in field.metadata
 
 
 def generic_key(key: str) -> str:

@@ -11,30 +11,52 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from configs.errors import UserError, first_line, log, redact, suggest
+from horizonlm_base.errors import UserError, first_line, log, redact, suggest
 from configs.foreign_keys import advise_on_key
-from configs.keys import all_keys, flatten, generic_key
+from configs.keys import all_keys, flatten, generic_key, keys_of, learn_keys
 from configs.optimizers import resolve_optimizer
-from configs.overrides import Override, apply_override, clear_architecture, escape_interpolation, parse_override
-from configs.recipe_files import read_recipe, shipped_recipes
+from configs.overrides import (
+    Override,
+    apply_override,
+    clear_architecture,
+    escape_interpolation,
+    overrides_in,
+    parse_override,
+)
+from configs.recipe_files import read_recipe, shipped_recipes, without_own_keys
+from configs.registry import OBJECTIVES, objective_class
 from configs.schema import RunConfig
+from configs.schema.data import IN_MEMORY
 
+_ONLY_IN_A_WHOLE_CONFIG = {"model._target_", "trainer._target_", "data.collator._target_", "mesh.data_axis_size"}
+"""A dict with these, as `RunConfig.to_dict` gives one, needs no recipe."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def load_config(arguments: Sequence[str], fallbacks: Mapping[str, str] | None = None) -> RunConfig:
+def load_config(
+    arguments: Sequence[str] | Mapping[str, Any], fallbacks: Mapping[str, str] | None = None, trainer: Any = None
+) -> RunConfig:
     """Compose the recipe with the overrides, and check every key. Nothing is downloaded.
 
-    `fallbacks` gives values, by the start of their key, for what the recipe leaves open.
+    `arguments` are `key=value` texts, or a dict whose keys are dotted or nested. `fallbacks` gives values, by the start
+    of their key, for what the recipe leaves open. `trainer` is a class of your own, if it has keys of its own.
     """
+    if isinstance(arguments, str):
+        raise UserError("load_config takes a list of key=value texts or a dict, and not one text. Split it.")
+    if trainer is not None:
+        learn_keys(trainer)
     try:
-        values = _compose(arguments, fallbacks or {})
+        if isinstance(arguments, Mapping):
+            fallbacks = {"data.dataset.path": f"{IN_MEMORY}rows", **(fallbacks or {})}
+            values = _compose(overrides_in(arguments), fallbacks, trainer)
+        else:
+            values = _compose(list(map(parse_override, arguments)), fallbacks or {}, trainer)
     except RecursionError as error:
         raise UserError("The recipe or a value is nested too deeply, or refers to itself. Flatten it.") from error
     for key, value in flatten(values).items():
         if _SURROGATE.search(json.dumps([key, value], ensure_ascii=False, default=str)):
             raise UserError(f"{key!a} is given in bytes that are not UTF-8, so it cannot be saved. Type it anew.")
-    config = parse_config(values)
+    config = parse_config(values, trainer)
     if isinstance(values["data"].get("held_out"), float) and config.data.held_out == 1:
         log.warning("data.held_out=1.0 holds out one row. A share of the rows is under 1, such as 0.01 for 1%.")
     for name, group in config.trainer.groups.items():
@@ -42,10 +64,10 @@ def load_config(arguments: Sequence[str], fallbacks: Mapping[str, str] | None = 
     return config
 
 
-def _compose(arguments: Sequence[str], fallbacks: Mapping[str, str]) -> dict[str, Any]:
-    overrides = [parse_override(argument) for argument in arguments]
+def _compose(overrides: list[Override], fallbacks: Mapping[str, str], trainer: Any) -> dict[str, Any]:
     given = {override.key: override.value for override in overrides}
-    tree = read_recipe(_choose_recipe(given), given)
+    is_whole = not given.get("recipe") and given.keys() >= _ONLY_IN_A_WHOLE_CONFIG
+    tree = OmegaConf.create() if is_whole else read_recipe(_choose_recipe(given), given, trainer)
     auto = Override("model", "auto")
     if auto in overrides:
         clear_architecture(tree)
@@ -56,9 +78,14 @@ def _compose(arguments: Sequence[str], fallbacks: Mapping[str, str]) -> dict[str
     return _resolve(tree)
 
 
-def parse_config(values: dict[str, Any]) -> RunConfig:
+def stored_config(metadata: Mapping[str, Any]) -> RunConfig:
+    """A checkpoint's, as the shipped objective sees it."""
+    return parse_config(without_own_keys(metadata))
+
+
+def parse_config(values: dict[str, Any], trainer: Any = None) -> RunConfig:
     try:
-        return RunConfig.model_validate(values)
+        return RunConfig.model_validate(values, context={"trainer": trainer})
     except ValidationError as error:
         # A union reports once for each of its members.
         by_key: dict[str, list[ErrorDetails]] = {}
@@ -125,12 +152,16 @@ def _key_of(detail: ErrorDetails) -> str:
         generic = generic_key(".".join([*parts, part]))
         if generic in all_keys() or generic.endswith("*"):
             parts.append(part)
-    return ".".join([*parts, str(detail["loc"][-1])] if detail["type"] == "extra_forbidden" else parts)
+    is_unknown = detail["type"] == "extra_forbidden" and tuple(parts[-2:]) != detail["loc"][-2:]
+    return ".".join([*parts, str(detail["loc"][-1])] if is_unknown else parts)
 
 
 def _describe(key: str, details: list[ErrorDetails]) -> str:
     first = details[0]
     if first["type"] == "extra_forbidden":
+        owners = (each for each in map(objective_class, OBJECTIVES) if key in keys_of(each))
+        if names := " and ".join(each.__name__ for each in owners):
+            return f"{key} has no effect outside {names}; leave it out."
         full_key = next(iter(flatten({key: first["input"]})))
         return f"Unknown key {full_key}.{advise_on_key(full_key) or ' --cfg job lists the keys.'}"
     if first["type"] == "missing":

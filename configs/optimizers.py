@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from configs.errors import UserError, suggest
+from horizonlm_base.errors import UserError, suggest
 from configs.foreign_keys import foreign_advice
 from configs.schema import GroupConfig
 

@@ -1,7 +1,10 @@
 """`key=value` arguments, in Hydra's grammar."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import date
+from pathlib import PurePath
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -9,8 +12,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from configs.errors import UserError, first_line, suggest
-from configs.keys import all_keys, takes_text
+from horizonlm_base.errors import UserError, first_line, suggest
+from configs.keys import all_keys, flatten, takes_text
 from configs.schema import ArchitectureConfig
 
 _ARGUMENT = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w.-]+)(=(?P<text>.*))?", re.DOTALL)
@@ -45,6 +48,17 @@ def parse_override(argument: str) -> Override:
     if parsed.is_sweep_override():
         raise UserError(f"{key}={text} gives several values. Start one run for each, or write a list as [a,b].")
     return Override(key, parsed.value())
+
+
+def overrides_in(settings: Mapping[str, Any]) -> list[Override]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: plain(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        return str(value) if isinstance(value, PurePath | date) else getattr(value, "tolist", lambda: value)()
+
+    return [Override(key, value) for key, value in flatten(plain(settings)).items()]
 
 
 def escape_interpolation(value: Any) -> Any:

@@ -1,6 +1,9 @@
 """Finding and reading a recipe: a shipped one, a YAML file, or a checkpoint's `metadata.json`."""
 
+import copy
+import functools
 import json
+import operator
 import re
 import typing
 from collections.abc import Mapping
@@ -14,8 +17,9 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from configs.errors import UserError, first_line, suggest
-from configs.keys import all_keys, generic_key
+from horizonlm_base.errors import UserError, first_line, log, suggest
+from configs import registry
+from configs.keys import all_keys, flatten, generic_key, keys_of
 from configs.overrides import FREE_TEXT_KEYS, clear_architecture, escape_interpolation
 
 RECIPE_FOLDER = Path(__file__).parent / "recipes"
@@ -25,8 +29,8 @@ def shipped_recipes() -> list[str]:
     return sorted(path.stem for path in RECIPE_FOLDER.glob("*.yaml"))
 
 
-def read_recipe(recipe: str, given: Mapping[str, Any]) -> DictConfig:
-    """`given` are the overrides that will be applied to it."""
+def read_recipe(recipe: str, given: Mapping[str, Any], trainer: Any = None) -> DictConfig:
+    """`given` are the overrides that will be applied to it, and `trainer` the user's own class."""
     if recipe in shipped_recipes():
         return _compose(recipe)
     path = Path(recipe).expanduser()
@@ -38,11 +42,33 @@ def read_recipe(recipe: str, given: Mapping[str, Any]) -> DictConfig:
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix == ".json":
-            return _from_metadata(json.loads(text), path, given)
-        return _from_yaml(text, path)
+            return _without_foreign_defaults(_from_metadata(json.loads(text), path, given, trainer))
+        return _without_foreign_defaults(_from_yaml(text, path))
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException, HydraException) as error:
         reason = " ".join(str(error).split()) if isinstance(error, yaml.YAMLError) else first_line(error)
         raise UserError(f"Cannot read the recipe {path}: {reason}") from error
+
+
+def without_own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's config, less the keys of a trainer from outside the package."""
+    config = copy.deepcopy(metadata["config"])
+    for *sections, name in (key.split(".") for key in metadata.get("own_keys", ())):
+        functools.reduce(operator.getitem, sections, config).pop(name, None)
+    return config
+
+
+def _without_foreign_defaults(config: DictConfig) -> DictConfig:
+    """What the first release printed or stored holds other objectives' keys, which no override may bring into force."""
+    values: Any = OmegaConf.to_container(config)
+    flat = flatten(values)
+    released = {f"trainer.{name}": value for name, value in registry.RELEASED_TRAINER_KEYS.items()}
+    released |= {f"data.collator.{name}": value for name, value in registry.RELEASED_COLLATOR_KEYS.items()}
+    if flat.keys() >= released.keys() and flat.get("trainer._target_") in registry.OBJECTIVES:
+        for key in released.keys() - keys_of(registry.objective_class(flat["trainer._target_"])).keys():
+            if flat[key] == released[key]:
+                section, _, name = key.rpartition(".")
+                del OmegaConf.select(config, section)[name]
+    return config
 
 
 def _compose(name: str) -> DictConfig:
@@ -99,9 +125,13 @@ def _nest_dotted_keys(mapping: yaml.MappingNode) -> None:
         parent.value.append((yaml.ScalarNode(name.tag, last), value))
 
 
-def _from_metadata(metadata: Any, path: Path, given: Mapping[str, Any]) -> DictConfig:
+def _from_metadata(metadata: Any, path: Path, given: Mapping[str, Any], trainer: Any) -> DictConfig:
     if not isinstance(metadata, dict) or not isinstance(stored := metadata.get("config"), dict):
         raise UserError(f"{path} has no `config` object, so it is not a checkpoint's metadata.json.")
+    if trainer is None:
+        stored, shipped = without_own_keys(metadata), str(stored.get("trainer", {}).get("_target_")).rpartition(".")[2]
+        if (own := metadata.get("trainer_class", shipped)) != shipped:
+            log.warning(f"{path} is of a run by the class {own}. As a recipe alone, it is one for {shipped}.")
     # The file may have been downloaded: `${oc.env:…}` in it must not read the user's environment.
     config: DictConfig = OmegaConf.create(escape_interpolation(stored))
     step = metadata.get("origins", {}).get("initialization", {}).get("step")

@@ -1,18 +1,20 @@
 """The manual's table of keys, from the schema: `python -m configs.reference > docs/keys.md`."""
 
-import itertools
 import json
 import typing
 
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from configs.keys import all_keys, leaf_types
+from configs import registry
+from configs.keys import keys_of, leaf_types, walk
+from configs.schema import RunConfig
 
 _HEADER = """# Config keys
 
 Generated from the schema by `python -m configs.reference > docs/keys.md`. The defaults are the schema's, and a recipe
-may set others; `--cfg job` shows what a command resolves to. `*` stands for a group's name or a list index.
+may set others; `--cfg job` shows what a command resolves to. `*` stands for a group's name or a list index. The
+last tables have the keys that only one objective takes.
 """
 
 
@@ -20,13 +22,17 @@ def key_reference() -> str:
     def section(key: str) -> str:
         return key.partition(".")[0] if "." in key else ""
 
-    documented = sorted(
-        ((key, field) for key, field in all_keys().items() if field.description), key=lambda item: section(item[0])
-    )
+    common = dict(walk(RunConfig, ""))
+    tables: dict[str, dict[str, FieldInfo]] = {}
+    for key, field in sorted(common.items(), key=lambda item: section(item[0])):
+        tables.setdefault(section(key) or "Top level", {})[key] = field
+    for trainer in map(registry.objective_class, registry.OBJECTIVES):
+        own = keys_of(trainer).items()
+        tables[trainer.__name__] = {k: f for k, f in own if k not in common or f.description != common[k].description}
     parts = [_HEADER]
-    for name, entries in itertools.groupby(documented, lambda item: section(item[0])):
-        rows = "".join(f"| `{key}` | {_default(field)} | {_meaning(field)} |\n" for key, field in entries)
-        parts.append(f"## {name or 'Top level'}\n\n| Key | Default | Meaning |\n| --- | --- | --- |\n{rows}")
+    for name, fields in tables.items():
+        rows = "".join(f"| `{key}` | {_default(f)} | {_meaning(f)} |\n" for key, f in fields.items() if f.description)
+        parts.append(f"## {name}\n\n| Key | Default | Meaning |\n| --- | --- | --- |\n{rows}")
     return "\n".join(parts)
 
 

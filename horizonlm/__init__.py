@@ -1,27 +1,36 @@
 """HorizonLM from Python. These names keep working in every later release; docs/python.md describes them."""
 
-from configs.errors import UserError, run_command
+from horizonlm_base.errors import UserError, run_command
 from configs.loading import load_config
+from configs.schema.base import Harmless, NamesInput
 from models.generation import Sampling
 from sharding.platforms import PLATFORMS
 from trainers.dpo_trainer import DPOTrainer
-from trainers.export.adapter_folder import export_adapter
-from trainers.export.model_folder import export_model
 from trainers.horizon_lm_trainer import HorizonLMTrainer
-from trainers.inference.sampler import Sampler
+from trainers.inspection.sampler import Sampler
 from trainers.pretrain_trainer import PretrainTrainer
 from trainers.sft_trainer import SFTTrainer
-from trainers.step.cross_entropy import Predictions
-from trainers.step.programs import Sums
-from trainers.stored_model import open_model
+from trainers.step.companion import Companion
+from trainers.step.predictions import Predictions, Sums
+from trainers.storage.export.adapter_folder import export_adapter
+from trainers.storage.export.model_folder import export_model
+from trainers.storage.stored_model import open_model
 from trainers.trainer import Trainer
+from trainers.training.callbacks import Callback, Running
+from trainers.training.result import Result
 
 __all__ = [
     "PLATFORMS",
+    "Callback",
+    "Companion",
     "DPOTrainer",
+    "Harmless",
     "HorizonLMTrainer",
+    "NamesInput",
     "Predictions",
     "PretrainTrainer",
+    "Result",
+    "Running",
     "SFTTrainer",
     "Sampler",
     "Sampling",

@@ -1,19 +1,27 @@
 """A decoder's shape, and the parameters that follow from it."""
 
 import dataclasses
-import math
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from configs.errors import UserError, log
-from configs.schema import ArchitectureConfig, Family, LoraConfig, ModelConfig, RopeConfig
+from horizonlm_base.errors import UserError, log
+from configs.registry import FAMILIES
+from configs.schema import ArchitectureConfig, LoraConfig, ModelConfig, RopeConfig
+from models.families import AttentionSpec, Family, family_named
+from models.parameters import EMBEDDING, FINAL_NORM, HEAD, LORA_A, LORA_B, Axis, Initializer, ParameterSpec, Role
 
-EMBEDDING = "embed_tokens/embedding"
-HEAD = "lm_head/kernel"
-VOCABULARY_AXES = {EMBEDDING: 0, HEAD: 1}
-LORA_A, LORA_B = "lora_a", "lora_b"
+_PROJECTIONS: dict[str, tuple[Axis, Axis]] = {
+    "self_attn/q_proj": ("hidden", "heads"),
+    "self_attn/k_proj": ("hidden", "kv_heads"),
+    "self_attn/v_proj": ("hidden", "kv_heads"),
+    "self_attn/o_proj": ("heads", "hidden"),
+    "mlp/gate_proj": ("hidden", "mlp"),
+    "mlp/up_proj": ("hidden", "mlp"),
+    "mlp/down_proj": ("mlp", "hidden"),
+}
 _SHAPE_KEYS = (
     "vocab_size",
     "hidden_size",
@@ -23,23 +31,6 @@ _SHAPE_KEYS = (
     "num_key_value_heads",
     "head_dim",
 )
-
-
-def is_stacked(path: str) -> bool:
-    """Whether axis 0 of this parameter runs over the layers."""
-    return path.startswith("layers/")
-
-
-def is_adapter(path: str) -> bool:
-    return path.endswith((LORA_A, LORA_B))
-
-
-def inner_axis(path: str) -> int | None:
-    """The axis of a layer's parameter, from the end, that runs over the heads or the MLP's features."""
-    *_, module, leaf = path.split("/")
-    if module in ("o_proj", "down_proj"):
-        return None if leaf == LORA_B else -2
-    return -1 if module.endswith("_proj") and leaf != LORA_A else None
 
 
 class Adapter(NamedTuple):
@@ -68,7 +59,7 @@ class Architecture:
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     pad_token_id: int = -1
-    model_type: Family = "llama"
+    model_type: str = FAMILIES[0]
     sliding_window: int | None = None
     adapters: tuple[Adapter, ...] = ()
 
@@ -77,16 +68,23 @@ class Architecture:
             raise UserError("model.num_attention_heads must be a multiple of model.num_key_value_heads.")
         if self.head_dim % 2:
             raise UserError("model.head_dim must be even, since rotary embedding turns its halves in pairs.")
-        if self.sliding_window and self.model_type != "mistral":
-            raise UserError(f"model.sliding_window is for Mistral, and this is {self.model_type}. Leave it out.")
+        if self.sliding_window and not self.family.has_window:
+            raise UserError(f"A {self.model_type} model has no model.sliding_window. Leave it out.")
 
     @property
-    def has_qkv_bias(self) -> bool:
-        return self.model_type == "qwen2"
+    def family(self) -> Family:
+        return family_named(self.model_type)
 
     @property
-    def has_qk_norm(self) -> bool:
-        return self.model_type == "qwen3"
+    def layer_pattern(self) -> tuple[AttentionSpec, ...]:
+        """Layer `n` is of the kind at `n % len(pattern)`."""
+        return self.family.layer_pattern(self)
+
+    @property
+    def windows(self) -> list[int | None]:
+        """Of each layer."""
+        pattern = self.layer_pattern
+        return [pattern[layer % len(pattern)].window for layer in range(self.num_hidden_layers)]
 
     def adapter(self, module: str) -> Adapter | None:
         return next((adapter for adapter in self.adapters if adapter.module == module), None)
@@ -112,39 +110,53 @@ class Architecture:
     def head_path(self) -> str:
         return EMBEDDING if self.tie_word_embeddings else HEAD
 
-    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
-        layers, hidden, inner = self.num_hidden_layers, self.hidden_size, self.intermediate_size
-        query, key_value = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        shapes: dict[str, tuple[int, ...]] = {
-            EMBEDDING: (self.vocab_size, hidden),
-            "layers/input_layernorm/scale": (layers, hidden),
-            "layers/self_attn/q_proj/kernel": (layers, hidden, query),
-            "layers/self_attn/k_proj/kernel": (layers, hidden, key_value),
-            "layers/self_attn/v_proj/kernel": (layers, hidden, key_value),
-            "layers/self_attn/o_proj/kernel": (layers, query, hidden),
-            "layers/post_attention_layernorm/scale": (layers, hidden),
-            "layers/mlp/gate_proj/kernel": (layers, hidden, inner),
-            "layers/mlp/up_proj/kernel": (layers, hidden, inner),
-            "layers/mlp/down_proj/kernel": (layers, inner, hidden),
-            "norm/scale": (hidden,),
+    @functools.cached_property
+    def parameters(self) -> dict[str, ParameterSpec]:
+        """By path. Checkpoints and users' patterns depend on those."""
+        sizes: dict[Axis, int] = {
+            "layer": self.num_hidden_layers,
+            "vocabulary": self.vocab_size,
+            "hidden": self.hidden_size,
+            "heads": self.num_attention_heads * self.head_dim,
+            "kv_heads": self.num_key_value_heads * self.head_dim,
+            "head_dim": self.head_dim,
+            "mlp": self.intermediate_size,
         }
-        if self.has_qkv_bias:
-            widths = {"q": query, "k": key_value, "v": key_value}
-            shapes |= {f"layers/self_attn/{name}_proj/bias": (layers, width) for name, width in widths.items()}
-        if self.has_qk_norm:
-            shapes |= {f"layers/self_attn/{name}_norm/scale": (layers, self.head_dim) for name in "qk"}
+        table = {}
+
+        def add(path: str, role: Role, initializer: Initializer, *axes: Axis, rank: int = 0) -> None:
+            table[path] = ParameterSpec(tuple(sizes.get(axis, rank) for axis in axes), axes, role, initializer)
+
+        add(EMBEDDING, "embedding", "normal", "vocabulary", "hidden")
+        for norm, block in (("input_layernorm", "self_attn"), ("post_attention_layernorm", "mlp")):
+            add(f"layers/{norm}/scale", "scale", "ones", "layer", "hidden")
+            for module in (module for module in _PROJECTIONS if module.startswith(block)):
+                add(f"layers/{module}/kernel", "projection", "normal", "layer", *_PROJECTIONS[module])
+        add(FINAL_NORM, "scale", "ones", "hidden")
+        for module in (f"self_attn/{name}_proj" for name in "qkv" if self.family.has_qkv_bias):
+            add(f"layers/{module}/bias", "bias", "zeros", "layer", _PROJECTIONS[module][1])
+        for module in (f"self_attn/{name}_norm" for name in "qk" if self.family.has_qk_norm):
+            add(f"layers/{module}/scale", "scale", "ones", "layer", "head_dim")
         for adapter in self.adapters:
-            module = next(path for path in shapes if path.endswith(f"/{adapter.module}/kernel")).removesuffix("kernel")
-            _, inputs, outputs = shapes[f"{module}kernel"]
-            shapes[module + LORA_A], shapes[module + LORA_B] = (
-                (layers, inputs, adapter.rank),
-                (layers, adapter.rank, outputs),
-            )
-        return shapes if self.tie_word_embeddings else shapes | {HEAD: (hidden, self.vocab_size)}
+            module = next(module for module in _PROJECTIONS if module.endswith(f"/{adapter.module}"))
+            inputs, outputs = _PROJECTIONS[module]
+            add(f"layers/{module}/{LORA_A}", "adapter", "fan_in", "layer", inputs, "rank", rank=adapter.rank)
+            add(f"layers/{module}/{LORA_B}", "adapter", "zeros", "layer", "rank", outputs, rank=adapter.rank)
+        if not self.tie_word_embeddings:
+            add(HEAD, "head", "normal", "hidden", "vocabulary")
+        return table
+
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {path: spec.shape for path, spec in self.parameters.items()}
+
+    @property
+    def stacks(self) -> list[str]:
+        """The paths of the parameters whose axis 0 runs over the layers."""
+        return [path for path, spec in self.parameters.items() if spec.is_stacked]
 
     @property
     def parameter_count(self) -> int:
-        return sum(map(math.prod, self.parameter_shapes().values()))
+        return sum(spec.size for spec in self.parameters.values())
 
 
 def resolve_architecture(config: ArchitectureConfig, stored: Architecture | None = None) -> Architecture:

@@ -10,7 +10,7 @@ import numpy as np
 
 from models.attention.cache import KVCache
 from models.attention.layout import TokenLayout
-from models.llama import LlamaForCausalLM, Params
+from models.decoder import Decoder, Params
 from models.matmul import contract
 
 _LENGTH_STEP = 32  # lengths are rounded up to it, so that few shapes are compiled
@@ -26,7 +26,7 @@ class Sampling(NamedTuple):
 
 
 def stream_tokens(
-    model: LlamaForCausalLM,
+    model: Decoder,
     params: Params,
     prompts: Sequence[Sequence[int]],
     stop_ids: Collection[int],
@@ -53,7 +53,7 @@ def stream_tokens(
 
 
 def generate(
-    model: LlamaForCausalLM,
+    model: Decoder,
     params: Params,
     prompts: Sequence[Sequence[int]],
     stop_ids: Collection[int],
@@ -83,7 +83,7 @@ def choose_tokens(logits: jax.Array, sampling: Sampling, first_number: int, step
 
 @functools.partial(jax.jit, static_argnames="model", donate_argnames="cache")
 def _next_logits(
-    model: LlamaForCausalLM, params: Params, tokens: jax.Array, starts: jax.Array, last: jax.Array, cache: KVCache
+    model: Decoder, params: Params, tokens: jax.Array, starts: jax.Array, last: jax.Array, cache: KVCache
 ) -> tuple[jax.Array, KVCache | None]:
     """`tokens` are `[batch, length]` from the positions `starts` on, and the logits follow those at `last`."""
     layout = TokenLayout.unpacked(*tokens.shape)

@@ -6,7 +6,8 @@ import zlib
 import jax
 import numpy as np
 
-from models.architecture import EMBEDDING, HEAD, LORA_B, VOCABULARY_AXES, Architecture, is_adapter
+from models.architecture import Architecture
+from models.parameters import EMBEDDING, HEAD
 from models.weights import Index, StoredArrays
 
 _ROWS_AT_A_TIME = 8192
@@ -16,13 +17,13 @@ class GrownWeights:
     """What is new depends on the seed alone, whichever slices a host reads. The logits of old tokens stay the same."""
 
     def __init__(self, stored: StoredArrays, architecture: Architecture, seed: int) -> None:
-        self._stored, self._seed = stored, seed
+        self._stored, self._specs, self._seed = stored, architecture.parameters, seed
         self._mean_row = functools.cache(self._compute_mean_row)
         self.types = {
             path: jax.ShapeDtypeStruct(
-                shape, np.float32 if is_adapter(path) else stored.types[self._source(path)].dtype
+                spec.shape, np.float32 if spec.role == "adapter" else stored.types[self._source(path)].dtype
             )
-            for path, shape in architecture.parameter_shapes().items()
+            for path, spec in self._specs.items()
         }
 
     def read(self, path: str, index: Index) -> np.ndarray:
@@ -53,7 +54,7 @@ class GrownWeights:
 
     @property
     def _known_tokens(self) -> int:
-        return self._stored.types[EMBEDDING].shape[VOCABULARY_AXES[EMBEDDING]]
+        return self._stored.types[EMBEDDING].shape[self._specs[EMBEDDING].axes.index("vocabulary")]
 
     def _stored_rows(self, path: str, tokens: slice, features: slice) -> np.ndarray:
         return (
@@ -71,7 +72,7 @@ class GrownWeights:
     def _new_adapter(self, path: str, layer: int) -> np.ndarray:
         """As in PEFT: the first factor is uniform within one over the root of its inputs, and the second is zero."""
         shape = self.types[path].shape[1:]
-        if path.endswith(LORA_B):
+        if self._specs[path].initializer == "zeros":
             return np.zeros(shape, np.float32)
         chance = np.random.RandomState([self._seed, zlib.crc32(path.encode()), layer])
         return (chance.uniform(-1, 1, shape) * shape[0] ** -0.5).astype(np.float32)

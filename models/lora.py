@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from models.architecture import LORA_A, LORA_B, Architecture, is_adapter
+from models.architecture import Architecture
+from models.parameters import LORA_A, LORA_B
 from models.weights import Index, StoredArrays
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -18,7 +19,7 @@ class MergedWeights:
         self.types = {
             path: array.update(dtype=np.float32) if self._has_adapter(path) else array
             for path, array in stored.types.items()
-            if not is_adapter(path)
+            if architecture.parameters[path].role != "adapter"
         }
 
     def read(self, path: str, index: Index) -> np.ndarray:
@@ -32,7 +33,10 @@ class MergedWeights:
         return base.astype(np.float32) + np.float32(adapter.scale) * (first @ second)
 
     def _has_adapter(self, path: str) -> bool:
-        return path.endswith("/kernel") and path.removesuffix("kernel") + LORA_A in self._stored.types
+        return (
+            self._architecture.parameters[path].role == "projection"
+            and path.removesuffix("kernel") + LORA_A in self._stored.types
+        )
 
 
 def peft_config(architecture: Architecture, base_model: str, revision: str | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from sharding.platforms import Platform
 
@@ -21,6 +22,13 @@ class Stack:
 
     def __getitem__(self, index: Any) -> jax.Array:
         return jax.lax.dynamic_index_in_dim(self.bits, index, keepdims=False).view(self.dtype)
+
+
+def in_periods(layers: range, period: int) -> list[np.ndarray]:
+    """`[repeats, layers of a period]`: the whole periods, and then the rest as one. A column is of one kind."""
+    whole = len(layers) // period * period
+    blocks = np.reshape(layers[:whole], (-1, period)), np.reshape(layers[whole:], (1, -1))
+    return [block for block in blocks if block.size]
 
 
 def add_at(stack: jax.Array, index: jax.Array | int, addend: jax.Array, axis: int = 0) -> jax.Array:

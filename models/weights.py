@@ -1,12 +1,12 @@
 """Stored parameters, read a slice at a time straight into their shards."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from models.architecture import Architecture
 
 Index = tuple[slice, ...]
@@ -20,6 +20,13 @@ class StoredArrays(Protocol):
 
     def read(self, path: str, index: Index) -> np.ndarray:
         """The part of one array that `index` selects, with a slice for each axis."""
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    """A pytree's leaves, in its order, under slash-separated paths."""
+    return {
+        jax.tree_util.keystr(keys, simple=True, separator="/"): leaf for keys, leaf in jax.tree.leaves_with_path(tree)
+    }
 
 
 def check_shapes(weights: StoredArrays, architecture: Architecture, origin: str) -> None:

@@ -5,6 +5,8 @@ import os
 import platform
 import sys
 
+from horizonlm_base.interactive import is_interactive
+
 GPU_MEMORY_SHARE = 0.9
 """Of a card, for JAX's pool. CUDA's context and NCCL's buffers lie outside it."""
 
@@ -39,7 +41,8 @@ def restart_with_tuned_allocator() -> None:
 
 def is_our_command() -> bool:
     *python_flags, program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1] or [""]
-    return os.path.basename(program) in ("trainers.run", "horizonlm") and all(flag[0] == "-" for flag in python_flags)
+    is_named = os.path.basename(program) in ("trainers.run", "horizonlm")
+    return is_named and all(flag[0] == "-" for flag in python_flags) and not is_interactive()
 
 
 def _trains_on_cpu() -> bool:

@@ -58,17 +58,17 @@ def scatter_rows(partial_sums: jax.Array) -> jax.Array:
 
 
 def attend_to_whole_rows(
-    attend: Callable[..., jax.Array], query: jax.Array, key: jax.Array, value: jax.Array
+    attend: Callable[..., jax.Array], query: jax.Array, key: jax.Array, value: jax.Array, scale: float
 ) -> jax.Array:
     """Attention where each device along `sequence` has a part of the tokens, `[rows, tokens, heads, dim]`.
 
     The devices trade all heads of some tokens for some heads of all tokens, as in Ulysses (Jacobs et al., 2023).
     """
     if (parts := jax.lax.axis_size(SEQUENCE)) == 1:
-        return attend(query, key, value)
+        return attend(query, key, value, scale)
     copies = parts // math.gcd(parts, key.shape[2])  # every device needs the keys of its queries
     inputs = query, jnp.repeat(key, copies, axis=2), jnp.repeat(value, copies, axis=2)
-    output = attend(*(jax.lax.all_to_all(array, SEQUENCE, 2, 1, tiled=True) for array in inputs))
+    output = attend(*(jax.lax.all_to_all(array, SEQUENCE, 2, 1, tiled=True) for array in inputs), scale)
     return jax.lax.all_to_all(output, SEQUENCE, 1, 2, tiled=True)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from configs.errors import UserError, first_line, log
+from horizonlm_base.errors import UserError, first_line, log
 from configs.schema import DistributedConfig
 from sharding import hosts
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 
 _USUAL_BYTES = 1024
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from configs.schema import MeshConfig
 
 SEQUENCE, TENSOR = "sequence", "tensor"

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 
 Options = tuple[tuple[str, Any], ...]
 

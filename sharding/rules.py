@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from configs.errors import UserError, suggest
+from horizonlm_base.errors import UserError, suggest
 from configs.schema import ShardingConfig, ShardingRule
 
 

@@ -115,3 +115,10 @@ def transformers_paths():
     older = Path(sys.prefix, "transformers-4")
     assert older.exists(), "transformers 4 is not installed: run scripts/test --peer"
     return {"4": str(older), "5": ""}
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    import jax
+
+    monkeypatch.setattr(jax, "devices", lambda: jax.local_devices()[:1])

@@ -12,7 +12,6 @@ from transformers import AutoTokenizer
 import tools.generate
 from collators.horizon import HorizonCollator
 from collators.sources.base import Record
-from configs.schema import CollatorConfig
 from tests.support import peer
 from tests.support.models import our_logits
 from tests.support.runs import ROOT, call, export
@@ -28,14 +27,16 @@ CHAT = [
 
 @pytest.fixture(scope="module")
 def smollm2(user_env):
-    script = "from trainers.stored_model import open_model as o; m = o('HuggingFaceTB/SmolLM2-135M-Instruct'); "
+    script = "from trainers.storage.stored_model import open_model as o; m = o('HuggingFaceTB/SmolLM2-135M-Instruct'); "
     script += "m.weights(); print(m.tokenizer_folder())"
     return subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=user_env, text=True).splitlines()[-1]
 
 
 def test_masks_and_logits(smollm2):
     tokenizer = AutoTokenizer.from_pretrained(smollm2)
-    (example,) = HorizonCollator(CollatorConfig(), tokenizer, 0.0)([Record("", {"messages": CHAT}.copy)], Counter())
+    (example,) = HorizonCollator(HorizonCollator.Keys(), tokenizer, 0.0)(
+        [Record("", {"messages": CHAT}.copy)], Counter()
+    )
     assert example.tokens.tolist() == tokenizer.apply_chat_template(CHAT, return_dict=False)
     assert tokenizer.decode(example.targets.ids) == "It is 21.\n\n#### 21<|im_end|>再见 🙂<|im_end|>"
     inputs = example.tokens[None].astype(np.int64), example.positions[None]

@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

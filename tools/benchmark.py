@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from configs.errors import UserError, run_command
+from horizonlm_base.errors import UserError, run_command
 from tools.arguments import check_output_file, positive, positive_number
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,6 +5,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+import horizonlm_base  # noqa: F401 (it checks that no other project's folder hides ours)
+
 COMMANDS = {"train": "trainers.run"} | {
     name: f"tools.{name}"
     for name in (
@@ -25,7 +27,7 @@ COMMANDS = {"train": "trainers.run"} | {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = argparse.ArgumentParser("horizonlm", description="Train Llama-family models with JAX.")
+    parser = argparse.ArgumentParser("horizonlm", description="Train language models with JAX.")
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
     command = parser.parse_args(arguments[:1]).command
     return importlib.import_module(COMMANDS[command]).main(arguments[1:], prog=f"horizonlm {command}")

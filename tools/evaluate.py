@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from configs.errors import UserError, log, run_command
+from horizonlm_base.errors import UserError, log, run_command
 from tools.arguments import add_model, positive
 
 _HELD_OUT_KEYS = (
@@ -73,53 +73,22 @@ def _config(options: argparse.Namespace, trained: dict[str, Any], given: set[str
         return load_config(overrides, {"initialization": trained.get("initialization") or options.model})
 
 
-def _reference(model: str, config: Any, metadata: dict[str, Any] | None, given: set[str]) -> Any:
-    """The one that the run had, unless the command or its recipe names another."""
-    from trainers.origins import REF_MODEL, open_reference, reference_of
-
-    if not config.trainer.has_reference or any(key.startswith(("initialization", REF_MODEL)) for key in given):
-        return None
-    trained = metadata["config"] if metadata else {}
-    own = reference_of(trained, REF_MODEL)
-    if config.trainer.ref_model not in (None, own):
-        return None
-    if not own and config.initialization == model:
-        raise UserError(f"{model} does not say what its reference was. Add trainer.ref_model=….")
-    if metadata is None or not (own or config.initialization == trained["initialization"]):
-        return None
-    if trained["trainer"].get("sync_ref_model"):
-        log.warning("The run's reference followed the model. These numbers are against the one that it began with.")
-    try:
-        return open_reference(metadata)
-    except UserError as error:
-        raise UserError(f"{error} Name a reference with trainer.ref_model=….") from error
-
-
-def _data_paths(config: dict[str, Any]) -> list[tuple[str, str]]:
-    data = config.get("data", {})
-    return [
-        (each["path"], each.get("split")) for each in (data.get("dataset"), *data.get("mixture", {}).values()) if each
-    ]
-
-
 def _evaluate(options: argparse.Namespace) -> dict[str, float]:
-    from trainers.stored_model import open_model
-
-    checkpoint = open_model(options.model, options.step).checkpoint
-    metadata = checkpoint.metadata if checkpoint else None
-    given = {override.lstrip("+~").partition("=")[0] for override in options.overrides}
-    config = _config(options, metadata["config"] if metadata else {}, given)
-    from trainers.inference.assessment import Assessment
+    from configs.recipe_files import without_own_keys
+    from trainers.inspection.assessment import Assessment
     from trainers.step.compilation import enable_compilation_cache
+    from trainers.storage.stored_model import open_model
 
-    if metadata and metadata["config"].get("trainer", {}).get("_target_") == config.trainer.target:
+    model = open_model(options.model, options.step)
+    metadata = model.checkpoint.metadata if model.checkpoint else {"config": {}}
+    given = {override.lstrip("+~").partition("=")[0] for override in options.overrides}
+    config = _config(options, without_own_keys(metadata), given)
+    if metadata["config"].get("trainer", {}).get("_target_") == config.trainer.target:
         shipped = config.trainer.target.rpartition(".")[2]
         if (own := metadata.get("trainer_class", shipped)) != shipped:
             log.warning(f"The run was trained by the subclass {own}. These are the metrics of {shipped}, not its own.")
-    has_own_rows = metadata and _data_paths(metadata["config"]) == _data_paths(config.to_dict())
     enable_compilation_cache()
-    reference = _reference(options.model, config, metadata, given)
-    assessment = Assessment(options.model, config, options.step, reference, metadata if has_own_rows else None)
+    assessment = Assessment(options.model, model, config, given)
     metrics = assessment.held_out_metrics()
     if options.exact_match or options.answer_pattern:
         metrics |= assessment.exact_match(options.max_tokens, options.answer_pattern)

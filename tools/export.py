@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from configs.errors import UserError, log, run_command
+from horizonlm_base.errors import UserError, log, run_command
 from tools.arguments import add_model, positive_number
 
 
@@ -39,11 +39,11 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
 
 def _export(options: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, and a run may be using the accelerator
-    from trainers.export.adapter_folder import export_adapter, without_adapter
-    from trainers.export.hub_repo import HubRepo
-    from trainers.export.model_folder import export_model
+    from trainers.storage.export.adapter_folder import export_adapter, without_adapter
+    from trainers.storage.export.hub_repo import HubRepo
+    from trainers.storage.export.model_folder import export_model
     from trainers.storage.location import locate
-    from trainers.stored_model import find_tokenizer, open_model
+    from trainers.storage.stored_model import find_tokenizer, open_model
 
     repo = HubRepo(options.push, private=not options.public) if options.push else None
     model, out = open_model(options.model, options.step), locate(options.out)

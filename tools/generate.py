@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from configs.errors import log, run_command
+from horizonlm_base.errors import log, run_command
 from tools.arguments import add_model, positive
 
 
@@ -38,9 +38,9 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ge
 
 def _generate(options: argparse.Namespace) -> None:
     from models.generation import Sampling
-    from trainers.inference.sampler import Sampler
+    from trainers.inspection.sampler import Sampler
     from trainers.step.compilation import enable_compilation_cache
-    from trainers.stored_model import open_model
+    from trainers.storage.stored_model import open_model
 
     enable_compilation_cache()
     sampler = Sampler(open_model(options.model, options.step), options.dtype, options.raw)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from configs.errors import UserError, log, run_command
+from horizonlm_base.errors import UserError, log, run_command
 from tools.arguments import positive
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from configs.errors import UserError, log, run_command
+from horizonlm_base.errors import UserError, log, run_command
 from tools.arguments import check_output_file, positive
 from tools.planning.hardware import GPUS, TPUS, Cluster, gpu_clusters, tpu_slices
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from configs.errors import run_command
+from horizonlm_base.errors import run_command
 from tools.arguments import positive
 
 _ROWS_SHOWN = 3
@@ -31,17 +31,16 @@ def _preview(options: argparse.Namespace) -> None:
 
     config = load_config(options.overrides)
     os.environ["JAX_PLATFORMS"] = "cpu"  # a run may be using the accelerator
-    from hydra.utils import get_class
-
     from collators.preview import print_json, print_preview
-    from trainers.startup.inputs import open_pipelines, open_tokenizer
-    from trainers.stored_model import open_model
+    from configs.registry import objective_class
+    from trainers.inputs.opening import open_pipelines, open_tokenizer
+    from trainers.storage.stored_model import open_model
 
     origin, is_only_for_weights = None, config.data.collator.tokenizer_url not in (None, config.initialization)
     if config.initialization and (not is_only_for_weights or os.path.exists(config.initialization)):
         origin = open_model(config.initialization, config.initialization_step, config.initialization_revision)
     tokenizer, _ = open_tokenizer(config, origin)
-    collator = get_class(config.trainer.target)(config).make_collator(tokenizer)
+    collator = objective_class(config.trainer.target)(config).make_collator(tokenizer)
     pipeline, _, account = open_pipelines(config, collator, [origin])
     if options.json:
         print_json(pipeline, config, account, options.rows)

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from configs.errors import log, run_command
+from horizonlm_base.errors import log, run_command
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.report") -> int:
@@ -18,10 +18,10 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.re
 
 def _report(options: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a run may be using the accelerator
-    from trainers.report.page import render_report
-    from trainers.report.runs import read_run
-    from trainers.startup.destinations import REPORT
+    from trainers.inspection.report.page import render_report
+    from trainers.inspection.report.runs import read_run
     from trainers.storage.location import locate
+    from trainers.training.destinations import REPORT
 
     runs = [read_run(locate(folder)) for folder in options.runs]
     out = runs[0].folder / REPORT if len(runs) == 1 and not options.out else locate(options.out or REPORT)

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from configs.errors import UserError, log, run_command
+from horizonlm_base.errors import UserError, log, run_command
 from tools.arguments import add_model, positive
-from trainers.spectra import ONE_CORE_A_WORKER
+from trainers.inspection.spectra import ONE_CORE_A_WORKER
 
 _COLUMNS = ("spectral_norm", "frobenius_norm", "stable_rank", "effective_rank")
 
@@ -30,11 +30,11 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.sp
 
 def _print_spectra(options: argparse.Namespace) -> None:
     os.environ.update(ONE_CORE_A_WORKER)
-    from trainers.checkpoints.checkpoint import NUMBERED, step_name
-    from trainers.spectra.analysis import analyse, initial_model
-    from trainers.spectra.follower import SPECTRA
+    from trainers.inspection.spectra.analysis import analyse, initial_model
+    from trainers.inspection.spectra.follower import SPECTRA
+    from trainers.storage.checkpoints.checkpoint import NUMBERED, step_name
     from trainers.storage.location import locate
-    from trainers.stored_model import open_model
+    from trainers.storage.stored_model import open_model
 
     model, folder = open_model(options.model, options.step), locate(options.model)
     if options.save and NUMBERED not in folder.children():

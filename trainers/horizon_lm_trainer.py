@@ -1,29 +1,47 @@
-"""The horizon objective.
+"""The horizon objective. A horizon is a row of related conversations, its episodes.
 
     loss = (sum of assistant NLL + w * sum of auxiliary NLL) / (assistant count + w * auxiliary count)
 
 over the whole global batch, with `w = trainer.aux_loss_weight`.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+from pydantic import Field, NonNegativeFloat
 
 from collators.horizon import ASSISTANT, AUXILIARY, HorizonCollator
-from trainers.step.cross_entropy import Predictions
-from trainers.step.programs import Sums
+from configs.schema import FrozenLayers, TrainerConfig
+from configs.schema.base import Regex
+from trainers.step.predictions import Predictions, Sums
 from trainers.trainer import Trainer
 
 _KINDS = ((ASSISTANT, "total_loss", "lm_loss"), (AUXILIARY, "total_aux_loss", "aux_loss"))
 
 
+class HorizonKeys(TrainerConfig):
+    aux_loss_weight: NonNegativeFloat = 0.1
+    """The weight of tokens that are not the assistant's."""
+    frozen: list[Regex | FrozenLayers] = Field(default=["^(embed_tokens|lm_head)/"])
+    """As for every objective, and by default the embedding and the head."""
+
+    def answers_only(self) -> Self:
+        return self.model_copy(update={"aux_loss_weight": 0.0})
+
+
 class HorizonLMTrainer(Trainer):
+    Keys = HorizonKeys
+    Collator: ClassVar[Any] = HorizonCollator
+    report_charts: ClassVar[Mapping[str, str]] = {"Loss by episode position": r"lm_loss/episode_(?P<episode>\d+)"}
+
     def make_collator(self, tokenizer: Any) -> HorizonCollator:
-        return HorizonCollator(self.config.data.collator, tokenizer, self.config.trainer.aux_loss_weight)
+        config: Any = self.config
+        return self.Collator(config.data.collator, tokenizer, config.trainer.aux_loss_weight)
 
     def row_sums(self, predictions: Predictions) -> Sums:
-        targets, episodes = predictions.targets, self.config.data.collator.cluster_length
+        targets, episodes = predictions.targets, self.config.data.collator.examples_in_a_row
 
         def by_group(values: jax.Array) -> jax.Array:  # [episodes, 2]
             return jax.ops.segment_sum(values, targets.groups, 2 * episodes).reshape(episodes, 2)

@@ -1,19 +1,22 @@
-"""What sets one kind of training apart: which tokens carry what weight, and how they become a loss."""
+"""What sets one kind of training apart: its keys, which tokens carry what weight, and how they become a loss."""
 
 import abc
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from collators.chat.template import ChatTemplate
 from collators.examples import Example
 from collators.sources.base import Record, Source
-from configs.schema import RunConfig
-from trainers.step.cross_entropy import Predictions
-from trainers.step.programs import Sums
+from configs.schema import RunConfig, TrainerConfig
+from trainers.step.companion import Companion
+from trainers.step.predictions import Predictions, Sums
+
+if TYPE_CHECKING:  # an objective imports without Grain
+    from trainers.updates import OfflineUpdates, UpdateSource
 
 
-class Collator(Protocol):
+class RowCollator(Protocol):
     @property
     def template(self) -> ChatTemplate | None:
         """`None` for a base model that has borrowed none."""
@@ -26,11 +29,30 @@ class Collator(Protocol):
 
 
 class Objective(abc.ABC):
+    Keys: ClassVar[type[TrainerConfig]] = TrainerConfig
+    """The section `trainer` of its config."""
+    Collator: ClassVar[Any] = None
+    """Its own `Keys` are the section `data.collator`."""
+    target_extras: ClassVar[tuple[str, ...]] = ()
+    """The names in its examples' `Targets.extras`."""
+    report_charts: ClassVar[Mapping[str, str]] = {}
+    """By title, a pattern of its metrics. With a named group of digits, the chart runs over those and not over time."""
+
     def __init__(self, config: RunConfig) -> None:
         self.config = config
 
-    @abc.abstractmethod
-    def make_collator(self, tokenizer: Any) -> Collator: ...
+    def make_collator(self, tokenizer: Any) -> RowCollator:
+        if self.Collator is None:
+            raise NotImplementedError(f"{type(self).__name__} needs a `Collator` or a `make_collator`.")
+        return self.Collator(self.config.data.collator, tokenizer)
+
+    def companions(self) -> dict[str, Companion]:
+        """The models that run beside the trained one, by name."""
+        return {}
+
+    def update_source(self, offline: "OfflineUpdates") -> "UpdateSource":
+        """Where the loop gets its updates. Another source may make them from the current weights."""
+        return offline
 
     @abc.abstractmethod
     def row_sums(self, predictions: Predictions) -> Sums:

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from configs.errors import run_command
+from horizonlm_base.errors import run_command
 from sharding.allocator import restart_with_tuned_allocator
-from trainers.running.stopping import keeping_signals
+from trainers.training.stopping import keeping_signals
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers.run") -> int:
@@ -31,15 +31,14 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers
 
 
 def _train(overrides: Sequence[str], only_print: bool) -> None:
-    from hydra.utils import get_class
-
     from configs.loading import config_as_yaml, load_config
+    from configs.registry import objective_class
 
     config = load_config(overrides)
     if only_print:
         print(config_as_yaml(config), end="")
     else:
-        get_class(config.trainer.target)(config).train()
+        objective_class(config.trainer.target)(config).train()
 
 
 if __name__ == "__main__":

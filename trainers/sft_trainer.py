@@ -1,16 +1,14 @@
 """Supervised fine-tuning: the loss is the mean NLL of all target tokens of an update."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from collators.sft import SFTCollator
-from trainers.step.cross_entropy import Predictions
-from trainers.step.programs import Sums
+from trainers.step.predictions import Predictions, Sums
 from trainers.trainer import Trainer
 
 
 class SFTTrainer(Trainer):
-    def make_collator(self, tokenizer: Any) -> SFTCollator:
-        return SFTCollator(self.config.data.collator, tokenizer)
+    Collator: ClassVar[Any] = SFTCollator
 
     def row_sums(self, predictions: Predictions) -> Sums:
         loss, _ = predictions.weighted_nll(self.config.trainer.z_loss, self.config.trainer.label_smoothing)

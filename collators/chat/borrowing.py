@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from horizonlm_base.errors import UserError, first_line, log, suggest
 from collators.chat.template import closing_and_header
 from collators.chat.tokenizer import load_tokenizer
-from configs.errors import UserError, first_line, log, suggest
 from configs.schema import CollatorConfig
 
 _MARKER = re.compile(r"<[^<>\s]+>")

@@ -45,7 +45,7 @@ def refuse_bad_answer(row: Fields) -> None:
         if verdict is False:
             raise BadRow(
                 f"`{name}` is {row[name]!r}, which marks the answer as bad, and this objective would learn it. "
-                "data.collator.skip_bad_rows=true trains on the other rows, and name=dpo on pairs. If the column "
+                "data.collator.skip_bad_rows=true trains on the other rows. If the column "
                 f"means something else, set data.dataset.ignore_columns=[{name}]."
             )
 

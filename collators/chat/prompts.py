@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from horizonlm_base.errors import UserError
 from collators.chat.messages import Message, read_conversation
 from collators.chat.template import ChatTemplate
 from collators.fields import Fields
 from collators.sources.base import blamed
-from configs.errors import UserError
 
 
 def encode_prompt(

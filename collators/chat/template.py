@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
+from horizonlm_base.errors import UserError, first_line
 from collators.chat.messages import Conversation, Message
 from collators.sources.base import BadRow
-from configs.errors import UserError, first_line
 
 SPLIT_CALLS = "turns with parallel tool calls became consecutive turns, since the chat template takes one call a turn"
 NEW_CALL_IDS = "conversations had their tool calls' ids rewritten, since the chat template takes only nine characters"

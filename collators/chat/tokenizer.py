@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from configs.errors import UserError, first_line
+from horizonlm_base.errors import UserError, first_line
 
 TOKENIZER_FILES = (
     "tokenizer*",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 
 Row = dict[str, Any]
 Cursor = Any

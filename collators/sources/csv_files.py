@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from horizonlm_base.errors import UserError
 from collators.sources.base import MAX_ROW_BYTES, MISREAD_BY_READER, TOO_LARGE, BadRow, Cells, Row, blamed
 from collators.sources.files import suffix_of
 from collators.sources.reader import Piece, Reader, decode, lines
-from configs.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _QUOTING = 'Put a cell in quotes if it holds a delimiter, a quote or a line break, and write its quotes as "".'

@@ -16,8 +16,8 @@ from typing import IO, Any
 
 import fsspec
 
-from configs.buckets import BUCKET_EXTRAS
-from configs.errors import UserError, first_line
+from horizonlm_base.buckets import BUCKET_EXTRAS
+from horizonlm_base.errors import UserError, first_line
 
 BLOCK = 2**20
 _SAMPLED_BLOCKS = 64

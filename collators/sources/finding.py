@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from horizonlm_base.errors import UserError, suggest
 from collators.sources.files import COMPRESSIONS, bucket_of, is_remote, reading, suffix_of
-from configs.errors import UserError, suggest
 
 FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),

@@ -9,9 +9,9 @@ from typing import Any
 
 import httpx2
 
+from horizonlm_base.errors import UserError, first_line, log
+from horizonlm_base.hub import http_status, is_passing
 from collators.sources.base import Cursor, IndexedSource, Record, Row, Source, Window
-from configs.errors import UserError, first_line, log
-from configs.hub import http_status, is_passing
 
 RETRY_WAITS = (1.0, 2.0, 5.0, 15.0, 30.0, 60.0)
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
+from horizonlm_base.errors import UserError, first_line
 from collators.sources.base import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, BadRow, Row, load_json
 from collators.sources.files import BLOCK, suffix_of
 from collators.sources.reader import Piece, Reader, filled_lines
-from configs.errors import UserError, first_line
 
 _BETWEEN_VALUES = re.compile(r"[ \t\r\n,]*")
 _RENAME = "If the file is one JSON list of rows, rename it to .json."

@@ -5,12 +5,15 @@ import functools
 import glob
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import httpx2
 import huggingface_hub
 
+from horizonlm_base import hub
+from horizonlm_base.errors import UserError, first_line
 from collators.account import DATA_FILE, OTHER_SPLIT, Account
 from collators.sources import orders
 from collators.sources.base import MAX_ROW_BYTES, IndexedSource, Source
@@ -19,12 +22,12 @@ from collators.sources.files import is_compressed, is_remote, local_copy, readin
 from collators.sources.finding import FORMATS, choose_split, find_files, format_of
 from collators.sources.hf_datasets import wrap_dataset
 from collators.sources.json_files import json_reader
+from collators.sources.memory import open_rows
 from collators.sources.pins import Pins, pinned
 from collators.sources.row_files import FileStream, MakeReader, index_files
 from collators.sources.text_files import TextReader
-from configs import hub
-from configs.errors import UserError, first_line
 from configs.schema import DatasetConfig
+from configs.schema.data import IN_MEMORY
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _BYTES_A_TOKEN = 3
@@ -32,9 +35,16 @@ _BYTES_A_TOKEN = 3
 
 
 def open_source(
-    config: DatasetConfig, max_length: int = 1024, account: Account | None = None, is_mended: bool = True
+    config: DatasetConfig,
+    max_length: int = 1024,
+    account: Account | None = None,
+    is_mended: bool = True,
+    in_memory: Mapping[str, Any] | None = None,
 ) -> Source:
-    """`max_length` sizes the passages of a plain text. `account` gets the files of a folder that are not read."""
+    """`max_length` sizes the passages of a plain text. `account` gets the files of a folder that are not read.
+
+    `in_memory` has the rows that were given from Python, by their paths.
+    """
     if hub.is_hub_id(config.path) and suffix_of(config.path) not in FORMATS:
         _refuse_quoted(config)
         return _open_hub(config)
@@ -48,6 +58,8 @@ def open_source(
         _refuse_text_rows(config)
         _refuse_quoted(config)
         source: Source = orders.generate_orders(split)
+    elif config.path.startswith(IN_MEMORY):
+        source = open_rows(config, (in_memory or {}).get(config.path))
     else:
         source = _open_files(config, split, max_length, account or Account(), is_mended)
     return _slice(source, config.split) if is_sliced else source

@@ -7,8 +7,8 @@ falls only if the model learns the form and not the words.
 import functools
 import random
 
+from horizonlm_base.errors import UserError
 from collators.sources.base import IndexedSource, Record, Row
-from configs.errors import UserError
 
 PATH = "builtin:orders"
 _EPISODES = 4

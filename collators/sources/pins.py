@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from horizonlm_base.errors import UserError
 from collators.sources.base import Cursor, IndexedSource, Record, Source, Window
 from collators.sources.files import bucket_of, fingerprint_files, is_remote, reading
-from configs.errors import UserError
 
 
 class Pins:

@@ -8,9 +8,9 @@ import codecs
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
+from horizonlm_base.errors import UserError
 from collators.sources.base import MAX_ROW_BYTES, BadRow, Row
 from collators.sources.files import open_file
-from configs.errors import UserError
 
 _HEAD_BYTES = 2**16
 

@@ -4,7 +4,6 @@ from configs.schema.data import CollatorConfig, DataConfig, DatasetConfig
 from configs.schema.devices import DistributedConfig, MeshConfig
 from configs.schema.model import (
     ArchitectureConfig,
-    Family,
     LoraConfig,
     ModelConfig,
     Recompute,
@@ -23,7 +22,6 @@ __all__ = [
     "DataConfig",
     "DatasetConfig",
     "DistributedConfig",
-    "Family",
     "FrozenLayers",
     "GroupConfig",
     "Interval",

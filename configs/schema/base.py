@@ -1,9 +1,19 @@
 """What every section of the config has in common."""
 
 import re
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    SerializeAsAny,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 
 def _check_regex(pattern: str) -> str:
@@ -15,6 +25,14 @@ def _check_regex(pattern: str) -> str:
 
 
 Regex = Annotated[str, AfterValidator(_check_regex)]
+
+T = TypeVar("T")
+HARMLESS, NAMES_INPUT = "harmless", "names an input"
+Harmless = Annotated[T, HARMLESS]
+"""A run may resume after such a key has changed: it leaves the training alone, or a fingerprint or the resolved
+schedule judges its effect. A key without the mark counts as a change."""
+NamesInput = Annotated[T, NAMES_INPUT]
+"""A model or data, which a launcher takes to the workers if it is local."""
 
 
 class Section(BaseModel):
@@ -35,3 +53,54 @@ class Section(BaseModel):
         if isinstance(value, bool) and "bool" not in str(cls.model_fields[info.field_name or ""].annotation):
             raise ValueError("this key is not a switch, so it takes neither true nor false")
         return value
+
+    def without_harmless_keys(self) -> dict[str, Any]:
+        """As plain data."""
+
+        def own(value: Any, plain: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: own(item, plain[name]) for name, item in value.items()}
+            return value.without_harmless_keys() if isinstance(value, Section) else plain
+
+        values = self.model_dump(mode="json")
+        for name, field in type(self).model_fields.items():
+            plain = values.pop(key := field.alias or name)
+            if HARMLESS not in field.metadata:
+                values[key] = own(getattr(self, name), plain)
+        return values
+
+
+class ObjectiveSection(Section):
+    """A section that each objective extends with keys of its own."""
+
+    _released_keys: ClassVar[Mapping[str, Any]]
+    _released_properties: ClassVar[Mapping[str, Callable[[Any], Any]]]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_released_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        foreign = {key: value for key, value in cls._released_keys.items() if key not in cls.model_fields}
+        return {key: value for key, value in values.items() if (key, value) not in foreign.items()}
+
+    if not TYPE_CHECKING:  # or a type checker would allow any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name in self._released_properties:
+                return self._released_properties[name](self)
+            return self._released_keys[name] if name in self._released_keys else super().__getattr__(name)
+
+
+class Chosen(NamedTuple):
+    """A section's values, with the class that `trainer._target_` chooses for them."""
+
+    schema: type[Section]
+    values: Any
+
+
+def _validate_as_chosen(value: Any, validate: Callable[[Any], Any]) -> Any:
+    return value.schema.model_validate(value.values) if isinstance(value, Chosen) else validate(value)
+
+
+OfObjective = Annotated[SerializeAsAny[T], WrapValidator(_validate_as_chosen)]

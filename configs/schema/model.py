@@ -4,11 +4,11 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_serializer, model_validator
 
-from configs.schema.base import Regex, Section
+from configs.registry import DECODER, FAMILIES
+from configs.schema.base import Harmless, Regex, Section
 
 Spec = list[str | list[str] | None]
 Recompute = Literal["none", "mlp", "layer"]
-Family = Literal["llama", "mistral", "qwen2", "qwen3"]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -58,8 +58,8 @@ class RopeConfig(Section):
 class ArchitectureConfig(Section):
     """The keys that `model=auto` clears. One that is null comes from `initialization`."""
 
-    model_type: Family | None = None
-    """The family. Qwen2 adds biases to queries, keys and values, and Qwen3 norms to queries and keys."""
+    model_type: Literal[FAMILIES] | None = None  # type: ignore[valid-type]
+    """The family."""
     vocab_size: PositiveInt | None = None
     """Rows of the embedding."""
     pad_token_id: int | None = None
@@ -86,7 +86,7 @@ class ArchitectureConfig(Section):
     tie_word_embeddings: bool | None = None
     """Use the embedding as the output head."""
     sliding_window: PositiveInt | None = None
-    """In Mistral, how many tokens each sees, itself included."""
+    """In a family with a window, how many tokens each sees, itself included."""
 
 
 class LoraConfig(Section):
@@ -111,21 +111,21 @@ class LoraConfig(Section):
 
 
 class ModelConfig(ArchitectureConfig):
-    target: Literal["models.llama.LlamaForCausalLM"] = Field(default="models.llama.LlamaForCausalLM", alias="_target_")
+    target: Literal[DECODER] = Field(default=DECODER, alias="_target_")  # type: ignore[valid-type]
     """The decoder."""
     extend_vocabulary: bool = False
     """Add rows to the weights, up to `model.vocab_size` or else the tokenizer's size. They start as the mean row."""
     lora: LoraConfig | None = None
     """Train low-rank adapters on a frozen base."""
-    sharding: ShardingConfig = ShardingConfig()
+    sharding: Harmless[ShardingConfig] = ShardingConfig()
     compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type of the arithmetic. `auto` is bfloat16, or float32 on a CPU without instructions for that; a resumed run
     keeps its own. Norms, softmax, loss sums and trainable masters are always float32."""
-    gradient_checkpointing: bool = True
+    gradient_checkpointing: Harmless[bool] = True
     """Allow activations to be recomputed where they would not fit."""
-    recompute: Literal["auto"] | Recompute = "auto"
+    recompute: Harmless[Literal["auto"] | Recompute] = "auto"
     """What the backward pass computes again: no matrix product, the MLP's, or the whole layer."""
-    attention_backend: Literal["auto", "splash", "cudnn", "blockwise", "plain"] = "auto"
+    attention_backend: Harmless[Literal["auto", "splash", "cudnn", "blockwise", "plain"]] = "auto"
     """`auto` takes `splash` on a TPU, `cudnn` on a GPU and `blockwise` elsewhere."""
 
     @model_validator(mode="after")

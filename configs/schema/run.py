@@ -1,41 +1,36 @@
 """The top of the config, and the rules that span its sections."""
 
+import inspect
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
-from configs.schema.base import Section
-from configs.schema.data import HORIZON_COLLATOR, PREFERENCE_COLLATOR, PRETRAIN_COLLATOR, SFT_COLLATOR, DataConfig
+from configs import registry
+from configs.schema.base import HARMLESS, Chosen, Harmless, NamesInput, OfObjective, Section
+from configs.schema.data import DataConfig
 from configs.schema.devices import DistributedConfig, MeshConfig
 from configs.schema.model import ModelConfig
-from configs.schema.trainer import DPO_TRAINER, HORIZON_TRAINER, TrainerConfig
-
-_COLLATORS = {
-    HORIZON_TRAINER: HORIZON_COLLATOR,
-    "trainers.sft_trainer.SFTTrainer": SFT_COLLATOR,
-    "trainers.pretrain_trainer.PretrainTrainer": PRETRAIN_COLLATOR,
-    DPO_TRAINER: PREFERENCE_COLLATOR,
-}
+from configs.schema.trainer import TrainerConfig
 
 
 class RunConfig(Section):
-    name: str
+    name: Harmless[str]
     """Names the run and, where a recipe of that name ships, selects it."""
-    notes: str | None = None
+    notes: Harmless[str | None] = None
     """Free text, kept with the run and shown in wandb."""
     seed: int = Field(default=42, ge=0, lt=2**32)
     """Seeds the data order and a model trained from scratch."""
-    initialization: str | None
+    initialization: NamesInput[str | None]
     """A Hub id, a Hugging Face folder, a run folder or a checkpoint folder; `null` trains from scratch."""
-    initialization_revision: str | None = None
+    initialization_revision: Harmless[str | None] = None
     """A branch, tag or commit of `initialization` on the Hub."""
     initialization_step: NonNegativeInt | None = None
     """The step to take from a run folder or a Hub repository of checkpoints; by default the newest."""
     model: ModelConfig = ModelConfig()
     data: DataConfig
-    trainer: TrainerConfig
-    mesh: MeshConfig = MeshConfig()
-    distributed: DistributedConfig = DistributedConfig()
+    trainer: OfObjective[TrainerConfig]
+    mesh: Harmless[MeshConfig] = MeshConfig()
+    distributed: Harmless[DistributedConfig] = DistributedConfig()
 
     @field_validator("name")
     @classmethod
@@ -46,36 +41,32 @@ class RunConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _add_the_trainers_collator(cls, values: Any) -> Any:
-        match values:
-            case {"trainer": {"_target_": str(trainer)}, "data": dict(data)} if trainer in _COLLATORS:
-                if isinstance(collator := data.get("collator", {}), dict):
-                    return values | {"data": data | {"collator": {"_target_": _COLLATORS[trainer]} | collator}}
+    def _choose_the_objectives_keys(cls, values: Any, info: ValidationInfo) -> Any:
+        """The context's `trainer` is a class from outside the package, which may have keys of its own."""
+        if not isinstance(values, dict) or not isinstance(trainer := values.get("trainer"), dict):
+            return values
+        if (target := trainer.get("_target_", registry.OBJECTIVES[0])) not in registry.OBJECTIVES:
+            raise ValueError(f"trainer._target_ cannot be {target!r}: it should be {' or '.join(registry.OBJECTIVES)}")
+        shipped = registry.objective_class(target)
+        own = (info.context or {}).get("trainer") or shipped
+        values = values | {"trainer": Chosen(_more_specific(shipped.Keys, own.Keys), trainer)}
+        if isinstance(data := values.get("data"), dict) and isinstance(collator := data.get("collator", {}), dict):
+            if collator.get("_target_") not in (None, named := registry.target_of(shipped.Collator)):
+                raise ValueError(f"{target} needs data.collator._target_={named}")
+            schema = _more_specific(shipped.Collator.Keys, getattr(own.Collator, "Keys", Section))
+            values["data"] = data | {"collator": Chosen(schema, collator | {"_target_": named})}
         return values
 
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
         trainer, data = self.trainer, self.data
-        if data.collator.target != (collator := _COLLATORS[trainer.target]):
-            raise ValueError(f"{trainer.target} needs data.collator._target_={collator}")
         tokens, longest = trainer.micro_batch_tokens, data.collator.longest_example
         if tokens != "auto" and tokens < longest:
             raise ValueError(
                 f"trainer.micro_batch_tokens ({tokens}) must be at least {longest}, the longest example that "
                 "data.collator.max_length allows, because an example is never spread over two micro-batches"
             )
-        if trainer.has_reference and self.initialization is None and trainer.ref_model is None:
-            raise ValueError("DPO from scratch has no reference: set trainer.ref_model, or trainer.reference_free=true")
-        if trainer.precompute_ref_log_probs and any(source.streaming for source in data.sources):
-            raise ValueError("trainer.precompute_ref_log_probs reads all rows first; set data.dataset.streaming=false")
-        if trainer.precompute_ref_log_probs and trainer.checkpoint.load_state and trainer.ref_model is None:
-            raise ValueError(
-                "with load_state, `initialization` is the trained model; name the original in trainer.ref_model"
-            )
-        if trainer.sync_ref_model and self.model.lora:
-            raise ValueError(
-                "a reference cannot follow LoRA, whose factors do not mix; set trainer.sync_ref_model=false"
-            )
+        trainer.check_run(self)
         if self.initialization is None:
             if data.collator.tokenizer_url is None:
                 raise ValueError("training from scratch needs a tokenizer: set data.collator.tokenizer_url")
@@ -107,6 +98,21 @@ class RunConfig(Section):
     def to_dict(self) -> dict[str, Any]:
         """Plain data with the keys as users write them."""
         return self.model_dump(mode="json")
+
+    def own_keys(self) -> dict[str, bool]:
+        """Those that a trainer from outside the package declares, and whether each is harmless."""
+        shipped, keys = registry.objective_class(self.trainer.target), dict[str, bool]()
+        sections = {"trainer": (self.trainer, shipped), "data.collator": (self.data.collator, shipped.Collator)}
+        for prefix, (section, owner) in sections.items():
+            outside = (cls for cls in type(section).__mro__ if not issubclass(owner.Keys, cls))
+            names = {name for cls in outside for name in inspect.get_annotations(cls)}
+            fields = {name: field for name, field in type(section).model_fields.items() if name in names}
+            keys |= {f"{prefix}.{name}": HARMLESS in field.metadata for name, field in fields.items()}
+        return keys
+
+
+def _more_specific(shipped: type[Section], own: type[Section]) -> type[Section]:
+    return shipped if issubclass(shipped, own) else own
 
 
 def _refuse_set_keys(needed: str, values: dict[str, object]) -> None:

@@ -12,19 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from configs.schema.base import Regex, Section
+from configs import registry
+from configs.schema.base import Harmless, ObjectiveSection, Regex, Section
 from configs.schema.optimization import FrozenLayers, GroupConfig, TrainedLayers
-from configs.schema.preference import PreferenceKeys
 
-TrainerClass = Literal[
-    "trainers.horizon_lm_trainer.HorizonLMTrainer",
-    "trainers.sft_trainer.SFTTrainer",
-    "trainers.pretrain_trainer.PretrainTrainer",
-    "trainers.dpo_trainer.DPOTrainer",
-]
-DPO_TRAINER: TrainerClass = "trainers.dpo_trainer.DPOTrainer"
-HORIZON_TRAINER: TrainerClass = "trainers.horizon_lm_trainer.HorizonLMTrainer"
-_HORIZON_DEFAULTS = {"aux_loss_weight": 0.1, "frozen": ["^(embed_tokens|lm_head)/"]}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -97,90 +88,74 @@ class SpectrumConfig(Section):
     """Matrices analysed at a time, on a core each."""
 
 
-class _CommonKeys(Section):
-    target: TrainerClass = Field(default=HORIZON_TRAINER, alias="_target_")
+class TrainerConfig(ObjectiveSection):
+    _released_keys = registry.RELEASED_TRAINER_KEYS
+    _released_properties = registry.RELEASED_TRAINER_PROPERTIES
+
+    target: Literal[registry.OBJECTIVES] = Field(default=registry.OBJECTIVES[0], alias="_target_")  # type: ignore[valid-type]
     """The trainer, which sets the objective."""
-    run_dir: str = Field(min_length=1)
+    run_dir: Harmless[str] = Field(min_length=1)
     """Where results go: a folder, `gs://…` or `s3://…`. By default `local_data/runs/<name>`."""
     global_batch_size: PositiveInt
-    """Rows an update: horizons, conversations, texts or preference pairs."""
-    max_steps: PositiveInt | None = None
+    """The rows of the data that make one update, on all devices together."""
+    max_steps: Harmless[PositiveInt | None] = None
     """Stop after this many updates."""
-    epochs: PositiveInt | None = None
+    epochs: Harmless[PositiveInt | None] = None
     """Stop after this many passes over the data. With neither this nor `max_steps`, one."""
-    time_limit: Duration | None = None
+    time_limit: Harmless[Duration | None] = None
     """Save and exit this long after the command started: seconds, or `90m`, `11.5h`, `2d`."""
-    aux_loss_weight: NonNegativeFloat = 0.0
-    """For `HorizonLMTrainer`, the weight of tokens that are not the assistant's; by default 0.1 there."""
     groups: dict[str, GroupConfig] = Field(min_length=1)
     """Optimizers by name."""
     frozen: list[Regex | FrozenLayers] = Field(default_factory=list)
-    """Patterns of parameters that are not trained, or `{pattern, layers}` for single layers. `HorizonLMTrainer`
-    freezes the embedding and the head by default."""
+    """Patterns of parameters that are not trained, or `{pattern, layers}` for single layers."""
     trained_layers: TrainedLayers | None = None
     """Freeze all layers but these."""
     z_loss: NonNegativeFloat = 0.0
     """Add this times the squared log of the softmax's denominator to each target's loss."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
-    """The share of each target's probability that is spread over the whole vocabulary. In DPO, the share of wrong
-    labels."""
+    """The share of each target's probability that is spread over the whole vocabulary."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the global norm of the trainable gradients to this."""
-    micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
+    micro_batch_tokens: Harmless[Literal["auto"] | PositiveInt] = "auto"
     """Tokens in the packed row that a device computes at a time. Changes memory and speed, not the result."""
-    num_logit_iterations: PositiveInt = 1
+    num_logit_iterations: Harmless[PositiveInt] = 1
     """The least number of chunks that a micro-batch's logits are computed in."""
-    deterministic: bool = False
+    deterministic: Harmless[bool] = False
     """Make updates on a GPU repeat to the bit, with slower kernels. Elsewhere they always do."""
-    shard_optimizer: bool = False
+    shard_optimizer: Harmless[bool] = False
     """Split the optimizer state among the devices that hold copies of a parameter (ZeRO-1)."""
-    offload_optimizer: bool = False
+    offload_optimizer: Harmless[bool] = False
     """Keep the optimizer state in host memory between updates."""
-    log_interval: Interval = 1
+    log_interval: Harmless[Interval] = 1
     """Updates between reports to the trackers and lines of progress, or `epoch`. `metrics.jsonl` has every update."""
-    progress: Literal["auto", "json"] = "auto"
+    progress: Harmless[Literal["auto", "json"]] = "auto"
     """`auto` shows a bar in a terminal and plain lines elsewhere. `json` prints each report as a line of JSON, and
     sends all other output to standard error."""
-    tensorboard: bool = False
+    tensorboard: Harmless[bool] = False
     """Log to TensorBoard, in `<run_dir>/tensorboard`."""
-    eval_interval: Interval | None = None
+    eval_interval: Harmless[Interval | None] = None
     """Updates between evaluations, or `epoch`. `data.eval_dataset` is always evaluated before and after training."""
-    sample_prompts: list[str] = Field(default_factory=list)
+    sample_prompts: Harmless[list[str]] = Field(default_factory=list)
     """Questions that the model answers, greedily, before and after training."""
-    sample_tokens: PositiveInt = 64
+    sample_tokens: Harmless[PositiveInt] = 64
     """The longest such answer."""
-    max_skipped_updates: PositiveInt = 5
+    max_skipped_updates: Harmless[PositiveInt] = 5
     """Stop after this many non-finite updates in a row."""
-    watchdog_timeout: Duration | None = 1800.0
+    watchdog_timeout: Harmless[Duration | None] = 1800.0
     """Dump all stacks and exit if no micro-batch or save ends for this long."""
-    export_final: bool = False
+    export_final: Harmless[bool] = False
     """Export the final weights to `<run_dir>/export`."""
-    report: bool = False
+    report: Harmless[bool] = False
     """Write `<run_dir>/report.html` at the end."""
-    weight_stats: WeightStatsConfig | None = None
-    spectrum: SpectrumConfig = SpectrumConfig()
-    profile: list[PositiveInt] = Field(default_factory=list)
+    weight_stats: Harmless[WeightStatsConfig | None] = None
+    spectrum: Harmless[SpectrumConfig] = SpectrumConfig()
+    profile: Harmless[list[PositiveInt]] = Field(default_factory=list)
     """Updates to trace into `<run_dir>/profile`, such as `[5,6]`."""
-    debug: bool = False
+    debug: Harmless[bool] = False
     """A trial run: nothing goes to wandb or the Hub."""
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    wandb: WandbConfig = WandbConfig()
-    huggingface: HuggingFaceConfig = HuggingFaceConfig()
-
-
-class TrainerConfig(PreferenceKeys, _CommonKeys):
-    @model_validator(mode="before")
-    @classmethod
-    def _add_horizon_defaults(cls, values: Any) -> Any:
-        is_horizon = isinstance(values, dict) and values.get("_target_", HORIZON_TRAINER) == HORIZON_TRAINER
-        return _HORIZON_DEFAULTS | values if is_horizon else values
-
-    @model_validator(mode="after")
-    def _check_objective_keys(self) -> Self:
-        if self.aux_loss_weight and self.target != HORIZON_TRAINER:
-            raise ValueError("aux_loss_weight has an effect only in HorizonLMTrainer; leave it out")
-        self.check_preference_keys(self.target == DPO_TRAINER, self.label_smoothing)
-        return self
+    checkpoint: Harmless[CheckpointConfig] = CheckpointConfig()
+    wandb: Harmless[WandbConfig] = WandbConfig()
+    huggingface: Harmless[HuggingFaceConfig] = HuggingFaceConfig()
 
     @model_validator(mode="after")
     def _check_export_is_on(self) -> Self:
@@ -188,9 +163,12 @@ class TrainerConfig(PreferenceKeys, _CommonKeys):
             raise ValueError("checkpoint.remove_after_export and huggingface.push_final need trainer.export_final=true")
         return self
 
-    @property
-    def has_reference(self) -> bool:
-        return self.target == DPO_TRAINER and not self.reference_free
+    def check_run(self, run: Any) -> None:
+        """An objective's rules that span sections. `run` is the whole config. Raise a `ValueError`."""
+
+    def answers_only(self) -> Self:
+        """These keys, changed so that only an example's answers are targets."""
+        return self
 
     @property
     def epoch_limit(self) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from configs.errors import UserError, log
+from horizonlm_base.errors import UserError, log
 from models.attention.blockwise import blockwise_attention
 from models.attention.cudnn import cudnn_attention
 from models.attention.layout import Backend

@@ -44,7 +44,13 @@ def blockwise_attention(layout: TokenLayout, block: int | None = None, platform:
 
 
 def _attend_in_blocks(
-    platform: Platform, block: int, layout: TokenLayout, query: jax.Array, key: jax.Array, value: jax.Array
+    platform: Platform,
+    block: int,
+    layout: TokenLayout,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    scale: float,
 ) -> jax.Array:
     batch, length, heads, dim = query.shape
     kv_heads, padding = key.shape[2], -length % block
@@ -62,7 +68,7 @@ def _attend_in_blocks(
     is_live = live_blocks(layout, block)
     columns = jnp.argsort(~is_live, axis=1), is_live.sum(axis=1)
     grid = _Grid(jax.tree.map(jnp.matrix_transpose, places(heads)), places(kv_heads), *columns)
-    output = _attend(platform, into_blocks(query), into_blocks(key), into_blocks(value), grid)
+    output = _attend(platform, scale, into_blocks(query), into_blocks(key), into_blocks(value), grid)
     output = output.reshape(blocks, batch, kv_heads, -1, block, dim).transpose(1, 0, 4, 2, 3, 5)
     return output.reshape(batch, -1, heads, dim)[:, :length]
 
@@ -92,18 +98,22 @@ def _first_columns(layout: TokenLayout, block: int) -> jax.Array:
     return first_seen.reshape(-1, block).min(axis=1) // block
 
 
-def _scores(queries: jax.Array, keys: jax.Array, grid: _Grid, row: jax.Array, column: jax.Array) -> jax.Array:
-    scores = contract("hkd,hqd->hkq", keys, queries) * keys.shape[-1] ** -0.5
+def _scores(
+    scale: float, queries: jax.Array, keys: jax.Array, grid: _Grid, row: jax.Array, column: jax.Array
+) -> jax.Array:
+    scores = contract("hkd,hqd->hkq", keys, queries) * scale
     return jnp.where(sees(grid.queries.at(row), grid.keys.at(column)), scores, _MASKED)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(platform: Platform, query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid) -> jax.Array:
-    return _forward(platform, query, key, value, grid)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(
+    platform: Platform, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid
+) -> jax.Array:
+    return _forward(platform, scale, query, key, value, grid)[0]
 
 
 def _forward(
-    platform: Platform, query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid
+    platform: Platform, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid
 ) -> tuple[jax.Array, tuple]:
     queries, keys, values_t = (Stack.of(platform, each) for each in (query, key, platform.transposed(value)))
 
@@ -112,7 +122,7 @@ def _forward(
 
         def add_column(column: jax.Array, carry: tuple) -> tuple:
             peak, total, output = carry
-            scores = _scores(own, keys[column], grid, row, column)
+            scores = _scores(scale, own, keys[column], grid, row, column)
             new_peak = jnp.maximum(peak, scores.max(axis=1, keepdims=True))
             weights, shrink = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             output = output * shrink + contract("hdk,hkq->hdq", values_t[column], weights.astype(value.dtype))
@@ -128,7 +138,7 @@ def _forward(
     return saved[3], (*saved, grid)
 
 
-def _backward(platform: Platform, saved: tuple, d_output: jax.Array) -> tuple:
+def _backward(platform: Platform, scale: float, saved: tuple, d_output: jax.Array) -> tuple:
     query, key, value, output, log_totals, grid = saved
     arrays = query, key, platform.transposed(key), value, d_output
     queries, keys, keys_t, values, d_outputs = (Stack.of(platform, each) for each in arrays)
@@ -139,9 +149,9 @@ def _backward(platform: Platform, saved: tuple, d_output: jax.Array) -> tuple:
 
         def add_column(column: jax.Array, carry: tuple) -> tuple:
             d_queries, d_key, d_value = carry
-            weights = jnp.exp(_scores(own, keys[column], grid, row, column) - log_total)
+            weights = jnp.exp(_scores(scale, own, keys[column], grid, row, column) - log_total)
             d_weights = contract("hkd,hqd->hkq", values[column], d_own)
-            d_scores = (weights * (d_weights - mean) * key.shape[-1] ** -0.5).astype(key.dtype)
+            d_scores = (weights * (d_weights - mean) * scale).astype(key.dtype)
             return (
                 d_queries + contract("hdk,hkq->hdq", keys_t[column], d_scores),
                 add_at(d_key, column, contract("hkq,hqd->hkd", d_scores, own)),

@@ -23,7 +23,7 @@ class KVCache(NamedTuple):
 
 
 def cached_attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, layout: TokenLayout, cache: KVCache
+    query: jax.Array, key: jax.Array, value: jax.Array, scale: float, layout: TokenLayout, cache: KVCache
 ) -> tuple[jax.Array, KVCache]:
     positions, slots = layout.positions, jnp.arange(cache.keys.shape[1])
     rows = jnp.arange(len(positions))[:, None]
@@ -31,4 +31,4 @@ def cached_attention(
     visible = slots <= positions[..., None]  # [batch, queries, slots]
     if layout.earliest is not None:
         visible &= slots >= layout.earliest[..., None]
-    return masked_attention(visible, query, cache.keys, cache.values), cache
+    return masked_attention(visible, query, cache.keys, cache.values, scale), cache

@@ -32,10 +32,17 @@ def _padded(array: jax.Array) -> jax.Array:
 
 
 def _attend(
-    implementation: Literal["cudnn", "xla"], mask: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array
+    implementation: Literal["cudnn", "xla"],
+    mask: jax.Array,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    scale: float,
 ) -> jax.Array:
     length = query.shape[1]
     query, key, value = checkpoint_name((_padded(query), _padded(key), _padded(value)), ATTENTION_RESIDUALS)
     # The mask is causal already; saying so lets the kernel skip what lies above the diagonal.
-    output = jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=True, implementation=implementation)
+    output = jax.nn.dot_product_attention(
+        query, key, value, mask=mask, scale=scale, is_causal=True, implementation=implementation
+    )
     return output[:, :length]

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from configs.errors import first_line
+from horizonlm_base.errors import first_line
 from models.architecture import Architecture
 from models.attention.layout import Attend, Backend, TokenLayout
 from models.attention.plain import plain_attention
+from models.families import AttentionSpec
 
 _TOLERANCE = 0.03  # of the largest value: some roundings in bfloat16, and far less than one leaked key
 _SHARPNESS = 2  # of the queries, so that even in a long example a few keys decide, and a wrong one shows
@@ -25,8 +26,23 @@ def find_mismatch(
     lanes: int = 1,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> str | None:
-    """How `backend` differs from plain attention in either pass, with this model's heads and window."""
-    layout = _awkward_layout(length, lanes).within_window(architecture.sliding_window)
+    """How `backend` differs from plain attention in either pass, in each kind of this model's layers."""
+    problems = (
+        _mismatch_in(kind, backend, architecture, dtype, _awkward_layout(length, lanes), compiler_options)
+        for kind in dict.fromkeys(architecture.layer_pattern)
+    )
+    return next(filter(None, problems), None)
+
+
+def _mismatch_in(
+    kind: AttentionSpec,
+    backend: Backend,
+    architecture: Architecture,
+    dtype: Any,
+    layout: TokenLayout,
+    compiler_options: Mapping[str, Any] | None,
+) -> str | None:
+    (lanes, length), layout = layout.segments.shape, layout.within_window(kind.window)
     is_real, rng = np.asarray(layout.segments) > 0, np.random.default_rng(0)
     heads, kv_heads = architecture.num_attention_heads, architecture.num_key_value_heads
     query, key, value, d_output = (
@@ -34,11 +50,19 @@ def find_mismatch(
         for count in (heads, kv_heads, kv_heads, heads)
     )
     # Nothing reads what padding attends to.
-    arguments = layout, d_output * is_real[..., None, None], query * _SHARPNESS, key, value
+    arguments = (
+        layout,
+        d_output * is_real[..., None, None],
+        query * (_SHARPNESS * architecture.head_dim**-0.5 / kind.scale),
+        key,
+        value,
+    )
 
     def both_passes(backend: Backend) -> list[np.ndarray]:
         def run(layout: TokenLayout, d_output: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-            output, pullback = jax.vjp(backend(layout), *inputs)
+            output, pullback = jax.vjp(
+                lambda *inputs: backend(layout)(inputs[0], inputs[1], inputs[2], kind.scale), *inputs
+            )
             return [output, *pullback(d_output)]
 
         arrays = jax.jit(run, compiler_options=dict(compiler_options or {}))(*arguments)
@@ -71,14 +95,15 @@ def _plain_by_head(layout: TokenLayout) -> Attend:
     return functools.partial(_attend_by_head, plain_attention(layout))
 
 
-def _attend_by_head(attend: Attend, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+def _attend_by_head(attend: Attend, query: jax.Array, key: jax.Array, value: jax.Array, scale: float) -> jax.Array:
     def by_head(array: jax.Array) -> jax.Array:  # [heads, lanes, length, dim]
         repeated = jnp.repeat(array.astype(jnp.float32), query.shape[2] // array.shape[2], axis=2)
         return jnp.moveaxis(repeated, 2, 0)
 
     @jax.checkpoint
     def attend_one(head: tuple[jax.Array, ...]) -> jax.Array:
-        return attend(*(array[:, :, None] for array in head))[:, :, 0]
+        query, key, value = (array[:, :, None] for array in head)
+        return attend(query, key, value, scale)[:, :, 0]
 
     outputs = jax.lax.map(attend_one, (by_head(query), by_head(key), by_head(value)))
     return jnp.moveaxis(outputs, 0, 2).astype(query.dtype)

@@ -12,8 +12,8 @@ def in_lanes(backend: Backend, lanes: int) -> Backend:
     def split(array: jax.Array) -> jax.Array:  # [rows, tokens, …] -> [rows * lanes, tokens / lanes, …]
         return array.reshape(len(array) * lanes, -1, *array.shape[2:])
 
-    def attend_by_lane(attend: Attend, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-        return attend(split(query), split(key), split(value)).reshape(query.shape)
+    def attend_by_lane(attend: Attend, query: jax.Array, key: jax.Array, value: jax.Array, scale: float) -> jax.Array:
+        return attend(split(query), split(key), split(value), scale).reshape(query.shape)
 
     def by_lane(layout: TokenLayout) -> Attend:
         return Partial(attend_by_lane, backend(jax.tree.map(split, layout)))

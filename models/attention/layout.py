@@ -29,8 +29,9 @@ class TokenLayout(NamedTuple):
         return cls(positions, jnp.ones_like(positions), jnp.zeros_like(positions))
 
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Queries `[batch, length, heads, dim]`, keys and values `[batch, length, kv_heads, dim]` -> the queries' shape."""
+Attend = Callable[[jax.Array, jax.Array, jax.Array, float], jax.Array]
+"""Queries `[batch, length, heads, dim]`, keys and values `[batch, length, kv_heads, dim]` and the scale of the
+scores -> the queries' shape."""
 
 Backend = Callable[[TokenLayout], Attend]
 """Does once what all layers share, such as building a mask. The result is a pytree, so it can be passed to a scan."""

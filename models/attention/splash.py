@@ -32,13 +32,13 @@ def splash_attention(layout: TokenLayout, interpret: bool = False) -> Attend:
     return Partial(_attend, kernels)
 
 
-def _attend(kernels: list, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    length, dim = query.shape[1], query.shape[-1]
+def _attend(kernels: list, query: jax.Array, key: jax.Array, value: jax.Array, scale: float) -> jax.Array:
+    length = query.shape[1]
 
     def heads_first(array: jax.Array) -> jax.Array:  # [batch, heads, padded length, dim]
         return jnp.pad(array, ((0, 0), (0, -length % _LANES), (0, 0), (0, 0))).swapaxes(1, 2)
 
-    scaled = (query.astype(jnp.float32) * dim**-0.5).astype(query.dtype)  # the kernel does not scale
+    scaled = (query.astype(jnp.float32) * scale).astype(query.dtype)  # the kernel does not scale
     inputs = checkpoint_name(tuple(map(heads_first, (scaled, key, value))), ATTENTION_RESIDUALS)
     rows = [kernel(*row) for kernel, *row in zip(kernels, *inputs, strict=True)]
     return jnp.stack(rows).swapaxes(1, 2)[:, :length]

@@ -6,9 +6,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from configs.errors import UserError, first_line
+from horizonlm_base.errors import UserError, first_line
+from configs.registry import FAMILIES
 from configs.schema import ArchitectureConfig
 from models.architecture import Architecture, resolve_architecture
+from models.families import family_named
 
 # Options that the decoder has one way of doing.
 _FIXED = {
@@ -20,13 +22,6 @@ _FIXED = {
     "use_mrope": False,
     "quantization_config": None,
     "partial_rotary_factor": 1.0,
-}
-# What transformers assumes where a family's config.json is silent.
-_FAMILY_DEFAULTS: dict[str, dict[str, int]] = {
-    "llama": {},
-    "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
-    "qwen2": {"num_key_value_heads": 32, "max_position_embeddings": 32768},
-    "qwen3": {"num_key_value_heads": 32, "max_position_embeddings": 32768, "head_dim": 128},
 }
 _SAME_NAME = [key for key in ArchitectureConfig.model_fields if key != "rope"]
 _LLAMA3_KEYS = {
@@ -48,14 +43,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def architecture_from_hf(config: dict[str, Any], origin: str) -> Architecture:
-    if not isinstance(family := config.get("model_type") or "llama", str) or family not in _FAMILY_DEFAULTS:
-        raise UserError(f"{origin} has model_type={family!r}. HorizonLM trains {', '.join(_FAMILY_DEFAULTS)}.")
-    config = _FAMILY_DEFAULTS[family] | config
-    if family.startswith("qwen"):  # it counts only with `use_sliding_window`
-        config["sliding_window"] = None
+    if (name := config.get("model_type") or FAMILIES[0]) not in FAMILIES:
+        raise UserError(f"{origin} has model_type={name!r}. HorizonLM trains {', '.join(FAMILIES)}.")
+    family = family_named(name)
+    config = family.read_config({**family.defaults, **config})
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    fixed = _FIXED | {"architectures": [_class_name(family)], "layer_types": _layer_types(config)}
-    for key, supported in (fixed if family == "mistral" else fixed | {"sliding_window": None}).items():
+    fixed = _FIXED | {"architectures": [family.class_name], "layer_types": _layer_types(config)}
+    for key, supported in (fixed if family.has_window else fixed | {"sliding_window": None}).items():
         if (value := (config | rope).get(key)) not in (supported, None):
             raise UserError(f"{origin} has {key}={value!r}, which HorizonLM's decoder does not support.")
     rope_type = rope.get("rope_type", rope.get("type", "default"))
@@ -67,16 +61,14 @@ def architecture_from_hf(config: dict[str, Any], origin: str) -> Architecture:
         values = {key: config.get(key) for key in _SAME_NAME} | {"rope": {"theta": theta, **scaling}}
         return resolve_architecture(ArchitectureConfig.model_validate(values))
     except (KeyError, ValidationError, UserError) as error:
-        raise UserError(
-            f"The config.json of {origin} is not a complete {family.capitalize()} config: {error}"
-        ) from error
+        raise UserError(f"The config.json of {origin} is not a complete {name.capitalize()} config: {error}") from error
 
 
 def architecture_to_hf(architecture: Architecture) -> dict[str, Any]:
     rope = architecture.rope
     scaling = rope.factor and {"rope_type": "llama3"} | {new: getattr(rope, old) for old, new in _LLAMA3_KEYS.items()}
-    return (
-        {"architectures": [_class_name(architecture.model_type)]}
+    return architecture.family.write_config(
+        {"architectures": [architecture.family.class_name]}
         | {key: _FIXED[key] for key in ("hidden_act", "attention_dropout")}
         | {key: getattr(architecture, key) for key in _SAME_NAME}
         | {"pad_token_id": architecture.pad_token_id if architecture.pad_token_id >= 0 else None}
@@ -85,12 +77,8 @@ def architecture_to_hf(architecture: Architecture) -> dict[str, Any]:
     )
 
 
-def _class_name(family: str) -> str:
-    return f"{family.capitalize()}ForCausalLM"
-
-
 def _layer_types(config: dict[str, Any]) -> list[str]:
-    """Every layer attends in the same way."""
+    """Unless the family's `read_config` has taken the key, every layer attends in the same way."""
     return ["sliding_attention" if config.get("sliding_window") else "full_attention"] * len(
         config.get("layer_types") or []
     )

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from configs.errors import UserError, first_line
-from models.architecture import EMBEDDING, HEAD, Architecture, is_stacked
+from horizonlm_base.errors import UserError, first_line
+from models.architecture import Architecture
 from models.hf.config import read_json
-from models.hf.names import is_transposed, tensor_name
+from models.hf.names import list_file_tensors
+from models.parameters import EMBEDDING
 from models.weights import Index
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_HEAD_TENSOR = "lm_head.weight"
 DTYPES: dict[str, Any] = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 
 
@@ -33,36 +35,48 @@ class SafetensorsWeights:
             found = _read_header(file)
             headers |= found
             self._files |= dict.fromkeys(found, file)
-        self.types = {}
-        for path, shape in architecture.parameter_shapes().items():
-            names = [tensor_name(path, layer) for layer in (range(shape[0]) if is_stacked(path) else [None])]
-            one = shape[1:] if is_stacked(path) else shape
-            dtypes = {_take(headers, name, one[::-1] if is_transposed(path) else one, folder) for name in names}
-            self.types[path] = jax.ShapeDtypeStruct(shape, dtypes.pop() if len(dtypes) == 1 else jnp.float32)
+        self._specs = architecture.parameters
+        self._places: dict[str, list[tuple[str, range]]] = {path: [] for path in self._specs}
+        """For each layer of a parameter: the tensor that holds it, and its rows there."""
+        dtypes: dict[str, set[Any]] = {path: set() for path in self._specs}
+        for tensor in list_file_tensors(architecture):
+            dtype, first = _take(headers, tensor.name, tensor.shape, folder), 0
+            for part in tensor.parts:
+                self._places[part.path].append((tensor.name, range(first, first := first + part.shape[0])))
+                dtypes[part.path].add(dtype)
+        self.types = {
+            path: jax.ShapeDtypeStruct(spec.shape, dtypes[path].pop() if len(dtypes[path]) == 1 else jnp.float32)
+            for path, spec in self._specs.items()
+        }
         # Old exports store the rotary frequencies; they follow from the config.
-        if unused := [name for name in headers if name != "lm_head.weight" and not name.endswith(".inv_freq")]:
+        if unused := [name for name in headers if name != _HEAD_TENSOR and not name.endswith(".inv_freq")]:
             raise UserError(f"{folder} has tensors that its config.json has no place for, such as {unused[0]}.")
-        if "lm_head.weight" in headers and not self._head_is_the_embedding():
+        if _HEAD_TENSOR in headers and not self._head_is_the_embedding():
             raise UserError(
                 f"The config.json of {folder} ties the head to the embedding, but a different lm_head.weight is "
                 "stored. Set tie_word_embeddings to false there."
             )
 
     def read(self, path: str, index: Index) -> np.ndarray:
-        if not is_stacked(path):
-            return self._read_tensor(tensor_name(path), index, is_transposed(path))
-        layers = range(self.types[path].shape[0])[index[0]]
-        return np.stack([self._read_tensor(tensor_name(path, i), index[1:], is_transposed(path)) for i in layers])
+        spec, places = self._specs[path], self._places[path]
+        own = (*index, *[slice(None)] * len(spec.shape))[spec.is_stacked : len(spec.shape)]
+        first, *rest = own[::-1] if spec.is_transposed else own
 
-    def _read_tensor(self, name: str, index: Index, transposed: bool = False) -> np.ndarray:
+        def read_layer(name: str, rows: range) -> np.ndarray:
+            array = self._read_tensor(name, (slice(rows[first].start, rows[first].stop), *rest))
+            return array.T if spec.is_transposed else array
+
+        return (
+            np.stack([read_layer(*place) for place in places[index[0]]]) if spec.is_stacked else read_layer(*places[0])
+        )
+
+    def _read_tensor(self, name: str, index: Index) -> np.ndarray:
         # Opened for each read, so that the pages of a large file do not pile up in this process.
         with safe_open(self._files[name], framework="numpy") as file:
-            part = file.get_slice(name)[index[::-1] if transposed else index]
-        return part.T if transposed else part
+            return file.get_slice(name)[index]
 
     def _head_is_the_embedding(self) -> bool:
-        head, embedding = (self._read_tensor(tensor_name(path), (slice(None),)) for path in (HEAD, EMBEDDING))
-        return np.array_equal(head, embedding)
+        return np.array_equal(self._read_tensor(_HEAD_TENSOR, (slice(None),)), self.read(EMBEDDING, ()))
 
 
 def _read_header(file: Path) -> dict[str, tuple[tuple[int, ...], str]]:

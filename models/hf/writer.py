@@ -3,45 +3,26 @@
 import json
 import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from models.architecture import is_stacked
-from models.hf.names import is_transposed, tensor_name
+from models.architecture import Architecture
+from models.hf.names import FileTensor, list_file_tensors
 from models.hf.reader import DTYPES, INDEX_FILE, SINGLE_FILE
-from models.weights import Index, StoredArrays
+from models.weights import StoredArrays
 
 MAX_FILE_BYTES = 5 * 10**9
 WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-class Tensor(NamedTuple):
-    """One Hugging Face tensor, and where it lies in our parameter `path`."""
-
-    name: str
-    shape: tuple[int, ...]
-    path: str
-    selection: Index
-
-
-def list_tensors(weights: StoredArrays) -> Iterator[Tensor]:
-    for path, array in weights.types.items():
-        shape = array.shape[1:] if is_stacked(path) else array.shape
-        whole, shape = (slice(None),) * len(shape), shape[::-1] if is_transposed(path) else shape
-        if is_stacked(path):
-            for layer in range(array.shape[0]):
-                yield Tensor(tensor_name(path, layer), shape, path, (slice(layer, layer + 1), *whole))
-        else:
-            yield Tensor(tensor_name(path), shape, path, whole)
-
-
-def write_safetensors(weights: StoredArrays, folder: Path, dtype: Any, max_file_bytes: int = MAX_FILE_BYTES) -> None:
-    shards: list[list[Tensor]] = []
+def write_safetensors(
+    weights: StoredArrays, architecture: Architecture, folder: Path, dtype: Any, max_file_bytes: int = MAX_FILE_BYTES
+) -> None:
+    shards: list[list[FileTensor]] = []
     room = 0
-    for tensor in list_tensors(weights):
+    for tensor in list_file_tensors(architecture):
         if _size(tensor, dtype) > room:
             shards.append([])
             room = max_file_bytes
@@ -60,11 +41,11 @@ def write_safetensors(weights: StoredArrays, folder: Path, dtype: Any, max_file_
     (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
 
 
-def _size(tensor: Tensor, dtype: Any) -> int:
+def _size(tensor: FileTensor, dtype: Any) -> int:
     return math.prod(tensor.shape) * np.dtype(dtype).itemsize
 
 
-def write_file(file: Path, tensors: list[Tensor], weights: StoredArrays, dtype: Any) -> None:
+def write_file(file: Path, tensors: list[FileTensor], weights: StoredArrays, dtype: Any) -> None:
     # The library's writer needs all of a file's tensors in memory. The format is a length, a JSON header, the bytes.
     code = next(code for code, known in DTYPES.items() if np.dtype(known) == np.dtype(dtype))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -77,5 +58,4 @@ def write_file(file: Path, tensors: list[Tensor], weights: StoredArrays, dtype: 
     with file.open("wb") as stream:
         stream.write(len(encoded).to_bytes(8, "little") + encoded)
         for tensor in tensors:
-            array = weights.read(tensor.path, tensor.selection)
-            stream.write(np.ascontiguousarray(array.mT if is_transposed(tensor.path) else array, dtype).tobytes())
+            stream.write(np.ascontiguousarray(tensor.read(weights), dtype).tobytes())

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from horizonlm_base.errors import UserError
 from collators.chat import template as notices
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import read_conversation
 from collators.chat.template import ChatTemplate
 from collators.fields import Fields
 from collators.sources.base import BadRow
-from configs.errors import UserError
 from tests.support.runs import SHARED
 from tests.support.templates import tokenizer_for
 from tools.benchmarks.byte_tokenizer import byte_tokenizer

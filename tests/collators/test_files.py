@@ -15,12 +15,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from horizonlm_base.errors import UserError
 from collators.order import DataOrder
 from collators.sources import files, json_files
 from collators.sources.base import MAX_ROW_BYTES, RowError, blamed
 from collators.sources.opening import open_source
 from collators.sources.text_files import TextReader
-from configs.errors import UserError
 from configs.schema import DatasetConfig
 from tests.collators.test_order import stored
 from tests.collators.test_sources import opened, read

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+from horizonlm_base.errors import UserError
 from collators import horizon
 from collators.account import COLUMN, unread
 from collators.horizon import HorizonCollator
@@ -12,8 +13,7 @@ from collators.order import DataOrder
 from collators.pipeline import Pipeline
 from collators.sources.base import Record
 from collators.sources.opening import open_source
-from configs.errors import UserError
-from configs.schema import CollatorConfig, DatasetConfig
+from configs.schema import DatasetConfig
 from tests.support import tiny
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
 
@@ -21,7 +21,7 @@ CHAT = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4
 
 
 def collator(aux=0.1, **options):
-    return HorizonCollator(CollatorConfig(**options), byte_tokenizer(), aux)
+    return HorizonCollator(HorizonCollator.Keys(**options), byte_tokenizer(), aux)
 
 
 def collate(*rows, **options):

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from horizonlm_base.errors import UserError
 from collators.order import DataOrder, Position
 from collators.sources.base import IndexedSource, Record
 from collators.sources.opening import open_source
 from collators.sources.pins import Pins
-from configs.errors import UserError
 from configs.schema import DatasetConfig
 from tests.support.tiny import write_rows
 

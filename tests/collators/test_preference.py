@@ -3,12 +3,11 @@ from collections import Counter
 
 import pytest
 
+from horizonlm_base.errors import UserError
 import tools.preview
 from collators.account import COLUMN, unread
 from collators.preference import CUT_ANSWER, CUT_PROMPT, EMPTY, IDENTICAL, PreferenceCollator
 from collators.sources.base import Record
-from configs.errors import UserError
-from configs.schema import CollatorConfig
 from tests.support import tiny
 from tests.support.runs import call
 from tests.support.templates import tokenizer_for
@@ -22,7 +21,7 @@ PLAIN = {"prompt": "Q\n\nx", "chosen": "yes", "rejected": "no"}
 
 
 def collate(row, tokenizer=None, **keys):
-    config, notices = CollatorConfig(_target_="collators.preference.PreferenceCollator", **keys), Counter()
+    config, notices = PreferenceCollator.Keys(**keys), Counter()
     (example,) = PreferenceCollator(config, tokenizer or byte_tokenizer())([Record("a, line 3", row.copy)], notices)
     return example, [example.tokens[example.branches == branch].tolist() for branch in range(3)], notices
 

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from horizonlm_base.errors import UserError
 from collators import lengths, rows, sft
 from collators.account import COLUMN, unread
 from collators.chat.borrowing import adapt_tokenizer
@@ -16,9 +17,6 @@ from collators.horizon import HorizonCollator
 from collators.sft import PretrainCollator, SFTCollator
 from collators.sources.base import MAX_ROW_BYTES, Record
 from collators.sources.views import source_of
-from configs.errors import UserError
-from configs.schema import CollatorConfig
-from configs.schema.data import SFT_COLLATOR
 from tests.support import tiny
 from tests.support.templates import published, tokenizer_for
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
@@ -32,7 +30,7 @@ def chat(*texts):
 
 
 def settings(**options):
-    return CollatorConfig(_target_=SFT_COLLATOR, **options)
+    return SFTCollator.Keys(**options)
 
 
 def records(*given_rows):
@@ -257,7 +255,10 @@ def test_the_start_of_a_source_is_checked(caplog):
 
 
 def test_a_horizon_goes_on_without_a_skipped_conversation():
-    collator, notices = HorizonCollator(CollatorConfig(cluster_length=3, skip_bad_rows=True), TOKENIZER, 0), Counter()
+    collator, notices = (
+        HorizonCollator(HorizonCollator.Keys(cluster_length=3, skip_bad_rows=True), TOKENIZER, 0),
+        Counter(),
+    )
     given_rows = records({"oops": 1}, *[{"instruction": "q", "output": "a"}] * 2)
     assert collator.inspect(source_of(given_rows, ""), "rows") == 3
     assert [example.targets.groups.tolist() for example in collator(given_rows, notices)] == [[0, 0], [2, 2]]

@@ -4,10 +4,10 @@ import datasets
 import httpx2
 import pytest
 
+from horizonlm_base.errors import UserError
 from collators.sources import hf_datasets
 from collators.sources.base import blamed
 from collators.sources.opening import open_source
-from configs.errors import UserError
 from configs.schema import DatasetConfig
 from tests.support.tiny import write_rows
 

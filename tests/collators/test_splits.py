@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from horizonlm_base.errors import UserError
 from collators.order import DataOrder
 from collators.sources.base import IndexedSource, Record
 from collators.sources.mixture import Mixture
 from collators.sources.pins import Pins
 from collators.splits import describe_sources, open_splits
-from configs.errors import UserError
 from configs.schema import DataConfig
 from tests.collators.test_order import numbers, stored
 from tests.support.tiny import write_rows

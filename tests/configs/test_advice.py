@@ -7,9 +7,9 @@ import sys
 import pytest
 import yaml
 
+from horizonlm_base.errors import UserError
 import tools.import_config
 import trainers.run
-from configs.errors import UserError
 from configs.loading import config_as_yaml, load_config
 from tests.support.runs import ROOT, call
 

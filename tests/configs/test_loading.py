@@ -5,8 +5,8 @@ import sys
 import pytest
 import yaml
 
+from horizonlm_base.errors import UserError
 import trainers.run
-from configs.errors import UserError
 from configs.keys import flatten
 from configs.loading import load_config
 from tests.support.runs import ROOT, SHARED, call
@@ -132,7 +132,10 @@ def test_a_broken_recipe_file_is_named(tmp_path, text):
     call(trainers.run.main, ["name=x", f"recipe={tmp_path / 'bad.yaml'}"]).failed_with("bad.yaml")
 
 
-def test_a_mistyped_key_is_reported_before_any_heavy_import():
-    script = "import sys, trainers.run as r; s = r.main(['name=quickstart', 'sead=1']); print(s, 'jax' in sys.modules)"
+def test_a_mistyped_key_is_reported_before_a_device_or_a_library_of_the_run_starts():
+    script = (
+        "import sys, trainers.run as r; s = r.main(['name=quickstart', 'sead=1']); from jax._src import xla_bridge; "
+        "print(s, xla_bridge.backends_are_initialized() or bool({'grain', 'orbax', 'transformers'} & set(sys.modules)))"
+    )
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
     assert (result.stdout, result.stderr) == ("1 False\n", "error: Unknown key sead. Did you mean seed?\n")

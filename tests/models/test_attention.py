@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from models.architecture import Architecture
 from models.attention import backends
 from models.attention.blockwise import blockwise_attention, live_blocks
@@ -29,6 +29,7 @@ SHAPE = Architecture(
 RUNS = [(1, 0, 140), (2, 0, 50), (2, 1, 70), (2, 2, 61), (3, 0, 2), (0, 0, 7)]
 SEGMENTS, BRANCHES = (np.repeat([run[field] for run in RUNS], [run[2] for run in RUNS]) for field in (0, 1))
 LAYOUT = TokenLayout(np.zeros((1, 330), np.int32), SEGMENTS[None], BRANCHES[None])
+SCALE = 0.3
 REAL = SEGMENTS > 0
 QUERY, KEY, VALUE, D_OUTPUT = (
     np.random.default_rng(n).normal(size=(1, 330, h, 16)).astype("f") for n, h in enumerate((4, 2, 2, 4))
@@ -43,10 +44,10 @@ def by_the_formula():
         seen = [s for s in range(t + 1) if SEGMENTS[s] == SEGMENTS[t] and BRANCHES[s] in (0, BRANCHES[t])]
         for head in range(4):
             keys, values, query = KEY[0, seen, head // 2], VALUE[0, seen, head // 2], QUERY[0, t, head].astype(float)
-            weights = np.exp(keys @ query / 4)
+            weights = np.exp(keys @ query * SCALE)
             weights /= weights.sum()
             output[t, head] = weights @ values
-            d_scores = weights * (values - output[t, head]).dot(D_OUTPUT[0, t, head]) / 4
+            d_scores = weights * (values - output[t, head]).dot(D_OUTPUT[0, t, head]) * SCALE
             d_query[t, head] = d_scores @ keys
             d_key[seen, head // 2] += np.outer(d_scores, query)
             d_value[seen, head // 2] += np.outer(weights, D_OUTPUT[0, t, head])
@@ -57,7 +58,7 @@ def by_the_formula():
 def test_both_passes_follow_the_formula_and_examples_stay_apart(name):
     @jax.jit
     def run(layout, *inputs):
-        output, pullback = jax.vjp(ON_A_CPU[name](layout), *inputs)
+        output, pullback = jax.vjp(lambda *inputs: ON_A_CPU[name](layout)(*inputs, SCALE), *inputs)
         return output, *pullback(D_OUTPUT)
 
     results = run(LAYOUT, QUERY, KEY, VALUE)
@@ -70,13 +71,13 @@ def test_both_passes_follow_the_formula_and_examples_stay_apart(name):
 
 def test_blockwise_never_reads_the_blocks_of_another_example():
     poisoned = np.where((np.arange(330) < 128)[None, :, None, None], np.nan, VALUE).astype("f")
-    output = jax.jit(blockwise_attention(LAYOUT, block=32))(QUERY, KEY, poisoned)
+    output = jax.jit(blockwise_attention(LAYOUT, block=32), static_argnums=3)(QUERY, KEY, poisoned, SCALE)
     assert np.isfinite(output[0, 160:]).all()
 
 
 def test_blockwise_never_reads_the_chosen_answer_for_the_rejected_one():
     poisoned = np.where((np.arange(330) // 32 == 7)[None, :, None, None], np.nan, VALUE).astype("f")
-    output = jax.jit(blockwise_attention(LAYOUT, block=32))(QUERY, KEY, poisoned)
+    output = jax.jit(blockwise_attention(LAYOUT, block=32), static_argnums=3)(QUERY, KEY, poisoned, SCALE)
     assert np.isnan(output[0, 224:260]).all()
     assert np.isfinite(output[0, 288:320]).all()
 
@@ -103,7 +104,7 @@ def ignores_segments(layout):
 
 
 def has_no_key_gradient(layout):
-    return lambda query, key, value: plain_attention(layout)(query, jax.lax.stop_gradient(key), value)
+    return lambda query, key, *rest: plain_attention(layout)(query, jax.lax.stop_gradient(key), *rest)
 
 
 def ignores_branches(layout):
@@ -159,7 +160,7 @@ def test_a_kernel_of_another_platform_is_refused():
 def test_cudnn_is_given_a_mask_and_never_the_offsets_that_misread_grouped_keys(monkeypatch):
     calls = []
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda query, *_, **options: calls.append(options) or query)
-    cudnn_attention(LAYOUT)(QUERY, KEY, VALUE)
+    cudnn_attention(LAYOUT)(QUERY, KEY, VALUE, SCALE)
     (options,) = calls
-    assert options.keys() == {"mask", "is_causal", "implementation"}
+    assert options.keys() == {"mask", "scale", "is_causal", "implementation"}
     assert not (options["mask"][0, 0, :330, :330] & (SEGMENTS[:, None] != SEGMENTS)).any()

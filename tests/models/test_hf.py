@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from configs.loading import load_config
 from configs.schema import ArchitectureConfig
 from models.architecture import resolve_architecture
@@ -15,7 +15,7 @@ from models.weights import load_arrays
 from tests.support import tiny
 from tests.support.runs import SHARED
 from trainers.step.state import StateLayout
-from trainers.stored_model import open_model
+from trainers.storage.stored_model import open_model
 
 LLAMA = SHARED / "model-configs" / "Llama-3.2-1B-Instruct.json"
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from models.attention.layout import TokenLayout
+from models.decoder import Decoder
 from models.generation import Sampling, choose_tokens, generate
-from models.llama import LlamaForCausalLM
 from tests.support import peer, tiny
 from tests.support.models import load_folder, our_logits
 
@@ -56,7 +56,7 @@ def test_two_branches_see_the_prompt_and_not_each_other(tiny_model):
     model, params = load_folder(tiny_model)
     prompt, first, second = [1, 2, 3], [4, 5], [6, 7, 8]
     fields = [0, 1, 2, 3, 4, 3, 4, 5], [1] * 8, [0, 0, 0, 1, 1, 2, 2, 2]
-    forward = jax.jit(LlamaForCausalLM(model.architecture))
+    forward = jax.jit(Decoder(model.architecture))
     packed = forward(params, jnp.array([prompt + first + second]), TokenLayout(*(jnp.array([f]) for f in fields)))[0]
     np.testing.assert_allclose(packed[:5], forward(params, jnp.array([prompt + first]))[0], atol=1e-5)
     np.testing.assert_allclose(packed[5:], forward(params, jnp.array([prompt + second]))[0, 3:], atol=1e-5)

@@ -1,6 +1,6 @@
 import pytest
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from configs.schema import DistributedConfig
 from sharding.distributed import startup_arguments
 

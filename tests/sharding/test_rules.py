@@ -1,7 +1,7 @@
 import pytest
 from jax.sharding import PartitionSpec
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from configs.schema import MeshConfig, ShardingConfig
 from sharding.mesh import make_mesh
 from sharding.rules import parameter_shardings

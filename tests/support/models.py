@@ -5,17 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from models.attention.layout import TokenLayout
-from models.llama import LlamaForCausalLM
+from models.decoder import Decoder
 from models.weights import load_arrays
 from tests.support import peer
-from trainers.stored_model import open_model
+from trainers.storage.stored_model import open_model
 
 
 def load_folder(folder):
     stored, device = open_model(str(folder)), jax.sharding.SingleDeviceSharding(jax.devices()[0])
     shapes = stored.architecture.parameter_shapes()
     types = {path: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=device) for path, shape in shapes.items()}
-    return LlamaForCausalLM(stored.architecture), load_arrays(stored.weights(), types)
+    return Decoder(stored.architecture), load_arrays(stored.weights(), types)
 
 
 def our_logits(folder, tokens=peer.TOKENS, positions=peer.POSITIONS):

@@ -15,7 +15,7 @@ from tests.support import peer, tiny
 from tests.support.models import load_folder, our_logits
 from tests.support.runs import assert_same_arrays, export, read_tensors
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
-from trainers.export.model_card import model_card
+from trainers.storage.export.model_card import model_card
 
 
 def read_json(file):

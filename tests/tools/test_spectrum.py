@@ -5,7 +5,7 @@ import pytest
 
 import tools.spectrum
 from tests.support.runs import call, export, read_tensors
-from trainers.spectra.measures import fit_power_law, singular_values
+from trainers.inspection.spectra.measures import fit_power_law, singular_values
 
 
 def test_spectra_of_weights_and_of_their_change_are_numpys(unbroken, tmp_path):

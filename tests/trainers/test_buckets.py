@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from tests.support.buckets import SERVERS, bucket_server
 from tests.support.runs import assert_same_arrays, export, read_tensors
 from trainers.storage import lease, location
 from trainers.storage.location import locate
-from trainers.tracking.metrics_file import MetricsFile
+from trainers.storage.metrics_file import MetricsFile
 
 
 @pytest.fixture(params=SERVERS)

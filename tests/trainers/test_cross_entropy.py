@@ -6,7 +6,7 @@ import pytest
 
 from collators.examples import Targets
 from sharding.platforms import PLATFORMS
-from trainers.step.cross_entropy import Predictions
+from trainers.step.predictions import Predictions
 
 chance = np.random.default_rng(0)
 HIDDEN, HEAD = chance.normal(size=(9, 5)).astype("f"), chance.normal(size=(11, 5)).astype("f")

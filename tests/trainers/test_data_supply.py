@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from collators.horizon import HorizonCollator
 from configs.loading import load_config
 from models.architecture import resolve_architecture
-from trainers.startup import data_workers
+from trainers.inputs import data_workers
 from trainers.step.state import StateLayout
 from trainers.tracking.metrics import DataWait
 

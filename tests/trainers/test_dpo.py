@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from trainers.preference.losses import LOSSES, Pairs
 
 import tools.evaluate
 from configs.loading import load_config
@@ -17,10 +18,10 @@ from tests.support.models import load_folder
 from tests.support.pairs import BETA, DpoRun
 from tests.support.runs import call, export, read_checkpoint
 from trainers.dpo_trainer import DPOTrainer
-from trainers.preference.losses import LOSSES, Pairs
-from trainers.step.programs import Plan, Programs
+from trainers.step.forward import Plan
+from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
-from trainers.stored_model import open_model
+from trainers.storage.stored_model import open_model
 
 ROWS = pairs.rows(12)
 SGD = "~trainer.groups.slow", "trainer.groups.all={_target_:optax.sgd,lr:1}", "trainer.max_grad_norm=null"

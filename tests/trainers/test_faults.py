@@ -17,8 +17,8 @@ from collators import horizon
 from configs.schema import CheckpointConfig
 from tests.support import tiny
 from tests.support.runs import ROOT, assert_same_arrays, export, read_checkpoint
-from trainers.checkpoints.arrays import ArrayWriter
-from trainers.checkpoints.retention import steps_to_keep
+from trainers.storage.checkpoints.arrays import ArrayWriter
+from trainers.storage.checkpoints.retention import steps_to_keep
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_too_many_in_a_row_stop_the_run(poisoned):
 
 def test_a_bad_row_found_late_saves_first(run, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(horizon, "_EPISODES_CHECKED", 4)
-    monkeypatch.setattr("trainers.startup.inputs._MOST_ROWS_SAMPLED", 4)
+    monkeypatch.setattr("trainers.inputs.opening._MOST_ROWS_SAMPLED", 4)
     run.data = tiny.write_rows(tmp_path / "rows.jsonl", [*tiny.horizons(13), {"episode_00": "oops"}])
     run.train("data.shuffle=false").failed_with("rows.jsonl, line 14", "saved at step 3")
     tiny.write_rows(run.data, tiny.horizons(20))
@@ -95,7 +95,7 @@ def test_a_hang_in_the_data_becomes_a_stack_dump_and_an_exit(run, tmp_path):
 
 
 def test_a_second_ctrl_c_exits_at_once():
-    script = "from trainers.running.stopping import *\nwith StopRequest(None).training():\n print(); time.sleep(60)"
+    script = "from trainers.training.stopping import *\nwith StopRequest(None).training():\n print(); time.sleep(60)"
     with subprocess.Popen(
         [sys.executable, "-uc", script], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:

@@ -9,12 +9,12 @@ import huggingface_hub
 import pytest
 import tqdm
 
+from horizonlm_base.errors import UserError
+from horizonlm_base.hub import download, explain_failures
 import trainers.run
-from configs.errors import UserError
-from configs.hub import download, explain_failures
 from tests.support.hub_server import Repo
 from tests.support.runs import call, export
-from trainers.export import hub_repo
+from trainers.storage.export import hub_repo
 
 UPLOAD = "trainer.huggingface.enabled=true"
 REPO = "someone/oloop-instruct_baseline-fixed"
@@ -103,7 +103,7 @@ def test_no_secret_reaches_a_file_a_log_or_the_hub(run, hub, monkeypatch):
 
 
 def test_a_silent_server_is_not_waited_for_without_end(monkeypatch):
-    monkeypatch.setattr("configs.hub.SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr("horizonlm_base.hub.SILENCE_SECONDS", 0.1)
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         pytest.raises(UserError, match="timed out"),

@@ -3,13 +3,30 @@ import numpy as np
 import optax
 import pytest
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from configs.schema import FrozenLayers, GroupConfig, TrainedLayers
+from models.architecture import Architecture
+from models.parameters import ParameterSpec
 from trainers.step.optimizer import GroupedOptimizer
 from trainers.step.schedule import resolve_schedule
 from trainers.step.selection import select_trainable
 
 SHAPES = {"layers/mlp/kernel": (3, 6, 4), "layers/norm/scale": (3, 6), "norm/scale": (6,)}
+
+
+def architecture_of(shapes):
+    """A table of its own in place of the decoder's."""
+    architecture = Architecture(1, 1, 1, 1, 1, 1, 2)
+    vars(architecture)["parameters"] = {
+        path: ParameterSpec(
+            shape, ("layer" if "layers" in path else "hidden", *["mlp"] * len(shape[1:])), "scale", "ones"
+        )
+        for path, shape in shapes.items()
+    }
+    return architecture
+
+
+SPECS = architecture_of(SHAPES).parameters
 
 
 def random_arrays(seed):
@@ -32,7 +49,7 @@ def unstacked(arrays):
 def test_a_stack_is_optimized_as_its_separate_layers_are(name):
     factory = getattr(optax.contrib if "." in name else optax, name.rpartition(".")[2])
     ours, plain = (
-        GroupedOptimizer({"all": GroupConfig(_target_=f"optax.{name}", lr=0.1)}, SHAPES),
+        GroupedOptimizer({"all": GroupConfig(_target_=f"optax.{name}", lr=0.1)}, SPECS),
         factory(learning_rate=0.1),
     )
     params, expected = random_arrays(0), unstacked(random_arrays(0))
@@ -51,7 +68,7 @@ def test_each_group_has_its_own_parameters_and_rate():
         "rest": GroupConfig(_target_="optax.sgd", lr=1),
         "norms": GroupConfig(_target_="optax.sgd", lr=1, pattern="scale"),
     }
-    optimizer, params, gradients = GroupedOptimizer(groups, SHAPES), random_arrays(0), random_arrays(1)
+    optimizer, params, gradients = GroupedOptimizer(groups, SPECS), random_arrays(0), random_arrays(1)
     updated, _ = optimizer.update(gradients, optimizer.init(params), params, {"rest": 0.5, "norms": 2.0})
     for path, rate in zip(SHAPES, (0.5, 2.0, 2.0), strict=True):
         np.testing.assert_allclose(updated[path], params[path] - rate * gradients[path], atol=1e-6)
@@ -62,7 +79,7 @@ def test_each_group_has_its_own_parameters_and_rate():
 )
 def test_every_parameter_needs_a_group_and_every_group_a_parameter(patterns, message):
     with pytest.raises(UserError, match=message):
-        GroupedOptimizer({str(n): GroupConfig(lr=1, pattern=pattern) for n, pattern in enumerate(patterns)}, SHAPES)
+        GroupedOptimizer({str(n): GroupConfig(lr=1, pattern=pattern) for n, pattern in enumerate(patterns)}, SPECS)
 
 
 def test_warmup_stable_decay():
@@ -82,14 +99,17 @@ def test_fractions_are_shares_of_the_run():
 
 def test_freezing_by_pattern_and_by_layer():
     frozen = ["^norm/", FrozenLayers(pattern="mlp", layers=[0]), FrozenLayers(pattern=".", layers=[-1])]
-    assert select_trainable(SHAPES, frozen).layers == {"layers/mlp/kernel": (1,), "layers/norm/scale": (0, 1)}
+    assert select_trainable(architecture_of(SHAPES), frozen).layers == {
+        "layers/mlp/kernel": (1,),
+        "layers/norm/scale": (0, 1),
+    }
     for rules, message in [
         (["attn"], "matches none"),
         (["."], "nothing to train"),
         ([FrozenLayers(pattern=".", layers=[3])], "0 to 2"),
     ]:
         with pytest.raises(UserError, match=message):
-            select_trainable(SHAPES, rules)
+            select_trainable(architecture_of(SHAPES), rules)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +126,7 @@ def test_other_schedules(keys, rates):
 
 
 def test_weight_decay_can_skip_norms_although_their_stack_is_a_matrix():
-    optimizer = GroupedOptimizer({"all": GroupConfig(lr=1, weight_decay=0.5, no_weight_decay="/scale$")}, SHAPES)
+    optimizer = GroupedOptimizer({"all": GroupConfig(lr=1, weight_decay=0.5, no_weight_decay="/scale$")}, SPECS)
     params = random_arrays(0)
     updated, _ = optimizer.update(jax.tree.map(np.zeros_like, params), optimizer.init(params), params, {"all": 1.0})
     for path, factor in zip(SHAPES, (0.5, 1, 1), strict=True):
@@ -117,5 +137,7 @@ def test_weight_decay_can_skip_norms_although_their_stack_is_a_matrix():
     ("which", "layers"), [("first", range(8)), ("last", range(24, 32)), ("interleaved", range(3, 32, 4))]
 )
 def test_choosing_8_of_32_layers(which, layers):
-    selection = select_trainable({"layers/a": (32, 4), "norm/scale": (4,)}, [], TrainedLayers(which=which, count=8))
+    selection = select_trainable(
+        architecture_of({"layers/a": (32, 4), "norm/scale": (4,)}), [], TrainedLayers(which=which, count=8)
+    )
     assert selection.layers == {"layers/a": tuple(layers), "norm/scale": None}

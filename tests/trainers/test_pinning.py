@@ -7,16 +7,16 @@ import shutil
 import datasets
 import pytest
 
+from horizonlm_base.errors import UserError
 import tools.evaluate
 import tools.spectrum
 import trainers.run
-from configs.errors import UserError
 from configs.loading import load_config
 from horizonlm import SFTTrainer
 from tests.support import pairs, tiny
 from tests.support.pairs import DpoRun
 from tests.support.runs import FIXTURES, call, export
-from trainers.loop import Loop
+from trainers.training.loop import Loop
 
 ACCEPT = "trainer.checkpoint.accept_changes=true"
 

@@ -9,21 +9,23 @@ import numpy as np
 import pytest
 from hydra.utils import get_class
 
+from horizonlm_base.errors import UserError
 from collators.examples import Example
 from collators.packing import pack
 from collators.preference import pair_example
-from configs.errors import UserError
 from configs.loading import load_config
 from horizonlm import PLATFORMS, HorizonLMTrainer
 from models.architecture import Architecture
 from models.attention.backends import BACKENDS, backend_for
-from models.llama import LlamaForCausalLM
+from models.decoder import Decoder
 from sharding.allocator import claim_gpu_memory
 from sharding.mesh import count_rows, make_mesh
 from sharding.platforms import GPU
+from trainers.step.forward import Plan
+from trainers.step.layout import shardings_of
 from trainers.step.learner import Learner
-from trainers.step.programs import Plan, Programs
-from trainers.step.state import StateLayout, TrainState, shardings_of
+from trainers.step.programs import Programs
+from trainers.step.state import StateLayout, TrainState
 
 SHAPE = Architecture(64, 32, 48, 2, num_attention_heads=4, num_key_value_heads=2, head_dim=8)
 LENGTHS, AUXILIARY_WEIGHT, BETA = (9, 51, 60, 17, 44, 30, 12, 40, 57, 21, 33, 48), 0.1, 0.1
@@ -61,7 +63,7 @@ def token_weights(objective, prompt, answer):
 @functools.cache
 def formula(objective):
     architecture = architecture_for(objective).with_adapters(make_config(objective).model.lora)
-    model = LlamaForCausalLM(architecture, attention=BACKENDS["plain"])
+    model = Decoder(architecture, attention=BACKENDS["plain"])
     tokens, weights = np.zeros((2, 2, len(PARTS), max(LENGTHS)))
     for row, (prompt, *answers) in enumerate(PARTS):
         for side, answer in enumerate(answers):
@@ -96,17 +98,18 @@ def example(objective, prompt, *answers):
 def test_loss_and_gradients_follow_the_formula(objective, name, devices):
     config, platform = make_config(objective), PLATFORMS[name].on(jax.devices()[0])
     mesh = make_mesh(config.mesh, jax.devices()[:devices])
-    layout = StateLayout.from_config(config, architecture_for(objective), mesh, platform=platform)
+    trainer = get_class(config.trainer.target)(config)
+    layout = StateLayout.from_config(config, architecture_for(objective), mesh, trainer.companions(), platform)
     plan = Plan(128, "none", 48, lanes=2 if platform.rows == "lanes" else 1)
-    row_sums = get_class(config.trainer.target)(config).row_sums
-    programs = Programs(layout, row_sums, backend_for(platform.kernel, platform), plan)
+    programs = Programs(layout, trainer.row_sums, backend_for(platform.kernel, platform), plan)
 
     def placed(types, seed):
         arrays = random_params(layout.architecture, seed)
         return jax.device_put({path: arrays[path] for path in types}, shardings_of(types))
 
     params = placed(layout.params, 0)
-    state = TrainState(params, layout.initial_optimizer_state(params), placed(layout.held_reference, 1))
+    companions = {name: placed(each.own, 1) for name, each in layout.companions.items()}
+    state = TrainState(params, layout.initial_optimizer_state(params), companions)
     learner = Learner(programs, state)
     batches = pack([example(objective, *parts) for parts in PARTS], count_rows(mesh), plan.row_tokens, plan.lanes)
     sums = learner.update(batches, {"all": 0.0}, None).sums

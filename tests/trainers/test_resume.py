@@ -2,16 +2,20 @@
 
 import dataclasses
 import json
+import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
+from horizonlm_base.errors import UserError
 from horizonlm import PLATFORMS, HorizonLMTrainer, load_config
 from tests.support import tiny
-from tests.support.runs import FIXTURES, assert_same_arrays, export, read_checkpoint, read_tensors
+from tests.support.runs import FIXTURES, ROOT, assert_same_arrays, export, read_checkpoint, read_tensors
 from trainers.storage.lease import hold_folder
 from trainers.storage.location import locate
 
@@ -205,9 +209,18 @@ def test_the_optimizer_state_of_other_layers_is_not_taken_over(run):
 
 
 def test_a_dead_process_leaves_no_lock(tmp_path):
-    (tmp_path / ".lock").write_text("process 1 on elsewhere")
+    script = (
+        "import sys; from trainers.storage import lease, location\n"
+        "with lease.hold_folder(location.locate(sys.argv[1])): print(flush=True); sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], cwd=ROOT, **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(UserError, match=f"in use by process {holder.pid}"), hold_folder(locate(tmp_path)):
+            pass
+        holder.kill()
     with hold_folder(locate(tmp_path)):
-        assert "elsewhere" not in (tmp_path / ".lock").read_text()
+        assert f"process {os.getpid()} " in (tmp_path / ".lock").read_text()
 
 
 def test_a_newer_format_asks_for_an_upgrade(copy):

@@ -9,23 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from horizonlm_base.errors import UserError
 from collators.examples import Example
 from collators.packing import Demand, pack
-from configs.errors import UserError
 from configs.loading import load_config
 from models.attention.backends import BACKENDS, backend_for
 from sharding.mesh import count_rows, make_mesh
 from sharding.platforms import CPU, GPU, TPU
 from tests.support import tiny
 from tests.support.models import load_folder
-from trainers.checkpoints.resume import load_state
 from trainers.horizon_lm_trainer import HorizonLMTrainer
 from trainers.step import planning
 from trainers.step.candidates import candidate_plans
+from trainers.step.forward import Plan
 from trainers.step.learner import Learner
-from trainers.step.programs import Plan, Programs
+from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
-from trainers.stored_model import open_model
+from trainers.storage.stored_model import open_model
 
 LENGTHS = (3, 51, 150, 17, 64, 130, 9, 40, 77, 101)
 PLAIN_SGD = ("~trainer.groups.slow", "trainer.groups.all={_target_:optax.sgd,lr:1}")
@@ -95,7 +95,7 @@ def make_programs(folder, *overrides, devices=1, plan=(256, "none", 64), backend
 
 
 def one_update(folder, programs, examples=None):
-    learner = Learner(programs, load_state(programs.layout, open_model(str(folder)).weights(), None))
+    learner = Learner(programs, programs.layout.load(open_model(str(folder)).weights(), None))
     batches = pack(
         examples or episodes(), count_rows(programs.layout.mesh), programs.plan.row_tokens, programs.plan.lanes
     )

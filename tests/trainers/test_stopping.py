@@ -9,8 +9,8 @@ import time
 import pytest
 
 from tests.support.runs import ROOT
-from trainers import lifecycle
-from trainers.running.evaluation import Evaluator
+from trainers.inputs.held_out import Evaluator
+from trainers.training import lifecycle
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_sigterm_before_the_first_update_is_a_clean_stop(sft, tmp_path, monkeypa
 @pytest.mark.parametrize("blocked", ["lifecycle.compile_run", "lifecycle.export_final"])
 def test_sigterm_does_not_wait_for_a_call_that_blocks(sft, tmp_path, blocked):
     script = (
-        "import hashlib, sys, trainers.run; from trainers import lifecycle; from trainers.running import stopping; "
+        "import hashlib, sys, trainers.run; from trainers.training import lifecycle, stopping; "
         "stopping.GRACE_SECONDS = 0.1; "
         f"{blocked} = lambda *_: print('blocked', flush=True) or hashlib.pbkdf2_hmac('sha1', b'', b'', 2**31 - 1); "
         "trainers.run.main(sys.argv[1:])"

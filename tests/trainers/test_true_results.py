@@ -21,8 +21,8 @@ from horizonlm import Sampler, Sampling, SFTTrainer, open_model
 from tests.support import pairs, tiny
 from tests.support.pairs import DpoRun
 from tests.support.runs import FIXTURES, ROOT, assert_same_arrays, call, export, read_tensors
-from trainers.checkpoints.arrays import ArrayWriter
 from trainers.step import state
+from trainers.storage.checkpoints.arrays import ArrayWriter
 
 SLOW = "trainer.groups.slow.lr=1e-6"
 
@@ -142,7 +142,7 @@ def test_a_loss_that_is_not_linear_in_a_sequence_is_the_same_on_any_mesh(sft, tm
 
 @pytest.mark.slow
 def test_frozen_layers_below_the_trained_ones_keep_no_activations(sft, tmp_path, monkeypatch):
-    from trainers.startup import summary
+    from trainers.training import summary
 
     sizes = []
     monkeypatch.setattr(summary, "describe_memory", lambda parts: sizes.append(parts["activations"]))

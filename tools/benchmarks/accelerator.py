@@ -56,7 +56,7 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     if options.model:
         architecture = architecture_from_hf(read_json(Path(options.model, "config.json")), options.model)
     (scratch / "config.json").write_text(json.dumps(architecture_to_hf(architecture)))
-    write_safetensors(_RandomWeights(architecture), scratch, jnp.bfloat16)
+    write_safetensors(_RandomWeights(architecture), architecture, scratch, jnp.bfloat16)
 
     def update() -> list[Episode]:
         if options.task == "dpo":

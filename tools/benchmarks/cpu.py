@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from horizonlm_base.errors import UserError, log
 from collators.chat.tokenizer import load_tokenizer
 from collators.horizon import HorizonCollator
 from collators.sources.opening import open_source
-from configs.errors import UserError, log
-from configs.schema import CollatorConfig, DatasetConfig
+from configs.schema import DatasetConfig
 from sharding.platforms import cpu_multiplies_bfloat16
 from tools.benchmarks.contenders.job import Episode
 from tools.benchmarks.episodes import MAX_LENGTH, random_pairs, write_conversations
 from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Race
-from trainers.stored_model import open_model
+from trainers.storage.stored_model import open_model
 
 _TRL_BATCHING = [(1, False), (2, False), (4, False), (8, False), (2, True), (4, True)]
 # Where the CPU only emulates bfloat16, a PyTorch update in it takes an hour.
@@ -56,7 +56,7 @@ def _contenders(options: argparse.Namespace) -> dict[str, Contender]:
 
 
 def _read_episodes(path: str, tokenizer: Any, count: int) -> list[Episode]:
-    collator, notices = HorizonCollator(CollatorConfig(max_length=MAX_LENGTH), tokenizer, 0.0), Counter[str]()
+    collator, notices = HorizonCollator(HorizonCollator.Keys(max_length=MAX_LENGTH), tokenizer, 0.0), Counter[str]()
     episodes = []
     for record in itertools.islice(open_source(DatasetConfig(path=path)), count):
         (example,) = collator([record], notices)

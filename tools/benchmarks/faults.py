@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from horizonlm_base.errors import UserError, log
 import trainers.run
-from configs.errors import UserError, log
 from tools.benchmarks.tiny_run import read_metrics, tiny_run_arguments
-from trainers.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint, list_checkpoints
+from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint, list_checkpoints
 from trainers.storage.location import locate
 
 _STEPS = 24
@@ -40,7 +40,7 @@ class _Trial:
         # Each run is forked from a server that has done the imports, which take longer than the run itself.
         self._processes = multiprocessing.get_context("forkserver")
         self._processes.set_forkserver_preload(
-            [__name__, "trainers.lifecycle", "transformers.models.auto.tokenization_auto"]
+            [__name__, "trainers.training.lifecycle", "transformers.models.auto.tokenization_auto"]
         )
 
     def run(self, fresh: bool, kill_after: float | None = None) -> float | None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from configs.errors import UserError, log
+from horizonlm_base.errors import UserError, log
 from sharding.allocator import TUNABLES
 from tools.benchmarks.child import run_child
 from tools.benchmarks.contenders.job import FACTS_MARK, UPDATE_MARK, Episode, Job, Task

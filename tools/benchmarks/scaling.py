@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from horizonlm_base.errors import UserError, log
 from collators.chat.tokenizer import load_tokenizer
 from collators.horizon import HorizonCollator
 from collators.order import DataOrder
@@ -17,8 +18,7 @@ from collators.packing import Demand
 from collators.pipeline import Pipeline
 from collators.sources.opening import open_source
 from collators.sources.orders import generate_orders
-from configs.errors import UserError, log
-from configs.schema import CollatorConfig, DatasetConfig
+from configs.schema import DatasetConfig
 from models.architecture import Architecture
 from models.attention.backends import BACKENDS
 from tools.benchmarks.child import run_child
@@ -29,8 +29,8 @@ from trainers.horizon_lm_trainer import HorizonLMTrainer
 from trainers.step.candidates import candidate_plans
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
-from trainers.stored_model import open_model
-from trainers.tracking.speed import Work
+from trainers.step.work import Work
+from trainers.storage.stored_model import open_model
 
 _MEMORY_GB = 14
 
@@ -61,7 +61,7 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 def _pipeline_speed(data: Path, tokenizer: Any, workers: int) -> float:
     """From the file to packed micro-batches, in updates of 512 episodes."""
     order = DataOrder(open_source(DatasetConfig(path=str(data))), 512, seed=0, epochs=None)
-    pipeline = Pipeline(order, HorizonCollator(CollatorConfig(cluster_length=64), tokenizer, 0.1), 64, workers)
+    pipeline = Pipeline(order, HorizonCollator(HorizonCollator.Keys(cluster_length=64), tokenizer, 0.1), 64, workers)
     with pipeline.updates(rows=8, row_tokens=8192) as updates:
         for _ in itertools.islice(updates, 8 * max(1, workers)):  # until every worker runs and no buffer is full
             pass

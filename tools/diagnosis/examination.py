@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 
-from configs.errors import first_line
+from horizonlm_base.errors import first_line
 from models.attention.backends import backend_for
 from models.attention.kernel_check import find_mismatch
 from sharding.platforms import Platform, local_platform

@@ -2,8 +2,8 @@
 
 from typing import Any, get_args
 
-from configs.schema.preference import LossType
 from tools.importing.ledger import DEAD, UNSUPPORTED, Ledger
+from trainers.dpo_trainer import LossType
 
 
 def single(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """EasyDeL's `DPOConfig`. It names neither the model nor the data."""
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from tools.importing.common import carry_preference_keys, set_epochs
 from tools.importing.ledger import DEAD, GROUP, UNNEEDED, Ledger
 

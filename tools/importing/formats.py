@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from tools.importing import controlllm, easydel, horizon, pandallm, training_arguments, trl_run
 from tools.importing.ledger import Ledger
 

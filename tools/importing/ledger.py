@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from configs.errors import UserError
-from configs.hub import looks_like_hub_id
+from horizonlm_base.errors import UserError
+from horizonlm_base.hub import looks_like_hub_id
 
 CARRIED, DEAD, UNNEEDED, UNSUPPORTED = (
     "Carried over",

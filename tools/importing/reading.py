@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 
 _MAX_BYTES, _MAX_VALUES, _MAX_DEPTH, _LONGEST_TEXT = 2**20, 20_000, 20, 4096
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")

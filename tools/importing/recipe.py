@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from configs.errors import UserError, redact
+from horizonlm_base.errors import UserError, redact
 from configs.loading import load_config
 from configs.overrides import escape_interpolation
 from configs.schema import RunConfig

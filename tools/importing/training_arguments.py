@@ -2,9 +2,9 @@
 
 from typing import get_args
 
-from configs.schema.preference import LossType
 from tools.importing.common import carry_preference_keys, push_final_model, set_epochs, single
 from tools.importing.ledger import CARRIED, DEAD, GROUP, UNNEEDED, UNSUPPORTED, Ledger
+from trainers.dpo_trainer import LossType
 
 TELLING_KEYS = ("learning_rate", "per_device_train_batch_size", "num_train_epochs", "model_name_or_path", "output_dir")
 _DPO_KEYS = ("beta", "max_prompt_length", "precompute_ref_log_probs", "sync_ref_model", "reference_free")

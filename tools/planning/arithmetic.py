@@ -6,10 +6,9 @@ from typing import Any
 from jax.sharding import AbstractMesh
 
 from configs.schema import MeshConfig
-from models.architecture import is_stacked
 from sharding.mesh import AXES, SEQUENCE, axis_sizes
+from trainers.step.forward import Plan
 from trainers.step.planning import kept_activation_bytes
-from trainers.step.programs import Plan
 from trainers.step.state import StateLayout
 
 
@@ -25,8 +24,8 @@ def estimate_memory(layout: StateLayout, plan: Plan) -> dict[str, int]:
     mask = width * plan.row_tokens * plan.lane_tokens
     # One layer, the embedding and the head are whole at a time, with a float32 gradient if they are trained.
     whole = sum(
-        math.prod(sizes[is_stacked(path) :]) * (width + 4 * (path in layout.selection))
-        for path, sizes in shape.parameter_shapes().items()
+        math.prod(spec.shape[spec.is_stacked :]) * (width + 4 * (path in layout.selection))
+        for path, spec in shape.parameters.items()
     )
     activations = kept_activation_bytes(layout, plan) + width * in_one_layer * tokens + logits + mask + whole
     return layout.bytes_per_device() | {"activations": activations}

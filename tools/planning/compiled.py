@@ -4,19 +4,20 @@ import importlib.util
 import os
 from typing import Any
 
-from hydra.utils import get_class
 from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
+from configs.registry import objective_class
 from configs.schema import RunConfig
 from models.attention.backends import backend_for
 from sharding.mesh import SEQUENCE
 from tools.planning.gpu_work import COUNTS, count_work
 from tools.planning.hardware import Cluster
 from tools.planning.traffic import find_collectives
+from trainers.step.forward import Plan
 from trainers.step.planning import fit_into_memory
-from trainers.step.programs import Plan, Programs
+from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
 
 # Without these, libtpu asks the cloud's metadata server what machine this is, and writes logs to /tmp.
@@ -42,14 +43,18 @@ def describe_devices(cluster: Cluster) -> list[Any]:
 
 
 def compile_to_fit(config: RunConfig, layout: StateLayout, backend: str, plans: list[Plan], budget: int) -> Programs:
-    objective, attention = get_class(config.trainer.target)(config), backend_for(backend, layout.platform)
-    return fit_into_memory(layout, plans, lambda plan: Programs(layout, objective.row_sums, attention, plan), budget)
+    objective, attention = objective_class(config.trainer.target)(config), backend_for(backend, layout.platform)
+    return fit_into_memory(
+        layout,
+        plans,
+        lambda plan: Programs(layout, objective.row_sums, attention, plan, objective.target_extras),
+        budget,
+    )
 
 
 def work_per_token(programs: Programs) -> dict[str, float]:
     """On a GPU, for a full row in which every token is a target. Calls are counted for the whole micro-batch."""
-    plan, reference = programs.plan, programs.layout.reference
-    scoring = [programs.score] if reference and not reference.is_precomputed else []
+    plan, scoring = programs.plan, [programs.accompany[name] for name in programs.layout.running_companions]
     tokens = plan.row_tokens // programs.layout.mesh.shape[SEQUENCE]
     counts = [count_work(each.as_text(), tokens / plan.logit_chunk) for each in (programs.accumulate, *scoring)]
     totals = {name: sum(each[name] for each in counts) for name in COUNTS}
@@ -62,10 +67,14 @@ def traffic_of(programs: Programs, micro_batches: int) -> list[dict[str, Any]]:
     On a GPU, `hidden_bytes` are those that travel while a product runs.
     """
     totals: dict[tuple[str, str], dict[str, Any]] = {}
-    reference = programs.layout.reference
-    scoring = {"score": micro_batches} if reference and not reference.is_precomputed else {}
-    for name, calls in (scoring | {"accumulate": micro_batches, "reduce": 1, "apply": 1}).items():
-        for each in find_collectives(getattr(programs, name).as_text(), programs.layout.mesh.size):
+    scoring = [("score", programs.accompany[name], micro_batches) for name in programs.layout.running_companions]
+    others = [
+        ("accumulate", programs.accumulate, micro_batches),
+        ("reduce", programs.reduce, 1),
+        ("apply", programs.apply, 1),
+    ]
+    for name, program, calls in scoring + others:
+        for each in find_collectives(program.as_text(), programs.layout.mesh.size):
             row = totals.setdefault((name, each.kind), {"program": name, "kind": each.kind, "count": 0, "bytes": 0})
             row["count"] += calls * each.times
             row["bytes"] += (received := round(calls * each.times * each.bytes))

@@ -1,14 +1,17 @@
 """What a config would need on a cluster, as the plain data that `--json` prints."""
 
 import contextlib
+import dataclasses
 import math
+import statistics
 from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
 
+from horizonlm_base.errors import UserError, log
 from collators.packing import Demand
-from configs.errors import UserError, log
+from configs.registry import objective_class
 from configs.schema import RunConfig
 from models.architecture import Architecture, missing_shape_keys, resolve_architecture
 from models.attention.backends import preferred_backend
@@ -20,10 +23,11 @@ from tools.planning.arithmetic import abstract_mesh, estimate_memory
 from tools.planning.compiled import compile_to_fit, describe_devices, traffic_of, work_per_token
 from tools.planning.hardware import Cluster
 from trainers.step.candidates import candidate_plans
+from trainers.step.layout import shard_bytes
 from trainers.step.planning import USABLE_SHARE, DoesNotFit, memory_by_part
-from trainers.step.state import StateLayout, shard_bytes
-from trainers.stored_model import open_model
-from trainers.tracking.speed import Work, necessary_flops, published_flops
+from trainers.step.state import StateLayout
+from trainers.step.work import Work, necessary_flops, published_flops
+from trainers.storage.stored_model import open_model
 
 
 def architecture_of(config: RunConfig) -> Architecture:
@@ -50,7 +54,10 @@ def forecast(
     program_file: Path | None = None,
 ) -> dict[str, Any]:
     """`program_file` gets the optimised text of the program that runs once a micro-batch."""
-    reference = open_model(config.trainer.ref_model).architecture if config.trainer.ref_model else None
+    companions = {
+        name: dataclasses.replace(each, architecture=open_model(each.model).architecture) if each.model else each
+        for name, each in objective_class(config.trainer.target)(config).companions().items()
+    }
     with contextlib.ExitStack() as stack:
         if cluster.topology:
             mesh, platform = make_mesh(config.mesh, describe_devices(cluster)), TPU
@@ -58,7 +65,7 @@ def forecast(
             mesh, platform = abstract_mesh(config.mesh, cluster.chips), GPU
         else:
             mesh, platform = make_mesh(config.mesh, stack.enter_context(absent_gpus(cluster))), UNTUNED_GPU
-        layout = StateLayout.from_config(config, architecture, mesh, reference, platform)
+        layout = StateLayout.from_config(config, architecture, mesh, companions, platform)
         return _forecast(config, layout, cluster, example_tokens, program_file)
 
 
@@ -69,7 +76,7 @@ def _forecast(
     longest, rows = config.data.collator.longest_example, count_rows(layout.mesh)
     length = min(example_tokens or longest, longest)
     demand = Demand(
-        _lengths_around(length, longest), config.trainer.global_batch_size * config.data.collator.cluster_length
+        _lengths_around(length, longest), config.trainer.global_batch_size * config.data.collator.examples_in_a_row
     )
     tokens = int(demand.tokens)
     plans = candidate_plans(config, layout.platform, demand, rows, layout.mesh.shape[SEQUENCE])
@@ -98,7 +105,9 @@ def _forecast(
         memory = estimate_memory(layout, plan)
     micro_batches = math.ceil(tokens / rows / plan.row_tokens)
     traffic = traffic_of(programs, micro_batches) if programs else None
-    attended = min((length + 1) // 2, layout.architecture.sliding_window or length)
+    attended = round(
+        statistics.mean(min((length + 1) // 2, window or length) for window in layout.architecture.windows)
+    )
     flops = necessary_flops(Work(tokens, tokens, tokens * attended, tokens), layout)
     seconds = {
         "arithmetic": flops / cluster.chips / (published_flops(cluster.chip.kind) or math.inf),

@@ -4,7 +4,7 @@ import argparse
 import functools
 from collections.abc import Callable, Sequence
 
-from configs.errors import run_command
+from horizonlm_base.errors import run_command
 from tools.arguments import positive, positive_number
 from tools.tpu import commands
 

@@ -8,7 +8,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
-from configs.errors import UserError, first_line
+from horizonlm_base.errors import UserError, first_line
 from tools.tpu import worker
 from tools.tpu.job import Job
 

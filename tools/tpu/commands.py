@@ -6,13 +6,13 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from configs.errors import UserError, log
+from horizonlm_base.errors import UserError, log
 from tools.tpu import gcloud
 from tools.tpu.hardware import choose_hardware
 from tools.tpu.slices import Sighting, Slice, name_for_run
 from tools.tpu.worker import STOP_SECONDS
 from tools.tpu.workers import Action, Workers, most_talkative
-from trainers.running.stopping import handling_signals
+from trainers.training.stopping import handling_signals
 
 _MAX_FAILURES = 3
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import huggingface_hub
 
-from configs.errors import UserError, log, redact
+from horizonlm_base.errors import UserError, log, redact
 
 _HUB = ("HF_ID", "HF_ENDPOINT")
 _WANDB = ("WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")

@@ -3,19 +3,18 @@
 import glob
 import itertools
 import os
-import re
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from horizonlm_base.errors import UserError
+from horizonlm_base.hub import is_hub_id
 from collators.sources.files import suffix_of
 from collators.sources.finding import FORMATS
-from configs.errors import UserError
-from configs.hub import is_hub_id
+from configs.keys import names_an_input
 from tools.tpu import worker
 
-_INPUT_KEY = re.compile(r"initialization|trainer\.ref_model|.*\.(tokenizer_url|chat_template)|data\..*\.path")
 _CHECKOUT_FILES = ("trainers/run.py", "scripts/setup")
 
 
@@ -55,7 +54,7 @@ def input_keys(values: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     for name, value in values.items() if isinstance(values, dict) else enumerate(values):
         if isinstance(value, dict | list):
             yield from input_keys(value, f"{prefix}{name}.")
-        elif isinstance(value, str) and _INPUT_KEY.fullmatch(key := f"{prefix}{name}") and value != "none":
+        elif isinstance(value, str) and names_an_input(key := f"{prefix}{name}") and value != "none":
             yield key, values, name
 
 

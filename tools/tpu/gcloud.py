@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 
 _LONGEST_QUOTE = 700
 # The first match counts. A wrong zone comes as a denied permission, and so can a missing login.

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 
 # By generation: its name in the API, how many of the number in a type's name make one JAX device, and its image.
 _GENERATIONS = {

@@ -11,9 +11,9 @@ from typing import Any
 import huggingface_hub
 import yaml
 
-from configs import hub
-from configs.buckets import BUCKET_EXTRAS
-from configs.errors import UserError, log
+from horizonlm_base import hub
+from horizonlm_base.buckets import BUCKET_EXTRAS
+from horizonlm_base.errors import UserError, log
 from configs.loading import load_config, public_config
 from configs.overrides import escape_interpolation, parse_override
 from configs.schema import RunConfig

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from configs.errors import UserError, first_line, log
+from horizonlm_base.errors import UserError, first_line, log
 from tools.tpu import gcloud
 from tools.tpu.hardware import Hardware
 from tools.tpu.job import Job

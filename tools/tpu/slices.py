@@ -8,7 +8,7 @@ import shlex
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from tools.tpu import gcloud
 from tools.tpu.hardware import Hardware
 

@@ -9,7 +9,7 @@ from collators.packing import Demand
 from configs.schema import Recompute, RunConfig
 from models.attention.backends import LONGEST_MASKED_ROW
 from sharding.platforms import Platform
-from trainers.step.programs import Plan
+from trainers.step.forward import Plan
 
 _MICRO_BATCHES_WANTED = 8  # the last of an update is half empty on average
 _LEEWAY, _FILL_WORTH_MEMORY = 1024, 0.02

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -13,11 +14,10 @@ from models.attention.kernel_check import find_mismatch
 from models.attention.layout import Backend
 from sharding import hosts
 from sharding.mesh import SEQUENCE, count_rows
-from trainers.objective import Objective
 from trainers.step.candidates import candidate_plans
-from trainers.step.planning import device_memory, fit_into_memory
-from trainers.step.programs import Plan, Programs
-from trainers.step.state import StateLayout
+from trainers.step.forward import Plan
+from trainers.step.layout import ModelLayout
+from trainers.step.planning import P, device_memory, fit_into_memory
 
 _LANES_CHECKED = 2
 
@@ -30,13 +30,17 @@ def enable_compilation_cache() -> None:
 
 
 def compile_run(
-    objective: Objective, layout: StateLayout, demand: Demand, earlier: Plan | None = None
-) -> tuple[Programs, str]:
+    config: RunConfig,
+    layout: ModelLayout,
+    make_programs: Callable[[Backend, Plan], P],
+    demand: Demand,
+    earlier: Plan | None = None,
+) -> tuple[P, str]:
     """The programs, and the name of their attention back end.
 
     `earlier` is the plan of the run being resumed. It is kept where it can be, so that rounding stays the same.
     """
-    config, mesh = objective.config, layout.mesh
+    mesh = layout.mesh
     plans = candidate_plans(config, layout.platform, demand, count_rows(mesh), mesh.shape[SEQUENCE])
     if earlier is not None and _is_allowed(earlier, config) and _suits_devices(earlier, layout, plans[0]):
         plans.insert(0, earlier)
@@ -46,15 +50,15 @@ def compile_run(
     def backend_of(plan: Plan) -> str:
         return agree(plan.lane_tokens, min(plan.lanes, _LANES_CHECKED))
 
-    def build(plan: Plan) -> Programs:
-        return Programs(layout, objective.row_sums, backend_for(backend_of(plan), layout.platform), plan)
+    def build(plan: Plan) -> P:
+        return make_programs(backend_for(backend_of(plan), layout.platform), plan)
 
     budgets = hosts.exchange("memory", device_memory(mesh.local_devices[0], len(mesh.local_devices)))
     programs = fit_into_memory(layout, plans, build, min(budgets))
     return programs, backend_of(programs.plan)
 
 
-def _agree_on_backend(config: RunConfig, layout: StateLayout, lane_tokens: int, lanes: int) -> str:
+def _agree_on_backend(config: RunConfig, layout: ModelLayout, lane_tokens: int, lanes: int) -> str:
     def find_problem(backend: Backend) -> str | None:
         dtype, options = layout.compute_dtype, layout.compiler_options
         return find_mismatch(backend, layout.architecture, dtype, lane_tokens, lanes, options)
@@ -65,7 +69,7 @@ def _agree_on_backend(config: RunConfig, layout: StateLayout, lane_tokens: int, 
     return own if is_unanimous else "blockwise"
 
 
-def _suits_devices(plan: Plan, layout: StateLayout, fastest: Plan) -> bool:
+def _suits_devices(plan: Plan, layout: ModelLayout, fastest: Plan) -> bool:
     """On more devices than before, a row of many lanes could be mostly empty."""
     lanes_suit = plan.lanes == 1 or (layout.platform.rows == "lanes" and plan.row_tokens <= fastest.row_tokens)
     return lanes_suit and plan.row_tokens % layout.mesh.shape[SEQUENCE] == 0

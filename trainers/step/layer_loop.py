@@ -8,7 +8,7 @@ import jax
 from configs.schema import Recompute
 from models.attention.cudnn import is_cudnn_forward
 from models.attention.layout import ATTENTION_RESIDUALS
-from models.llama import Context, Params
+from models.decoder import Context, Params
 
 LayerFunction = Callable[[Params, jax.Array, Context], jax.Array]
 """One layer's weights, its input and the context -> its output."""
@@ -35,6 +35,11 @@ def recomputing(layer: LayerFunction, recompute: Recompute) -> LayerFunction:
     if ATTENTION_RESIDUALS in _KEPT[recompute]:
         policy = policies.save_from_both_policies(policy, is_cudnn_forward)
     return jax.checkpoint(layer, policy=policy, prevent_cse=False)
+
+
+def in_context(layer: LayerFunction, context: Context, weights: Params, hidden: jax.Array) -> jax.Array:
+    """With the context first, so that the rest can be differentiated."""
+    return layer(weights, hidden, context)
 
 
 def separate(pullback: Any, inputs: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array], Any], Any]]:

@@ -4,16 +4,17 @@ Barriers cut the program into one stage a layer. Within a stage the scheduler ru
 the layer's products. Without them it could gather all weights at the start, or keep them for the backward pass.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.lax import optimization_barrier
 
 from configs.schema import Recompute
-from models.llama import Context, Params
+from models.decoder import Context, Params
 from models.stacks import add_at
-from trainers.step.layer_loop import Backward, LayerFunction, recomputing, separate
+from trainers.step.layer_loop import Backward, LayerFunction, in_context, recomputing, separate
 from trainers.step.selection import Selection
 
 
@@ -22,7 +23,7 @@ def unroll_layers(
     gather: Callable[[Params], Params],
     stacks: Params,
     hidden: jax.Array,
-    context: Context,
+    contexts: Sequence[Context],
     selection: Selection,
     recompute: Recompute,
 ) -> tuple[jax.Array, Backward]:
@@ -40,8 +41,12 @@ def unroll_layers(
     for index in range(depth):
         stacks, hidden, fetched = optimization_barrier((stacks, _row_major(hidden), fetched))
         weights = _layer_of(stacks, index) | fetched
-        hidden, pullback = jax.vjp(lambda weights, hidden: layer(weights, hidden, context), weights, hidden)
-        kept[index] = separate(pullback, (weights, context))
+        context = contexts[index % len(contexts)]
+        if index in needed:
+            hidden, pullback = jax.vjp(functools.partial(in_context, layer, context), weights, hidden)
+            kept[index] = separate(pullback, (weights, context))
+        else:
+            hidden = layer(weights, hidden, context)
         if index + 1 < depth:
             fetched = fetch(stacks, index + 1)
 
@@ -63,7 +68,8 @@ def unroll_layers(
                 stage, activations = optimization_barrier((stage, activations))
             stored, d_hidden, totals, ahead, behind = stage
             totals = add_gradients(totals, index + 1, behind)
-            d_weights, d_hidden = rebuild(activations, (_layer_of(stored, index) | ahead, context))(d_hidden)
+            inputs = _layer_of(stored, index) | ahead, contexts[index % len(contexts)]
+            d_weights, d_hidden = rebuild(activations, inputs)(d_hidden)
             trained = {path: d_weights[path] for path in totals if index in selection.trained_layers(path, depth)}
             behind = {path: gradient for path, gradient in trained.items() if path in ahead}
             totals = add_gradients(totals, index, {path: trained[path] for path in trained if path not in behind})

@@ -1,4 +1,4 @@
-"""Running the compiled programs on a training state."""
+"""Running the compiled programs: on fixed weights, or on a training state."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,11 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from collators.examples import MicroBatch
-from models.llama import Params
-from trainers.step.programs import Programs, Sums
-from trainers.step.state import TrainState, shardings_of
+from models.decoder import Params
+from trainers.step.forward import ForwardPrograms
+from trainers.step.layout import shardings_of
+from trainers.step.predictions import Sums
+from trainers.step.programs import Programs
+from trainers.step.state import TrainState
 
-_SIDE_THREAD = ThreadPoolExecutor(1, "reference")
+Precomputed = Mapping[str, Callable[[MicroBatch], np.ndarray]]
+"""By name, what stands in for each companion whose outputs were computed beforehand."""
+
+_SIDE_THREAD = ThreadPoolExecutor(1, "companion")
 
 
 class UpdateResult(NamedTuple):
@@ -28,22 +34,69 @@ def divisor_of(sums: Sums) -> float:
     return float(sums["divisor"]) or 1.0
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _mixed(reference: Params, policy: Params, share: float) -> Params:
-    return {path: array + share * (policy[path] - array) for path, array in reference.items()}
+class Scorer:
+    """It leaves the weights as they are."""
+
+    def __init__(
+        self,
+        programs: ForwardPrograms,
+        state: TrainState,
+        on_progress: Callable[[], None] = lambda: None,
+        precomputed: Precomputed | None = None,
+    ) -> None:
+        self.programs, self.state = programs, state
+        self._on_progress, self._precomputed = on_progress, precomputed or {}
+
+    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Sums:
+        weights = self._weights()
+        return self._add_up(self.programs.evaluate(weights, self._place(batch, weights)) for batch in micro_batches)
+
+    def compute_params(self) -> Params:
+        """The current weights in the compute type, valid until the next call."""
+        return self.state.params
+
+    def _weights(self) -> Params:
+        return self.programs.weights(self.compute_params(), self.state.companions)
+
+    def _place(self, batch: MicroBatch, weights: Params) -> MicroBatch:
+        placed = self.programs.place(batch)
+        outputs = self.programs.place({name: look_up(batch) for name, look_up in self._precomputed.items()})
+        for name in self.programs.layout.running_companions:
+            own = self.programs.companion_weights(name, weights, self.state.companions.get(name, {}))
+            outputs[name] = self._accompany(name, own, placed)
+        return placed._replace(companions=outputs)
+
+    def _accompany(self, name: str, weights: Params, batch: MicroBatch) -> jax.Array:
+        first, *others = self.programs.layout.mesh.devices.flat
+        if first.platform != "cpu" or others:  # collectives must start in one order on all devices
+            return self.programs.accompany[name](weights, batch)
+        # From another thread it runs beside the previous micro-batch, on the cores that attention leaves idle.
+        return _SIDE_THREAD.submit(self.programs.accompany[name], weights, batch).result()
+
+    def _add_up(self, results: Iterator[Sums]) -> Sums:
+        """Total in float64. Each result is fetched while the next is computed, so the device always has work."""
+        total: Sums = {}
+        current = next(results, None)
+        while current is not None:
+            following = next(results, None)
+            for name, value in jax.device_get(current).items():
+                total[name] = total.get(name, 0) + np.asarray(value, np.float64)
+            self._on_progress()
+            current = following
+        return total
 
 
-class Learner:
+class Learner(Scorer):
+    programs: Programs
+
     def __init__(
         self,
         programs: Programs,
         state: TrainState,
         on_progress: Callable[[], None] = lambda: None,
-        known_scores: Callable[[MicroBatch], np.ndarray] | None = None,
+        precomputed: Precomputed | None = None,
     ) -> None:
-        """`known_scores` stands in for a reference whose log-probabilities are precomputed."""
-        self.known_scores = known_scores
-        self.programs, self.state, self._on_progress = programs, state, on_progress
+        super().__init__(programs, state, on_progress, precomputed)
         workspace = programs.layout.casts, programs.layout.gradients
         self._casts, self.gradient_sums = jax.jit(
             lambda: jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), workspace),
@@ -59,7 +112,7 @@ class Learner:
         if not np.isfinite([sums["loss"], norm]).all():
             return UpdateResult(sums, norm, applied=False)
         clipping = max_grad_norm / norm if max_grad_norm and norm > max_grad_norm else 1.0
-        params, optimizer, reference = self.state
+        params, optimizer, companions = self.state
         trained, optimizer = self.programs.apply(
             {path: params[path] for path in self.programs.layout.selection.layers},
             optimizer,
@@ -67,52 +120,28 @@ class Learner:
             np.float32(clipping / divisor_of(sums)),
             {name: np.float32(rate) for name, rate in rates.items()},
         )
-        self.state = TrainState(params | jax.block_until_ready(trained), optimizer, reference)
+        self.state = TrainState(params | jax.block_until_ready(trained), optimizer, companions)
         return UpdateResult(sums, norm, applied=True)
 
-    def mix_into_reference(self, share: float) -> None:
-        policy = {path: self.state.params[path] for path in self.state.reference}
-        self.state = self.state._replace(reference=_mixed(self.state.reference, policy, share))
-
-    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Sums:
-        params = self.compute_params()
-        return self._add_up(self.programs.evaluate(params, self._place(batch, params)) for batch in micro_batches)
+    def let_companions_follow(self, step: int) -> None:
+        for name, each in self.programs.layout.running_companions.items():
+            if (following := each.companion.following) and step % following.interval == 0:
+                own = self.state.companions[name]
+                mixed = _mixed(own, {path: self.state.params[path] for path in own}, following.share)
+                self.state = self.state._replace(companions={**self.state.companions, name: mixed})
 
     def compute_params(self) -> Params:
-        """The current weights in the compute type, valid until the next call."""
         self._casts, self.gradient_sums = self.programs.prepare(self.state.params, (self._casts, self.gradient_sums))
         return self.state.params | self._casts
 
     def _accumulate(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Sums]:
-        params = self.compute_params()
+        weights = self._weights()
         for batch in micro_batches:
-            self.gradient_sums, sums = self.programs.accumulate(params, self.gradient_sums, self._place(batch, params))
+            placed = self._place(batch, weights)
+            self.gradient_sums, sums = self.programs.accumulate(weights, self.gradient_sums, placed)
             yield sums
 
-    def _place(self, batch: MicroBatch, params: Params) -> MicroBatch:
-        if self.known_scores:
-            return self.programs.place(batch._replace(reference=self.known_scores(batch)))
-        placed = self.programs.place(batch)
-        if self.programs.layout.reference is None:
-            return placed
-        reference = self.programs.reference_view(params, self.state.reference)
-        return placed._replace(reference=self._score(reference, placed))
 
-    def _score(self, reference: Params, batch: MicroBatch) -> jax.Array:
-        first, *others = self.programs.layout.mesh.devices.flat
-        if first.platform != "cpu" or others:  # collectives must start in one order on all devices
-            return self.programs.score(reference, batch)
-        # From another thread it runs beside the previous micro-batch, on the cores that attention leaves idle.
-        return _SIDE_THREAD.submit(self.programs.score, reference, batch).result()
-
-    def _add_up(self, results: Iterator[Sums]) -> Sums:
-        """Total in float64. Each result is fetched while the next is computed, so the device always has work."""
-        total: Sums = {}
-        current = next(results, None)
-        while current is not None:
-            following = next(results, None)
-            for name, value in jax.device_get(current).items():
-                total[name] = total.get(name, 0) + np.asarray(value, np.float64)
-            self._on_progress()
-            current = following
-        return total
+@functools.partial(jax.jit, donate_argnums=0)
+def _mixed(own: Params, trained: Params, share: float) -> Params:
+    return {path: array + share * (trained[path] - array) for path, array in own.items()}

@@ -9,21 +9,22 @@ import jax
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from configs.errors import UserError, first_line
+from horizonlm_base.errors import UserError, first_line
 from configs.optimizers import resolve_optimizer
 from configs.schema import GroupConfig
-from models.architecture import is_stacked
-from models.llama import Params
+from models.decoder import Params
+from models.parameters import ParameterSpec
 
 # These work element by element, apart from sums over all parameters, so they must see a group at once.
 _SUM_OVER_PARAMETERS = {f"optax.contrib.{name}" for name in ("dadapt_adamw", "dog", "dowg", "prodigy")}
 
 
 class GroupedOptimizer:
-    def __init__(self, groups: Mapping[str, GroupConfig], paths: Iterable[str]) -> None:
-        self._groups = groups
+    def __init__(self, groups: Mapping[str, GroupConfig], specs: Mapping[str, ParameterSpec]) -> None:
+        """`specs` are those of the trained parameters."""
+        self._groups, self._specs = groups, specs
         self._factories = {name: resolve_optimizer(name, group) for name, group in groups.items()}
-        self.members = _assign(groups, paths)
+        self.members = _assign(groups, specs)
 
     def init(self, params: Params) -> dict[str, Any]:
         return {name: self._transform(name, 0.0).init(self._own(name, params)) for name in self.members}
@@ -69,7 +70,7 @@ class GroupedOptimizer:
             return build(weight_decay=0.0) if re.search(group.no_weight_decay or "(?!)", path) else build()
 
         if group.target not in _SUM_OVER_PARAMETERS:
-            return _for_each_layer(for_path)
+            return _for_each_layer(for_path, self._specs)
         if group.no_weight_decay:
             raise UserError(
                 f"{group.target} decays a whole group alike. Set trainer.groups.{name}.no_weight_decay=null."
@@ -77,11 +78,15 @@ class GroupedOptimizer:
         return build()
 
 
-def _for_each_layer(transform: Callable[[str], optax.GradientTransformation]) -> optax.GradientTransformation:
+def _for_each_layer(
+    transform: Callable[[str], optax.GradientTransformation], specs: Mapping[str, ParameterSpec]
+) -> optax.GradientTransformation:
     """Muon and LAMB treat an array as a whole, and would take a stack of norm scales for a matrix."""
 
     def over_layers(function: Callable[..., Any], path: str) -> Callable[..., Any]:
-        return jax.vmap(function) if is_stacked(path) else function
+        for _ in range(specs[path].stacking_axes):
+            function = jax.vmap(function)
+        return function
 
     def init(params: Params) -> dict[str, Any]:
         return {path: over_layers(transform(path).init, path)(array) for path, array in params.items()}

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import psutil
 
-from configs.errors import UserError, first_line
+from horizonlm_base.errors import UserError, first_line
 from sharding.mesh import SEQUENCE
-from trainers.step.programs import Plan, Programs
-from trainers.step.state import StateLayout
+from trainers.step.forward import ForwardPrograms, Plan
+from trainers.step.layout import ModelLayout
 
+P = TypeVar("P", bound=ForwardPrograms)
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 USABLE_SHARE = 0.95
@@ -33,18 +34,12 @@ def device_memory(device: Any, devices: int) -> int:
     return int(0.8 * min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())]) / devices)
 
 
-def memory_by_part(programs: Programs) -> dict[str, int]:
-    """Bytes on each device at the peak of an update."""
-    scoring = [programs.score] if programs.layout.reference else []
-    *others, applying = (
-        program.memory_analysis().temp_size_in_bytes
-        for program in (programs.accumulate, programs.reduce, *scoring, programs.apply)
-    )
-    layout = programs.layout
-    return layout.bytes_per_device() | {"activations": max(*others, applying + layout.unplaced_bytes())}
+def memory_by_part(programs: ForwardPrograms) -> dict[str, int]:
+    """Bytes on each device at the peak of an update or an evaluation."""
+    return programs.layout.bytes_per_device() | {"activations": programs.activation_bytes()}
 
 
-def kept_activation_bytes(layout: StateLayout, plan: Plan) -> int:
+def kept_activation_bytes(layout: ModelLayout, plan: Plan) -> int:
     """What the layers keep for the backward pass. It is known without compiling, and a step needs more."""
     shape = layout.architecture
     attention = shape.hidden_size + 2 * shape.head_dim * (shape.num_attention_heads + shape.num_key_value_heads)
@@ -56,7 +51,7 @@ def kept_activation_bytes(layout: StateLayout, plan: Plan) -> int:
     return layers * tokens * (shape.hidden_size + kept) * layout.compute_dtype.itemsize
 
 
-def fit_into_memory(layout: StateLayout, plans: list[Plan], build: Callable[[Plan], Programs], budget: int) -> Programs:
+def fit_into_memory(layout: ModelLayout, plans: list[Plan], build: Callable[[Plan], P], budget: int) -> P:
     """The programs of the first plan that fits in `budget` bytes a device."""
     needed, refusal = layout.bytes_per_device(), ""
     seen_per_lane: dict[tuple[str, int], int] = {}  # fewer lanes need at least their share of what more did

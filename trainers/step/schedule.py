@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from configs.schema import GroupConfig
 
 

@@ -8,15 +8,18 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from configs.schema import FrozenLayers, LoraConfig, TrainedLayers
-from models.architecture import EMBEDDING, is_adapter, is_stacked
+from models.architecture import Architecture
+from models.parameters import EMBEDDING
 
 
 @dataclass(frozen=True)
 class Selection:
     layers: dict[str, tuple[int, ...] | None]
     """For each trainable path, its trainable layers, or `None` for the whole array."""
+    stacks: Collection[str] = ()
+    """The paths whose axis 0 runs over the layers."""
 
     def __contains__(self, path: str) -> bool:
         return path in self.layers
@@ -29,7 +32,7 @@ class Selection:
         """The backward pass ends with this layer, since nothing below it is trained."""
         if EMBEDDING in self:
             return 0
-        return min((rows[0] if rows else 0 for path, rows in self.layers.items() if is_stacked(path)), default=depth)
+        return min((rows[0] if rows else 0 for path, rows in self.layers.items() if path in self.stacks), default=depth)
 
     def take(self, arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         """The trainable part of each array."""
@@ -54,13 +57,14 @@ class Selection:
 
 
 def select_trainable(
-    shapes: Mapping[str, tuple[int, ...]],
+    architecture: Architecture,
     frozen: Sequence[str | FrozenLayers],
     trained_layers: TrainedLayers | None = None,
     lora: LoraConfig | None = None,
 ) -> Selection:
     """A parameter is trained unless one of the three freezes it."""
-    paths, stacks = list(shapes), list(filter(is_stacked, shapes))
+    specs, shapes, stacks = architecture.parameters, architecture.parameter_shapes(), architecture.stacks
+    paths = list(specs)
     layers: dict[str, tuple[int, ...] | None] = dict.fromkeys(paths)
 
     def keep(path: str, kept: Collection[int]) -> None:
@@ -69,7 +73,7 @@ def select_trainable(
 
     if lora:
         also = [path for pattern in lora.also_train for path in _matching(pattern, paths, "model.lora.also_train")]
-        layers |= {path: () for path in paths if not is_adapter(path) and path not in also}
+        layers |= {path: () for path in paths if specs[path].role != "adapter" and path not in also}
     if trained_layers:
         for path in stacks:
             keep(path, _chosen_layers(trained_layers, shapes[path][0]))
@@ -84,7 +88,7 @@ def select_trainable(
             keep(path, set(range(depth)) - {layer % depth for layer in rule.layers})
     if not (trainable := {path: rows for path, rows in layers.items() if rows != ()}):
         raise UserError("trainer.frozen leaves nothing to train. Remove or narrow one of its patterns.")
-    return Selection(trainable)
+    return Selection(trainable, stacks)
 
 
 def _chosen_layers(choice: TrainedLayers, depth: int) -> Collection[int]:

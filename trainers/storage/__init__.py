@@ -1,1 +1,1 @@
-"""Folders on a disk or in a bucket, and the lease that keeps a run folder to one process."""
+"""What is kept on a disk, in a bucket or on the Hub: checkpoints, stored models and exports."""

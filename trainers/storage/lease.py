@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 
-from configs.errors import UserError, log
+from horizonlm_base.errors import UserError, log
 from trainers.storage.location import Location, disk_errors
 
 HEARTBEAT_SECONDS = 3.0

@@ -13,8 +13,8 @@ from typing import Any, Self
 
 import fsspec
 
-from configs.buckets import BUCKET_EXTRAS
-from configs.errors import UserError, first_line
+from horizonlm_base.buckets import BUCKET_EXTRAS
+from horizonlm_base.errors import UserError, first_line
 
 NOTHING_LOST = "What was saved before is intact, and the same command goes on from it."
 

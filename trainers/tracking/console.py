@@ -9,10 +9,10 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from configs.errors import log
+from horizonlm_base.errors import log
 from configs.schema import TrainerConfig
 from sharding import hosts
-from trainers.running.progress import Milestone
+from trainers.tracking.progress import Milestone
 
 _SECONDS_BETWEEN_LINES = 1.0
 

@@ -5,13 +5,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from configs.errors import log
+from horizonlm_base.errors import log
 from trainers.objective import Objective
-from trainers.running.feed import Update
-from trainers.running.progress import Progress
 from trainers.step.learner import UpdateResult, divisor_of
 from trainers.step.state import StateLayout
-from trainers.tracking.speed import necessary_flops, peak_flops, peak_memory_bytes
+from trainers.step.work import necessary_flops, peak_flops, peak_memory_bytes
+from trainers.tracking.progress import Progress
+from trainers.updates import Update
 
 _NOTABLE_WAIT_S, _NOTABLE_WAIT_SHARE, _WAIT_WINDOW_S = 2, 0.1, 300
 
@@ -54,10 +54,10 @@ class Meter:
         self._data_ready = time.monotonic()
 
     def finish_update(self, update: Update, result: UpdateResult, rates: Mapping[str, float]) -> dict[str, Any]:
-        progress, (batch, work), now = self._progress, update, time.monotonic()
+        progress, (batch, work, _), now = self._progress, update, time.monotonic()
         seconds, waited = now - self._update_start, self._data_ready - self._update_start
         self._data_wait.note(waited, seconds)
-        progress.advance(batch, work.tokens, result.applied, now - self._run_start)
+        progress.advance(update, result.applied, now - self._run_start)
         metrics = {
             "step": progress.step,
             "loss": float(result.sums["loss"]) / divisor_of(result.sums),

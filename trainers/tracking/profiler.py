@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from configs.errors import log
+from horizonlm_base.errors import log
 from trainers.storage.location import Location, locate
 
 

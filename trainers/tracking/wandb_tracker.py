@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from configs.errors import UserError, first_line, log
+from horizonlm_base.errors import UserError, first_line, log
 from configs.loading import public_config
 from configs.schema import RunConfig
 

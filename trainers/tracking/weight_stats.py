@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from configs.errors import UserError
+from horizonlm_base.errors import UserError
 from configs.schema.trainer import WeightStatsConfig
-from models.llama import Params
+from models.decoder import Params
 from trainers.step.learner import Learner
 
 

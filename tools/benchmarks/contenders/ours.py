@@ -1,6 +1,7 @@
 """HorizonLM's update. With the setting `padded`, the same model on episodes padded to 1,024 tokens."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +24,19 @@ from trainers.horizon_lm_trainer import HorizonLMTrainer
 from trainers.sft_trainer import SFTTrainer
 from trainers.step.compilation import compile_run
 from trainers.step.learner import Learner, divisor_of
-from trainers.step.state import StateLayout, TrainState
-from trainers.tracking.speed import Work, measured_matmul_flops, necessary_flops, peak_memory_bytes
+from trainers.step.programs import Programs
+from trainers.step.state import StateLayout
+from trainers.step.work import Work, measured_matmul_flops, necessary_flops, peak_memory_bytes
 
 _TRAINERS: dict[str, Any] = {"horizon": HorizonLMTrainer, "sft": SFTTrainer, "lora": SFTTrainer, "dpo": DPOTrainer}
+_OWN_KEYS: dict[str, dict] = {"horizon": {"aux_loss_weight": 0}, "dpo": {"beta": common.BETA}}
 _ALMOST_NOTHING = 1e-20  # has the logits computed, and leaves the loss as it is
 
 
 def make_config(model: str, max_length: int = MAX_LENGTH, task: common.Task = "horizon", **limits: int) -> RunConfig:
     group = {"lr": common.LR, "b1": common.B1, "b2": common.B2, "eps": common.EPS, "weight_decay": 0.0}
-    trainer = {"run_dir": "unused", "global_batch_size": 1, "aux_loss_weight": 0, "groups": {"slow": group}}
-    trainer |= {"_target_": f"{_TRAINERS[task].__module__}.{_TRAINERS[task].__name__}", "beta": common.BETA}
+    trainer: dict[str, Any] = {"run_dir": "unused", "global_batch_size": 1, "groups": {"slow": group}}
+    trainer |= {"_target_": f"{_TRAINERS[task].__module__}.{_TRAINERS[task].__name__}"} | _OWN_KEYS.get(task, {})
     data = {"dataset": {"path": "unused"}, "collator": {"max_length": max_length, **limits}}
     lora = {"rank": common.LORA_RANK, "alpha": common.LORA_ALPHA} if task == "lora" else None
     return RunConfig.model_validate(
@@ -66,14 +69,16 @@ def train(job: common.Job) -> None:
     stored = SafetensorsWeights(Path(job.model), architecture)
     weights = GrownWeights(stored, architecture.with_adapters(config.model.lora), config.seed)
     dtypes = {path: array.dtype for path, array in weights.types.items()}
-    layout = dataclasses.replace(StateLayout.from_config(config, architecture), stored_dtypes=dtypes)
+    objective = _TRAINERS[job.task](config)
+    layout = StateLayout.from_config(config, architecture, companions=objective.companions())
+    layout = dataclasses.replace(layout, stored_dtypes=dtypes)
     updates = [[as_example(episode, job.setting.get("padded", False)) for episode in update] for update in job.updates]
     demand = Demand([len(example.tokens) for example in updates[0]], len(updates[0]))
-    programs, backend = compile_run(_TRAINERS[job.task](config), layout, demand)
-    params, reference = (load_arrays(weights, types) for types in (layout.params, layout.held_reference))
-    learner = Learner(programs, TrainState(params, layout.initial_optimizer_state(params), reference))
+    programs, backend = compile_run(config, layout, functools.partial(Programs, layout, objective.row_sums), demand)
+    companions = {name: load_arrays(weights, each.own) for name, each in layout.companions.items()}
+    learner = Learner(programs, layout.load(weights, None)._replace(companions=companions))
     devices = list(layout.mesh.devices.flat)
-    del params
+    del companions
     for examples in updates:
         batches = pack(examples, count_rows(layout.mesh), programs.plan.row_tokens, programs.plan.lanes)
         sums = learner.update(batches, {"slow": common.LR}, common.MAX_GRAD_NORM).sums

@@ -1,1 +1,0 @@
-"""Recipes, their typed schema, and loading and validation."""

@@ -1,0 +1,58 @@
+"""The one place that names the objectives and the model families, and the defaults that released configs hold."""
+
+import importlib
+from typing import Any
+
+OBJECTIVES = (
+    "trainers.horizon_lm_trainer.HorizonLMTrainer",
+    "trainers.sft_trainer.SFTTrainer",
+    "trainers.pretrain_trainer.PretrainTrainer",
+    "trainers.dpo_trainer.DPOTrainer",
+)
+"""The first is that of a config without `trainer._target_`."""
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+"""Each has a file in `models/families`. The first is that of a config without `model_type`."""
+
+DECODER = "models.llama.LlamaForCausalLM"
+
+RELEASED_TRAINER_KEYS = {
+    "aux_loss_weight": 0.0,
+    "beta": 0.1,
+    "loss_type": "sigmoid",
+    "discopop_tau": 0.05,
+    "rpo_alpha": None,
+    "use_weighting": False,
+    "reference_free": False,
+    "ref_model": None,
+    "sync_ref_model": False,
+    "ref_model_mixup_alpha": 0.6,
+    "ref_model_sync_steps": 512,
+    "precompute_ref_log_probs": False,
+    "ref_cache_dir": None,
+}
+RELEASED_COLLATOR_KEYS = {
+    "max_prompt_length": None,
+    "max_completion_length": None,
+    "overlong": "auto",
+    "loss_on": "auto",
+    "cluster_length": 1,
+}
+"""In the first release every config had the keys of all objectives, and those of the others at these values."""
+
+RELEASED_TRAINER_PROPERTIES = {"has_reference": lambda _: False}
+RELEASED_COLLATOR_PROPERTIES = {"longest_answer": lambda keys: keys.max_length - 1}
+
+
+def target_of(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+def objective_class(target: str) -> Any:
+    """Only a shipped one, since a `_target_` may come from a downloaded file."""
+    module, _, name = OBJECTIVES[OBJECTIVES.index(target)].rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def shipped_ancestor(trainer: type) -> str | None:
+    return next((target for target in map(target_of, trainer.__mro__) if target in OBJECTIVES), None)

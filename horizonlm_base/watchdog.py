@@ -1,0 +1,57 @@
+"""Ending a run that hangs."""
+
+import _thread
+import contextlib
+import faulthandler
+import os
+import sys
+import threading
+from collections.abc import Iterator
+
+from horizonlm_base.interactive import is_interactive
+
+HANG_EXIT_STATUS = 3
+_TICKS, _LONGEST_TICK = 10, 1.0
+
+
+class Watchdog:
+    """Turns a wait without end into a stack dump and an exit, so that the job can be restarted.
+
+    A notebook is interrupted instead.
+    """
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._idle_ticks = 0
+
+    def note_progress(self) -> None:
+        self._idle_ticks = 0
+
+    @contextlib.contextmanager
+    def watching(self, activity: str) -> Iterator[None]:
+        done = threading.Event()
+        self.note_progress()
+        if self._timeout is not None:
+            threading.Thread(target=self._watch, args=(activity, self._timeout, done), daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _watch(self, activity: str, timeout: float, done: threading.Event) -> None:
+        # Time is counted in ticks and not by a clock, so that a suspended process has waited for one tick only.
+        tick = min(_LONGEST_TICK, timeout / _TICKS)
+        while not done.wait(tick):
+            self._idle_ticks += 1
+            if self._idle_ticks * tick >= timeout:
+                faulthandler.dump_traceback(2)
+                print(
+                    f"error: No progress for {timeout:g} s while {activity}; the stacks are above. The same command "
+                    "goes on from the last save. If it was only slow, raise trainer.watchdog_timeout.",
+                    file=sys.__stderr__,
+                    flush=True,
+                )
+                if is_interactive():
+                    _thread.interrupt_main()
+                    return
+                os._exit(HANG_EXIT_STATUS)

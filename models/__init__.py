@@ -1,1 +1,0 @@
-"""The decoder, its attention back ends, and Hugging Face weights in and out."""

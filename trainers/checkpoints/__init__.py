@@ -1,1 +1,0 @@
-"""Checkpoints: their format, saving in the background, retention, copies, and resuming."""

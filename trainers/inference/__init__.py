@@ -1,1 +1,0 @@
-"""Using a stored model: answering prompts, and assessing it on held-out rows."""

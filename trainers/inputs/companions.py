@@ -1,0 +1,131 @@
+"""Opening and loading a run's models, so that a companion is the original however often the run resumes."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from horizonlm_base.errors import UserError, first_line, log
+from collators.chat.tokenizer import has_tokenizer, load_tokenizer
+from configs.schema import RunConfig
+from models.decoder import Params
+from models.growth import GrownWeights
+from models.hf.names import list_tensors
+from models.weights import StoredArrays, load_arrays
+from trainers.step.companion import Companion
+from trainers.step.layout import CompanionLayout, ModelLayout
+from trainers.storage.checkpoints.checkpoint import COMMIT, Checkpoint
+from trainers.storage.checkpoints.resume import newest_intact_state
+from trainers.storage.location import Location
+from trainers.storage.origins import INITIALIZATION, named_by, open_origin
+from trainers.storage.stored_model import StoredModel, from_checkpoint, open_model
+
+
+class Models(NamedTuple):
+    origin: StoredModel | None
+    """`None` from scratch."""
+    declared: Mapping[str, Companion]
+    others: Mapping[str, StoredModel]
+    """Of the companions that are not the run's own first weights."""
+
+    @property
+    def companions(self) -> dict[str, Companion]:
+        """With their architectures."""
+        opened = {name: model.architecture for name, model in self.others.items()}
+        return {name: dataclasses.replace(each, architecture=opened.get(name)) for name, each in self.declared.items()}
+
+    def by_key(self) -> dict[str, tuple[StoredModel, str | None]]:
+        """Each companion's own model, with what named it."""
+        return {
+            self.declared[name].key or name: (each, self.declared[name].model) for name, each in self.others.items()
+        }
+
+    def source_of(self, name: str) -> StoredModel:
+        model = self.others.get(name) or self.origin
+        assert model is not None
+        return model
+
+    def check_vocabularies(self, tokenizer: Any) -> None:
+        for key, (model, _) in self.by_key().items():
+            vocabulary, folder = tokenizer.get_vocab(), model.tokenizer_folder()
+            differs = has_tokenizer(folder) and load_tokenizer(folder, model.label).get_vocab() != vocabulary
+            if differs or max(vocabulary.values()) >= model.architecture.vocab_size:
+                raise UserError(f"{key}={model.label} has another vocabulary. Take a model with this tokenizer.")
+
+
+def open_models(
+    config: RunConfig, companions: Mapping[str, Companion], run_folders: list[Location], earlier: dict[str, Any] | None
+) -> Models:
+    """`earlier` is the metadata of the run that goes on."""
+
+    def as_first_opened(key: str, named: str | None) -> StoredModel | None:
+        """What is precomputed is in no saved state, so it needs the very model that the run began with."""
+        is_recorded = earlier and key in earlier.get("origins", {}) and named_by(earlier, key) == named
+        return open_origin(earlier, key, check_weights=False) if earlier and is_recorded else None
+
+    others = {}
+    for name, each in companions.items():
+        if not name.isidentifier() or name in ("params", "optimizer") or (each.precomputing and not each.outputs):
+            raise UserError(f"The companion {name!r} needs another name, or `outputs` if it is precomputed.")
+        if each.model:
+            first = as_first_opened(each.key or name, each.model) if each.precomputing else None
+            others[name] = first or open_model(each.model)
+        elif config.initialization is None:
+            raise UserError(f"A run from scratch has no first weights for its {name}. Set {each.key or 'its model'}.")
+    if config.initialization is None:
+        return Models(None, companions, others)
+    needed_by = next((name for name, each in companions.items() if each.precomputing and not each.model), None)
+    is_open_ended = config.initialization_step is None and not config.initialization_revision
+    try:
+        first = as_first_opened(INITIALIZATION, config.initialization) if needed_by and is_open_ended else None
+        origin = first or open_model(config.initialization, config.initialization_step, config.initialization_revision)
+    except UserError as error:
+        if needed_by:
+            raise UserError(f"{error} It is the {needed_by}, so no saved state can stand in for it.") from error
+        # Retention may have removed the checkpoint that this run started from. A saved state has all that it needs.
+        if (state := newest_intact_state(run_folders)) is None:
+            raise
+        log.warning(
+            f"Taking the model and tokenizer from the saved state, not from `initialization`: {first_line(error)}"
+        )
+        origin = dataclasses.replace(from_checkpoint(state), commit=state.metadata["fingerprints"].get(COMMIT))
+    return Models(origin, companions, others)
+
+
+def original_weights(layout: CompanionLayout, model: StoredModel) -> StoredArrays:
+    return GrownWeights(model.weights(), layout.model.architecture, seed=0)  # it has no adapters to draw
+
+
+def fingerprint_weights(model: StoredModel) -> str:
+    if model.commit:
+        return f"{model.label}@{model.commit}"
+    digest, weights = hashlib.sha256(), model.weights()
+    for tensor in list_tensors(model.architecture, weights.types):
+        array = np.ascontiguousarray(weights.read(tensor.path, tensor.selection))
+        digest.update(json.dumps([tensor.name, array.dtype.name]).encode())
+        digest.update(array.view(np.uint8).data)
+    return digest.hexdigest()[:32]
+
+
+def load_companions(
+    layout: ModelLayout, models: Models, main: Any, continued: Checkpoint | None = None
+) -> dict[str, Params]:
+    """A full state holds them. What it lacks is in their own model, or has been frozen so far in `main`."""
+
+    def load(name: str, own: CompanionLayout) -> Params:
+        companion, other, arrays = own.companion, models.others.get(name), {}
+        if own.own and continued:
+            is_same = named_by(continued.metadata, companion.key or name) == companion.model
+            if name in continued.metadata["checkpoint_items"] and is_same:
+                saved = continued.arrays(name)
+                arrays = load_arrays(saved, {path: array for path, array in own.own.items() if path in saved.types})
+            elif other is None:
+                log.warning(f"{continued.location} holds no {name} for this run, so its weights become the {name}.")
+        if missing := {path: array for path, array in own.own.items() if path not in arrays}:
+            arrays |= load_arrays(original_weights(own, other) if other else main, missing)
+        return arrays
+
+    return {name: load(name, each) for name, each in layout.running_companions.items()}

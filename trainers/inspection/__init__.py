@@ -1,0 +1,1 @@
+"""What is done with a stored model or run: sampling, evaluation, spectra and reports."""

@@ -1,0 +1,67 @@
+"""A stored model that answers text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from horizonlm_base.errors import UserError, log
+from collators.chat.messages import Message
+from collators.chat.prompts import encode_prompt
+from collators.chat.template import ChatTemplate
+from collators.chat.tokenizer import load_tokenizer
+from configs.schema import CollatorConfig
+from models.decoder import Decoder
+from models.generation import Sampling, generate, stream_tokens
+from models.weights import load_arrays
+from trainers.step.layout import ModelLayout
+from trainers.storage.export.tokenizer_files import generation_settings
+from trainers.storage.stored_model import StoredModel
+
+
+class Sampler:
+    """On this host's devices. `dtype` is by default float32 on a CPU, and bfloat16 elsewhere.
+
+    With `raw`, or without a chat template, a prompt is text to continue.
+    """
+
+    def __init__(self, stored: StoredModel, dtype: Any = None, raw: bool = False) -> None:
+        stored.warn_of_unread_files()
+        folder = stored.tokenizer_folder()
+        self.tokenizer = load_tokenizer(folder, stored.label)
+        trained = stored.checkpoint.metadata["config"]["data"]["collator"] if stored.checkpoint else {}
+        today = CollatorConfig(**{key: trained[key] for key in trained.keys() & {"template_date"}}).template_date
+        self.template = (
+            ChatTemplate(self.tokenizer, today, stored.label) if self.tokenizer.chat_template and not raw else None
+        )
+        end_of_turn = self.template.end_of_turn if self.template else None
+        settings = generation_settings([*stored.settings_folders(), folder], self.tokenizer, end_of_turn)
+        self.stop_ids: list[int] = settings.get("eos_token_id", [])
+        dtype = jnp.dtype(dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
+        self.model = Decoder(stored.architecture, dtype)
+        self.params = load_arrays(stored.weights(), ModelLayout.on_this_host(stored.architecture, dtype).params)
+
+    def encode(self, text: str | list[Message], system: str | None = None) -> list[int]:
+        return encode_prompt(self.tokenizer, self.template, text, system)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens)
+
+    def stream(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, first_number: int = 0
+    ) -> Iterator[tuple[int, int]]:
+        if max(map(len, prompts)) + sampling.max_tokens > (limit := self.model.architecture.max_position_embeddings):
+            log.warning(f"A prompt and its answer may pass the {limit:,} positions that the model is meant for.")
+        return stream_tokens(self.model, self.params, prompts, self.stop_ids, sampling, first_number)
+
+    def answer(self, questions: str | Iterable[Any], sampling: Sampling | None = None) -> list[str]:
+        """An answer for each question, which is a text or a list of messages. One question needs no list around it."""
+        several: list[Any] = [questions] if isinstance(questions, str | dict) else list(questions)
+        if several and all(isinstance(each, dict) for each in several):
+            several = [several]
+        if odd := [each for each in several if not isinstance(each, str | list)]:
+            raise UserError(f"A question must be text or a list of {{role, content}} messages, not {odd[0]!r:.80}.")
+        if not (prompts := list(map(self.encode, several))):
+            return []
+        return list(map(self.decode, generate(self.model, self.params, prompts, self.stop_ids, sampling or Sampling())))

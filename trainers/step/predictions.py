@@ -1,0 +1,135 @@
+"""What an objective is given of one packed row."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from collators.examples import Targets
+from sharding.collectives import gather, own_part
+from sharding.mesh import SEQUENCE
+from sharding.platforms import Platform, local_platform
+from trainers.step import cross_entropy
+from trainers.step.cross_entropy import Arguments, Chunking
+
+Sums = dict[str, Any]
+"""Totals over rows. An update's loss is `sums["loss"] / sums["divisor"]`."""
+
+
+class TargetScores(NamedTuple):
+    """`[targets]` each, and 0 where a target has no weight."""
+
+    nll: jax.Array
+    log_totals: jax.Array
+    """Of the softmax's denominator."""
+    log_collisions: jax.Array
+    """Of the sum of the squared probabilities, if that was asked for. It has no gradient."""
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Targets are `[targets]`, with those of weight 0 last; they cost nothing. The row is whole, on any mesh."""
+
+    hidden: jax.Array
+    """`[tokens, hidden]`"""
+    head: jax.Array
+    """`[vocabulary, hidden]`"""
+    targets: Targets
+    chunk: int
+    segments: Any = None
+    """`[tokens]`: each token's example, from 1, or 0 for padding."""
+    companions: Mapping[str, Any] = field(default_factory=dict)
+    """What each companion gives for this row. Each is also an attribute of its name."""
+    platform: Platform = field(default_factory=local_platform)
+    parts: int = 1
+    """The devices that share the row. They take its targets in turn, and each gets the values of all."""
+    adjust: Callable[[jax.Array], jax.Array] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__dict__.get("companions", ()):
+            raise AttributeError(f"Predictions has no attribute and no companion called {name!r}.")
+        return self.companions[name]
+
+    def with_logits(self, adjust: Callable[[jax.Array], jax.Array]) -> "Predictions":
+        """Those of a model whose logits go through `adjust`, such as `lambda logits: logits / temperature`."""
+        before = self.adjust
+        return dataclasses.replace(self, adjust=(lambda logits: adjust(before(logits))) if before else adjust)
+
+    def weighted_nll(self, z_loss: float = 0.0, label_smoothing: float = 0.0) -> tuple[jax.Array, jax.Array]:
+        """The weighted sum of the targets' losses, and each target's plain negative log-likelihood.
+
+        A target's loss is `(1 - label_smoothing) * its NLL + label_smoothing * the mean NLL of the vocabulary +
+        z_loss * log(the softmax's denominator) ** 2`.
+
+        Only the sum has a gradient. It is taken in the same pass, so no logit is computed twice.
+        """
+        visit = functools.partial(cross_entropy.cross_entropy, self.platform, z_loss, label_smoothing)
+        arguments = self._arguments((self.targets.ids, self.targets.weights))
+        total, values = cross_entropy.weighted_sum(self._chunking, visit, self._rows, self.head, arguments)
+        return self._of_all(total[None]).sum(), self._of_all(jax.lax.stop_gradient(values))[:, 1]
+
+    def scores(self, collisions: bool = False) -> TargetScores:
+        """For a loss that is not linear in the log-probabilities. The backward pass computes the logits again."""
+
+        def score(logits: jax.Array, ids: jax.Array) -> jax.Array:
+            values = cross_entropy.nll_and_log_totals(self.platform, logits, ids)
+            log_probs = jax.lax.stop_gradient(logits - values[:, 1:])
+            squares = cross_entropy.log_sum_exp(self.platform, 2 * log_probs) if collisions else 0 * values[:, :1]
+            return jnp.concatenate([values, jax.lax.stop_gradient(squares)], axis=-1)
+
+        return TargetScores(*self.map_logits(score, self.targets.ids).T)
+
+    def map_logits(
+        self, function: Callable[..., jax.Array], *by_target: jax.Array, beside: Sequence["Predictions"] = ()
+    ) -> jax.Array:
+        """Any function of each target's logits, `[targets]` or `[targets, k]`, and 0 where a target has no weight.
+
+        `function` gets a chunk of the float32 logits, `[chunk, vocabulary]`, then that of each model `beside`, then
+        that of each array in `by_target`. It must use no other array of the row. Only the first has a gradient.
+        """
+        ranks = []
+
+        def in_columns(logits: jax.Array, *given: jax.Array) -> jax.Array:
+            theirs = (other.adjust(each) if other.adjust else each for other, each in zip(beside, given, strict=False))
+            values = function(logits, *theirs, *given[len(beside) :])
+            ranks.append(values.ndim)
+            return values.reshape(len(values), -1).astype(jnp.float32)
+
+        arguments = self._arguments(by_target, beside)
+        values = self._of_all(cross_entropy.map_logits(self._chunking, in_columns, self._rows, self.head, arguments))
+        return values[:, 0] if ranks[0] == 1 else values
+
+    def sum_by_answer(self, values: jax.Array, answers: int = 1) -> jax.Array:
+        """`[targets]` -> `[examples, answers]`, weighted. A target's group is the number of its answer.
+
+        There is room for the most examples that a row could hold. The sums of the rest are 0.
+        """
+        targets, room = self.targets, len(self.segments) // answers
+        numbers = answers * (self.segments[targets.sources] - 1) + targets.groups
+        return jax.ops.segment_sum(values * targets.weights, numbers, room * answers).reshape(room, answers)
+
+    @property
+    def _chunking(self) -> Chunking:
+        return Chunking(self.platform, self.chunk, self.adjust)
+
+    @property
+    def _rows(self) -> jax.Array:
+        return self.hidden[self._own_turns(self.targets.sources)]
+
+    def _arguments(self, by_target: Sequence[jax.Array], beside: Sequence["Predictions"] = ()) -> Arguments:
+        others = tuple((other._rows, other.head) for other in beside)
+        return Arguments(self._own_turns(self.targets.weights), tuple(map(self._own_turns, by_target)), others)
+
+    def _own_turns(self, values: jax.Array) -> jax.Array:
+        """`[targets, …]` -> `[targets / parts, …]`"""
+        if self.parts == 1:
+            return values
+        return own_part(values.reshape(-1, self.parts, *values.shape[1:]), 1, SEQUENCE)[:, 0]
+
+    def _of_all(self, own: jax.Array) -> jax.Array:
+        """The way back."""
+        return own if self.parts == 1 else gather(own[:, None], [None, SEQUENCE]).reshape(-1, *own.shape[1:])

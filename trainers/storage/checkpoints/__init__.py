@@ -1,0 +1,1 @@
+"""The checkpoint format, and finding, copying and pruning checkpoints."""

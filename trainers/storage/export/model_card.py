@@ -1,0 +1,39 @@
+"""The README of an export: where the model came from, its final metrics and its recipe."""
+
+import re
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCardData
+
+from horizonlm_base.errors import redact
+from trainers.storage.checkpoints.checkpoint import COMMIT
+
+_METRICS = ("loss", "total_loss", "total_aux_loss", "eval_loss", "eval_total_loss", "atoms_seen", "hours_elapsed")
+
+
+def model_card(metadata: dict[str, Any] | None) -> str:
+    """`metadata` is a checkpoint's, or `None` for weights that HorizonLM did not train."""
+    config = (metadata or {}).get("config", {})
+    was_on_the_hub = (metadata or {}).get("fingerprints", {}).get(COMMIT)
+    header = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=["horizonlm"],
+        base_model=config["initialization"] if was_on_the_hub else None,
+    )
+    parts = [f"---\n{header.to_yaml()}\n---", f"# {_as_text(str(config.get('name', 'Model')))}"]
+    if metadata is None:
+        return "\n\n".join([*parts, "Exported with HorizonLM.\n"])
+    parts.append(f"Trained with HorizonLM for {int(metadata['step']):,} updates.")
+    metrics = metadata.get("progress", {}).get("metrics", {})
+    if rows := [f"| `{name}` | {metrics[name]:,.6g} |" for name in _METRICS if metrics.get(name) is not None]:
+        parts += ["## Final metrics", "\n".join(["| Metric | Value |", "| --- | --- |", *rows])]
+    recipe = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))])
+    parts += ["## Recipe", f"{fence}yaml\n{recipe}{fence}\n"]
+    return redact("\n\n".join(parts))
+
+
+def _as_text(name: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>&#!|~])", r"\\\1", " ".join(name.split()))

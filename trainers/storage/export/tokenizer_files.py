@@ -1,0 +1,55 @@
+"""What a server needs beside the weights: the tokenizer, its chat template, and when to stop."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from horizonlm_base.errors import first_line
+from models.hf.config import read_json
+
+GENERATION_CONFIG = "generation_config.json"
+_TOKEN_ID_KEYS = {"bos_token_id", "pad_token_id"}
+_NOT_SETTINGS = {"_from_model_config", "transformers_version"}
+
+
+def generation_settings(sources: Sequence[Path], tokenizer: Any, end_of_turn: str | None) -> dict[str, Any]:
+    """The settings in the model's and the tokenizer's folders, with all their stop tokens and the end of a turn."""
+    settings: dict[str, Any] = {}
+    stops: list[int] = []
+    for file in (source / name for source in sources for name in (GENERATION_CONFIG, "config.json")):
+        found = read_json(file) if file.exists() else {}
+        stops += _as_list(found.get("eos_token_id"))
+        names = found.keys() - _NOT_SETTINGS if file.name == GENERATION_CONFIG else _TOKEN_ID_KEYS
+        settings = {name: found[name] for name in sorted(names) if found.get(name) is not None} | settings
+    if tokenizer is not None:
+        stops += _as_list(tokenizer.eos_token_id)
+    if end_of_turn is not None:
+        stops += _as_list(tokenizer.convert_tokens_to_ids(end_of_turn))
+    return settings | ({"eos_token_id": list(dict.fromkeys(stops))} if stops else {})
+
+
+def write_tokenizer_files(folder: Path, tokenizer: Any, generation: dict[str, Any]) -> None:
+    write_json(folder / GENERATION_CONFIG, generation)
+    if tokenizer is None:
+        return
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # `tokenizers` raises the bare class for a file that it cannot write
+        raise OSError(first_line(error)) from error
+    config = read_json(folder / "tokenizer_config.json")
+    # transformers 5 writes a class name and a list that version 4 fails on, and where this machine keeps its files.
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    config["model_input_names"] = ["input_ids", "attention_mask"]
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    local = ("is_local", "local_files_only", "name_or_path", "auto_map", "token")
+    write_json(folder / "tokenizer_config.json", {key: value for key, value in config.items() if key not in local})
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _as_list(ids: int | Sequence[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)

@@ -1,0 +1,106 @@
+"""`metrics.jsonl`, with each step exactly once however often the run is restarted."""
+
+import io
+import json
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from horizonlm_base.errors import log
+from trainers.storage.location import Location, disk_errors, sync
+
+METRICS_FILE = "metrics.jsonl"
+
+
+class MetricsFile:
+    """Lines are appended to a local file. A bucket cannot append, so it gets that file in segments named by their
+    byte offset, and whole when the run ends."""
+
+    def __init__(self, folder: Location, steps_done: int, recover_from: Location | None = None) -> None:
+        self._target, self._segments = folder / METRICS_FILE, None if folder.path else folder / "metrics"
+        self._scratch = tempfile.TemporaryDirectory(prefix="horizonlm-")
+        self._path = self._target.path or Path(self._scratch.name, METRICS_FILE)
+        self._lock = threading.Lock()  # the checkpoint thread flushes
+        with disk_errors(self._path):
+            if recover_from and METRICS_FILE in recover_from.children():
+                (recover_from / METRICS_FILE).download(self._path)
+            elif self._segments:
+                self._join_segments(self._segments)
+            self._size = self._cut_after(steps_done)
+        self._sent = 0 if recover_from else self._size
+        for name in self._segments.children() if self._segments else []:
+            if self._segments and _offset(name) >= self._sent:
+                (self._segments / name).remove()
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        line = json.dumps(metrics, allow_nan=False).encode() + b"\n"
+        with disk_errors(self._path), self._path.open("ab") as file:
+            file.write(line)
+        self._size += len(line)
+
+    def flush(self) -> None:
+        """Make every line so far durable."""
+        with self._lock, disk_errors(self._path):
+            if not self._segments:
+                sync(self._path)
+            elif (size := self._size) > self._sent:
+                with self._path.open("rb") as file:
+                    file.seek(self._sent)
+                    (self._segments / f"{self._sent:015d}.jsonl").write(file.read(size - self._sent))
+                self._sent = size
+
+    def copy_to(self, folder: Location) -> None:
+        (folder / METRICS_FILE).upload(self._path)
+
+    def close(self) -> None:
+        self.flush()
+        if self._segments:
+            self._target.upload(self._path)
+
+    def _join_segments(self, segments: Location) -> None:
+        if not segments.children() and (whole := self._target.read()):  # a folder copied from a disk
+            (segments / f"{0:015d}.jsonl").write(whole)
+        self._path.write_bytes(read_segments(segments))
+
+    def _cut_after(self, step: int) -> int:
+        """Drop the lines of updates that will be done again, and a torn last line. Gives the size that is left."""
+        size = 0
+        with self._path.open("a+b") as file:
+            file.seek(0)
+            for line in file:
+                if not line.endswith(b"\n") or _step_of(line) > step:
+                    break
+                size += len(line)
+            file.truncate(size)
+        return size
+
+
+def read_metrics(folder: Location) -> Iterator[dict[str, Any]]:
+    content = read_segments(folder / "metrics") or (folder / METRICS_FILE).read() or b""
+    for number, text in enumerate(io.BytesIO(content), 1):
+        try:
+            line = json.loads(text)
+            yield line | {"step": int(line["step"])}
+        except (ValueError, KeyError, TypeError):
+            if text.strip():
+                log.warning(f"Leaving out line {number} of {folder / METRICS_FILE}, which is not a whole update's.")
+
+
+def read_segments(segments: Location) -> bytes:
+    content = bytearray()
+    for name in segments.children():  # one written after a restart replaces the end of the one before
+        content[_offset(name) :] = (segments / name).read() or b""
+    return bytes(content)
+
+
+def _offset(segment: str) -> int:
+    return int(segment.partition(".")[0])
+
+
+def _step_of(line: bytes) -> int:
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return 0  # not a line of ours, so not ours to remove

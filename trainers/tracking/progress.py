@@ -1,0 +1,57 @@
+"""How far a run has come: all of its state that is not an array."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from collators.order import Position
+from configs.schema import Interval
+from trainers.updates import Update
+
+SKIPPED_UPDATES = "updates were skipped, since their loss or gradient was not finite"
+
+
+class Milestone(NamedTuple):
+    """The end of an update."""
+
+    step: int
+    ends_epoch: bool = False
+    is_last: bool = False
+    """Of this process: the run has finished or is stopping."""
+
+    def completes(self, interval: Interval | None) -> bool:
+        return self.ends_epoch if interval == "epoch" else interval is not None and self.step % interval == 0
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    """Updates done, skipped ones included."""
+    position: Position = field(default_factory=Position)
+    """The data position after the last update done, not the last one prefetched."""
+    source_state: Any = None
+    batches_skipped: int = 0
+    """How much of `data.skip_batches` the position already includes."""
+    atoms_seen: int = 0
+    seconds: float = 0.0
+    non_finite_in_a_row: int = 0
+    notices: Counter[str] = field(default_factory=Counter)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """Those of the last update."""
+
+    def advance(self, update: Update, applied: bool, seconds: float) -> None:
+        self.step += 1
+        self.position, self.source_state, self.seconds = update.batch.position, update.source_state, seconds
+        self.atoms_seen += update.work.tokens
+        self.non_finite_in_a_row = 0 if applied else self.non_finite_in_a_row + 1
+        self.notices += update.batch.notices + Counter({SKIPPED_UPDATES: not applied})
+
+    def to_dict(self) -> dict[str, Any]:
+        own = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return own | {"position": self.position._asdict(), "notices": dict(self.notices)}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Progress":
+        typed: dict[str, Any] = {"position": Position(**stored["position"]), "notices": Counter(stored["notices"])}
+        return cls(**stored | typed)

@@ -1,0 +1,40 @@
+"""What a finished run may still write: its report and its export."""
+
+from horizonlm_base.errors import log
+from trainers.inspection.report.runs import read_run
+from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint
+from trainers.storage.export.model_folder import write_model
+from trainers.storage.export.rounding import NOTABLE_SHARE
+from trainers.storage.finished import mark_finished
+from trainers.storage.stored_model import from_checkpoint
+from trainers.training.destinations import REPORT
+from trainers.training.outputs import Outputs
+
+
+def export_final(outputs: Outputs, step: int) -> None:
+    folder, trainer = outputs.places.folder, outputs.config.trainer
+    checkpoint = Checkpoint.at_step(folder / NUMBERED, step)
+    written, rounded_away = write_model(from_checkpoint(checkpoint), folder / "export", overwrite=True)
+    if outputs.places.repo and trainer.huggingface.push_final:
+        outputs.places.repo.upload(folder / "export", written, f"Final model, step {step}")
+        log.info(f"Pushed the final model to {outputs.places.repo}.")
+    if not trainer.checkpoint.remove_after_export:
+        return
+    if any(copier.pending() for copiers in outputs.copiers.values() for copier in copiers):
+        log.warning("The checkpoints are kept, because some have not been copied yet.")
+        return
+    if rounded_away > NOTABLE_SHARE:
+        log.warning("The checkpoints are kept, because they hold training that the export has lost.")
+        return
+    mark_finished(folder, step, outputs.config, checkpoint.metadata)
+    for kind in (NUMBERED, RESUME):
+        (folder / kind).remove()
+    log.info("Removed the checkpoints, as trainer.checkpoint.remove_after_export asks.")
+
+
+def write_report(outputs: Outputs) -> None:
+    from trainers.inspection.report.page import render_report  # with it comes matplotlib
+
+    outputs.flush()
+    (file := outputs.places.folder / REPORT).write(render_report([read_run(outputs.places.folder)]).encode())
+    log.info(f"The report is in {file}.")

@@ -1,0 +1,173 @@
+"""The training loop."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from horizonlm_base.errors import UserError, log
+from horizonlm_base.watchdog import Watchdog
+from configs.schema import RunConfig
+from sharding import hosts
+from trainers.inputs.held_out import Evaluator
+from trainers.step.learner import Learner, divisor_of
+from trainers.step.schedule import Schedule
+from trainers.storage.checkpoints.checkpoint import step_name
+from trainers.tracking.console import ConsoleProgress
+from trainers.tracking.metrics import Meter
+from trainers.tracking.profiler import traced
+from trainers.tracking.progress import Milestone, Progress
+from trainers.tracking.weight_stats import weight_statistics
+from trainers.training.callbacks import Callbacks, Running
+from trainers.training.outputs import Outputs
+from trainers.training.saver import Saver
+from trainers.training.stopping import StopRequest
+from trainers.updates import Update
+
+_ROWS_NAMED = 8
+_ON_DIVERGING = "Look at their rows, or start from an earlier checkpoint with a lower learning rate."
+
+
+@dataclass
+class Loop:
+    config: RunConfig
+    progress: Progress
+    learner: Learner
+    schedules: dict[str, Schedule]
+    evaluator: Evaluator
+    meter: Meter
+    console: ConsoleProgress
+    outputs: Outputs
+    saver: Saver
+    watchdog: Watchdog
+    stop: StopRequest
+    callbacks: Callbacks
+    stop_reason: str | None = None
+    """The same on all hosts, whichever of them was asked to stop."""
+
+    def run(self, updates: Iterator[Update], before: dict[str, float]) -> bool:
+        """Train, and save the last step. False if it stopped early. `before` goes into the first line of metrics."""
+        finished = self._has_reached_max_steps()
+        while not finished and not self._agree_on_stopping():  # asked again, as evaluating and saving take long
+            self.meter.start_update()
+            if (update := self._next(updates)) is None:
+                finished = True
+                break
+            metrics = self._update(update) | before
+            finished, before = update.batch.is_last or self._has_reached_max_steps(), {}
+            is_stopping = self._agree_on_stopping()
+            milestone = Milestone(self.progress.step, update.batch.ends_epoch, finished or is_stopping)
+            self.console.log(metrics, milestone)
+            is_evaluated = finished or (self._is_evaluation_due(milestone) and not is_stopping)
+            with self._saving_on_failure():
+                self._record(metrics, milestone, is_evaluated)
+                self._stop_if_diverged()
+                self._announce_saves()
+            if not milestone.is_last:
+                self._save(milestone)
+        self.outputs.final_step = self.progress.step if finished else None
+        self._save(Milestone(self.progress.step, is_last=True))
+        self._announce_saves()
+        if finished:
+            self._check_ending()
+        return finished
+
+    def evaluate(self, when: str, before_batch: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        with self.watchdog.watching("evaluating"):
+            metrics = self.evaluator.evaluate(when, before_batch)
+        return metrics | self.callbacks.after_evaluation(self._running, metrics)
+
+    @property
+    def _running(self) -> Running:
+        return Running(self.config, self.progress.step, functools.partial(self.stop.ask, "a callback"))
+
+    def _is_evaluation_due(self, milestone: Milestone) -> bool:
+        trainer = self.config.trainer
+        ranks_a_checkpoint = bool(trainer.checkpoint.keep_best) and milestone.completes(trainer.checkpoint.interval)
+        return ranks_a_checkpoint or milestone.completes(trainer.eval_interval)
+
+    def _announce_saves(self) -> None:
+        while self.saver.committed:
+            self.callbacks.after_save(self._running, str(self.saver.committed.popleft().location))
+
+    def _agree_on_stopping(self) -> bool:
+        with self.watchdog.watching("waiting for the other hosts"):
+            self.stop_reason = next(filter(None, hosts.exchange("stopping", self.stop.reason)), None)
+        return self.stop_reason is not None
+
+    def _next(self, updates: Iterator[Update]) -> Update | None:
+        with self._saving_on_failure(), self.watchdog.watching("waiting for data"):
+            update = next(updates, None)
+        self.meter.note_data_ready()
+        return update
+
+    def _update(self, update: Update) -> dict[str, Any]:
+        batch, step, trainer = update.batch, self.progress.step + 1, self.config.trainer
+        self.evaluator.name_unread(batch.notices, f"update {step}")
+        for notice in sorted(batch.notices.keys() - self.progress.notices.keys()):
+            log.warning(f"In update {step}, {batch.notices[notice]:,} {notice}.")
+        rates = {name: schedule(self.progress.step) for name, schedule in self.schedules.items()}
+        trace_folder = self.outputs.places.folder / "profile" / step_name(step)
+        trace = traced(trace_folder) if step in trainer.profile and hosts.is_leader() else nullcontext()
+        with self.watchdog.watching("computing an update"), trace:
+            result = self.learner.update(batch.micro_batches, rates, trainer.max_grad_norm)
+        self.learner.let_companions_follow(step)
+        if not result.applied:
+            rows = "; ".join(batch.origins[:_ROWS_NAMED]) + ("; …" if len(batch.origins) > _ROWS_NAMED else "")
+            log.warning(f"Update {step} is skipped: its loss or gradient is not finite. Rows: {rows}")
+        self.progress.batches_skipped = self.config.data.skip_batches
+        metrics = self.meter.finish_update(update, result, rates)
+        if trainer.weight_stats and step % trainer.weight_stats.interval == 0:
+            metrics |= weight_statistics(trainer.weight_stats, self.learner, divisor_of(result.sums))
+        return metrics
+
+    def _record(self, metrics: dict[str, Any], milestone: Milestone, is_evaluated: bool) -> None:
+        try:
+            metrics |= self.callbacks.after_update(self._running, metrics)
+            if is_evaluated:
+                metrics |= self.evaluate(f"after update {self.progress.step}")
+        finally:
+            headline = (name for name in metrics if "/" not in name and name != "skipped_rows")
+            self.progress.metrics = {name: metrics[name] for name in headline}
+            self.outputs.log(metrics, milestone)
+
+    def _stop_if_diverged(self) -> None:
+        if (count := self.progress.non_finite_in_a_row) >= self.config.trainer.max_skipped_updates:
+            cause = f"{count} updates in a row were not finite (trainer.max_skipped_updates), and none was applied."
+            raise hosts.SharedError(f"{cause} {_ON_DIVERGING}")
+
+    def _check_ending(self) -> None:
+        """One last update may have had a bad row. Two, or the only one, speak of broken weights."""
+        updates = self.progress.step - self.saver.description["first_step"]
+        if (count := self.progress.non_finite_in_a_row) and count >= min(2, updates):
+            which = "All" if count == updates else "The last"
+            raise hosts.SharedError(
+                f"{which} {count} update(s) of the run were not finite, and none of them was applied. {_ON_DIVERGING} "
+                f"The run is saved at step {self.progress.step}."
+            )
+
+    def _save(self, milestone: Milestone) -> None:
+        if self.progress.metrics:  # else no update has been done
+            with self.watchdog.watching("saving"):
+                self.saver.save_if_due(self.learner.state, self.progress, milestone)
+                if milestone.is_last:
+                    self.saver.wait()
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Around what may fail while the training state is sound."""
+        try:
+            yield
+        except Exception as error:
+            if self.outputs.last_step != self.progress.step or not self.progress.metrics:
+                raise  # no update is done, or a state saved now would lack its line of metrics
+            if hosts.count() > 1 and not isinstance(error, hosts.SharedError):
+                raise  # the other hosts are not saving
+            self._save(Milestone(self.progress.step, is_last=True))
+            if isinstance(error, UserError):
+                raise hosts.SharedError(f"{error} The run is saved at step {self.progress.step}.") from error
+            raise
+
+    def _has_reached_max_steps(self) -> bool:
+        return self.config.trainer.max_steps is not None and self.progress.step >= self.config.trainer.max_steps

@@ -1,0 +1,144 @@
+"""What a run writes as it trains: metrics, and checkpoints with their copies and spectra."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from horizonlm_base.errors import UserError, log
+from configs.schema import RunConfig
+from sharding import hosts
+from trainers.inputs.opening import Inputs
+from trainers.inspection.spectra.follower import SPECTRA, analyse_checkpoint
+from trainers.storage.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints
+from trainers.storage.checkpoints.copies import Copier, mirror_newest
+from trainers.storage.export.tokenizer_files import write_tokenizer_files
+from trainers.storage.location import Location, disk_errors
+from trainers.storage.metrics_file import MetricsFile
+from trainers.tracking.progress import Milestone
+from trainers.tracking.trackers import JsonLines, TensorBoard, Tracker
+from trainers.tracking.wandb_tracker import WandbTracker
+from trainers.training.destinations import Destinations
+from trainers.training.saver import Saver
+from trainers.training.starting_point import StartingPoint
+
+
+class Outputs:
+    """On hosts other than the leader there is no file of metrics, no tracker and no copier."""
+
+    def __init__(
+        self, config: RunConfig, places: Destinations, step: int, metrics: MetricsFile | None, trackers: list[Tracker]
+    ) -> None:
+        self.config, self.places, self.trackers, self._metrics = config, places, trackers, metrics
+        self.last_step = step
+        """The last one that has its line of metrics."""
+        self.copiers: dict[str, list[Copier]] = {NUMBERED: [], RESUME: []}
+        if metrics and (mirror := places.mirror):
+            self.copiers[NUMBERED].append(mirror_newest(mirror / NUMBERED))
+            self.copiers[RESUME].append(mirror_newest(mirror / RESUME, before=lambda: metrics.copy_to(mirror)))
+        self._slow_copiers = []
+        if hosts.is_leader() and places.repo and config.trainer.huggingface.enabled:
+            self._slow_copiers.append(Copier(self._upload, places.repo, newest_only=False))
+        if hosts.is_leader() and config.trainer.spectrum.enabled:
+            self._slow_copiers.append(Copier(self._analyse, places.folder / SPECTRA, False, verb="analysed into"))
+        self.copiers[NUMBERED] += self._slow_copiers
+        self.final_step: int | None = None
+        """Known once the run has finished. Its spectra get the full profile."""
+
+    def log(self, metrics: dict[str, Any], milestone: Milestone) -> None:
+        if self._metrics:
+            self._metrics.log(metrics)
+        self.last_step = milestone.step
+        is_notable = milestone.is_last or bool(metrics.keys() & {"eval_loss", "initial_eval_loss", "skipped"})
+        is_notable |= any(name.startswith("weights/") for name in metrics)
+        if is_notable or milestone.completes(self.config.trainer.log_interval):
+            for tracker in self.trackers:
+                tracker.log(metrics)
+
+    def flush(self) -> None:
+        if self._metrics:
+            self._metrics.flush()
+        for tracker in self.trackers:
+            tracker.flush()
+
+    def catch_up(self, step: int) -> None:
+        """Hand the copiers what an earlier process saved and may not have copied."""
+        for kind, copiers in self.copiers.items():
+            saved = list_checkpoints(self.places.folder / kind) if copiers else []
+            complete = [checkpoint for checkpoint in saved if checkpoint.step <= step and checkpoint.is_committed()]
+            for copier in copiers:
+                copier.submit(*complete)
+
+    def finish_copies(self, wait_for_uploads: bool) -> None:
+        for copier in (copier for copiers in self.copiers.values() for copier in copiers):
+            copier.finish(wait=wait_for_uploads or copier not in self._slow_copiers)
+
+    def _analyse(self, checkpoint: Checkpoint) -> None:
+        is_final, workers = checkpoint.step == self.final_step, self.config.trainer.spectrum.workers
+        try:
+            analyse_checkpoint(checkpoint, self.places.folder, is_final, workers)
+        except UserError as error:  # it would fail again, and hold back all later ones from retention
+            log.warning(f"Step {checkpoint.step} has no spectra: {error}")
+
+    def _upload(self, checkpoint: Checkpoint) -> None:
+        repo, name = self.places.repo, checkpoint.location.name
+        assert repo is not None
+        if not repo.has_file(f"{name}/{METADATA}", (checkpoint.location / METADATA).read() or b""):
+            checkpoint.verify()
+            repo.upload(checkpoint.location, checkpoint.location.files(), f"Checkpoint at step {checkpoint.step}", name)
+
+
+@contextlib.contextmanager
+def open_outputs(
+    places: Destinations, inputs: Inputs, start: StartingPoint, check_lease: Callable[[], None], stdout: TextIO
+) -> Iterator[tuple[Outputs, Saver]]:
+    config, folder, step = inputs.config, places.folder, start.progress.step
+    resumed_here = (
+        start.resumed is not None and start.resumed.location == Checkpoint.at_step(folder / RESUME, step).location
+    )
+    with contextlib.ExitStack() as stack:
+        metrics, trackers = None, []
+        if hosts.is_leader():
+            metrics = MetricsFile(folder, step, places.mirror if start.resumed and not resumed_here else None)
+            stack.callback(metrics.close)
+            for tracker in _open_trackers(config, folder, start, stdout):
+                trackers.append(tracker)
+                stack.push(functools.partial(_close, tracker))
+        tokenizer_files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="horizonlm-")))
+        with disk_errors(tokenizer_files):
+            write_tokenizer_files(tokenizer_files, inputs.tokenizer, inputs.generation)
+        outputs = Outputs(config, places, step, metrics, trackers)
+        older = [
+            state.step for state in list_checkpoints(folder / RESUME) if state.step <= step and state.is_committed()
+        ]
+        saver = Saver(
+            folder,
+            config.trainer.checkpoint,
+            start.description,
+            tokenizer_files,
+            outputs.copiers,
+            outputs.flush,
+            check_lease,
+            intact_states=older if resumed_here else [],
+            stacks=start.layout.architecture.stacks,
+        )
+        stack.callback(saver.wait)
+        if start.resumed:
+            outputs.final_step = step if step == start.total_steps else None
+            outputs.catch_up(step)
+        yield outputs, saver
+
+
+def _open_trackers(config: RunConfig, folder: Location, start: StartingPoint, stdout: TextIO) -> Iterator[Tracker]:
+    if config.trainer.wandb.enabled and not config.trainer.debug:
+        yield WandbTracker(config, start.description["wandb_run_id"], folder.path)
+    if config.trainer.tensorboard:
+        yield TensorBoard(folder / "tensorboard", start.progress.step)
+    if config.trainer.progress == "json":
+        yield JsonLines(stdout)
+
+
+def _close(tracker: Tracker, error_type: type | None, *_: object) -> None:
+    tracker.close(failed=error_type is not None)

@@ -1,0 +1,217 @@
+"""Where a run starts from (a saved state, `initialization`, or scratch), and where it will end."""
+
+import dataclasses
+import os
+import secrets
+import subprocess
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+
+from horizonlm_base import ROOT
+from horizonlm_base.errors import UserError, log
+from configs.loading import public_config
+from configs.schema import ArchitectureConfig, RunConfig
+from models.architecture import resolve_architecture
+from models.growth import GrownWeights
+from models.parameters import EMBEDDING
+from models.weights import StoredArrays
+from sharding import hosts
+from trainers.inputs.companions import load_companions
+from trainers.inputs.opening import Inputs
+from trainers.step.schedule import Schedule, resolve_schedule
+from trainers.step.state import StateLayout, TrainState
+from trainers.storage.checkpoints.checkpoint import Checkpoint
+from trainers.storage.checkpoints.identity import listed, training_changes
+from trainers.storage.checkpoints.resume import (
+    check_fresh_start,
+    newest_intact_state,
+    verify_together,
+)
+from trainers.storage.location import Location
+from trainers.storage.origins import INITIALIZATION, describe_origin, named_by
+from trainers.storage.stored_model import from_checkpoint
+from trainers.tracking.progress import Progress
+from trainers.training.learnability import warn_of_unlearnable_targets
+
+_CONFIRM = "trainer.checkpoint.accept_changes=true"
+_ROW_ORDER = ("the data", "data.shuffle_window", "data.dataset", "data.mixture", "data.held_out")
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    progress: Progress
+    resumed: Checkpoint | None
+    layout: StateLayout
+    weights: StoredArrays | None
+    optimizer: StoredArrays | None
+    total_steps: int | None
+    schedules: dict[str, Schedule]
+    description: dict[str, Any]
+    """What every checkpoint of the run says about it."""
+
+    def load(self, inputs: Inputs) -> TrainState:
+        continued = self.resumed or _checkpoint_to_continue(inputs.config, inputs)
+        companions = load_companions(self.layout, inputs.models, self.weights, continued)
+        if self.weights is None:
+            return self.layout.random_state(inputs.config.seed)._replace(companions=companions)
+        return self.layout.load(self.weights, self.optimizer)._replace(companions=companions)
+
+
+def find_starting_point(config: RunConfig, inputs: Inputs[StateLayout], folders: list[Location]) -> StartingPoint:
+    """`folders` are the run's own and, if there is one, its copy under `persist_root`."""
+    resumed = newest_intact_state(folders, verify_together)
+    continued = resumed or _checkpoint_to_continue(config, inputs)
+    first_step = resumed.metadata["first_step"] if resumed else continued.step if continued else 0
+    total_steps = _total_steps(config, inputs, first_step)
+    schedules = {name: resolve_schedule(name, group, total_steps) for name, group in config.trainer.groups.items()}
+    dtype = inputs.layout.compute_dtype
+    if resumed and config.model.compute_dtype == "auto":
+        dtype = jnp.dtype(resumed.metadata["compute_dtype"])
+    description = _describe(config, inputs, schedules)
+    description |= {"first_step": first_step, "compute_dtype": dtype.name}
+    description["origins"] = _origins(inputs, description["config"], resumed.metadata if resumed else None)
+    accept_changes = config.trainer.checkpoint.accept_changes
+
+    if resumed:
+        progress = _resumed_progress(resumed, description, accept_changes)
+        description |= {key: resumed.metadata[key] for key in ("wandb_run_id", "export_dtype")}
+    else:
+        check_fresh_start(folders[0], description, accept_changes)
+        _warn_about_likely_mistakes(config, inputs, first_step, total_steps, schedules)
+        progress = Progress(step=first_step)
+        description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(inputs).name}
+    weights = _first_weights(inputs, continued)
+    if weights and not resumed and hosts.is_leader():
+        warn_of_unlearnable_targets(inputs, weights)
+    optimizer = _optimizer_arrays(continued, description["trained_layers"]) if continued else None
+    dtypes = {path: array.dtype for path, array in weights.types.items()} if weights else {}
+    layout = dataclasses.replace(inputs.layout, compute_dtype=dtype, stored_dtypes=dtypes)
+    return StartingPoint(progress, resumed, layout, weights, optimizer, total_steps, schedules, description)
+
+
+def _resumed_progress(state: Checkpoint, current: dict[str, Any], accept_changes: bool) -> Progress:
+    """Where `state` stood, unless the training has changed since and the user has not confirmed that."""
+    changes = training_changes(state.metadata, current)
+    if changes and not accept_changes:
+        raise UserError(
+            f"{state.location} was trained differently:{listed(changes)}\n"
+            f"Undo that, give this run another name, or go on all the same with {_CONFIRM}."
+        )
+    progress = Progress.from_dict(state.metadata["progress"])
+    if changes:
+        log.warning(f"Going on from step {progress.step} with these changes:{listed(changes)}")
+    if any(what.startswith(_ROW_ORDER) for what in changes):
+        progress.position = progress.position.without_cursor()
+    if current["config"]["data"]["skip_batches"] < progress.batches_skipped:
+        raise UserError(
+            f"This run has skipped {progress.batches_skipped} batches, so data.skip_batches cannot be less."
+        )
+    return progress
+
+
+def _first_weights(inputs: Inputs, continued: Checkpoint | None) -> StoredArrays | None:
+    """A training that goes on keeps its adapters apart from their base. A new one starts from the two merged."""
+    wanted, model = inputs.layout.architecture, from_checkpoint(continued) if continued else inputs.origin
+    if model is None:
+        return None
+    if continued and model.adapters and model.adapters != wanted.adapters:
+        raise UserError(
+            f"{continued.location} was trained with another model.lora, so its state cannot be continued. Restore "
+            "those keys, or start a run with another name from its weights alone."
+        )
+    if continued:
+        resolve_architecture(inputs.config.model, model.architecture)  # refuses another shape
+    return GrownWeights(continued.arrays("params") if continued else model.weights(), wanted, inputs.config.seed)
+
+
+def _checkpoint_to_continue(config: RunConfig, inputs: Inputs) -> Checkpoint | None:
+    if not config.trainer.checkpoint.load_state:
+        return None
+    checkpoint = inputs.origin and inputs.origin.checkpoint
+    if not checkpoint or "optimizer" not in checkpoint.metadata.get("checkpoint_items", []):
+        raise UserError(
+            f"trainer.checkpoint.load_state=true needs an optimizer state, and {config.initialization} has none at "
+            "that step. Take a checkpoint saved with save_optimizer=true, or one in resume/."
+        )
+    return checkpoint
+
+
+def _optimizer_arrays(checkpoint: Checkpoint, trained_layers: dict[str, list[int]]) -> StoredArrays:
+    """Without the state of stacks in which other layers were trained, though its shape may be the same."""
+    arrays, before = checkpoint.arrays("optimizer"), checkpoint.metadata.get("trained_layers", {})
+    moved = [path for path in before | trained_layers if before.get(path) != trained_layers.get(path)]
+    arrays.types = {name: array for name, array in arrays.types.items() if not any(path in name for path in moved)}
+    return arrays
+
+
+def _total_steps(config: RunConfig, inputs: Inputs, first_step: int) -> int | None:
+    order, max_steps, skipped = inputs.training.order, config.trainer.max_steps, config.data.skip_batches
+    batches = order.count_batches(order.source.num_rows or config.data.num_rows)
+    if max_steps is not None and max_steps <= first_step:
+        raise UserError(f"The loaded state is at step {first_step}, so trainer.max_steps must be more than that.")
+    if batches is not None and 0 < batches <= skipped:
+        raise UserError(f"data.skip_batches={skipped} leaves none of the {batches} batches. Lower it, or add epochs.")
+    ends = [end for end in (max_steps, batches and first_step + batches - skipped) if end is not None]
+    return min(ends, default=None)
+
+
+def _describe(config: RunConfig, inputs: Inputs, schedules: dict[str, Schedule]) -> dict[str, Any]:
+    architecture = {key: getattr(inputs.layout.architecture, key) for key in ArchitectureConfig.model_fields}
+    return {
+        "git_commit": _git_commit(),
+        "config": public_config(config.model_copy(update={"model": config.model.model_copy(update=architecture)})),
+        "trained_layers": {path: list(layers) for path, layers in inputs.layout.selection.layers.items() if layers},
+        **inputs.describe(),
+        "schedules": {name: schedule._asdict() for name, schedule in schedules.items()},
+    }
+
+
+def _origins(inputs: Inputs, config: dict[str, Any], resumed: dict[str, Any] | None) -> dict[str, Any]:
+    """A run that goes on keeps what it began with, whatever those places hold by now."""
+    origins = dict(resumed.get("origins", {})) if resumed else {}
+    if inputs.origin and not resumed:
+        origins[INITIALIZATION] = describe_origin(inputs.origin, config[INITIALIZATION])
+    for key, (model, name) in inputs.models.by_key().items():
+        if not resumed or named_by(resumed, key) != name:
+            origins[key] = describe_origin(model, name)
+    return origins
+
+
+def _export_dtype(inputs: Inputs) -> Any:
+    """The type that the model came in, unless the run computes in float32."""
+    if inputs.layout.compute_dtype == jnp.float32:
+        return jnp.dtype(jnp.float32)
+    return jnp.dtype(inputs.origin.natural_dtype() if inputs.origin else jnp.bfloat16)
+
+
+def _warn_about_likely_mistakes(
+    config: RunConfig, inputs: Inputs, first_step: int, total_steps: int | None, schedules: dict[str, Schedule]
+) -> None:
+    for name, schedule in schedules.items():
+        if total_steps is not None and total_steps <= schedule.warmup:
+            log.warning(
+                f"The run ends within the warm-up of {schedule.warmup} updates; see trainer.groups.{name}.warmup_steps."
+            )
+    if inputs.origin is None and config.trainer.frozen:
+        log.warning("From scratch, what trainer.frozen matches stays random. trainer.frozen=[] trains everything.")
+    is_extended = inputs.origin and inputs.layout.architecture.vocab_size > inputs.origin.architecture.vocab_size
+    if is_extended and EMBEDDING not in inputs.layout.selection:
+        log.warning(
+            "The new tokens' rows are frozen, so they stay alike. See trainer.frozen and model.lora.also_train."
+        )
+    if first_step and not config.data.skip_batches:
+        log.warning(f"The data starts from its beginning; data.skip_batches={first_step} goes on where that run was.")
+
+
+def _git_commit() -> str | None:
+    checkout = ROOT
+    if not (checkout / ".git").exists():
+        return os.environ.get("HORIZONLM_GIT_COMMIT") or None  # a launcher ships the files without their history
+    try:
+        return subprocess.run(
+            ["git", "rev-parse", "HEAD"], cwd=checkout, capture_output=True, text=True, check=True
+        ).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):  # no git, or no commit yet
+        return None
