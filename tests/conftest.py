@@ -1,8 +1,10 @@
 """The environment of all tests: 8 simulated CPU devices, and stand-ins on loopback for every remote service."""
 
+import gc
 import os
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -27,8 +29,9 @@ _HUB = HubServer()
 for name in ("HF_ID", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "WANDB_API_KEY", "WANDB_MODE", "AWS_PROFILE"):
     os.environ.pop(name, None)
 os.environ.update(
-    # Tiny models spend their time in the compiler's optimiser.
-    XLA_FLAGS="--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0",
+    # Tiny models spend their time in the compiler. Its older emitters, while it has them, take half as long.
+    XLA_FLAGS="--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0"
+    + " --xla_cpu_use_fusion_emitters=false" * version("jax").startswith("0.10."),
     # Parallel workers share the cache of the process that started them.
     JAX_COMPILATION_CACHE_DIR=os.environ.setdefault("HORIZONLM_TEST_CACHE", f"{_SCRATCH.name}/xla"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05",
@@ -41,6 +44,8 @@ os.environ.update(
     WANDB_CACHE_DIR=f"{_SCRATCH.name}/wandb",
     NETRC=f"{_SCRATCH.name}/netrc",
 )
+
+gc.set_threshold(100_000, 20, 100)  # tracing makes many short-lived objects, and each collection walks JAX's own
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -122,3 +127,13 @@ def one_device(monkeypatch):
     import jax
 
     monkeypatch.setattr(jax, "devices", lambda: jax.local_devices()[:1])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _reuse_programs():
+    from tests.support.reuse import programs_for
+    from trainers.training import lifecycle
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lifecycle, "Programs", programs_for)
+        yield

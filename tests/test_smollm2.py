@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-import tools.generate
 from collators.horizon import HorizonCollator
 from collators.sources.base import Record
 from tests.support import peer
 from tests.support.models import our_logits
-from tests.support.runs import ROOT, call, export
+from tests.support.runs import ROOT, export
 
 pytestmark = pytest.mark.peer
 CHAT = [
@@ -64,9 +63,10 @@ def test_the_quickstart_learns_and_its_export_answers_and_stops(user_env, tmp_pa
     assert tokenizer.decode(answer) == "TICKET | item: plums | amount: 7 boxes | to: Riga | due: Monday<|im_end|>"
 
 
-def test_greedy_generation_matches_transformers_token_for_token(smollm2):
+def test_greedy_generation_matches_transformers_token_for_token(smollm2, user_env):
     questions = ["Why is the sky blue?", "Write a Python function that reverses a list, and explain it."]
-    lines = call(tools.generate.main, [smollm2, *questions, "--max-tokens", 40, "--json"]).succeeded().out.splitlines()
+    command = [sys.executable, "-m", "tools.generate", smollm2, *questions, "--max-tokens", "40", "--json"]
+    lines = subprocess.check_output(command, cwd=ROOT, env=user_env).splitlines()  # with the compiler's optimiser on
     tokenizer, model = AutoTokenizer.from_pretrained(smollm2), peer.load(smollm2)
     for question, line in zip(questions, lines, strict=True):
         chat = [{"role": "user", "content": question}]

@@ -147,7 +147,7 @@ def _unbiased(pairs: Pairs, config: DPOKeys) -> jax.Array:
 
 
 # docs/dpo.md names the papers.
-_LOSSES: dict[str, Callable[[Pairs, DPOKeys], jax.Array]] = {
+LOSSES: dict[str, Callable[[Pairs, DPOKeys], jax.Array]] = {
     "sigmoid": _conservative,
     "robust": _robust,
     "hinge": lambda pairs, _: jax.nn.relu(1 - pairs.margin),
@@ -191,7 +191,7 @@ class DPOTrainer(Trainer):
         rewards = config.beta * (log_probs - (predictions.reference.reshape(-1, 2).T if config.has_reference else 0))
         pairs = Pairs(rewards[0], rewards[1], rewards[0] / lengths[0] - rewards[1] / lengths[1])
 
-        losses = _LOSSES[config.loss_type](pairs, config)
+        losses = LOSSES[config.loss_type](pairs, config)
         if config.rpo_alpha:
             losses -= config.rpo_alpha * log_probs[0] / lengths[0]
         if config.use_weighting:

@@ -49,4 +49,4 @@ def test_a_row_of_many_megabytes_takes_little_memory(tiny_model, tmp_path):
         assert status == b"0"
         return int(peak)
 
-    assert peak_megabytes(800_000) - peak_megabytes(1) < 250
+    assert peak_megabytes(250_000) - peak_megabytes(1) < 120

@@ -20,7 +20,7 @@ def test_every_example_and_target_is_packed_once_and_whole(sizes, rows, lanes, l
     ]
     segments, targets = [], []
     for batch in pack(examples, rows, lanes * lane_tokens, lanes):
-        assert {field.shape for field in (*batch[:4], *batch.targets)} == {(rows, lanes * lane_tokens)}
+        assert {field.shape for field in (*batch[:4], *batch.targets[:4])} == {(rows, lanes * lane_tokens)}
         for row in range(rows):
             for segment in set(batch.segments[row]) - {0}:
                 where = np.flatnonzero(batch.segments[row] == segment)
@@ -28,7 +28,7 @@ def test_every_example_and_target_is_packed_once_and_whole(sizes, rows, lanes, l
                 assert where[0] // lane_tokens == where[-1] // lane_tokens
                 segments.append(batch.tokens[row, where].tolist())
             live = np.count_nonzero(batch.targets.weights[row])
-            sources, ids, own_weights, groups = (field[row, :live] for field in batch.targets)
+            sources, ids, own_weights, groups = (field[row, :live] for field in batch.targets[:4])
             assert (batch.tokens[row, sources] + 1).tolist() == ids.tolist()
             assert groups.tolist() == (ids // 100).tolist()
             targets += zip(ids.tolist(), own_weights.tolist(), strict=True)

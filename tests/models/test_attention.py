@@ -54,6 +54,7 @@ def by_the_formula():
     return output, d_query, d_key, d_value
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("name", ON_A_CPU)
 def test_both_passes_follow_the_formula_and_examples_stay_apart(name):
     @jax.jit

@@ -19,6 +19,7 @@ from safetensors.numpy import load_file
 
 import tools.export
 import trainers.run
+from tests.support import background
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -108,12 +109,15 @@ class TinyRun:
 
     @contextlib.contextmanager
     def process(self, *overrides, prefix=(), **environment):
-        """The command in a process of its own, on one device."""
+        """The command in a process of its own, on one device. With a `prefix` or `environment` it starts afresh."""
         command = [*prefix, sys.executable, "-m", "trainers.run", *self.arguments(*overrides)]
         one_device = os.environ["XLA_FLAGS"].replace("device_count=8", "device_count=1")
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen(
-            command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": one_device} | environment, **pipes
+        variables = os.environ | {"XLA_FLAGS": one_device} | environment
+        with (
+            subprocess.Popen(command, cwd=ROOT, env=variables, **pipes)
+            if prefix or environment
+            else background.Command("trainers.run", self.arguments(*overrides), variables)
         ) as process:
             try:
                 yield process

@@ -8,6 +8,7 @@ from collators.examples import Targets
 from sharding.platforms import PLATFORMS
 from trainers.step.predictions import Predictions
 
+pytestmark = pytest.mark.newest
 chance = np.random.default_rng(0)
 HIDDEN, HEAD = chance.normal(size=(9, 5)).astype("f"), chance.normal(size=(11, 5)).astype("f")
 # Token 2 predicts two targets, as a prompt's last token does; the last two slots are padding.

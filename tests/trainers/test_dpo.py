@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from trainers.preference.losses import LOSSES, Pairs
 
 import tools.evaluate
 from configs.loading import load_config
@@ -17,7 +16,7 @@ from tests.support import pairs, peer, tiny
 from tests.support.models import load_folder
 from tests.support.pairs import BETA, DpoRun
 from tests.support.runs import call, export, read_checkpoint
-from trainers.dpo_trainer import DPOTrainer
+from trainers.dpo_trainer import LOSSES, DPOTrainer, Pairs
 from trainers.step.forward import Plan
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout

@@ -175,6 +175,7 @@ def test_persist_root_brings_a_run_back_when_its_folder_is_lost(run, unbroken, t
     run.assert_same_as(unbroken)
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments_changes_nothing(tmp_path):
     command = [sys.executable, "-m", "tools.benchmark", "faults", "--kills", "3", "--json", tmp_path / "faults.json"]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,12 @@ OBJECTIVES = {
 }
 # Each sequence is a prompt and two answers. Only DPO takes the second.
 PARTS = [np.split(np.random.default_rng(n).integers(0, 64, n), [n // 3, 2 * n // 3]) for n in LENGTHS]
+
+
+def cases():
+    """Each objective on each platform's step: on 1 or 8 devices here, and on the other number with the newest JAX."""
+    pairs = enumerate(itertools.product(OBJECTIVES, PLATFORMS), jax.__version_info__ >= (0, 11))
+    return [(objective, name, (1, 8)[number % 2]) for number, (objective, name) in pairs]
 
 
 def make_config(objective):
@@ -92,9 +99,8 @@ def example(objective, prompt, *answers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [1, 8])
-@pytest.mark.parametrize("name", PLATFORMS)
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.newest
+@pytest.mark.parametrize(("objective", "name", "devices"), cases())
 def test_loss_and_gradients_follow_the_formula(objective, name, devices):
     config, platform = make_config(objective), PLATFORMS[name].on(jax.devices()[0])
     mesh = make_mesh(config.mesh, jax.devices()[:devices])

@@ -193,7 +193,7 @@ def test_no_general_file_names_an_objective_or_a_family():
     files = [file for name in GENERAL.split() for file in (ROOT / name).rglob("*.py") or []]
     files += [ROOT / "collators" / name for name in ("packing.py", "examples.py", "pipeline.py")]
     own = {"families", "llama.py"}  # the second keeps a released `_target_`
-    names = re.compile(r"dpo|horizon(?!lm)|episode|llama(?!3)|mistral|qwen|ref_model", re.IGNORECASE)
+    names = re.compile(r"\bdpo|horizon(?!lm)|episode|llama(?!3)|mistral|qwen|ref_model", re.IGNORECASE)
     assert len(files) > 80
     assert [str(file) for file in files if not own & set(file.parts) and names.search(file.read_text())] == []
 

@@ -88,9 +88,9 @@ def test_the_printed_config_loads_again(recipe, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("name=sft data.collator.cluster_length=4", "cluster_length has no effect in SFTCollator"),
-        ("name=pretrain data.collator.loss_on=assistant", "loss_on has no effect in PretrainCollator"),
-        ("name=horizon data.collator.overlong=drop", "overlong has no effect in HorizonCollator"),
+        ("name=sft data.collator.cluster_length=4", "cluster_length has no effect outside HorizonLMTrainer"),
+        ("name=pretrain data.collator.loss_on=assistant", "loss_on has no effect outside SFTTrainer"),
+        ("name=horizon data.collator.overlong=drop", "overlong has no effect outside SFTTrainer and PretrainTrainer"),
         ("name=sft data.collator._target_=collators.horizon.HorizonCollator", "needs data.collator._target_="),
         ("name=sft data.mixture.a.path=b", "not both"),
         ("name=sft data.held_out=5 data.eval_dataset.path=b", "not both"),

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tools.cli
+from configs.loading import load_config
 from tests.support import peer, tiny
 from tests.support.runs import ROOT, call, export, read_checkpoint, read_tensors
 from trainers.horizon_lm_trainer import HorizonLMTrainer
@@ -49,7 +50,9 @@ def test_the_run_folder(unbroken):
 
 def test_decades_are_token_means_that_leave_episode_0_out():
     counts = np.stack([np.arange(1, 13), np.zeros(12)], axis=1)
-    metrics = HorizonLMTrainer(None).detailed_metrics({"nll": counts * np.arange(12)[:, None], "counts": counts})
+    metrics = HorizonLMTrainer(load_config(["name=quickstart"])).detailed_metrics(
+        {"nll": counts * np.arange(12)[:, None], "counts": counts}
+    )
     assert metrics.pop("grouped_lm_loss/decade_00") == pytest.approx(
         sum(e * (e + 1) for e in range(1, 10)) / sum(range(2, 11))
     )

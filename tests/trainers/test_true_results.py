@@ -21,7 +21,7 @@ from horizonlm import Sampler, Sampling, SFTTrainer, open_model
 from tests.support import pairs, tiny
 from tests.support.pairs import DpoRun
 from tests.support.runs import FIXTURES, ROOT, assert_same_arrays, call, export, read_tensors
-from trainers.step import state
+from trainers.step import layout
 from trainers.storage.checkpoints.arrays import ArrayWriter
 
 SLOW = "trainer.groups.slow.lr=1e-6"
@@ -69,7 +69,7 @@ def in_bfloat16(sft, tmp_path):
 
 
 def test_a_run_that_computed_in_float32_is_exported_so(in_bfloat16, tmp_path, monkeypatch):
-    monkeypatch.setattr(state, "cpu_multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(layout, "cpu_multiplies_bfloat16", lambda: False)
     in_bfloat16.train("model.compute_dtype=auto", SLOW).succeeded()
     assert not export(in_bfloat16.folder, tmp_path / "out").succeeded().err
     assert {tensor.dtype for tensor in read_tensors(tmp_path / "out").values()} == {np.dtype("float32")}
