@@ -5,7 +5,9 @@ import sys
 
 from horizonlm import Callback, Sampler, Sampling, SFTTrainer, load_config
 
-given = dict(zip(("initialization", "trainer.run_dir"), sys.argv[1:], strict=False)) if "-f" not in sys.argv else {}
+# Inside a notebook, `sys.argv` holds the arguments of its kernel.
+arguments = [] if "ipykernel" in sys.modules else sys.argv[1:]
+given = dict(zip(("initialization", "trainer.run_dir"), arguments, strict=False))
 rows = [{"question": f"What is {a} plus {b}?", "answer": f"SUM {a + b}"} for a in range(12) for b in range(12)]
 
 # %% The config is a dict, with dotted or nested keys.
