@@ -182,11 +182,10 @@ def test_a_following_reference_mixes_in_float32_and_survives_a_kill(dpo):
 
 def test_no_buffer_has_the_length_times_the_vocabulary(dpo):
     config = load_config(dpo.arguments("trainer.use_weighting=true", "mesh.data_axis_size=-1", "mesh.fsdp_axis_size=1"))
-    layout = StateLayout.from_config(
-        config, dataclasses.replace(open_model(str(dpo.model)).architecture, vocab_size=150_000)
-    )
-    programs = Programs(layout, DPOTrainer(config).row_sums, BACKENDS["blockwise"], Plan(4096, "none", 64))
-    for program in (programs.score, programs.accumulate):
+    trainer, shape = DPOTrainer(config), open_model(str(dpo.model)).architecture
+    layout = StateLayout.from_config(config, dataclasses.replace(shape, vocab_size=150_000), None, trainer.companions())
+    programs = Programs(layout, trainer.row_sums, BACKENDS["blockwise"], Plan(4096, "none", 64))
+    for program in (programs.accompany["reference"], programs.accumulate):
         assert program.memory_analysis().temp_size_in_bytes < 4096 * 150_000 / 2  # half a byte a logit
 
 
