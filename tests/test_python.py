@@ -136,6 +136,7 @@ from horizonlm_base.watchdog import Watchdog
 from sharding.allocator import is_our_command
 from trainers.training.stopping import StopRequest
 sys.ps1, sys.orig_argv, sys.argv = ">>> ", ["python", "-m", "trainers.run"], ["run.py"]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # as a kernel does; a background job inherits it ignored
 assert not is_our_command()
 for context, signals in ((Watchdog(0.1).watching("waiting"), 0), (StopRequest(None).training(), 2)):
     try:
