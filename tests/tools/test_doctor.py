@@ -57,7 +57,7 @@ def test_a_faulty_kernel_fails_and_the_other_checks_still_run(short_cases, monke
 @pytest.mark.slow
 def test_an_update_with_a_wrong_gradient_fails(monkeypatch):
     def has_no_value_gradient(layout, **_):
-        return lambda query, key, value: plain_attention(layout)(query, key, jax.lax.stop_gradient(value))
+        return lambda query, key, value, scale: plain_attention(layout)(query, key, jax.lax.stop_gradient(value), scale)
 
     monkeypatch.setattr(jax, "local_devices", lambda devices=jax.devices()[:1]: devices)  # noqa: B008
     updates = Updates(GPU.on(jax.devices()[0]), "cudnn")

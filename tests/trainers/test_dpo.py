@@ -150,7 +150,8 @@ def test_scores_are_reused_only_for_what_they_were_computed_from(dpo, other_mode
     ]
     shared = PRECOMPUTED, f"trainer.ref_cache_dir={tmp_path / 'cache'}", "trainer.max_steps=1"
     for number, (change, new) in enumerate(cases):
-        assert f"scored {new} new pairs" in sibling(dpo, f"run{number}").train(*shared, change).succeeded().out, change
+        outcome = sibling(dpo, f"run{number}").train(*shared, change).succeeded()
+        assert f"scored {new} new examples" in outcome.out, change
 
 
 def test_precomputed_scores_are_not_taken_from_changed_weights(dpo, other_model, tmp_path):
