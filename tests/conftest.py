@@ -53,6 +53,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure_node(node):
+    node.workerinput["user_env"] = USER_ENV  # a parallel worker starts with the stand-ins already in its environment
+
+
 @pytest.fixture
 def hub():
     _HUB.reset()
@@ -60,8 +64,8 @@ def hub():
 
 
 @pytest.fixture(scope="session")
-def user_env():
-    return USER_ENV
+def user_env(request):
+    return getattr(request.config, "workerinput", {}).get("user_env", USER_ENV)
 
 
 @pytest.fixture(scope="session")
