@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import pickle
 import signal
 import threading
 import time
@@ -12,8 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import grain
+import numpy as np
 
-from horizonlm_base.errors import UserError
+from horizonlm_base.errors import UserError, first_line, log
 from collators.examples import Example, MicroBatch
 from collators.order import START, DataOrder, Position, RecordBatch
 from collators.packing import pack
@@ -54,15 +56,32 @@ class Pipeline:
 
         Only the `share` of each update's rows is parsed and tokenised.
         """
-        batches = _RecordBatches(self.order, start, skip)
-        dataset = batches.map(lambda batch: self._prepare(batch, share, rows, row_tokens, lanes))
+
+        def prepared(start: Position, skip: int) -> grain.IterDataset:
+            batches = _RecordBatches(self.order, start, skip)
+            return batches.map(lambda batch: self._prepare(batch, share, rows, row_tokens, lanes))
+
+        def in_order(iterator: Iterator[UpdateBatch | UserError]) -> Iterator[UpdateBatch]:
+            place = start, skip
+            try:
+                for batch in map(_raise_if_error, iterator):
+                    yield batch
+                    place = batch.position, 0
+            except (RuntimeError, OSError) as error:  # how Grain reports a dead worker, or lost shared memory
+                if not self.workers:
+                    raise
+                log.warning(f"A data worker has ended, so this process prepares the data: {first_line(error)}")
+                stack.close()
+                yield from map(_raise_if_error, stack.enter_context(_prefetched(prepared(*place))))
+
+        dataset = prepared(start, skip)
         if self.workers:
             options = grain.MultiprocessingOptions(num_workers=self.workers, per_worker_buffer_size=1)
-            dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker)
-        iterator = iter(grain.experimental.ThreadPrefetchIterDataset(dataset, prefetch_buffer_size=_UPDATES_AHEAD))
-        with contextlib.closing(iterator):
-            iterator.start_prefetch()
-            yield map(_raise_if_error, iterator)
+            # Grain sends an array through shared memory. Half of a large message in its pipe would block for ever.
+            dataset = dataset.map(lambda batch: np.frombuffer(pickle.dumps(batch), np.uint8))
+            dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker).map(pickle.loads)
+        with contextlib.ExitStack() as stack:
+            yield in_order(stack.enter_context(_prefetched(dataset)))
 
     def _prepare(
         self, batch: RecordBatch | UserError, share: slice, rows: int, row_tokens: int, lanes: int
@@ -81,6 +100,12 @@ class Pipeline:
         return UpdateBatch(packed, origins, notices, batch.position, batch.is_last, batch.ends_epoch)
 
 
+def _prefetched(dataset: grain.IterDataset) -> contextlib.closing[grain.DatasetIterator]:
+    iterator = iter(grain.experimental.ThreadPrefetchIterDataset(dataset, prefetch_buffer_size=_UPDATES_AHEAD))
+    iterator.start_prefetch()
+    return contextlib.closing(iterator)
+
+
 def _raise_if_error(batch: UpdateBatch | UserError) -> UpdateBatch:
     # A user's error travels as an element, so that it arrives in its turn and with its message unchanged.
     if isinstance(batch, UserError):
@@ -89,8 +114,9 @@ def _raise_if_error(batch: UpdateBatch | UserError) -> UpdateBatch:
 
 
 def _start_worker(*_: int) -> None:
-    # Ctrl-C reaches the whole process group, and the trainer needs its workers until it has saved.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Ctrl-C and a shutdown reach every process, and the trainer needs its workers until it has saved.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     parent = os.getppid()
 
     def exit_with_parent() -> None:

@@ -1,11 +1,14 @@
 """Downloads from the Hugging Face Hub, with failures that say how to get access."""
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import httpx2
 import huggingface_hub
@@ -15,6 +18,8 @@ from horizonlm_base.errors import UserError, first_line
 
 Kind = Literal["model", "dataset"]
 SILENCE_SECONDS = 300.0
+_RESOLVED: dict[str, str] = {}
+_RESOLVING = threading.Lock()
 
 
 def looks_like_hub_id(text: str) -> bool:
@@ -62,18 +67,49 @@ def _progress_bars(are_shown: bool) -> Iterator[type]:
         yield Bar
 
 
-def list_files(repo_id: str, commit: str) -> list[str]:
-    """From the cache where it has the listing, so that it works offline."""
+@functools.cache
+def list_files(repo_id: str, commit: str) -> dict[str, int]:
+    """With their sizes. From the cache where it has the listing, so that it works offline."""
     with explain_failures(repo_id, "model"):
-        return cached_listing(repo_id, commit) or huggingface_hub.list_repo_files(repo_id, revision=commit)
+        return cached_listing(repo_id, commit) or _sizes(
+            huggingface_hub.list_repo_tree(repo_id, revision=commit, recursive=True)
+        )
 
 
-def cached_listing(repo_id: str, commit: str) -> list[str] | None:
+def cached_listing(repo_id: str, commit: str) -> dict[str, int] | None:
     """`download` leaves one."""
     try:
-        return [file.path for file in huggingface_hub.get_cached_repo_tree(repo_id, revision=commit)]
+        return _sizes(huggingface_hub.get_cached_repo_tree(repo_id, revision=commit))
     except errors.CachedRepoTreeNotFoundError:
         return None
+
+
+def _sizes(entries: Iterable[Any]) -> dict[str, int]:
+    return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}  # a folder has none
+
+
+def read_range(repo_id: str, commit: str, name: str, start: int, stop: int) -> bytes:
+    url = huggingface_hub.hf_hub_url(repo_id, name, revision=commit)
+    with explain_failures(repo_id, "model"):
+        for is_retry in (False, True):
+            with _RESOLVING:
+                if is_retry or url not in _RESOLVED:
+                    _RESOLVED[url] = _resolve(url)
+            target = _RESOLVED[url]
+            headers = utils.build_hf_headers() if urlsplit(target).netloc == urlsplit(url).netloc else {}
+            headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            response = utils.http_backoff("GET", target, headers=headers, follow_redirects=True)
+            if response.status_code not in (401, 403):  # a signed address runs out after a while
+                break
+        utils.hf_raise_for_status(response)
+        return response.content
+
+
+def _resolve(url: str) -> str:
+    """Where a file's bytes are. The Hub limits how often it may be asked, and its file servers do not."""
+    response = utils.http_backoff("HEAD", url, headers=utils.build_hf_headers(), follow_redirects=True)
+    utils.hf_raise_for_status(response)
+    return str(response.url)
 
 
 @contextlib.contextmanager
@@ -109,6 +145,15 @@ def http_status(error: BaseException | None) -> int | None:
     return None
 
 
+def own_words(error: BaseException | None) -> str:
+    """The Hub's reason for a refusal, to follow its status in a message. Nothing if it gave none."""
+    while error is not None:
+        if words := " ".join((getattr(error, "server_message", None) or "").split()):
+            return f' ("{words[:500]}")'
+        error = error.__cause__
+    return ""
+
+
 def is_passing(status: int) -> bool:
     """Whether a request that got this answer is worth repeating."""
     return status in (408, 429) or status >= 500
@@ -123,10 +168,11 @@ def _explain(repo_id: str, kind: Kind, error: Exception) -> str:
         return (
             f"Cannot download the {noun} {repo_id}: the disk is full. Free some space, or move the cache with HF_HOME."
         )
+    answer = f"the Hub answered {status}{own_words(error)}"
     if status in (401, 403, 404):
-        cause = f"the Hub answered {status}, so it is gated, private or misspelt"
+        cause = f"{answer}, so it is gated, private or misspelt"
     else:
-        cause = f"the Hub answered {status}; try again later" if status else f"check the network ({first_line(error)})"
+        cause = f"{answer}; try again later" if status else f"check the network ({first_line(error)})"
     return (
         f"Cannot reach the {noun} {repo_id}. No local path has that name, and {cause}.\n"
         f"To get access, request it at https://huggingface.co/{page}, then run `hf auth login` or set HF_TOKEN.\n"

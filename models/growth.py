@@ -18,6 +18,7 @@ class GrownWeights:
 
     def __init__(self, stored: StoredArrays, architecture: Architecture, seed: int) -> None:
         self._stored, self._specs, self._seed = stored, architecture.parameters, seed
+        self.outer_axes = stored.outer_axes
         self._mean_row = functools.cache(self._compute_mean_row)
         self.types = {
             path: jax.ShapeDtypeStruct(

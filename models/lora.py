@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from models.architecture import Architecture
+from models.architecture import Adapter, Architecture
 from models.parameters import LORA_A, LORA_B
 from models.weights import Index, StoredArrays
 
@@ -16,6 +16,7 @@ class MergedWeights:
 
     def __init__(self, stored: StoredArrays, architecture: Architecture) -> None:
         self._stored, self._architecture = stored, architecture
+        self.outer_axes = stored.outer_axes
         self.types = {
             path: array.update(dtype=np.float32) if self._has_adapter(path) else array
             for path, array in stored.types.items()
@@ -39,18 +40,40 @@ class MergedWeights:
         )
 
 
+class AtOneScale:
+    """Adapters as `peft_config` describes them: each difference from the common scale is moved into `lora_B`.
+
+    vLLM scales all by `lora_alpha / r`, and ignores PEFT's patterns.
+    """
+
+    def __init__(self, stored: StoredArrays, architecture: Architecture) -> None:
+        self._stored, self._architecture = stored, architecture
+        self.types, self.outer_axes = stored.types, stored.outer_axes
+
+    def read(self, path: str, index: Index) -> np.ndarray:
+        adapter = self._architecture.adapter(path.split("/")[-2]) if path.endswith(LORA_B) else None
+        factor = adapter.scale / _widest(self._architecture).scale if adapter else 1
+        return self._stored.read(path, index) * np.float32(factor)
+
+
+def _widest(architecture: Architecture) -> Adapter:
+    """Servers size their buffers by `r`, so that is the largest rank."""
+    return max(architecture.adapters, key=lambda adapter: adapter.rank)
+
+
 def peft_config(architecture: Architecture, base_model: str, revision: str | None) -> dict[str, Any]:
-    first, adapters = architecture.adapters[0], architecture.adapters
+    widest = _widest(architecture)
+    narrower = [adapter for adapter in architecture.adapters if adapter.rank != widest.rank]
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
         "revision": revision,
-        "target_modules": [adapter.module for adapter in adapters],
-        "r": first.rank,
-        "lora_alpha": first.alpha,
-        "rank_pattern": {adapter.module: adapter.rank for adapter in adapters if adapter.rank != first.rank},
-        "alpha_pattern": {adapter.module: adapter.alpha for adapter in adapters if adapter.alpha != first.alpha},
+        "target_modules": [adapter.module for adapter in architecture.adapters],
+        "r": widest.rank,
+        "lora_alpha": widest.alpha,
+        "rank_pattern": {adapter.module: adapter.rank for adapter in narrower},
+        "alpha_pattern": {adapter.module: widest.scale * adapter.rank for adapter in narrower},
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,

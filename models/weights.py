@@ -1,15 +1,20 @@
 """Stored parameters, read a slice at a time straight into their shards."""
 
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from horizonlm_base.errors import UserError
 from models.architecture import Architecture
 
 Index = tuple[slice, ...]
+_BLOCK_BYTES = 64 * 2**20
 
 
 class StoredArrays(Protocol):
@@ -17,6 +22,10 @@ class StoredArrays(Protocol):
 
     @property
     def types(self) -> Mapping[str, jax.ShapeDtypeStruct]: ...
+
+    @property
+    def outer_axes(self) -> Mapping[str, int]:
+        """For the arrays that are stored unsharded, the axis whose slices of a layer are each one range of bytes."""
 
     def read(self, path: str, index: Index) -> np.ndarray:
         """The part of one array that `index` selects, with a slice for each axis."""
@@ -41,13 +50,49 @@ def check_shapes(weights: StoredArrays, architecture: Architecture, origin: str)
 
 
 def load_arrays(stored: StoredArrays, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-    """Build each target, with its type and sharding. The host reads only its own shards, an array at a time."""
+    """Build each target, with its type and sharding. All of its hosts call this, and each reads only its share."""
+    return {path: _load(stored, path, target) for path, target in targets.items()}
 
-    def load(path: str, target: jax.ShapeDtypeStruct) -> jax.Array:
-        return jax.make_array_from_callback(
-            target.shape,
-            target.sharding,
-            lambda index: np.asarray(stored.read(path, index or ()), target.dtype, order="C"),
-        ).block_until_ready()
 
-    return {path: load(path, target) for path, target in targets.items()}
+def _load(stored: StoredArrays, path: str, target: jax.ShapeDtypeStruct) -> jax.Array:
+    """A large stack is filled a few layers at a time, so that the host's memory does not grow with its depth."""
+    source = _sharding_to_read(target, stored.outer_axes.get(path))
+    shard = source.shard_shape(target.shape)
+    own_bytes = math.prod(shard) * target.dtype.itemsize * len(source.addressable_devices)
+    if target.ndim < 3 or shard[0] != target.shape[0] or own_bytes <= _BLOCK_BYTES:
+        return jax.device_put(_read(stored, path, target, source), target.sharding).block_until_ready()
+    layers, on_device = max(1, _BLOCK_BYTES * shard[0] // own_bytes), target.sharding.with_memory_kind("device")
+    array = jnp.zeros(target.shape, target.dtype, device=on_device)
+    for first in range(0, shard[0], layers):
+        block = target.update(shape=(min(layers, shard[0] - first), *target.shape[1:]))
+        block = jax.device_put(_read(stored, path, block, source.with_memory_kind("device"), first), on_device)
+        array = _insert(array, block, first).block_until_ready()
+    return jax.device_put(array, target.sharding)
+
+
+def _sharding_to_read(target: jax.ShapeDtypeStruct, outer_axis: int | None) -> jax.sharding.Sharding:
+    """A shard of columns is spread over all of a file's rows. So each device reads rows, and they trade afterwards."""
+    sharding = target.sharding
+    if outer_axis is None or sharding.num_devices == 1 or target.shape[outer_axis] % sharding.num_devices:
+        return sharding
+    return NamedSharding(sharding.mesh, PartitionSpec(*[None] * outer_axis, sharding.mesh.axis_names))
+
+
+def _read(
+    stored: StoredArrays, path: str, block: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding, first_layer: int = 0
+) -> jax.Array:
+    @functools.cache  # several of a host's devices may hold the same shard
+    def read(*box: range) -> np.ndarray:
+        shifts = (first_layer, *[0] * len(box))
+        index = tuple(slice(axis.start + shift, axis.stop + shift) for axis, shift in zip(box, shifts, strict=False))
+        return np.asarray(stored.read(path, index), block.dtype, order="C")
+
+    def read_shard(index: Index | None) -> np.ndarray:
+        return read(*(range(size)[part] for size, part in zip(block.shape, index or (), strict=True)))
+
+    return jax.make_array_from_callback(block.shape, sharding, read_shard)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _insert(stack: jax.Array, layers: jax.Array, first: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(stack, layers, first, axis=0)

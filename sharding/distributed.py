@@ -15,13 +15,13 @@ import jax
 from horizonlm_base.errors import UserError, first_line, log
 from configs.schema import DistributedConfig
 from sharding import hosts
+from sharding.launchers import find_launch, whole_number
 
 _VARIABLES = {
     "coordinator_address": "JAX_COORDINATOR_ADDRESS",
     "num_processes": "JAX_NUM_PROCESSES",
     "process_id": "JAX_PROCESS_ID",
 }
-_LAUNCHERS = {"slurm": "SLURM_STEP_NUM_TASKS", "ompi": "OMPI_COMM_WORLD_SIZE"}
 _ASK_THE_CLUSTER = None
 
 
@@ -56,28 +56,34 @@ def startup_arguments(config: DistributedConfig) -> dict[str, Any] | None:
     """
     if config.initialize is False:
         return None
-    given = _given_settings(config)
-    if launcher := next((name for name, size in _LAUNCHERS.items() if os.environ.get(size, "1") != "1"), None):
-        return given | {"cluster_detection_method": launcher}
-    if len(given) == len(_VARIABLES):
+    given, launch = _given_settings(config), find_launch()
+    if launch:
+        given = launch.settings() | given
+    elif _is_on_a_tpu() and len(given) < len(_VARIABLES):
+        return given | {"cluster_detection_method": _ASK_THE_CLUSTER}
+    elif (index := whole_number("JOB_COMPLETION_INDEX")) is not None:  # a pod of a Kubernetes Job
+        given = {"process_id": index} | given
+    if not (missing := [key for key in _VARIABLES if key not in given]):
         if given["process_id"] >= given["num_processes"]:
             raise UserError(f"distributed.process_id counts from 0, so it must be under {given['num_processes']}.")
         return given | {"cluster_detection_method": "deactivate"}
-    if config.initialize is True or _is_on_a_tpu():
+    if config.initialize is True:
         return given | {"cluster_detection_method": _ASK_THE_CLUSTER}
-    if given:
-        missing = " and ".join(f"distributed.{key} (or {name})" for key, name in _VARIABLES.items() if key not in given)
-        raise UserError(f"A job on several hosts also needs {missing}. distributed.initialize=false trains alone.")
+    if given and given.get("num_processes") != 1:
+        sign = f"{launch.launcher} has started {launch.size} processes. " if launch else ""
+        sign = sign or "This is a pod of an indexed Kubernetes Job. " * ("JOB_COMPLETION_INDEX" in os.environ)
+        needed = " and ".join(f"distributed.{key} (or {_VARIABLES[key]})" for key in missing)
+        raise UserError(f"{sign}A job on several hosts also needs {needed}. distributed.initialize=false trains alone.")
+    if (nodes := whole_number("SLURM_JOB_NUM_NODES") or 1) > 1:
+        log.warning(f"Slurm has given this job {nodes} nodes, and this process trains alone. Start it with srun.")
     return None
 
 
 def _given_settings(config: DistributedConfig) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for key, name in _VARIABLES.items():
-        if (value := getattr(config, key)) is None and (value := os.environ.get(name) or None) is not None:
-            if key != "coordinator_address" and not value.isdecimal():
-                raise UserError(f"{name} is {value!r}, and should be a whole number.")
-            value = value if key == "coordinator_address" else int(value)
+        if (value := getattr(config, key)) is None:
+            value = (os.environ.get(name) or None) if key == "coordinator_address" else whole_number(name)
         given |= {} if value is None else {key: value}
     return given
 
@@ -95,7 +101,8 @@ def _join(arguments: dict[str, Any], config: DistributedConfig) -> None:
     if "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:
         # It would swallow a SIGTERM during start-up. The loop agrees on a step to stop at by itself.
         jax.config.update("jax_enable_preemption_service", False)
-    log.info(f"Waiting up to {config.startup_timeout} s for the other hosts.")
+    place = f" at {arguments['coordinator_address']}" if "coordinator_address" in arguments else ""
+    log.info(f"Waiting up to {config.startup_timeout} s for the other hosts{place}.")
     try:
         jax.distributed.initialize(
             **arguments,

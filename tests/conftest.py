@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import horizonlm_base.buckets  # noqa: F401 (it chooses gcsfs's class, before any test imports that)
 from tests.support.hub_server import HubServer
 
 # Set before any library reads them. Tests of the real model start processes in the untouched `USER_ENV`.
@@ -18,7 +19,6 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # or the client also calls Google's gRPC API
     FSSPEC_GCS='{"token": "anon"}',
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_ERROR_REPORTING="false",
@@ -40,6 +40,7 @@ os.environ.update(
     HF_TOKEN=_HUB.token,
     HF_HUB_DISABLE_XET="1",
     WANDB_BASE_URL=_HUB.url,
+    STORAGE_EMULATOR_HOST=_HUB.url,  # a test that starts no bucket must not reach Google's
     WANDB_CONFIG_DIR=f"{_SCRATCH.name}/wandb",
     WANDB_CACHE_DIR=f"{_SCRATCH.name}/wandb",
     NETRC=f"{_SCRATCH.name}/netrc",

@@ -61,6 +61,13 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
         suite.add_argument("--model", default=SMOLLM2, help="a Hub id or folder (%(default)s)")
     faults = add_suite("faults", "Kill a tiny run at random moments, and compare it with the unbroken run")
     faults.add_argument("--kills", type=positive, default=50, help="(%(default)s)")
+    storage = add_suite("storage", "Disk and host memory of loading, saving and exporting, at 1 and 10 times a model")
+    storage.add_argument("--place", metavar="URL", help="a bucket or folder to work in (default: a temporary folder)")
+    storage.add_argument("--layers", type=positive, default=3, help="of the smaller model (%(default)s)")
+    storage.add_argument("--width", type=int, choices=[64, 256, 1024, 4096], default=1024, help="(%(default)s)")
+    storage.add_argument(
+        "--memory-gb", type=positive_number, default=14, help="end a run that takes more (%(default)s)"
+    )
     options = parser.parse_args(arguments)
     return run_command(lambda: _run(options))
 

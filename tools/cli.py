@@ -20,6 +20,7 @@ COMMANDS = {"train": "trainers.run"} | {
         "plan",
         "doctor",
         "tpu",
+        "kubernetes",
         "benchmark",
     )
 }

@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
 
 
 def _export(options: argparse.Namespace) -> None:
-    os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, and a run may be using the accelerator
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a run may be using the accelerator
     from trainers.storage.export.adapter_folder import export_adapter, without_adapter
     from trainers.storage.export.hub_repo import HubRepo
     from trainers.storage.export.model_folder import export_model

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from horizonlm_base.errors import UserError, log, run_command
+from sharding.chips import GPUS, split_name
 from tools.arguments import check_output_file, positive
-from tools.planning.hardware import GPUS, TPUS, Cluster, gpu_clusters, tpu_slices
+from tools.planning.hardware import PLANNED_TPUS, Cluster, gpu_clusters, tpu_slices
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.plan") -> int:
@@ -19,7 +20,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.pl
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="what training takes")
     hardware = parser.add_mutually_exclusive_group()
-    hardware.add_argument("--tpu", metavar="SLICE", help=f"one of {', '.join(TPUS)} and a size, as in v5e-16")
+    hardware.add_argument("--tpu", metavar="SLICE", help=f"one of {', '.join(PLANNED_TPUS)} and a size, as in v5e-16")
     hardware.add_argument("--gpu", metavar="GPUS", help=f"one of {', '.join(GPUS)} and a number, as in h100-8")
     parser.add_argument(
         "--smallest", action="store_true", help="find the smallest size of that kind that fits (default kind: v5p)"
@@ -93,17 +94,16 @@ def _check_gpu_compiler(is_needed: bool) -> None:
 
 
 def _clusters(options: argparse.Namespace) -> list[Cluster]:
-    name = (options.gpu or options.tpu or "v5p").lower().replace("v5litepod", "v5e")
-    kind, _, size = name.partition("-")
-    flag, kinds = ("--gpu", GPUS) if options.gpu else ("--tpu", TPUS)
+    kind, size = split_name(name := options.gpu or options.tpu or "v5p")
+    flag, kinds = ("--gpu", GPUS) if options.gpu else ("--tpu", PLANNED_TPUS)
     if kind not in kinds:
         raise UserError(f"Unknown {flag} {name}. Give one of {', '.join(kinds)} and a size.")
     clusters = gpu_clusters(kind) if options.gpu else tpu_slices(kind)
     if options.smallest:
         return clusters
-    if options.gpu and size.isdecimal() and int(size):
-        return gpu_clusters(kind, int(size))
-    if not (named := [cluster for cluster in clusters if cluster.name == name]):
+    if options.gpu and size:
+        return gpu_clusters(kind, size)
+    if not (named := [cluster for cluster in clusters if cluster.name == f"{kind}-{size}"]):
         raise UserError(f"There is no {name}. Give one of {', '.join(each.name for each in clusters)}, or --smallest.")
     return named
 

@@ -32,7 +32,7 @@ class Trainer(Objective):
 
     def train(self, platform: Platform | None = None) -> "Result":
         """`platform` makes another platform's step on this machine's devices, to see its results. It is slower."""
-        # Imported here, so that an objective and the compiled step load without Grain, Orbax, Hydra or the Hub client.
+        # Imported here, so that an objective and the compiled step load without Grain, Hydra or the Hub client.
         from trainers.training.lifecycle import train
 
         if not self.__suits(self.config):

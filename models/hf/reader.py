@@ -1,104 +1,112 @@
 """A folder of safetensors files, seen as our stacked parameters."""
 
-from pathlib import Path
-from typing import Any
+import json
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from horizonlm_base.errors import UserError, first_line
+from horizonlm_base.parallel import in_parallel
 from models.architecture import Architecture
-from models.hf.config import read_json
-from models.hf.names import list_file_tensors
+from models.hf.names import Tensor, list_file_tensors
+from models.hf.safetensors_header import FLOATS, SizedFile, StoredTensor, read_header
 from models.parameters import EMBEDDING
+from models.pieces import Piece, box_of, read_pieces, row_major_strides
 from models.weights import Index
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _HEAD_TENSOR = "lm_head.weight"
-DTYPES: dict[str, Any] = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
+_ROWS_COMPARED = 8192
 
 
-def weight_files(folder: Path) -> list[str]:
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+class Place(SizedFile, Protocol):
+    """A folder or a file: on a disk, in a bucket or on the Hub."""
+
+    def __truediv__(self, name: str) -> Self: ...
+
+    def children(self) -> list[str]: ...
+
+    def read(self) -> bytes | None: ...
+
+
+def weight_files(folder: Place) -> list[str]:
+    if SINGLE_FILE in folder.children() or (index := (folder / INDEX_FILE).read()) is None:
         return [SINGLE_FILE]
-    return sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))
+    try:
+        return sorted(set(json.loads(index)["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder / INDEX_FILE} is damaged ({first_line(error)}). Restore it.") from error
 
 
 class SafetensorsWeights:
-    def __init__(self, folder: Path, architecture: Architecture) -> None:
-        self._files: dict[str, Path] = {}
-        headers: dict[str, tuple[tuple[int, ...], str]] = {}
-        for file in (folder / name for name in weight_files(folder)):
-            found = _read_header(file)
-            headers |= found
-            self._files |= dict.fromkeys(found, file)
-        self._specs = architecture.parameters
-        self._places: dict[str, list[tuple[str, range]]] = {path: [] for path in self._specs}
-        """For each layer of a parameter: the tensor that holds it, and its rows there."""
-        dtypes: dict[str, set[Any]] = {path: set() for path in self._specs}
+    def __init__(self, folder: Place, architecture: Architecture) -> None:
+        files, present = weight_files(folder), folder.children()
+        if missing := [name for name in files if name.partition("/")[0] not in present]:
+            raise UserError(
+                f"{folder / missing[0]} is missing. HorizonLM reads safetensors weights; transformers can convert "
+                "other kinds."
+            )
+        headers = in_parallel(lambda name: read_header(folder / name), files)
+        stored = {name: tensor for header in headers for name, tensor in header.items()}
+        specs = architecture.parameters
+        self._pieces: dict[str, list[Piece]] = {path: [] for path in specs}
         for tensor in list_file_tensors(architecture):
-            dtype, first = _take(headers, tensor.name, tensor.shape, folder), 0
+            found = _take(stored, tensor.name, tensor.shape, folder)
             for part in tensor.parts:
-                self._places[part.path].append((tensor.name, range(first, first := first + part.shape[0])))
-                dtypes[part.path].add(dtype)
+                self._pieces[part.path].append(piece := _piece_of(part, found))
+                found = found._replace(offset=found.offset + piece.span(piece.box))
         self.types = {
-            path: jax.ShapeDtypeStruct(spec.shape, dtypes[path].pop() if len(dtypes[path]) == 1 else jnp.float32)
-            for path, spec in self._specs.items()
+            path: jax.ShapeDtypeStruct(spec.shape, _dtype(self._pieces[path])) for path, spec in specs.items()
+        }
+        self.outer_axes = {
+            path: len(spec.shape) - 1 if spec.is_transposed else int(spec.is_stacked)
+            for path, spec in specs.items()
+            if spec.is_matrix
         }
         # Old exports store the rotary frequencies; they follow from the config.
-        if unused := [name for name in headers if name != _HEAD_TENSOR and not name.endswith(".inv_freq")]:
+        if unused := [name for name in stored if name != _HEAD_TENSOR and not name.endswith(".inv_freq")]:
             raise UserError(f"{folder} has tensors that its config.json has no place for, such as {unused[0]}.")
-        if _HEAD_TENSOR in headers and not self._head_is_the_embedding():
+        if _HEAD_TENSOR in stored and not self._is_the_embedding(stored[_HEAD_TENSOR]):
             raise UserError(
                 f"The config.json of {folder} ties the head to the embedding, but a different lm_head.weight is "
                 "stored. Set tie_word_embeddings to false there."
             )
 
     def read(self, path: str, index: Index) -> np.ndarray:
-        spec, places = self._specs[path], self._places[path]
-        own = (*index, *[slice(None)] * len(spec.shape))[spec.is_stacked : len(spec.shape)]
-        first, *rest = own[::-1] if spec.is_transposed else own
+        return read_pieces(self._pieces[path], self.types[path], index)
 
-        def read_layer(name: str, rows: range) -> np.ndarray:
-            array = self._read_tensor(name, (slice(rows[first].start, rows[first].stop), *rest))
-            return array.T if spec.is_transposed else array
-
-        return (
-            np.stack([read_layer(*place) for place in places[index[0]]]) if spec.is_stacked else read_layer(*places[0])
+    def _is_the_embedding(self, head: StoredTensor) -> bool:
+        array, (piece,) = self.types[EMBEDDING], self._pieces[EMBEDDING]
+        if head.shape != array.shape or (dtype := FLOATS.get(head.code)) is None:
+            return False
+        other = Piece(head.file, head.offset, piece.box, row_major_strides(head.shape, dtype), dtype)
+        blocks = ((slice(first, first + _ROWS_COMPARED),) for first in range(0, array.shape[0], _ROWS_COMPARED))
+        return all(
+            np.array_equal(read_pieces([other], array.update(dtype=dtype), rows), self.read(EMBEDDING, rows))
+            for rows in blocks
         )
 
-    def _read_tensor(self, name: str, index: Index) -> np.ndarray:
-        # Opened for each read, so that the pages of a large file do not pile up in this process.
-        with safe_open(self._files[name], framework="numpy") as file:
-            return file.get_slice(name)[index]
 
-    def _head_is_the_embedding(self) -> bool:
-        return np.array_equal(self._read_tensor(_HEAD_TENSOR, (slice(None),)), self.read(EMBEDDING, ()))
-
-
-def _read_header(file: Path) -> dict[str, tuple[tuple[int, ...], str]]:
-    if not file.exists():
-        raise UserError(
-            f"{file} is missing. HorizonLM reads safetensors weights; transformers can convert other kinds."
-        )
-    try:
-        with safe_open(file, framework="numpy") as opened:
-            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a dict)
-            return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {first_line(error)}. Check its permissions.") from error
-    except SafetensorError as error:
-        raise UserError(f"{file} is damaged ({first_line(error)}). Restore or download it again.") from error
+def _piece_of(part: Tensor, stored: StoredTensor) -> Piece:
+    """One layer's tensor, as a piece of our parameter."""
+    dtype = FLOATS[stored.code]
+    strides = row_major_strides(part.shape, dtype)[:: -1 if part.spec.is_transposed else 1]
+    box = box_of(part.selection, part.spec.shape)
+    return Piece(stored.file, stored.offset, box, (0,) * part.spec.is_stacked + strides, dtype)
 
 
-def _take(headers: dict[str, tuple[tuple[int, ...], str]], name: str, shape: tuple[int, ...], folder: Path) -> Any:
-    """Remove a tensor from `headers`, check it, and give its type."""
-    found, dtype = headers.pop(name, (None, ""))
-    if found != shape:
-        raise UserError(f"By the config.json of {folder}, {name} should be {shape}, but it is {found or 'missing'}.")
-    if dtype not in DTYPES:
-        raise UserError(f"{name} in {folder} is of type {dtype}. Use weights in float32, bfloat16 or float16.")
-    return DTYPES[dtype]
+def _dtype(pieces: list[Piece]) -> Any:
+    return pieces[0].dtype if len({piece.dtype for piece in pieces}) == 1 else jnp.float32
+
+
+def _take(stored: dict[str, StoredTensor], name: str, shape: tuple[int, ...], folder: Place) -> StoredTensor:
+    """Remove a tensor from `stored`, and check it."""
+    if (found := stored.pop(name, None)) is None or found.shape != shape:
+        instead = found.shape if found else "missing"
+        raise UserError(f"By the config.json of {folder}, {name} should be {shape}, but it is {instead}.")
+    if found.code not in FLOATS:
+        raise UserError(f"{name} in {folder} is of type {found.code}. Use weights in float32, bfloat16 or float16.")
+    return found

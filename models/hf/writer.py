@@ -1,61 +1,57 @@
-"""Our parameters as sharded safetensors files, written a tensor at a time."""
+"""Our parameters as sharded safetensors files, produced a tensor at a time."""
 
 import json
-import math
 import re
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
-import numpy as np
+import jax
 
 from models.architecture import Architecture
 from models.hf.names import FileTensor, list_file_tensors
-from models.hf.reader import DTYPES, INDEX_FILE, SINGLE_FILE
+from models.hf.reader import INDEX_FILE, SINGLE_FILE
+from models.hf.safetensors_header import byte_size, encode_header, raw_bytes
 from models.weights import StoredArrays
 
 MAX_FILE_BYTES = 5 * 10**9
 WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+Content = Iterator[bytes | memoryview]
+T = TypeVar("T")
 
 
-def write_safetensors(
-    weights: StoredArrays, architecture: Architecture, folder: Path, dtype: Any, max_file_bytes: int = MAX_FILE_BYTES
-) -> None:
-    shards: list[list[FileTensor]] = []
-    room = 0
-    for tensor in list_file_tensors(architecture):
-        if _size(tensor, dtype) > room:
-            shards.append([])
+def fill_files(tensors: Iterable[T], size: Callable[[T], int], max_file_bytes: int) -> list[list[T]]:
+    """In their order. A tensor over the limit gets a file of its own."""
+    files, room = list[list[T]](), 0
+    for tensor in tensors:
+        if size(tensor) > room:
+            files.append([])
             room = max_file_bytes
-        shards[-1].append(tensor)
-        room -= _size(tensor, dtype)
+        files[-1].append(tensor)
+        room -= size(tensor)
+    return files
+
+
+def safetensors_files(
+    weights: StoredArrays, architecture: Architecture, dtype: Any, max_file_bytes: int = MAX_FILE_BYTES
+) -> dict[str, Content]:
+    """By name. Nothing is read until a file's content is asked for."""
+
+    def size(tensor: FileTensor) -> int:
+        return byte_size(jax.ShapeDtypeStruct(tensor.shape, dtype))
+
+    shards = fill_files(tensors := list_file_tensors(architecture), size, max_file_bytes)
     if len(shards) == 1:
-        write_file(folder / SINGLE_FILE, shards[0], weights, dtype)
-        return
+        return {SINGLE_FILE: file_content(shards[0], weights, dtype)}
     files = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
-    for name, shard in files.items():
-        write_file(folder / name, shard, weights, dtype)
     index = {
-        "metadata": {"total_size": sum(_size(tensor, dtype) for shard in shards for tensor in shard)},
+        "metadata": {"total_size": sum(map(size, tensors))},
         "weight_map": {tensor.name: name for name, shard in files.items() for tensor in shard},
     }
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+    contents = {name: file_content(shard, weights, dtype) for name, shard in files.items()}
+    return contents | {INDEX_FILE: iter([json.dumps(index, indent=2).encode()])}
 
 
-def _size(tensor: FileTensor, dtype: Any) -> int:
-    return math.prod(tensor.shape) * np.dtype(dtype).itemsize
-
-
-def write_file(file: Path, tensors: list[FileTensor], weights: StoredArrays, dtype: Any) -> None:
-    # The library's writer needs all of a file's tensors in memory. The format is a length, a JSON header, the bytes.
-    code = next(code for code, known in DTYPES.items() if np.dtype(known) == np.dtype(dtype))
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
+def file_content(tensors: list[FileTensor], weights: StoredArrays, dtype: Any) -> Content:
+    yield encode_header({tensor.name: jax.ShapeDtypeStruct(tensor.shape, dtype) for tensor in tensors})
     for tensor in tensors:
-        start, end = end, end + _size(tensor, dtype)
-        header[tensor.name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [start, end]}
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    with file.open("wb") as stream:
-        stream.write(len(encoded).to_bytes(8, "little") + encoded)
-        for tensor in tensors:
-            stream.write(np.ascontiguousarray(tensor.read(weights), dtype).tobytes())
+        yield raw_bytes(tensor.read(weights).astype(dtype, order="C", copy=False))

@@ -39,22 +39,27 @@ class HubServer:
     token = "hf_" + "standInToken" * 3
 
     def __init__(self):
-        server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"hub": self}))
-        self.url = f"http://127.0.0.1:{server.server_port}"
         self.reset()
+        self.url, self.file_url = self._serve(), self._serve()
+
+    def _serve(self):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"hub": self}))
         threading.Thread(target=server.serve_forever, daemon=True).start()
+        return f"http://127.0.0.1:{server.server_port}"
 
     def reset(self):
         self.repos, self.large_files, self.requests, self._faults = {}, {}, [], []
+        self.signature = None
+        """With one, weights are served from addresses that hold it."""
 
     def add(self, repo_id, folder, **options):
         files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
         self.repos[repo_id] = Repo(files, **options)
         return self.repos[repo_id]
 
-    def fail(self, pattern, status, times=10**6):
+    def fail(self, pattern, status, times=10**6, reason="injected fault"):
         """Answer the next requests whose `METHOD path` matches with `status`."""
-        self._faults.append([pattern, status, times])
+        self._faults.append([pattern, status, times, reason])
 
     def recover(self):
         self._faults.clear()
@@ -64,7 +69,7 @@ class HubServer:
         for fault in self._faults:
             if fault[2] > 0 and re.search(fault[0], request):
                 fault[2] -= 1
-                return fault[1]
+                return fault[1], fault[3]
         return None
 
 
@@ -77,8 +82,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = unquote(urlsplit(self.path).path)
-        if status := self.hub.fault_for(f"{self.command} {path}"):
-            return self.send({"error": "injected fault"}, status)
+        if fault := self.hub.fault_for(f"{self.command} {path}"):
+            return self.send({"error": fault[1]}, fault[0])
+        if path.startswith("/signed/"):
+            return self.on_signed(*path.split("/", 5)[2:])
         if self.command == "PUT":
             self.hub.large_files[path.rpartition("/")[2]] = self.body
             return self.send({})
@@ -143,10 +150,21 @@ class _Handler(BaseHTTPRequestHandler):
         names = [asked["paths"]] if isinstance(asked["paths"], str) else asked["paths"]
         self.send([repo.entry(name) for name in names if name in repo.files])
 
-    def on_resolve(self, repo, _, name):
+    def on_resolve(self, repo, repo_id, name):
         headers = {"X-Repo-Commit": repo.sha}
         if name not in repo.files:
             return self.send({"error": "Entry not found"}, 404, headers | {"X-Error-Code": "EntryNotFound"})
+        if self.hub.signature and name.endswith(".safetensors"):  # large files are on another host
+            address = f"{self.hub.file_url}/signed/{self.hub.signature}/{repo_id}/{name}"
+            return self.send(b"", 302, headers | {"Location": address})
+        return self.send_file(repo, name, headers)
+
+    def on_signed(self, signature, owner, repository, name):
+        if signature != self.hub.signature or "Authorization" in self.headers:
+            return self.send({"error": "Request has expired"}, 403)
+        return self.send_file(self.hub.repos[f"{owner}/{repository}"], name, {})
+
+    def send_file(self, repo, name, headers):
         data, headers = (
             repo.files[name],
             headers | {"ETag": f'"{_blob_id(repo.files[name])}"', "Accept-Ranges": "bytes"},

@@ -41,6 +41,11 @@ cat > "$folder/bin/pip" <<'END'
 #!/bin/sh
 echo "$*" >> "$HOME/pip-calls"
 if [ -e "$HOME/../../no-index" ]; then echo "ERROR: No matching distribution found for libtpu"; exit 1; fi
+case "$*" in
+  freeze*) cat "$HOME/installed";;
+  *--requirement*) cp "$4" "$HOME/installed";;
+  *) [ ! -e "$HOME/../../newest" ] || cp "$HOME/../../newest" "$HOME/installed";;
+esac
 END
 chmod +x "$folder/bin/python" "$folder/bin/pip"
 """

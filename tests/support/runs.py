@@ -13,8 +13,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
-from flax.traverse_util import flatten_dict
 from safetensors.numpy import load_file
 
 import tools.export
@@ -81,11 +79,22 @@ def read_tensors(folder):
 
 
 def read_checkpoint(folder):
-    """All arrays of a checkpoint, restored by Orbax itself."""
-    checkpointer = ocp.PyTreeCheckpointer()
-    tree = checkpointer.metadata(folder / "state").item_metadata.tree
-    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
-    return flatten_dict(checkpointer.restore(folder / "state", restore_args=as_numpy), sep="/")
+    """All arrays of a checkpoint, from the names of its shards and by the safetensors library alone."""
+    shards = {}
+    for file in sorted((folder / "state").glob("*.safetensors")):
+        for name, shard in load_file(file).items():
+            path, _, bounds = name.removesuffix("]").rpartition("[")
+            index = tuple(slice(*map(int, axis.split(":"))) for axis in bounds.split(",") if axis)
+            shards.setdefault(f"{file.name.partition('-')[0]}/{path}", []).append((index, shard))
+    arrays = {}
+    for path, parts in shards.items():
+        shape = [max(axis.stop for axis in axes) for axes in zip(*(index for index, _ in parts), strict=True)]
+        arrays[path] = np.zeros(shape, parts[0][1].dtype)
+        assert sum(shard.size for _, shard in parts) == arrays[path].size
+        for index, shard in parts:
+            arrays[path][index] = shard
+    assert arrays
+    return arrays
 
 
 def assert_same_arrays(found, expected):
@@ -113,7 +122,9 @@ class TinyRun:
         command = [*prefix, sys.executable, "-m", "trainers.run", *self.arguments(*overrides)]
         one_device = os.environ["XLA_FLAGS"].replace("device_count=8", "device_count=1")
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        variables = os.environ | {"XLA_FLAGS": one_device} | environment
+        variables = os.environ | {"XLA_FLAGS": one_device}
+        variables.pop("WANDB_SERVICE", None)  # left by any earlier run inside this process
+        variables |= environment
         with (
             subprocess.Popen(command, cwd=ROOT, env=variables, **pipes)
             if prefix or environment

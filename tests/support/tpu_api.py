@@ -76,7 +76,8 @@ def answer(folder, method, zone, collection, name, body=None):
             request = next((r for r in requests.values() if r["tpu"]["nodeSpec"][0]["nodeId"] == name), None)
             if request and request["state"]["state"] == "ACTIVE":
                 endpoints = [{"ipAddress": address} for address in addresses(request)]
-                return {"id": "1", "apiVersion": "V2", "state": state["node"], "networkEndpoints": endpoints}
+                node = {"state": state["node"], "health": state["health"], "networkEndpoints": endpoints}
+                return {"id": "1", "apiVersion": "V2"} | node
         elif name in requests and method == "DELETE":
             del requests[name]
             wipe_workers(folder)
@@ -108,14 +109,14 @@ def activate(state, name):
     if message := state["faults"].pop("request_fails", None):
         request["state"] = {"state": "FAILED", "failedData": {"error": {"code": 8, "message": message}}}
         return
-    request["state"], state["node"] = {"state": "ACTIVE"}, "READY"
+    request["state"], state["node"], state["health"] = {"state": "ACTIVE"}, "READY", "HEALTHY"
     for address in addresses(request):
         os.makedirs(f"{state.folder}/workers/{address}")
 
 
 def imitate_gcloud(folder, arguments):
     flags = dict(argument.partition("=")[::2] for argument in arguments if argument.startswith("--"))
-    _, _, group, verb, *names = (argument for argument in arguments if not argument.startswith("--"))
+    _, _, group, verb, *names = (each for each in arguments if not each.startswith("--") and each != "alpha")
     zone, name = flags["--zone"], names[-1].rstrip(":").rpartition("@")[2]
     try:
         if verb == "create":

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -142,3 +143,10 @@ def test_a_trained_export_gives_our_logits_in_both_major_versions_of_transformer
         np.testing.assert_allclose(theirs["logits"], our_logits(run.folder, positions=positions), rtol=0, atol=1e-4)
         assert theirs["chat"].tolist() == tiny.spell_out([{"role": "user", "content": "hi"}])[0]
         assert tiny.END in theirs["stops"]
+
+
+def test_sentencepieces_own_file_comes_through_training_into_the_export(sft, tmp_path):
+    sft.model = shutil.copytree(sft.model, tmp_path / "model")
+    (sft.model / "tokenizer.model").write_bytes(b"scores that tokenizer.json lacks")
+    sft.train("trainer.max_steps=1", "trainer.export_final=true").succeeded()
+    assert (sft.folder / "export" / "tokenizer.model").read_bytes() == b"scores that tokenizer.json lacks"

@@ -29,12 +29,18 @@ def test_lora_leaves_the_base_and_merges_each_module_by_its_own_scale(adapted, t
 
     base, merged, adapter = (read_tensors(tmp_path / name) for name in ("base", "merged", "adapter"))
     assert merged.keys() == base.keys()
+    settings = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
+    assert settings["r"] == 16  # vLLM sizes its buffers by it, scales all by lora_alpha / r, and ignores the patterns
     for name, tensor in base.items():
         expected, module = tensor.astype(np.float32), name.split(".")[-2]
         if name.endswith("_proj.weight"):
             first, second = (adapter[f"base_model.model.{name[:-7]}.lora_{factor}.weight"] for factor in "AB")
             assert np.abs(second).max() > 0.01
-            expected += {"q_proj": 16 / 16, "down_proj": 4 / 8}.get(module, 16 / 8) * second @ first
+            _, _, layer, block, *_ = name.split(".")
+            a, b = (state[f"params/layers/{block}/{module}/lora_{factor}"][int(layer)] for factor in "ab")
+            change = {"q_proj": 16 / 16, "down_proj": 4 / 8}.get(module, 16 / 8) * (a @ b).T
+            np.testing.assert_allclose(settings["lora_alpha"] / settings["r"] * second @ first, change, atol=1e-6)
+            expected += change
         np.testing.assert_allclose(merged[name], expected, atol=1e-6, err_msg=name)
 
 

@@ -1,8 +1,14 @@
 """Run folders in buckets, through the real clients: moto's S3 server and a Cloud Storage emulator, on loopback."""
 
+import gc
 import json
+import os
+import subprocess
+import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import load
 
 from horizonlm_base.errors import UserError
 from tests.support.buckets import SERVERS, bucket_server
@@ -10,6 +16,7 @@ from tests.support.runs import assert_same_arrays, export, read_tensors
 from trainers.storage import lease, location
 from trainers.storage.location import locate
 from trainers.storage.metrics_file import MetricsFile
+from trainers.storage.stored_model import open_model
 
 
 @pytest.fixture(params=SERVERS)
@@ -77,7 +84,7 @@ def test_an_unreachable_bucket_is_a_clear_message_and_a_lost_mirror_does_not_end
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     with bucket_server("s3") as server:
         run.train("trainer.run_dir=s3://absent/run").failed_with("s3://absent/run", "bucket's name")
-        upload = location.BucketLocation.upload
+        upload = location.BucketLocation.write_stream
 
         def upload_after_the_server_died(self, source):
             server.kill()
@@ -85,8 +92,50 @@ def test_an_unreachable_bucket_is_a_clear_message_and_a_lost_mirror_does_not_end
             upload(self, source)
 
         with monkeypatch.context() as patch:
-            patch.setattr(location.BucketLocation, "upload", upload_after_the_server_died)
+            patch.setattr(location.BucketLocation, "write_stream", upload_after_the_server_died)
             outcome = run.train("trainer.checkpoint.persist_root=s3://runs/safe").succeeded()
         assert "have not been copied to s3://runs/safe" in outcome.err
         assert run.steps() == [2, 4, 6, 8]
         run.train("trainer.run_dir=s3://runs/run").failed_with("Cannot reach s3://runs/run")
+
+
+def test_a_stream_is_whole_or_absent_and_is_copied_on_the_server(bucket, monkeypatch):
+    content, file = np.random.default_rng(0).bytes(location.BLOCK_BYTES + 999), bucket / "in" / "file [1]"
+
+    def broken():
+        yield content
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        file.write_stream(broken())
+    gc.collect()
+    assert not bucket.files()
+    file.write_stream([content[:5], content[5:]])
+    assert file.read_range(3, 11) == content[3:11]
+    with monkeypatch.context() as patch:
+        patch.setattr(location.BucketLocation, "read_range", None)
+        file.link_to(bucket / "copy")
+    with (bucket / "copy").open() as copy:
+        assert (copy.read(4), copy.seek(-3, 2), copy.read()) == (content[:4], len(content) - 3, content[-3:])
+    (bucket / "in").remove()
+    assert bucket.files() == {"copy": len(content)}
+
+
+def test_a_model_in_a_bucket_opens_by_its_config_and_goes_to_the_hub_by_range(tiny_model, hub, monkeypatch):
+    with bucket_server("s3"):
+        for file in tiny_model.iterdir():
+            locate(f"s3://runs/model/{file.name}").upload(file)
+        fetched, download = [], location.BucketLocation.download
+        monkeypatch.setattr(location.BucketLocation, "download", lambda *a: fetched.append(a[0].name) or download(*a))
+        assert open_model("s3://runs/model").architecture.hidden_size == 32
+        assert fetched == ["config.json"]
+        export("s3://runs/model", "s3://runs/out", "--push", "someone/model").succeeded()
+        assert not [name for name in fetched if name.endswith(".safetensors")]
+        assert hub.repos["someone/model"].files.keys() == locate("s3://runs/out").files().keys()
+    assert_same_arrays(load(hub.repos["someone/model"].files["model.safetensors"]), read_tensors(tiny_model))
+
+
+def test_users_get_the_client_for_cloud_storage_that_is_tested():
+    script = "import trainers.storage.location, gcsfs; print(gcsfs.GCSFileSystem.__module__)"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GCSFS")}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "gcsfs.core\n"

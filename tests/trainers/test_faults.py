@@ -1,7 +1,6 @@
 """Faults during a run: each is reported, and nothing that was saved is lost."""
 
 import json
-import logging
 import os
 import shutil
 import signal
@@ -17,8 +16,8 @@ from collators import horizon
 from configs.schema import CheckpointConfig
 from tests.support import tiny
 from tests.support.runs import ROOT, assert_same_arrays, export, read_checkpoint
-from trainers.storage.checkpoints.arrays import ArrayWriter
-from trainers.storage.checkpoints.retention import steps_to_keep
+from trainers.storage.checkpoints.retention import prune, steps_to_keep
+from trainers.storage.location import locate
 
 
 @pytest.fixture
@@ -114,7 +113,7 @@ def test_a_full_disk_keeps_what_was_saved(run, unbroken, tmp_path):
         pytest.skip("cannot mount a small file system here")
     (disk := tmp_path / "disk").mkdir()
     # The run gets a disk of its own, with room for two saves. What is on it afterwards is copied out.
-    script = 'd=$1 to=$2; shift 2; mount -t tmpfs -o size=1800k none "$d"; "$@"; s=$?; cp -r "$d/run" "$to"; exit $s'
+    script = 'd=$1 to=$2; shift 2; mount -t tmpfs -o size=1250k none "$d"; "$@"; s=$?; cp -r "$d/run" "$to"; exit $s'
     with run.process(
         f"trainer.run_dir={disk}/run", prefix=[*private, "sh", "-c", script, "sh", disk, run.folder]
     ) as process:
@@ -140,6 +139,13 @@ def test_a_full_disk_keeps_what_was_saved(run, unbroken, tmp_path):
 )
 def test_retention_keeps_what_any_key_asks_for_and_the_newest(keys, kept):
     assert steps_to_keep({10: 2.0, 20: None, 30: 1.0, 40: 3.0, 50: 4.0}, CheckpointConfig(**keys)) == kept
+
+
+def test_pruning_that_lags_leaves_the_states_that_are_being_written(tmp_path):
+    for step in (2, 4, 6, 7, 8):
+        (tmp_path / "resume" / str(step)).mkdir(parents=True)
+    prune(locate(tmp_path), CheckpointConfig(), 7, intact_states=[4, 6], in_use=())
+    assert sorted(os.listdir(tmp_path / "resume")) == ["4", "6", "7", "8"]
 
 
 def test_the_best_checkpoint_is_judged_by_held_out_loss(run, tmp_path):
@@ -182,13 +188,3 @@ def test_sigkill_at_random_moments_changes_nothing(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((tmp_path / "faults.json").read_text())
     assert (report["kills"], report["identical"]) == (3, 3)
-
-
-def test_abandoned_writes_of_a_failed_save_print_no_traceback(caplog):
-    ArrayWriter("any")
-    for file in ("site-packages/orbax/checkpoint/serialization.py", "users_script.py"):
-        with pytest.raises(ValueError, match="No space") as failure:
-            exec(compile("raise ValueError('No space left')", file, "exec"))
-        logging.getLogger("asyncio").error("_GatheringFuture exception was never retrieved", exc_info=failure.value)
-    assert "users_script" in caplog.text
-    assert "orbax" not in caplog.text

@@ -1,40 +1,20 @@
 """Real processes on loopback, joined by `jax.distributed`."""
 
-import contextlib
+import os
 import signal
-import socket
 import time
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support import tiny
-from tests.support.runs import Outcome, TinyRun, export, read_checkpoint
+from tests.support.jobs import job, outcomes, train
+from tests.support.runs import TinyRun, export, read_checkpoint
 
 pytestmark = pytest.mark.slow
 ENDLESS = "trainer.max_steps=100000", "trainer.checkpoint.interval=100000"
-
-
-@contextlib.contextmanager
-def job(run, hosts, *overrides, **environment):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    joining = f"distributed.coordinator_address={address}", f"distributed.num_processes={hosts}"
-    with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(run.process(*overrides, *joining, f"distributed.process_id={host}", **environment))
-            for host in range(hosts)
-        ]
-
-
-def outcomes(processes):
-    outputs = [process.communicate(timeout=240)[0] for process in processes]
-    return [Outcome(process.returncode, output, output) for process, output in zip(processes, outputs, strict=True)]
-
-
-def train(run, hosts, *overrides, **environment):
-    with job(run, hosts, *overrides, **environment) as processes:
-        return [outcome.succeeded() for outcome in outcomes(processes)]
 
 
 def assert_same_training(run, other):
@@ -53,7 +33,7 @@ def test_a_run_on_two_hosts_goes_on_on_four_and_on_one(run, unbroken, tmp_path):
     run.train().succeeded()
     assert_same_training(run, unbroken)
     found, expected = (read_checkpoint(each.saved(6, "checkpoints")) for each in (run, unbroken))
-    for path, array in expected.items():  # Orbax itself reads what the hosts wrote apart
+    for path, array in expected.items():
         np.testing.assert_allclose(found[path], array, atol=1e-4)
 
     for step, rows in ((3, 5), (6, 1)):  # more held-out rows than hosts, and fewer
@@ -120,3 +100,26 @@ def test_hosts_that_share_no_folder_are_refused(run, tmp_path):
     with job(run, 2, own_folder) as processes:
         for outcome in outcomes(processes):
             outcome.failed_with("does not see what host 0 writes")
+
+
+def test_a_shutdown_that_signals_every_process_leaves_a_state_that_resumes_exactly(run, hub, tmp_path):
+    hub.add("lab/for-two", run.model)
+    run.model, services = "lab/for-two", ("trainer.wandb.enabled=true", "data.workers=1")
+    with job(run, 2, *ENDLESS, *services, prefix=["setsid"]) as processes:
+        run.wait_for_step(3, processes[0])
+        children = [child for each in processes for child in psutil.Process(each.pid).children(recursive=True)]
+        commands = " ".join(word for child in children for word in child.cmdline())
+        assert (commands.count("spawn_main("), "wandb-core" in commands) == (2, True)
+        for process in processes:
+            os.killpg(process.pid, signal.SIGTERM)
+        for child in children:  # wandb's service has a group of its own
+            child.terminate()
+        leader, _ = (outcome.succeeded() for outcome in outcomes(processes))
+    (step,) = run.steps("resume")
+    assert f"Stopped by SIGTERM after update {step}." in leader.out
+    assert "Traceback" not in leader.out
+    assert not list(Path(os.environ["HF_HOME"]).glob("hub/*for-two/**/*.safetensors"))
+    whole = TinyRun(tmp_path / "whole", run.model, run.data)
+    for each in (run, whole):
+        train(each, 2, *ENDLESS, f"trainer.max_steps={step + 2}")
+    run.assert_same_as(whole)

@@ -2,8 +2,12 @@
 
 import dataclasses
 import json
+import re
+import shutil
 import socket
 import sys
+import types
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -12,9 +16,11 @@ import tqdm
 from horizonlm_base.errors import UserError
 from horizonlm_base.hub import download, explain_failures
 import trainers.run
+from tests.support import tiny
 from tests.support.hub_server import Repo
-from tests.support.runs import call, export
+from tests.support.runs import assert_same_arrays, call, export, read_tensors
 from trainers.storage.export import hub_repo
+from trainers.training.loop import Loop
 
 UPLOAD = "trainer.huggingface.enabled=true"
 REPO = "someone/oloop-instruct_baseline-fixed"
@@ -125,3 +131,47 @@ def test_a_model_downloads_from_a_mirror_that_names_a_commit_it_does_not_hold(hu
     folder = download("lab/mirrored", ["*.safetensors"])
     assert folder.name == repo.sha
     assert (folder / "model.safetensors").read_bytes() == repo.files["model.safetensors"]
+
+
+def test_a_repository_is_asked_for_once(run, hub):
+    for steps in (4, 8):
+        run.train(UPLOAD, f"trainer.max_steps={steps}").succeeded()
+    assert (uploaded_steps(hub), hub.requests.count("POST /api/repos/create")) == ([2, 4, 6, 8], 1)
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_a_full_account_costs_warnings_in_the_hubs_own_words(status, run, hub):
+    hub.fail("POST .*/(commit/|batch)", status, reason="Private repository storage limit reached")
+    final = "trainer.export_final=true", "trainer.huggingface.push_final=true"
+    outcome = run.train(UPLOAD, *final, "trainer.checkpoint.remove_after_export=true", "trainer.max_steps=2")
+    assert outcome.succeeded().err.count("Private repository storage limit reached") == 2
+    assert "hf auth login" not in outcome.err
+    assert "was not pushed" in outcome.err
+    assert run.steps() == [2]
+
+
+@pytest.mark.parametrize(("steps", "limit"), [(20_000, "100,000 files"), (9, "0.001 GB of private storage"), (1, None)])
+def test_uploads_that_would_pass_a_limit_are_named_at_the_start(steps, limit, run, hub, monkeypatch):
+    monkeypatch.setattr(hub_repo, "_FREE_PRIVATE_BYTES", 10**6)  # six of this model
+    monkeypatch.setattr(Loop, "_agree_on_stopping", lambda _: True)
+    private = f"trainer.huggingface.private={steps < 10}"
+    warnings = run.train(UPLOAD, private, f"trainer.max_steps={steps}", "trainer.checkpoint.interval=1").succeeded().err
+    assert f"the Hub's limit of {limit}" in warnings if limit else "limit" not in warnings
+
+
+def test_many_files_go_in_several_commits_with_the_marker_last(run, hub, monkeypatch):
+    monkeypatch.setattr(hub_repo, "_FILES_IN_A_COMMIT", 3)
+    run.train(UPLOAD, "trainer.max_steps=2").succeeded()
+    assert (len(hub.repos[REPO].commits), list(hub.repos[REPO].files)[-1]) == (3, "000000000002/metadata.json")
+
+
+def test_weights_that_would_fill_the_cache_are_read_by_range(hub, tmp_path, monkeypatch):
+    hub.add("lab/too-large", source := tiny.write_model(tmp_path / "source", files=2))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=200_000))
+    hub.signature = "first"
+    assert "read from the Hub and not kept" in export("lab/too-large", tmp_path / "first").succeeded().out
+    hub.signature = "renewed"
+    export("lab/too-large", tmp_path / "second").succeeded()
+    assert_same_arrays(read_tensors(tmp_path / "second"), read_tensors(source))
+    assert not list(Path(huggingface_hub.constants.HF_HUB_CACHE).glob("*too-large/**/*.safetensors"))
+    assert len([each for each in hub.requests if re.search(r"/resolve/.*safetensors$", each)]) == 2 * 2

@@ -225,19 +225,22 @@ def test_a_dead_process_leaves_no_lock(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(copy):
     (copy.saved(8, "resume") / "metadata.json").write_text(
-        json.dumps(copy.metadata(8, "resume") | {"format_version": 2})
+        json.dumps(copy.metadata(8, "resume") | {"format_version": 3})
     )
-    copy.train().failed_with("format version 2", "Upgrade")
+    copy.train().failed_with("format version 3", "Upgrade")
 
 
-def test_a_run_of_format_1_resumes_and_exports(run, tmp_path, monkeypatch):
-    """The fixture is never written again: every release must open it as it is."""
-    shutil.copytree(FIXTURES / "format_1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize(("version", "tolerance"), [(1, 1e-9), (2, 1e-5)])
+def test_a_run_of_each_format_resumes_and_exports(version, tolerance, run, tmp_path, monkeypatch):
+    """The fixtures are never written again. That of format 2 is the same training, on two hosts."""
+    shutil.copytree(FIXTURES / "format_1", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+    shutil.copytree(FIXTURES / f"format_{version}" / "run", run.folder)
+    assert run.metadata(2)["format_version"] == version
     monkeypatch.chdir(tmp_path)
     expected = json.loads((tmp_path / "expected.json").read_text())
     export("run", "out", "--dtype", "float32").succeeded()
     sums = {name: float(np.abs(tensor).sum(dtype=float)) for name, tensor in read_tensors("out").items()}
-    assert sums == pytest.approx(expected["absolute_sums"], rel=1e-9)
+    assert sums == pytest.approx(expected["absolute_sums"], rel=tolerance)
     run.model, run.data = "model", "rows.jsonl"
     assert "resuming after 2" in run.train("trainer.max_steps=4").succeeded().out
     assert run.column("loss") == pytest.approx(expected["losses"], rel=1e-5)

@@ -65,12 +65,3 @@ def test_a_run_that_is_suspended_for_longer_than_the_watchdogs_time_goes_on(run)
             process.send_signal(signal.SIGCONT)
         output = process.communicate(timeout=120)[0]
     assert process.returncode == 0, output
-
-
-def test_a_clock_that_jumps_during_a_save_does_no_harm(sft, monkeypatch):
-    from orbax.checkpoint._src.futures import future
-
-    days = iter(range(0, 10**6, 2))
-    monkeypatch.setattr(future, "time", type("Clock", (), {"time": staticmethod(lambda: 86400.0 * next(days))}))
-    sft.train("trainer.max_steps=1").succeeded()
-    assert sft.steps("resume") == [1]

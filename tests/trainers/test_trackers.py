@@ -1,11 +1,16 @@
+import dataclasses
 import json
 import struct
+import sys
 
 import numpy as np
+import psutil
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from tests.support.runs import read_checkpoint
+from trainers.storage.location import locate
+from trainers.tracking.trackers import TensorBoard
 
 
 def scalars(folder, tag):
@@ -24,6 +29,14 @@ def test_tensorboard_gets_the_losses_across_a_resume(sft):
     for epochs in (1, 2):
         sft.train("trainer.tensorboard=true", f"trainer.epochs={epochs}").succeeded()
     assert scalars(sft.folder / "tensorboard", "loss") == pytest.approx(dict(enumerate(sft.column("loss"), 1)))
+
+
+def test_tensorboard_keeps_the_events_of_starts_within_one_second(tmp_path):
+    for step in (1, 2, 3):
+        tracker = TensorBoard(locate(tmp_path), step - 1)
+        tracker.log({"step": step, "loss": step / 2})
+        tracker.close(failed=False)
+    assert scalars(tmp_path, "loss") == {1: 0.5, 2: 1.0, 3: 1.5}
 
 
 def test_json_progress_is_alone_on_standard_output(sft):
@@ -51,3 +64,43 @@ def test_statistics_of_chosen_weights(sft):
     norms = [value for name, value in last.items() if name.startswith("grad_norm/")]
     assert np.linalg.norm(norms) == pytest.approx(last["grad_norm"], rel=1e-5)
     sft.train("trainer.weight_stats.pattern=absent").failed_with("matches no parameter")
+
+
+@pytest.mark.slow
+def test_services_that_are_killed_cost_a_warning_each(run):
+    long = "trainer.max_steps=100000", "trainer.checkpoint.interval=100000", "trainer.global_batch_size=64"
+    with run.process(*long, "trainer.wandb.enabled=true", "data.workers=2", prefix=["env"]) as process:
+        run.wait_for_step(3, process)
+        children = {" ".join(each.cmdline()): each for each in psutil.Process(process.pid).children()}
+        for part in ("wandb-core", "spawn_main"):
+            next(child for command, child in children.items() if part in command).kill()
+        run.wait_for_step(len(run.metrics()) + 12, process)
+        process.terminate()
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == 0, output
+    assert (output.count("wandb has failed"), output.count("A data worker has ended")) == (1, 1), output
+    assert "Traceback" not in output, output
+    whole = dataclasses.replace(run, folder=run.folder / "whole")
+    whole.train(*long, f"trainer.max_steps={len(run.metrics())}").succeeded()
+    run.assert_same_as(whole)
+
+
+# A sweep's agent or a notebook hands its wandb service down to the commands that it starts.
+_PARENT_WITH_WANDB = "import subprocess, sys, wandb; wandb.setup(); sys.exit(subprocess.call(sys.argv[1:]))"
+
+
+@pytest.mark.parametrize("prefix", [[], [sys.executable, "-c", _PARENT_WITH_WANDB]], ids=["alone", "under a parent"])
+def test_wandb_logs_offline_when_its_server_refuses(run, hub, monkeypatch, prefix):
+    monkeypatch.setenv("WANDB_API_KEY", "w" * 40)
+    hub.fail("POST /graphql", 401)
+    with run.process("trainer.wandb.enabled=true", "trainer.max_steps=1", prefix=prefix) as process:
+        output = process.communicate(timeout=120)[0]
+    assert process.returncode == 0, output
+    assert "wandb logs offline" in output
+    assert list(run.folder.glob("wandb/offline-run-*/*.wandb")), output
+
+
+def test_a_tensorboard_that_cannot_write_costs_a_warning(sft):
+    sft.folder.mkdir()
+    (sft.folder / "tensorboard").write_text("a file in its way")
+    assert sft.train("trainer.tensorboard=true").succeeded().err.count("TensorBoard has failed") == 1

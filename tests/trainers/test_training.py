@@ -33,7 +33,7 @@ def test_ten_updates_agree_with_a_padded_pytorch_loop(run, peer_values, tmp_path
 def test_the_run_folder(unbroken):
     assert (unbroken.steps(), unbroken.steps("resume")) == ([2, 4, 6, 8], [6, 8])
     metadata = unbroken.metadata(8)
-    assert (metadata["step"], metadata["checkpoint_items"], metadata["format_version"]) == (8, ["params"], 1)
+    assert (metadata["step"], metadata["checkpoint_items"], metadata["format_version"]) == (8, ["params"], 2)
     assert {"git_commit", "wandb_run_id"} <= metadata.keys()
     assert metadata["config"]["model"]["hidden_size"] == 32
     arrays = read_checkpoint(unbroken.saved(8))

@@ -22,21 +22,21 @@ from tests.support import pairs, tiny
 from tests.support.pairs import DpoRun
 from tests.support.runs import FIXTURES, ROOT, assert_same_arrays, call, export, read_tensors
 from trainers.step import layout
-from trainers.storage.checkpoints.arrays import ArrayWriter
+from trainers.storage.location import LocalLocation
 
 SLOW = "trainer.groups.slow.lr=1e-6"
 
 
 def test_a_save_that_does_not_read_back_is_not_committed(sft, monkeypatch):
-    finish = ArrayWriter.finish
+    write = LocalLocation.write_stream
 
-    def finish_and_lose_the_arrays(writer):
-        finish(writer)
-        for file in sft.folder.glob("*/*/state/**/manifest.ocdbt"):
-            file.unlink()
+    def write_and_lose_the_arrays(file, content):
+        write(file, content)
+        if file.name.endswith(".safetensors"):
+            file.path.write_bytes(bytes(file.size()))
 
-    monkeypatch.setattr(ArrayWriter, "finish", finish_and_lose_the_arrays)
-    assert sft.train("trainer.max_steps=1").status == 1
+    monkeypatch.setattr(LocalLocation, "write_stream", write_and_lose_the_arrays)
+    sft.train("trainer.max_steps=1").failed_with("does not read back", "checksum")
     assert sft.steps() == sft.steps("resume") == []
 
 
@@ -169,7 +169,7 @@ def test_a_target_whose_frozen_row_is_untrained_is_found_before_training(sft, tm
 def test_the_next_export_removes_what_a_killed_one_left(unbroken, tmp_path):
     script = "import os, sys, tools.export; os.fsync = lambda _: os._exit(9); tools.export.main(sys.argv[1:])"
     killed = subprocess.run([sys.executable, "-c", script, unbroken.folder, "--out", tmp_path / "out"], cwd=ROOT)
-    assert (killed.returncode, len(list(tmp_path.glob("out/.partial-export-*/*.safetensors")))) == (9, 1)
+    assert (killed.returncode, len(list(tmp_path.glob("out/.partial-export-*/*.safetensors*")))) == (9, 1)
     export(unbroken.folder, tmp_path / "out").succeeded()
     assert not list(tmp_path.glob("out/.*"))
 

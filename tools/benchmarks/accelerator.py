@@ -13,11 +13,12 @@ import numpy as np
 from configs.schema import RopeConfig
 from models.architecture import Architecture
 from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
-from models.hf.writer import write_safetensors
+from models.hf.writer import safetensors_files
 from models.weights import Index
 from tools.benchmarks.contenders.job import Episode
 from tools.benchmarks.episodes import random_episodes, random_pairs
 from tools.benchmarks.race import OURS, Contender, Race
+from trainers.storage.location import Location, locate
 
 LLAMA_3_2_1B = Architecture(
     vocab_size=128256,
@@ -41,6 +42,7 @@ _TORCH_CHOICES: dict[str, list[Any]] = {
 
 class _RandomWeights:
     def __init__(self, architecture: Architecture) -> None:
+        self.outer_axes: dict[str, int] = {}
         self.types = {
             path: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for path, shape in architecture.parameter_shapes().items()
         }
@@ -51,12 +53,17 @@ class _RandomWeights:
         return 0.02 * chance.standard_normal(shape, np.float32) + path.endswith("/scale")
 
 
+def write_random_model(architecture: Architecture, folder: Location) -> None:
+    (folder / "config.json").write(json.dumps(architecture_to_hf(architecture)).encode())
+    for name, content in safetensors_files(_RandomWeights(architecture), architecture, jnp.bfloat16).items():
+        (folder / name).write_stream(content)
+
+
 def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     architecture, chance = LLAMA_3_2_1B, np.random.default_rng(0)
     if options.model:
         architecture = architecture_from_hf(read_json(Path(options.model, "config.json")), options.model)
-    (scratch / "config.json").write_text(json.dumps(architecture_to_hf(architecture)))
-    write_safetensors(_RandomWeights(architecture), architecture, scratch, jnp.bfloat16)
+    write_random_model(architecture, locate(scratch))
 
     def update() -> list[Episode]:
         if options.task == "dpo":

@@ -15,6 +15,7 @@ from collators.packing import Demand, pack
 from configs.schema import RunConfig
 from models.architecture import Architecture
 from models.attention.backends import backend_for
+from sharding.chips import published_flops
 from sharding.mesh import count_rows, make_mesh
 from sharding.platforms import Platform
 from tools.benchmarks.accelerator import LLAMA_3_2_1B
@@ -27,7 +28,7 @@ from trainers.step.learner import Learner, divisor_of
 from trainers.step.planning import device_memory, fit_into_memory
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
-from trainers.step.work import Work, measured_matmul_flops, necessary_flops, published_flops
+from trainers.step.work import Work, measured_matmul_flops, necessary_flops
 
 SMALL = Architecture(512, 256, 512, 2, 4, 2, 64, tie_word_embeddings=True)
 _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 0.002, 0.05

@@ -11,8 +11,9 @@ import jax
 from jax._src import xla_bridge
 from jax._src.cudnn import fused_attention_stablehlo
 
+from sharding.chips import GpuDesign
 from sharding.platforms import GPU
-from tools.planning.hardware import Cluster, GpuDesign
+from tools.planning.hardware import Cluster
 
 JAX_VERSION = "0.11.2"
 """The extra `gpu-plan` pins it: these calls are private, and on 0.12.1 cuDNN's attention wants a real GPU."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from configs.registry import objective_class
 from configs.schema import RunConfig
 from models.architecture import Architecture, missing_shape_keys, resolve_architecture
 from models.attention.backends import preferred_backend
+from sharding.chips import published_flops
 from sharding.mesh import SEQUENCE, count_rows, make_mesh
 from sharding.platforms import GPU, TPU
 from sharding.rules import axes_of, matching_rule
@@ -23,19 +25,20 @@ from tools.planning.arithmetic import abstract_mesh, estimate_memory
 from tools.planning.compiled import compile_to_fit, describe_devices, traffic_of, work_per_token
 from tools.planning.hardware import Cluster
 from trainers.step.candidates import candidate_plans
+from trainers.step.companion import Companion
 from trainers.step.layout import shard_bytes
 from trainers.step.planning import USABLE_SHARE, DoesNotFit, memory_by_part
 from trainers.step.state import StateLayout
-from trainers.step.work import Work, necessary_flops, published_flops
-from trainers.storage.stored_model import open_model
+from trainers.step.work import Work, necessary_flops
+from trainers.storage.stored_model import StoredModel, open_model
 
 
-def architecture_of(config: RunConfig) -> Architecture:
+def architecture_of(config: RunConfig, opener: Callable[..., StoredModel] = open_model) -> Architecture:
     """A recipe that spells out its shape needs no access to its model."""
     if config.initialization is None:
         return resolve_architecture(config.model)
     try:
-        origin = open_model(config.initialization, config.initialization_step, config.initialization_revision)
+        origin = opener(config.initialization, config.initialization_step, config.initialization_revision)
     except UserError:
         if missing_shape_keys(config.model):
             raise
@@ -46,6 +49,13 @@ def architecture_of(config: RunConfig) -> Architecture:
     return resolve_architecture(config.model, origin.architecture)
 
 
+def companions_of(config: RunConfig, opener: Callable[..., StoredModel] = open_model) -> dict[str, Companion]:
+    return {
+        name: dataclasses.replace(each, architecture=opener(each.model).architecture) if each.model else each
+        for name, each in objective_class(config.trainer.target)(config).companions().items()
+    }
+
+
 def forecast(
     config: RunConfig,
     architecture: Architecture,
@@ -54,10 +64,7 @@ def forecast(
     program_file: Path | None = None,
 ) -> dict[str, Any]:
     """`program_file` gets the optimised text of the program that runs once a micro-batch."""
-    companions = {
-        name: dataclasses.replace(each, architecture=open_model(each.model).architecture) if each.model else each
-        for name, each in objective_class(config.trainer.target)(config).companions().items()
-    }
+    companions = companions_of(config)
     with contextlib.ExitStack() as stack:
         if cluster.topology:
             mesh, platform = make_mesh(config.mesh, describe_devices(cluster)), TPU

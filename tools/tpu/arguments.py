@@ -39,6 +39,7 @@ def _launch_options(parser: argparse.ArgumentParser) -> None:
     add("--spot", action="store_true", help="cheaper capacity that can be preempted (default: on-demand)")
     add("--reserved", action="store_true", help="capacity from the project's reservation")
     add("--runtime", metavar="VERSION", help="the VM image (default: Google's for JAX on this TPU)")
+    add("--maintenance-notice", action="store_true", help="be told of maintenance, and save first (gcloud alpha)")
     add(
         "--create-flag",
         action="append",

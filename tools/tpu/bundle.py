@@ -27,7 +27,8 @@ def measure(job: Job, limit_gb: float) -> int:
 
 def write_bundle(job: Job, staging: Path) -> str:
     """Write the archive and the worker's script into `staging`. Gives an id that is the same for the same content."""
-    texts = {worker.RECIPE: job.recipe, worker.NEEDS: json.dumps({"extras": job.extras, "mount": job.mount})}
+    needs = {"extras": job.extras, "mount": job.mount, "lasting_run_dir": job.run_dir if job.outlives_slice else None}
+    texts = {worker.RECIPE: job.recipe, worker.NEEDS: json.dumps(needs)}
     try:
         shutil.copyfile(worker.__file__, staging / worker.SCRIPT)
         with (

@@ -7,9 +7,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from horizonlm_base.errors import UserError, log
+from tools.resource_names import name_for_run
 from tools.tpu import gcloud
 from tools.tpu.hardware import choose_hardware
-from tools.tpu.slices import Sighting, Slice, name_for_run
+from tools.tpu.slices import Sighting, Slice
 from tools.tpu.worker import STOP_SECONDS
 from tools.tpu.workers import Action, Workers, most_talkative
 from trainers.training.stopping import handling_signals
@@ -20,19 +21,26 @@ _MAX_FAILURES = 3
 def launch(options: Namespace) -> None:
     """Check the config, create or reuse the slice, ship the working tree, install, and start the run on all workers."""
     from tools.tpu.bundle import measure, write_bundle
+    from tools.tpu.capacity import check_capacity
     from tools.tpu.job import check_hub_access, prepare_job
     from tools.tpu.launcher import Launcher, Policy
 
     if not options.supervise and (options.keep or options.max_failures):
         raise UserError("--keep and --max-failures have no effect without --supervise. Add it, or leave them out.")
-    hardware = choose_hardware(options.tpu, options.spot, options.reserved, options.runtime, options.create_flag)
+    hardware = choose_hardware(
+        options.tpu, options.spot, options.reserved, options.runtime, options.create_flag, options.maintenance_notice
+    )
     job = prepare_job(options.overrides, hardware, options.bucket, options.mount, options.env)
     target = _slice(options, options.slice or name_for_run(job.name))
+    shipped_bytes = measure(job, options.max_upload_gb)
     summary = [
         f"Run folder: {job.run_dir}" + ("" if job.outlives_slice else ", on the worker's disk only"),
-        f"To ship: {len(job.files):,} files, {measure(job, options.max_upload_gb) / 1e6:,.1f} MB",
+        f"To ship: {len(job.files):,} files, {shipped_bytes / 1e6:,.1f} MB",
         f"Variables to send: {', '.join(job.environment) or 'none'}",
     ]
+    if not options.dry_run:
+        check_hub_access(job)
+    check_capacity(job, hardware, shipped_bytes)
     if options.dry_run:
         workers, (look, look_at_node) = Workers(target, target.name), target.look_commands()
         print(*(f"# {line}" for line in "\n".join(summary).splitlines()), sep="\n")
@@ -43,7 +51,6 @@ def launch(options: Namespace) -> None:
             _print([workers.action_command("abort")], "If the run breaks on some workers only:")
             _print([workers.log_command(0, None), target.delete_command()], "At the end; the last also if preempted:")
         return
-    check_hub_access(job)
     log.info("\n".join(summary))
     policy = Policy(options.supervise, options.max_failures or _MAX_FAILURES, options.keep, options.poll)
     # So that the staged files, tokens among them, are removed, and the user is told what goes on.
@@ -58,7 +65,9 @@ def status(options: Namespace) -> None:
     if options.dry_run:
         return _print([*target.look_commands(), Workers(target, target.name).action_command("status")])
     seen = _find(target)
-    log.info(f"{target.name}: {seen.accelerator}, {seen.tier}, {seen.state}")
+    log.info(
+        f"{target.name}: {seen.accelerator}, {seen.tier}, {seen.state}" + f" ({seen.illness})" * bool(seen.illness)
+    )
     if seen.error:
         log.info(gcloud.explain(seen.error, otherwise="The request for the slice failed."))
     if seen.phase != "ready":

@@ -13,6 +13,7 @@ from horizonlm_base.hub import is_hub_id
 from collators.sources.files import suffix_of
 from collators.sources.finding import FORMATS
 from configs.keys import names_an_input
+from tools.launching import is_under
 from tools.tpu import worker
 
 _CHECKOUT_FILES = ("trainers/run.py", "scripts/setup")
@@ -60,10 +61,6 @@ def input_keys(values: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
 
 def is_on_the_hub(text: str) -> bool:
     return is_hub_id(text) and suffix_of(text) not in (*FORMATS, ".jinja")
-
-
-def is_under(text: str, mount: str | None) -> bool:
-    return mount is not None and Path(os.path.normpath(text)).is_relative_to(mount)
 
 
 def relocate_inputs(values: dict[str, Any], mount: str | None) -> dict[str, Path]:

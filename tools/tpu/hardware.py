@@ -4,15 +4,9 @@ import re
 from dataclasses import dataclass
 
 from horizonlm_base.errors import UserError
+from sharding.chips import TPUS, split_name
 
-# By generation: its name in the API, how many of the number in a type's name make one JAX device, and its image.
-_GENERATIONS = {
-    "v4": ("v4", 2, "tpu-ubuntu2204-base"),
-    "v5e": ("v5litepod", 1, "v2-alpha-tpuv5-lite"),
-    "v5p": ("v5p", 2, "v2-alpha-tpuv5"),
-    "v6e": ("v6e", 1, "v2-alpha-tpuv6e"),
-}
-_LARGEST_ON_ONE_HOST = 8
+NOTICE_FLAG = "--autocheckpoint-enabled"
 _OWN_FLAGS = re.compile(r"--(no-)?(node-\w+|accelerator-type|type|topology|runtime-version|spot|reserved|description)")
 
 
@@ -21,20 +15,27 @@ class Hardware:
     accelerator: str
     """The type as the API names it."""
     devices: int
-    has_several_hosts: bool
+    hosts: int
+    host_bytes: float
+    """The memory of each."""
     tier: str
     """`on-demand`, `reserved` or `spot`."""
     runtime: str
     flags: tuple[str, ...]
+    gives_notice: bool
 
 
-def choose_hardware(tpu: str, spot: bool, reserved: bool, runtime: str | None, flags: list[str]) -> Hardware:
-    match = re.fullmatch(r"(\w+)-([1-9][0-9]*)", tpu.replace("v5litepod", "v5e"))
-    if not match or match[1] not in _GENERATIONS:
-        raise UserError(f"Unknown --tpu {tpu}. Give one of {', '.join(_GENERATIONS)} and a size, as in v5e-16.")
-    (generation, per_device, image), size = _GENERATIONS[match[1]], int(match[2])
-    if size % 8 and (per_device, size) not in ((1, 1), (1, 4)):
-        raise UserError(f"There is no {tpu}. A size is a multiple of 8, or for v5e and v6e also 1 or 4.")
+def choose_hardware(
+    name: str, spot: bool, reserved: bool, runtime: str | None, flags: list[str], gives_notice: bool = False
+) -> Hardware:
+    generation, size = split_name(name)
+    if not size or not (tpu := TPUS.get(generation)):
+        offered = ", ".join(generation for generation, tpu in TPUS.items() if tpu.api_name)
+        raise UserError(f"Unknown --tpu {name}. Give one of {offered} and a size, as in v5e-16.")
+    if not tpu.api_name:
+        raise UserError(f"The Cloud TPU API does not offer {generation}. Run it on GKE: python -m tools.kubernetes.")
+    if size % 8 and size not in tpu.slices:
+        raise UserError(f"There is no {name}. A size is a multiple of 8, or for v5e and v6e also 1 or 4.")
     if spot and reserved:
         raise UserError("--spot and --reserved are different kinds of capacity. Give one of them.")
     for flag in flags:
@@ -42,7 +43,10 @@ def choose_hardware(tpu: str, spot: bool, reserved: bool, runtime: str | None, f
             raise UserError(f"--create-flag takes one whole flag, as in --create-flag=--network=mine, not {flag!r}.")
         if _OWN_FLAGS.fullmatch(name := flag.partition("=")[0]) or name in ("--zone", "--project"):
             raise UserError(f"launch decides {name} itself, so leave it out of --create-flag. See launch --help.")
-    tier = "spot" if spot else "reserved" if reserved else "on-demand"
+        if name == NOTICE_FLAG:
+            raise UserError(f"Only gcloud's alpha track has {NOTICE_FLAG}. Give --maintenance-notice instead.")
+    tier, chips, hosts = "spot" if spot else "reserved" if reserved else "on-demand", size // tpu.cores, tpu.hosts(size)
+    memory = tpu.host_gb * 1e9 * chips / hosts
     return Hardware(
-        f"{generation}-{size}", size // per_device, size > _LARGEST_ON_ONE_HOST, tier, runtime or image, tuple(flags)
+        f"{tpu.api_name}-{size}", chips, hosts, memory, tier, runtime or tpu.runtime, tuple(flags), gives_notice
     )

@@ -1,22 +1,18 @@
 """From a launch's arguments to a job, with every check that can be made before a slice is paid for."""
 
 import hashlib
-import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import yaml
 
 from horizonlm_base import hub
 from horizonlm_base.buckets import BUCKET_EXTRAS
 from horizonlm_base.errors import UserError, log
-from configs.loading import load_config, public_config
-from configs.overrides import escape_interpolation, parse_override
 from configs.schema import RunConfig
+from tools.launching import as_recipe, check_devices, config_for_workers, is_bucket, is_under
 from tools.tpu import files
 from tools.tpu.environment import collect_environment, secrets_in
 from tools.tpu.hardware import Hardware
@@ -26,8 +22,7 @@ _EXTRAS_BY_PREFIX = {f"{scheme}://": extra for scheme, extra in BUCKET_EXTRAS.it
 
 @dataclass(frozen=True)
 class Job:
-    name: str
-    run_dir: str
+    config: RunConfig
     outlives_slice: bool
     """Whether the run folder is somewhere else than on a worker's disk."""
     recipe: str
@@ -38,6 +33,14 @@ class Job:
     commit: str
     hub_repos: dict[str, hub.Kind]
     environment: dict[str, str] = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def run_dir(self) -> str:
+        return self.config.trainer.run_dir
 
     @property
     def run_id(self) -> str:
@@ -62,14 +65,10 @@ class Job:
 def prepare_job(
     overrides: Sequence[str], hardware: Hardware, bucket: str | None, mount: str | None, variables: Sequence[str]
 ) -> Job:
-    if mount is not None and not os.path.isabs(mount):
-        raise UserError(f"--mount {mount} must be the absolute path that the workers have it at.")
-    config = load_config([*overrides, *_bucket_override(bucket, overrides)])
+    config = config_for_workers(overrides, bucket, mount, "--env")
     values, trainer = config.to_dict(), config.trainer
-    if values != public_config(config):
-        raise UserError("The config holds a credential, which would stay on the workers. Pass it with --env instead.")
-    _check_devices(config, hardware)
-    outlives_slice = _is_bucket(trainer.run_dir) or files.is_under(trainer.run_dir, mount)
+    check_devices(config, hardware.accelerator, hardware.devices, hardware.hosts)
+    outlives_slice = is_bucket(trainer.run_dir) or is_under(trainer.run_dir, mount)
     _check_run_folder(trainer.run_dir, outlives_slice, hardware)
 
     sources: dict[str, hub.Kind] = {
@@ -88,10 +87,9 @@ def prepare_job(
     checkout = files.find_checkout()
     shipped = files.working_tree(checkout) | files.relocate_inputs(values, mount)
     return Job(
-        name=config.name,
-        run_dir=trainer.run_dir,
+        config=config,
         outlives_slice=outlives_slice,
-        recipe=yaml.safe_dump(escape_interpolation(values), sort_keys=False, allow_unicode=True),
+        recipe=as_recipe(values),
         files=shipped,
         extras=["tpu", *extras],
         mount=mount,
@@ -113,43 +111,14 @@ def check_hub_access(job: Job) -> None:
             log.warning(f"The Hub cannot be asked from here, so your access to {repo_id} is not checked.")
 
 
-def _bucket_override(bucket: str | None, overrides: Sequence[str]) -> list[str]:
-    if bucket is None:
-        return []
-    if not _is_bucket(bucket):
-        raise UserError(f"--bucket {bucket} is not a bucket. Give gs://bucket/folder or s3://bucket/folder.")
-    if any(parse_override(override).key == "trainer.run_dir" for override in overrides):
-        raise UserError("--bucket sets trainer.run_dir. Give one of the two.")
-    return [f"trainer.run_dir={escape_interpolation(bucket.rstrip('/'))}/${{name}}"]
-
-
-def _is_bucket(text: str) -> bool:
-    return text.startswith(tuple(_EXTRAS_BY_PREFIX)) and bool(text.partition("://")[2].strip("/"))
-
-
 def _check_run_folder(run_dir: str, outlives_slice: bool, hardware: Hardware) -> None:
     if outlives_slice:
         return
-    if "://" in run_dir:
-        raise UserError(f"Cannot use {run_dir}. Give a folder, gs://bucket/folder or s3://bucket/folder.")
-    if hardware.has_several_hosts or hardware.tier == "spot":
-        reason = "The workers share no disk" if hardware.has_several_hosts else "A preemption wipes the worker's disk"
+    if hardware.hosts > 1 or hardware.tier == "spot":
+        reason = "The workers share no disk" if hardware.hosts > 1 else "A preemption wipes the worker's disk"
         raise UserError(
             f"{reason}, so the run folder cannot be {run_dir}. Add --bucket gs://bucket/folder, or give "
             "--mount DIR and a trainer.run_dir under it."
-        )
-
-
-def _check_devices(config: RunConfig, hardware: Hardware) -> None:
-    if hardware.has_several_hosts and config.distributed.initialize is False:
-        raise UserError(f"A {hardware.accelerator} has several hosts. Leave out distributed.initialize=false.")
-    axes = {key: size for key, size in config.mesh.model_dump().items() if key.endswith("_axis_size")}
-    fixed = math.prod(size for size in axes.values() if size != -1)
-    if hardware.devices % fixed or (-1 not in axes.values() and fixed != hardware.devices):
-        sizes = " ".join(f"mesh.{key}={size}" for key, size in axes.items())
-        raise UserError(
-            f"A {hardware.accelerator} has {hardware.devices} devices, which {sizes} does not fit. "
-            "The sizes must multiply to that, with -1 for the remaining ones."
         )
 
 

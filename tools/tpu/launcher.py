@@ -19,6 +19,8 @@ from tools.tpu.workers import Report, Workers, most_talkative
 _TRIES = 5
 _LOOKS_BEFORE_BLAME = 3
 """A preemption can break the run a while before the API tells of it."""
+_LOOKS_TO_RECOVER = 40
+"""For an unhealthy slice. Google gives up on one that is `UNKNOWN`, so that gets no such wait."""
 _MAX_INTERRUPTIONS = 10
 _TIME_LIMIT = "trainer.time_limit"
 _LOG_FOLDER = Path("local_data/tpu_logs")
@@ -57,9 +59,11 @@ class Launcher:
     _is_own: bool = field(default=False, init=False)
     _is_untouched: bool = field(default=False, init=False)
     """Whether this process created the slice, and has started nothing on it."""
+    _holds_results: bool = field(default=False, init=False)
     _has_started: bool = field(default=False, init=False)
     _must_start: bool = field(default=True, init=False)
     _broken_looks: int = field(default=0, init=False)
+    _ill_looks: int = field(default=0, init=False)
     _interruptions: int = field(default=0, init=False)
     _last_state: str = field(default="", init=False)
 
@@ -123,7 +127,37 @@ class Launcher:
             self._adopt(seen)
         if seen.state == "STOPPED":
             raise UserError(f"The slice is stopped. Start it with `gcloud compute tpus tpu-vm start {seen.node}`.")
-        return self._tend(Workers(self.slice, seen.node, seen.addresses)) if seen.phase == "ready" else None
+        workers = Workers(self.slice, seen.node, seen.addresses)
+        if seen.illness and seen.phase in ("ready", "unusable") and not self._is_sound(seen, workers):
+            self._nurse(seen)
+            return None
+        self._ill_looks = 0
+        return self._tend(workers) if seen.phase == "ready" else None
+
+    def _is_sound(self, seen: Sighting, workers: Workers) -> bool:
+        """A run that goes on, or has come to its end, outweighs a report of bad health."""
+        try:
+            states = {report.state for report in workers.do("status")} if seen.phase == "ready" else {"idle"}
+        except gcloud.GcloudError:
+            return False
+        return not states & {"idle", "failed", "interrupted", "stopped"}
+
+    def _nurse(self, seen: Sighting) -> None:
+        """Wait for an unhealthy slice to recover. After that, Google's remedy is to delete it and create it again."""
+        self._ill_looks += 1
+        if self._ill_looks == 1:
+            log.warning(f"The slice is unhealthy ({seen.illness}). It is replaced unless it recovers.")
+        if self._ill_looks < (_LOOKS_BEFORE_BLAME if seen.state == "UNKNOWN" else _LOOKS_TO_RECOVER):
+            return
+        if not self._is_own or not (self.job.outlives_slice or self._is_untouched) or self._holds_results:
+            raise UserError(
+                f"The slice stays unhealthy ({seen.illness}), and its disks may hold results, so it is not replaced. "
+                f"To give it up: {self.slice.hint('delete --force')}"
+            )
+        log.info("Replacing the slice.")
+        self.slice.delete()
+        self._exists, self._ill_looks = False, 0
+        self._create()
 
     def _create(self) -> None:
         log.info(f"Asking for the slice {self.slice.name}: {self.hardware.accelerator}, {self.hardware.tier}.")
@@ -140,8 +174,11 @@ class Launcher:
             )
         self._exists, self._is_own = True, seen.created_for == self.job.run_id
         log.info("Reusing it." + ("" if self._is_own else " It was not created for this run, so it will not be freed."))
-        if seen.runtime != wanted.runtime or wanted.flags:
-            log.warning(f"It stays as it was created, with {seen.runtime}: --runtime and --create-flag do not apply.")
+        if seen.runtime != wanted.runtime or wanted.flags or wanted.gives_notice:
+            log.warning(
+                f"It stays as it was created, with {seen.runtime}: --runtime, --create-flag and --maintenance-notice "
+                "do not apply."
+            )
 
     def _replace(self, seen: Sighting) -> None:
         was_in_use, self._exists = self._exists, False
@@ -170,6 +207,7 @@ class Launcher:
     def _tend(self, workers: Workers) -> _Ending | None:
         reports = workers.do("status")
         states = {report.state for report in reports}
+        self._holds_results = any(report.results for report in reports)
         for report in reports:
             if report.state == "running" and report.config_id != self.job.config_id:
                 raise UserError(

@@ -1,7 +1,6 @@
 """A queued resource and the one slice in it: looking at it, creating it and deleting it."""
 
 import contextlib
-import hashlib
 import json
 import re
 import shlex
@@ -9,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from horizonlm_base.errors import UserError
+from tools.resource_names import is_dns_label
 from tools.tpu import gcloud
-from tools.tpu.hardware import Hardware
+from tools.tpu.hardware import NOTICE_FLAG, Hardware
 
 _MARK = "Created by HorizonLM for run "
-_NAME = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
+_BAD_HEALTH = re.compile(r"TIMEOUT|.*UNHEALTHY.*")
 
 Phase = Literal["queued", "ready", "unusable", "leaving", "lost"]
 """`unusable` workers still have their disks. A `lost` slice has none, and has to be deleted and created again."""
@@ -44,6 +44,8 @@ class Sighting:
     node: str
     addresses: tuple[str, ...] = ()
     """The workers' internal addresses, in gcloud's order of workers."""
+    illness: str = ""
+    """The API's word for a node that is in bad health, or whose repair has failed or goes on."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Slice:
     prog: str
 
     def __post_init__(self) -> None:
-        if not _NAME.fullmatch(self.name):
+        if not is_dns_label(self.name):
             raise UserError(
                 f"A slice cannot be called {self.name!r}. Use up to 63 lower-case letters, digits and inner hyphens, "
                 "starting with a letter."
@@ -78,7 +80,7 @@ class Slice:
         ]
 
     def create_command(self, hardware: Hardware, run_id: str) -> list[str]:
-        return self.command(
+        command = self.command(
             *("queued-resources", "create", self.name, f"--node-id={self.name}"),
             f"--accelerator-type={hardware.accelerator}",
             f"--runtime-version={hardware.runtime}",
@@ -87,6 +89,7 @@ class Slice:
             f"--description={_MARK}{run_id}",
             *hardware.flags,
         )
+        return ["gcloud", "alpha", *command[1:], NOTICE_FLAG] if hardware.gives_notice else command
 
     def delete_command(self) -> list[str]:
         return self.command("queued-resources", "delete", self.name, "--force")
@@ -103,7 +106,11 @@ class Slice:
         state = node.get("state", "STATE_UNSPECIFIED")
         endpoints = node.get("networkEndpoints", [])[:: len(node.get("networkConfigs", [])) or 1]
         addresses = tuple(endpoint.get("ipAddress", "") for endpoint in endpoints)
-        return replace(seen, phase=_NODE_PHASES.get(state, "unusable"), state=state, addresses=addresses)
+        illness = node.get("health", "") if _BAD_HEALTH.fullmatch(node.get("health", "")) else ""
+        illness = state if state in ("UNKNOWN", "REPAIRING") else illness
+        return replace(
+            seen, phase=_NODE_PHASES.get(state, "unusable"), state=state, addresses=addresses, illness=illness
+        )
 
     def delete(self) -> None:
         with contextlib.suppress(gcloud.NotFoundError):  # an earlier try went through
@@ -129,14 +136,6 @@ class Slice:
             created_for=description.removeprefix(_MARK) if description.startswith(_MARK) else None,
             node=specs[0]["nodeId"],
         )
-
-
-def name_for_run(run_name: str) -> str:
-    """The run's name if a slice can have it, and otherwise a name that no other run's leads to."""
-    if _NAME.fullmatch(run_name):
-        return run_name
-    words = re.findall(r"[a-z0-9]+", run_name.lower()[:40])
-    return "-".join(["run", *words, hashlib.sha256(run_name.encode()).hexdigest()[:6]])
 
 
 def _describe(command: list[str]) -> dict[str, Any] | None:

@@ -89,6 +89,10 @@ def install() -> None:
             # A folder that only looks shared would be deleted with the slice.
             if needs["mount"] and os.stat(needs["mount"]).st_dev == FOLDER.stat().st_dev:
                 raise OSError(f"--mount {needs['mount']} is on the worker's own disk: nothing is mounted there")
+            # A run on the worker's own disk ends with this environment. An older checkout has no such module.
+            if needs["lasting_run_dir"] and (FOLDER / CODE / "tools/tpu/pins.py").exists():
+                project = f"--editable=.[{','.join(needs['extras'])}]"
+                _run(".venv/bin/python", "-m", "tools.tpu.pins", needs["lasting_run_dir"], project, cwd=FOLDER / CODE)
         except (OSError, subprocess.CalledProcessError) as error:
             _write(_STATE, {"state": "failed", "detail": f"while installing: {error}"})
 
@@ -115,9 +119,9 @@ def _create_environment() -> None:
     _run(uv, "venv", "--clear", "--seed", "--no-project", "--python", _PYTHON, FOLDER / CODE / ".venv")
 
 
-def _run(*command: str | Path) -> None:
+def _run(*command: str | Path, cwd: Path | None = None) -> None:
     with _LOG.open("ab") as log:
-        subprocess.run([str(word) for word in command], stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=True)
+        subprocess.run(list(map(str, command)), cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=True)
 
 
 def start() -> None:

@@ -14,6 +14,7 @@ from horizonlm_base.errors import log
 from configs.schema import RunConfig
 from models.architecture import Architecture
 from models.decoder import Decoder, Params
+from models.hf.safetensors_header import byte_size
 from models.weights import StoredArrays, by_path, load_arrays
 from sharding.collectives import per_replica
 from sharding.platforms import Platform
@@ -110,6 +111,18 @@ class StateLayout(ModelLayout):
     @property
     def compute_params(self) -> Types:
         return self.params | self.casts
+
+    @property
+    def saved_items(self) -> dict[str, Any]:
+        """What a full state holds, by name."""
+        companions = {name: each.own for name, each in self.running_companions.items()}
+        return {"params": self.params, "optimizer": self.optimizer_state, **companions}
+
+    @property
+    def saved_bytes(self) -> tuple[int, int]:
+        """Of the weights, and of the rest of a full state."""
+        sizes = [sum(map(byte_size, jax.tree.leaves(item))) for item in self.saved_items.values()]
+        return sizes[0], sum(sizes[1:])
 
     def unplaced_bytes(self) -> int:
         """Offloaded state whose visit to the device the compiler cannot count: an absent GPU has no host memory."""

@@ -16,21 +16,8 @@ import numpy as np
 from collators.examples import MicroBatch
 from models.architecture import Architecture
 from models.matmul import contract
+from sharding.chips import published_flops
 from trainers.step.layout import ModelLayout
-
-# Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first name found in its kind counts.
-_PEAK_TFLOPS = {
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
-    "A100": 312,
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "L40S": 362,
-}
 
 
 class Work(NamedTuple):
@@ -82,10 +69,6 @@ def _forward_flops(work: Work, shape: Architecture) -> int:
     attention = 2 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
     head = shape.vocab_size * shape.hidden_size
     return 2 * (work.tokens * matrices + work.targets * head + work.attended_pairs * attention)
-
-
-def published_flops(device_kind: str) -> float | None:
-    return next((teraflops * 1e12 for name, teraflops in _PEAK_TFLOPS.items() if name in device_kind), None)
 
 
 def peak_flops(devices: Sequence[Any], dtype: Any) -> float:

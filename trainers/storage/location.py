@@ -1,12 +1,12 @@
-"""A file or folder on a disk or in a bucket, with the few operations that both have."""
+"""A file or folder on a disk or in a bucket, with the few operations that both have. None takes a temporary file."""
 
 import abc
 import contextlib
 import functools
+import io
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,10 @@ import fsspec
 
 from horizonlm_base.buckets import BUCKET_EXTRAS
 from horizonlm_base.errors import UserError, first_line
+from horizonlm_base.parallel import in_parallel
 
+BLOCK_BYTES = 8 * 2**20
+_KEYS_IN_A_DELETE, _DELETES_AT_A_TIME = 1000, 64
 NOTHING_LOST = "What was saved before is intact, and the same command goes on from it."
 
 
@@ -73,30 +76,69 @@ class Location(abc.ABC):
         """`None` if there is no such file."""
 
     @abc.abstractmethod
-    def upload(self, source: Path) -> None:
-        """Become a copy of a local file: whole and durable, or not at all."""
+    def size(self) -> int: ...
 
     @abc.abstractmethod
-    def download(self, target: Path) -> None: ...
+    def read_range(self, start: int, stop: int) -> bytes: ...
+
+    @abc.abstractmethod
+    def write_stream(self, content: Iterable[bytes | memoryview]) -> None:
+        """Become a file of these parts: whole and durable, or not at all."""
 
     @abc.abstractmethod
     def remove(self) -> None:
         """Delete this file or folder, if it exists."""
 
+    def blocks(self) -> Iterator[bytes]:
+        size = self.size()
+        return (self.read_range(start, min(start + BLOCK_BYTES, size)) for start in range(0, size, BLOCK_BYTES))
+
+    def open(self) -> io.BufferedIOBase:
+        """For a library that wants to seek and read."""
+        return io.BufferedReader(_RangeReader(self), BLOCK_BYTES)
+
     def write(self, content: bytes) -> None:
-        with disk_errors(tempfile.gettempdir()), tempfile.NamedTemporaryFile() as file:
-            file.write(content)
-            file.flush()
-            self.upload(Path(file.name))
+        self.write_stream([content])
+
+    def upload(self, source: Path) -> None:
+        locate(source).copy_to(self)
+
+    def download(self, target: Path) -> None:
+        self.copy_to(locate(target))
 
     def copy_to(self, target: "Location") -> None:
-        """Copy this file."""
-        if self.path:
-            target.upload(self.path)
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            self.download(Path(folder, "file"))
-            target.upload(Path(folder, "file"))
+        target.write_stream(self.blocks())
+
+    def link_to(self, target: "Location") -> None:
+        """Copy a file that never changes, without writing its bytes again where the storage can do that."""
+        self.copy_to(target)
+
+    def move_to(self, target: "Location") -> None:
+        self.copy_to(target)
+        self.remove()
+
+
+class _RangeReader(io.RawIOBase):
+    def __init__(self, file: Location) -> None:
+        self._file, self._size, self._position = file, file.size(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if (count := min(len(buffer), self._size - self._position)) <= 0:
+            return 0
+        buffer[:count] = self._file.read_range(self._position, self.seek(count, os.SEEK_CUR))
+        return count
+
+    def readall(self) -> bytes:
+        return self.read(self._size)
 
 
 class LocalLocation(Location):
@@ -117,20 +159,42 @@ class LocalLocation(Location):
         with disk_errors(self):
             return self.path.read_bytes() if self.path.is_file() else None
 
-    def upload(self, source: Path) -> None:
+    def size(self) -> int:
+        with disk_errors(self):
+            return self.path.stat().st_size
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        with disk_errors(self), self.path.open("rb") as file:
+            file.seek(start)
+            return whole_range(self, file.read(stop - start), stop - start)
+
+    def write_stream(self, content: Iterable[bytes | memoryview]) -> None:
         partial = self.path.with_name(f".{self.name}.partial")
         with disk_errors(self):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                shutil.copyfile(source, partial)
+                with partial.open("wb") as file:
+                    file.writelines(content)
                 sync(partial)
-                partial.replace(self.path)
+                LocalLocation(str(partial)).move_to(self)
             finally:
                 partial.unlink(missing_ok=True)
-            sync(self.path.parent)
 
-    def download(self, target: Path) -> None:
-        LocalLocation(str(target)).upload(self.path)
+    def link_to(self, target: Location) -> None:
+        with contextlib.suppress(OSError):  # a mounted bucket has no hard links, and a copy serves as well
+            if target.path:
+                target.path.parent.mkdir(parents=True, exist_ok=True)
+                return os.link(self.path, target.path)
+        self.copy_to(target)
+
+    def move_to(self, target: Location) -> None:
+        """On a disk, within one file system."""
+        if not target.path:
+            return super().move_to(target)
+        with disk_errors(target):
+            target.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.replace(target.path)
+            sync(target.path.parent)
 
     def remove(self) -> None:
         with disk_errors(self):
@@ -159,42 +223,78 @@ class BucketLocation(Location):
             return bucket.cat_file(self.url)
         return None
 
-    def upload(self, source: Path) -> None:
-        with self._bucket() as bucket, source.open("rb") as file:
-            file.seek(max(0, source.stat().st_size - 1))
-            if file.read() != b"\r":
-                bucket.put_file(str(source), self.url)
-                return
-            # gcsfs would put a bare line feed and a MIME boundary after that byte, and a server may drop the pair.
-            file.seek(0)
-            with bucket.open(self.url, "wb") as target:
-                shutil.copyfileobj(file, target)
-
-    def download(self, target: Path) -> None:
+    def size(self) -> int:
         with self._bucket() as bucket:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            bucket.get_file(self.url, str(target))
+            return bucket.size(self.url)
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        with self._bucket() as bucket:
+            content = bucket.cat_file(self.url, start=start, end=stop) if stop > start else b""
+        return whole_range(self, content, stop - start)
+
+    def write_stream(self, content: Iterable[bytes | memoryview]) -> None:
+        with self._bucket() as bucket:
+            file = bucket.open(self.url, "wb", block_size=BLOCK_BYTES)
+        try:
+            for part in content:
+                for start in range(0, len(part), BLOCK_BYTES):  # the client would copy a large part whole
+                    with self._bucket():
+                        file.write(memoryview(part)[start : start + BLOCK_BYTES])
+            with self._bucket():
+                file.close()
+        except BaseException:
+            file.closed = True  # or the garbage collector would commit the part that was written
+            if self._scheme == "s3":  # it bills for the parts of an abandoned upload
+                with contextlib.suppress(UserError), self._bucket():  # the first failure is the one to report
+                    file.discard()
+            raise
+
+    def copy_to(self, target: Location) -> None:
+        if not target.url.startswith(f"{self._scheme}://"):
+            return super().copy_to(target)
+        with self._bucket() as bucket:
+            bucket.cp_file(self.url, target.url)  # on the server
 
     def remove(self) -> None:
-        for name in self.files():
-            with self._bucket() as bucket:
-                bucket.rm_file((self / name).url if name else self.url)
+        urls = [(self / name).url if name else self.url for name in self.files()]
+        with self._bucket() as bucket:
+            if self._scheme == "s3":
+                batches = (urls[first : first + _KEYS_IN_A_DELETE] for first in range(0, len(urls), _KEYS_IN_A_DELETE))
+                in_parallel(functools.partial(_delete_from_s3, bucket), batches)
+            else:
+                in_parallel(bucket.rm_file, urls, _DELETES_AT_A_TIME)
+
+    @property
+    def _scheme(self) -> str:
+        return self.url.partition("://")[0]
 
     def _relative(self, key: str) -> str:
         return key.removeprefix(self.url.partition("://")[2]).lstrip("/")
 
     @contextlib.contextmanager
     def _bucket(self) -> Iterator[Any]:
-        scheme = self.url.partition("://")[0]
         try:
-            yield _filesystem(scheme)
+            yield _filesystem(self._scheme)
         except ImportError as error:
-            raise UserError(f"{self} needs an extra: pip install -e '.[{BUCKET_EXTRAS[scheme]}]'") from error
+            raise UserError(f"{self} needs an extra: pip install -e '.[{BUCKET_EXTRAS[self._scheme]}]'") from error
         except Exception as error:  # each cloud's client has its own exceptions, with no common base
             raise UserError(
                 f"Cannot reach {self}: {first_line(error)}. Check the bucket's name, your credentials and the network. "
                 + NOTHING_LOST
             ) from error
+
+
+def whole_range(file: Location, content: bytes, expected: int) -> bytes:
+    if len(content) != expected:
+        raise UserError(f"{file} gave {len(content):,} bytes where {expected:,} were asked for. Has it changed?")
+    return content
+
+
+def _delete_from_s3(client: Any, urls: list[str]) -> None:
+    places = [client.split_path(url) for url in urls]
+    objects = {"Objects": [{"Key": key} for _, key, _ in places], "Quiet": True}
+    if refused := client.call_s3("delete_objects", Bucket=places[0][0], Delete=objects).get("Errors"):
+        raise OSError(f"{refused[0]['Key']} was not deleted ({refused[0]['Message']})")
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """A `MODEL`: a run folder, a checkpoint folder, a Hugging Face folder or a Hub id."""
 
 import dataclasses
+import fnmatch
 import functools
 import re
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from pydantic import ValidationError
 
 from horizonlm_base import hub
 from horizonlm_base.errors import UserError
+from horizonlm_base.parallel import in_parallel
 from collators.account import MODEL_FILE, Account
 from collators.chat.tokenizer import TOKENIZER_FILES
 from configs.schema import ArchitectureConfig, LoraConfig
@@ -23,6 +25,7 @@ from models.lora import PEFT_CONFIG, MergedWeights
 from models.parameters import HEAD
 from models.weights import StoredArrays, check_shapes
 from trainers.storage.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints, step_name
+from trainers.storage.hub_location import HubLocation, is_cached, place_of_weights
 from trainers.storage.location import Location, locate
 from trainers.storage.scratch import Scratch
 
@@ -103,41 +106,36 @@ def _only_an_adapter(reference: str) -> UserError:
     )
 
 
-def _unread_files(names: Iterable[str], folder: Path) -> tuple[str, ...]:
-    return tuple(sorted(set(filter(_BEARS_ON_THE_MODEL.fullmatch, names)) - set(weight_files(folder))))
-
-
-def _open_hf_folder(label: str, location: Location, fetch_weights: Callable[[], object] = lambda: None) -> StoredModel:
+def _open_hf_folder(label: str, location: Location, place: Callable[[], Location] | None = None) -> StoredModel:
+    """`place` finds the weights, where they are not in `location`."""
     scratch = None if location.path else Scratch()
 
-    @functools.cache
-    def folder() -> Path:
+    def fetch(patterns: Iterable[str]) -> Path:
         if scratch is None:
             return Path(location.url)
-        for name in location.files():
-            (location / name).download(scratch.path / name)
+        wanted = [name for name in location.files() if any(fnmatch.fnmatchcase(name, each) for each in patterns)]
+        in_parallel(lambda name: (location / name).download(scratch.path / name), wanted)
         return scratch.path
 
-    @functools.cache
-    def weights() -> StoredArrays:
-        fetch_weights()
-        return SafetensorsWeights(folder(), architecture)
-
-    architecture = architecture_from_hf(read_json(folder() / "config.json"), label)
-    unread = _unread_files(location.children(), folder())
+    architecture = architecture_from_hf(read_json(fetch(["config.json"]) / "config.json"), label)
+    folder = functools.cache(lambda: fetch(_SMALL_FILES))
+    weights = functools.cache(lambda: SafetensorsWeights(place() if place else location, architecture))
+    unread = _unread_files(location.children(), location)
     return StoredModel(label, architecture, weights, folder, lambda: [folder()], unread_files=unread)
+
+
+def _unread_files(names: Iterable[str], folder: Location) -> tuple[str, ...]:
+    return tuple(sorted(set(filter(_BEARS_ON_THE_MODEL.fullmatch, names)) - set(weight_files(folder))))
 
 
 def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredModel:
     folder = hub.download(repo_id, _SMALL_FILES, revision)
-    commit = folder.name
+    commit, cached = folder.name, locate(folder)
     if step is None and (folder / "config.json").exists():
-        model = _open_hf_folder(
-            repo_id, locate(folder), lambda: hub.download(repo_id, weight_files(folder), commit, is_large=True)
-        )
-        names = hub.cached_listing(repo_id, commit) or []
+        model = _open_hf_folder(repo_id, cached, lambda: place_of_weights(repo_id, folder, weight_files(cached)))
+        names = hub.cached_listing(repo_id, commit) or {}
         return dataclasses.replace(
-            model, commit=commit, unread_files=_unread_files(names, folder) or model.unread_files
+            model, commit=commit, unread_files=_unread_files(names, cached) or model.unread_files
         )
     parts = [name.partition("/") for name in hub.list_files(repo_id, commit)]
     if (PEFT_CONFIG, "", "") in parts:
@@ -146,7 +144,8 @@ def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredMod
     if not steps and step is None:
         raise UserError(f"{repo_id} has neither a config.json nor folders of checkpoints. Check the name.")
     name = steps[_choose_step(list(steps), step, repo_id)]
-    model = from_checkpoint(Checkpoint(locate(hub.download(repo_id, [f"{name}/*"], commit, is_large=True) / name)))
+    is_here = is_cached(repo_id, commit, ("".join(part) for part in parts if part[0] == name))
+    model = from_checkpoint(Checkpoint((cached if is_here else HubLocation.of(repo_id, commit)) / name))
     return dataclasses.replace(model, label=f"{repo_id}/{name}")
 
 

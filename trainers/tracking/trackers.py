@@ -3,9 +3,12 @@
 import contextlib
 import json
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
+from horizonlm_base.errors import first_line, log
 from trainers.storage.location import Location, disk_errors, locate
 
 
@@ -16,6 +19,35 @@ class Tracker(Protocol):
         """Called with each save, from its thread."""
 
     def close(self, failed: bool) -> None: ...
+
+
+class Expendable:
+    """A tracker whose failure costs one warning. `metrics.jsonl` has all that it misses."""
+
+    def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
+        self._name, self._has_failed = name, False
+        self.tracker: Tracker | None = self._attempt(start)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        if tracker := self.tracker:
+            self._attempt(lambda: tracker.log(metrics))
+
+    def flush(self) -> None:
+        if self.tracker:
+            self._attempt(self.tracker.flush)
+
+    def close(self, failed: bool) -> None:
+        if tracker := self.tracker:
+            self._attempt(lambda: tracker.close(failed))
+
+    def _attempt(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except Exception as error:  # each client has its own exceptions
+            if not self._has_failed:
+                log.warning(f"{self._name} has failed, and the run goes on: {first_line(error)}")
+            self._has_failed = True
+            return None
 
 
 class JsonLines:
@@ -40,9 +72,12 @@ class TensorBoard:
         from tensorboardX import SummaryWriter
 
         self._folder, self._scratch = folder, tempfile.TemporaryDirectory(prefix="horizonlm-")
+        suffix = f".{time.time_ns()}"  # the file is named by the second, and would replace another of that second
         with disk_errors(folder):
             # TensorBoard hides what an earlier process logged from `purge_step` on.
-            self._writer = SummaryWriter(str(folder.path or self._scratch.name), purge_step=steps_done + 1)
+            self._writer = SummaryWriter(
+                str(folder.path or self._scratch.name), purge_step=steps_done + 1, filename_suffix=suffix
+            )
 
     def log(self, metrics: dict[str, Any]) -> None:
         for name, value in metrics.items():

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from horizonlm_base.errors import UserError, first_line, log
+from horizonlm_base.errors import first_line, log
 from configs.loading import public_config
 from configs.schema import RunConfig
 
@@ -16,16 +16,12 @@ class WandbTracker:
         import wandb
 
         stored = public_config(config)
-        try:
-            settings = wandb.Settings(
-                silent=True, console="off", disable_git=True, x_disable_meta=True, finish_timeout=_SECONDS_TO_FINISH
-            )
-            configured = wandb.setup(settings).settings.mode  # `wandb offline` writes it to a file
-            mode: Any = os.environ.get("WANDB_MODE") or configured
-            if mode == "online" and not wandb.login(prompt=False, verify=False):
-                log.warning("There is no wandb login, so wandb logs offline. Run `wandb login`, then `wandb sync`.")
-                mode = "offline"
-            self._run = wandb.init(
+        settings = wandb.Settings(
+            silent=True, console="off", disable_git=True, x_disable_meta=True, finish_timeout=_SECONDS_TO_FINISH
+        )
+
+        def start(mode: Any) -> Any:
+            return wandb.init(
                 project=config.trainer.wandb.project,
                 name=config.name,
                 notes=stored["notes"],
@@ -37,10 +33,22 @@ class WandbTracker:
                 allow_val_change=True,
                 settings=settings,
             )
+
+        configured = wandb.setup(settings).settings.mode  # `wandb offline` writes it to a file
+        mode = os.environ.get("WANDB_MODE") or configured
+        if mode == "online" and not wandb.login(prompt=False, verify=False):
+            log.warning("There is no wandb login, so wandb logs offline. Run `wandb login`, then `wandb sync`.")
+            mode = "offline"
+        try:
+            self._run = start(mode)
         except wandb.Error as error:
-            raise UserError(
-                f"Cannot start wandb: {first_line(error)}. Set WANDB_MODE=offline, or trainer.wandb.enabled=false."
-            ) from error
+            if mode != "online":
+                raise
+            log.warning(f"wandb logs offline, for `wandb sync` later, since it cannot start: {first_line(error)}")
+            # The failed start holds the run's id in its service. That of a parent process cannot be ended, only left.
+            wandb.teardown()
+            os.environ.pop("WANDB_SERVICE", None)
+            self._run = start(mode := "offline")
         self._first_new_step = self._run.step
         self.description = self._run.url if mode == "online" else f"{mode}, in {Path(self._run.dir).parent}"
 
@@ -53,4 +61,10 @@ class WandbTracker:
         """The client sends as it goes."""
 
     def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+        import wandb
+
+        try:
+            self._run.finish(exit_code=int(failed))
+        except Exception:
+            wandb.teardown()  # or the client would try to reach its dead service again at exit, with a traceback
+            raise

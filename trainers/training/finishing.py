@@ -1,6 +1,6 @@
 """What a finished run may still write: its report and its export."""
 
-from horizonlm_base.errors import log
+from horizonlm_base.errors import UserError, log
 from trainers.inspection.report.runs import read_run
 from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint
 from trainers.storage.export.model_folder import write_model
@@ -16,7 +16,11 @@ def export_final(outputs: Outputs, step: int) -> None:
     checkpoint = Checkpoint.at_step(folder / NUMBERED, step)
     written, rounded_away = write_model(from_checkpoint(checkpoint), folder / "export", overwrite=True)
     if outputs.places.repo and trainer.huggingface.push_final:
-        outputs.places.repo.upload(folder / "export", written, f"Final model, step {step}")
+        try:
+            outputs.places.repo.upload(folder / "export", written, f"Final model, step {step}")
+        except UserError as error:
+            log.warning(f"The model is in {folder / 'export'}, but was not pushed. {error}")
+            return
         log.info(f"Pushed the final model to {outputs.places.repo}.")
     if not trainer.checkpoint.remove_after_export:
         return

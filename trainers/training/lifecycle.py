@@ -37,13 +37,13 @@ from trainers.tracking.weight_stats import watched_paths
 from trainers.training.agreement import check_folder_is_shared, check_same_training
 from trainers.training.callbacks import Callbacks
 from trainers.training.destinations import Destinations
-from trainers.training.disk_forecast import forecast_disk
 from trainers.training.finishing import export_final, write_report
 from trainers.training.loop import Loop
 from trainers.training.outputs import open_outputs
 from trainers.training.result import Result
 from trainers.training.starting_point import find_starting_point
 from trainers.training.stopping import StopRequest, write_outcome
+from trainers.training.storage_forecast import forecast_storage
 from trainers.training.summary import print_summary
 from trainers.updates import Bookmark, OfflineUpdates, UpdateSource
 
@@ -137,7 +137,7 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
             outputs, saver = stack.enter_context(open_outputs(places, inputs, start, check_lease, request.stdout))
             print_summary(config, inputs, start, programs, backend, outputs)
             if hosts.is_leader():
-                forecast_disk(places.folder, inputs, start)
+                forecast_storage(places, inputs, start)
         with watchdog.watching("precomputing"):
             precomputed = precompute(inputs, programs, stop_if_asked)
         learner = Learner(programs, start.load(inputs), watchdog.note_progress, precomputed)
@@ -193,7 +193,7 @@ def _finish(loop: Loop, finished: bool) -> None:
     if not hosts.is_leader():
         return
     loop.outputs.finish_copies(wait_for_uploads=finished)
-    loop.saver.prune(step)
+    loop.saver.finish_pruning(step)
     if finished and loop.config.trainer.report:
         write_report(loop.outputs)
     if not finished:

@@ -18,7 +18,7 @@ from trainers.storage.export.tokenizer_files import write_tokenizer_files
 from trainers.storage.location import Location, disk_errors
 from trainers.storage.metrics_file import MetricsFile
 from trainers.tracking.progress import Milestone
-from trainers.tracking.trackers import JsonLines, TensorBoard, Tracker
+from trainers.tracking.trackers import Expendable, JsonLines, TensorBoard, Tracker
 from trainers.tracking.wandb_tracker import WandbTracker
 from trainers.training.destinations import Destinations
 from trainers.training.saver import Saver
@@ -87,7 +87,8 @@ class Outputs:
         assert repo is not None
         if not repo.has_file(f"{name}/{METADATA}", (checkpoint.location / METADATA).read() or b""):
             checkpoint.verify()
-            repo.upload(checkpoint.location, checkpoint.location.files(), f"Checkpoint at step {checkpoint.step}", name)
+            files = sorted(checkpoint.location.files(), key=lambda file: file == METADATA)
+            repo.upload(checkpoint.location, files, f"Checkpoint at step {checkpoint.step}", name)
 
 
 @contextlib.contextmanager
@@ -122,7 +123,6 @@ def open_outputs(
             outputs.flush,
             check_lease,
             intact_states=older if resumed_here else [],
-            stacks=start.layout.architecture.stacks,
         )
         stack.callback(saver.wait)
         if start.resumed:
@@ -133,9 +133,9 @@ def open_outputs(
 
 def _open_trackers(config: RunConfig, folder: Location, start: StartingPoint, stdout: TextIO) -> Iterator[Tracker]:
     if config.trainer.wandb.enabled and not config.trainer.debug:
-        yield WandbTracker(config, start.description["wandb_run_id"], folder.path)
+        yield Expendable("wandb", lambda: WandbTracker(config, start.description["wandb_run_id"], folder.path))
     if config.trainer.tensorboard:
-        yield TensorBoard(folder / "tensorboard", start.progress.step)
+        yield Expendable("TensorBoard", lambda: TensorBoard(folder / "tensorboard", start.progress.step))
     if config.trainer.progress == "json":
         yield JsonLines(stdout)
 

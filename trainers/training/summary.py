@@ -6,6 +6,7 @@ from sharding import hosts
 from trainers.inputs.opening import Inputs
 from trainers.step.planning import describe_memory, memory_by_part
 from trainers.step.programs import Programs
+from trainers.tracking.trackers import Expendable
 from trainers.tracking.wandb_tracker import WandbTracker
 from trainers.training.outputs import Outputs
 from trainers.training.starting_point import StartingPoint
@@ -19,6 +20,7 @@ def print_summary(
     trainable = layout.selection.count(shape.parameter_shapes())
     length = f"{start.total_steps:,} updates" if start.total_steps else "until the data ends"
     row = f"{plan.row_tokens:,} tokens a device at a time" + (f" in {plan.lanes} lanes" if plan.lanes > 1 else "")
+    started = [each.tracker for each in outputs.trackers if isinstance(each, Expendable)]
     lines = {
         "Run": f"{config.name}: {length}" + (f", resuming after {start.progress.step:,}" if start.resumed else ""),
         "Devices": f"{layout.mesh.size} x {layout.mesh.devices.flat[0].device_kind}"
@@ -35,7 +37,7 @@ def print_summary(
         "Memory": f"{describe_memory(memory_by_part(programs))} a device",
         "Results": places.folder,
         "Copy": places.mirror,
-        "wandb": next((each.description for each in outputs.trackers if isinstance(each, WandbTracker)), None),
+        "wandb": next((each.description for each in started if isinstance(each, WandbTracker)), None),
         "Hub": places.repo and f"uploading to {places.repo.repo_id} ({'private' if places.repo.private else 'PUBLIC'})",
     }
     log.info("\n".join(f"{name:<11}{text}" for name, text in lines.items() if text))

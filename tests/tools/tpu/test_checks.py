@@ -10,6 +10,11 @@ from tests.support.pods import CONFIG, ONE_HOST, POD
 from tests.support.runs import ROOT
 from tests.support.tpu_api import NO_QUOTA
 
+LLAMA_8B = (  # 8.03e9 parameters, and a full state has 12 bytes for each
+    "model={vocab_size:128256,hidden_size:4096,intermediate_size:14336,num_hidden_layers:32,num_attention_heads:32,"
+    "num_key_value_heads:8,head_dim:128,max_position_embeddings:8192,tie_word_embeddings:false}"
+)
+
 
 @pytest.mark.parametrize(
     ("arguments", "parts"),
@@ -28,6 +33,11 @@ from tests.support.tpu_api import NO_QUOTA
         ([*POD, "--zone", "us-east5"], ["not a zone"]),
         ([*POD, "--slice", "My_Slice"], ["lower-case"]),
         ([*POD, "--create-flag=--spot"], ["--spot itself"]),
+        ([*POD, "--tpu", "tpu7x-8"], ["does not offer tpu7x", "tools.kubernetes"]),
+        ([*POD, "--create-flag=--autocheckpoint-enabled"], ["--maintenance-notice"]),
+        ([*ONE_HOST, "trainer.checkpoint.min_free_gb=150"], ["80 GB free", "--bucket"]),
+        ([*ONE_HOST, LLAMA_8B, "trainer.frozen=[]", "trainer.max_steps=1"], ["need at least 96 GB", "--bucket"]),
+        ([*POD, "--tpu", "v5e-1", LLAMA_8B, "trainer.frozen=[]"], ["48 GB of memory", "needs about 112 GB"]),
         ([*POD, "--keep"], ["without --supervise"]),
         ([*POD, "mesh.data_axis_size=16"], ["8 devices", "mesh.data_axis_size=16"]),
         ([*POD, "mesh.fsdp_axis_size=4"], ["8 devices"]),
@@ -103,3 +113,10 @@ def test_help_imports_nothing_heavy():
     assert "--supervise" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert not imported & {"jax", "hydra", "pydantic", "huggingface_hub"}
+
+
+def test_maintenance_notice_is_asked_for_on_the_alpha_track(pod):
+    pod.set_faults(request_fails="Enough of this.")
+    pod.launch(*POD, "--maintenance-notice").failed_with("Enough of this.")
+    (create,) = (call for call in pod.state()["calls"] if "create" in call)
+    assert (create[:3], create[-1]) == (["gcloud", "alpha", "compute"], "--autocheckpoint-enabled")

@@ -1,4 +1,4 @@
-"""The examples in docs/pods.md."""
+"""The examples in docs/pods.md, and the Slurm script."""
 
 import os
 import re
@@ -12,7 +12,8 @@ from configs.loading import load_config
 from tests.support.pods import write_script
 from tests.support.runs import ROOT, call
 
-LAUNCH, SLURM = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "pods.md").read_text(), re.DOTALL)
+PAGES = "".join((ROOT / "docs" / page).read_text() for page in ("pods.md", "clusters.md"))
+LAUNCH, _, SLURM = re.findall(r"```sh\n(.*?)```", PAGES, re.DOTALL)
 
 
 def test_the_launch(pod):

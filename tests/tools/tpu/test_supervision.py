@@ -1,8 +1,13 @@
 """`launch --supervise`, through preemptions, failures and its own death."""
 
+import shutil
 import signal
+import tempfile
+
+import pytest
 
 from tests.support.pods import ONE_HOST, POD
+from tests.support.runs import ROOT
 from tests.support.tpu_api import State
 from tools.tpu import launcher
 
@@ -121,3 +126,38 @@ def test_a_new_slice_that_cannot_be_reached_is_freed(pod):
     (pod.folder / "firewall").touch()
     pod.launch(*ONE_HOST, "--supervise").failed_with("port 22")
     assert (len(pod.state()["created"]), pod.state()["requests"]) == (1, {})
+
+
+@pytest.mark.parametrize("illness", [{"node": "UNKNOWN"}, {"health": "UNHEALTHY_MAINTENANCE"}])
+def test_an_unhealthy_slice_is_created_again(pod, illness, monkeypatch):
+    monkeypatch.setattr(launcher, "_LOOKS_TO_RECOVER", 2)
+    pod.launch(*POD).succeeded()
+    pod.wait_for_starts(2)
+    pod.signal(0, signal.SIGKILL)
+    pod.cue("finished")
+    with State(pod.folder) as state:
+        state.update(illness)
+    outcome = pod.launch(*POD, "--supervise").succeeded()
+    assert f"unhealthy ({next(iter(illness.values()))})" in outcome.err
+    assert (len(pod.state()["created"]), "Failures of the job: 0" in outcome.out) == (2, True)
+
+
+def test_an_unhealthy_slice_that_may_hold_results_is_kept(pod):
+    pod.launch(*ONE_HOST).succeeded()
+    with State(pod.folder) as state:
+        state["node"] = "UNKNOWN"
+    pod.launch(*ONE_HOST, "--supervise").failed_with("stays unhealthy", "delete --force")
+    assert list(pod.state()["requests"]) == ["mine"]
+
+
+def test_a_new_slice_gets_the_versions_that_the_run_began_with(pod):
+    for name in ("tools/tpu/pins.py", "trainers/storage/location.py"):
+        (pod.checkout / name).parent.mkdir(parents=True)
+        shutil.copy(ROOT / name, pod.checkout / name)
+    pod.cue("finished")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as mount:
+        for newest in ("jax==1.0\n", "jax==2.0\n"):
+            (pod.folder / "newest").write_text(newest)
+            pod.launch("--tpu", "v5e-8", "--mount", mount, f"trainer.run_dir={mount}/run", "--supervise").succeeded()
+    installed = [(disk / "127.0.0.20" / "installed").read_text() for disk in sorted(pod.folder.glob("wiped-*"))]
+    assert installed == ["jax==1.0\n"] * 2

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from trainers.step.learner import Learner, divisor_of
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
 from trainers.step.work import Work, measured_matmul_flops, necessary_flops, peak_memory_bytes
+from trainers.storage.location import locate
 
 _TRAINERS: dict[str, Any] = {"horizon": HorizonLMTrainer, "sft": SFTTrainer, "lora": SFTTrainer, "dpo": DPOTrainer}
 _OWN_KEYS: dict[str, dict] = {"horizon": {"aux_loss_weight": 0}, "dpo": {"beta": common.BETA}}
@@ -66,7 +66,7 @@ def as_example(episode: common.Episode, padded: bool) -> Example:
 
 def train(job: common.Job) -> None:
     config, architecture = _config_for(job), architecture_from_hf(job.model_config(), job.model)
-    stored = SafetensorsWeights(Path(job.model), architecture)
+    stored = SafetensorsWeights(locate(job.model), architecture)
     weights = GrownWeights(stored, architecture.with_adapters(config.model.lora), config.seed)
     dtypes = {path: array.dtype for path, array in weights.types.items()}
     objective = _TRAINERS[job.task](config)

@@ -1,4 +1,4 @@
-"""One saved step: `state/` (Orbax), `tokenizer/`, and `metadata.json`.
+"""One saved step: `state/`, `tokenizer/`, and `metadata.json`.
 
 `metadata.json` is the commit marker. It is written last and at once, and lists every other file's size and CRC-32,
 and its own.
@@ -10,16 +10,17 @@ import json
 import time
 import zlib
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from horizonlm_base.errors import UserError
-from trainers.storage.checkpoints.arrays import CHUNK_FILE, OrbaxArrays
-from trainers.storage.location import NOTHING_LOST, Location, disk_errors, sync_tree
+from horizonlm_base.parallel import in_parallel
+from trainers.storage.checkpoints.arrays import STATE, ShardedArrays, index_name
+from trainers.storage.checkpoints.format_1 import CHUNK_FILE, OrbaxArrays
+from trainers.storage.location import NOTHING_LOST, Location, disk_errors, locate, sync_tree
 from trainers.storage.scratch import Scratch
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA = "metadata.json"
 NUMBERED, RESUME = "checkpoints", "resume"
 COMMIT = "commit of initialization"
@@ -28,7 +29,6 @@ Manifest = dict[str, dict[str, int]]
 """Each file's `bytes` and `crc32`."""
 
 _ALL = slice(None)
-_FILES_AT_A_TIME = 8
 
 
 class DamagedCheckpoint(UserError):
@@ -40,6 +40,7 @@ class DamagedCheckpoint(UserError):
 class Checkpoint:
     def __init__(self, location: Location) -> None:
         self.location = location
+        self._checked: set[str] = set()
         self._fetched: set[str] = set()
 
     @classmethod
@@ -82,70 +83,92 @@ class Checkpoint:
         """Several hosts each check a `share` of the files."""
         if self.metadata["step"] != self.step:
             raise DamagedCheckpoint(self.location, f"it holds step {self.metadata['step']}")
-        self._fetch_files(self._names[share])
+        if self._is_from_orbax:  # it is read from a local copy anyway
+            return self._fetch_files(self._names[share])
+        self._check_sizes(names := [name for name in self._names[share] if name not in self._checked])
+        in_parallel(lambda name: self._check_content(name, (self.location / name).blocks()), names)
 
-    def arrays(self, item: str) -> OrbaxArrays:
-        """Where each chunk is a file, only those that are read are fetched."""
-        if "files" not in self.metadata or not any(map(CHUNK_FILE.fullmatch, self._names)):
-            return OrbaxArrays(self.fetch("state"), item)
-        self._fetch_files([name for name in self._names if not CHUNK_FILE.fullmatch(name)])
-        return OrbaxArrays(self._local / "state", item, self._fetch_files)
-
-    def store(self, written: Path, names: Iterable[str]) -> Manifest:
-        """Take files from the local folder `written`, which may be the checkpoint's own."""
-
-        def store_file(name: str) -> tuple[str, dict[str, int]]:
-            if written != self.location.path:
-                (self.location / name).upload(written / name)
-            return name, {"bytes": (written / name).stat().st_size, "crc32": _crc32(written / name)}
-
-        if written == self.location.path:
-            sync_tree(written)
-        with ThreadPoolExecutor(_FILES_AT_A_TIME) as threads:
-            return dict(threads.map(store_file, names))
+    def arrays(self, item: str) -> ShardedArrays | OrbaxArrays:
+        """Those of `params`, `optimizer` or a companion; none if the item was not saved."""
+        if self._is_from_orbax:
+            return self._orbax_arrays(item)
+        self._check_sizes(self._names)
+        index = {}
+        if (name := index_name(item)) in self.metadata["files"]:
+            self._check_content(name, [content := (self.location / name).read() or b""])
+            index = json.loads(content)
+        return ShardedArrays(self.location, index, functools.partial(DamagedCheckpoint, self.location))
 
     def commit(self, files: Manifest, metadata: dict[str, Any]) -> None:
-        stored = self.location.files()
-        if lost := [name for name, expected in files.items() if stored.get(name) != expected["bytes"]]:
-            raise UserError(f"{self.location} does not hold {lost[0]} as it was written. Check it. {NOTHING_LOST}")
-        content = metadata | {"format_version": FORMAT_VERSION, "files": files}
+        """Write the marker, once every file is in place and each item opens as it will for a later run."""
+        content, trial = metadata | {"format_version": FORMAT_VERSION, "files": files}, Checkpoint(self.location)
+        trial.__dict__["metadata"] = content
+        try:
+            for arrays in map(trial.arrays, metadata["checkpoint_items"]):
+                for path in list(arrays.types)[-1:]:
+                    arrays.read(path, (slice(-1, None),) * arrays.types[path].ndim)
+        except DamagedCheckpoint as error:
+            raise UserError(f"{self.location} does not read back: {error.problem}. {NOTHING_LOST}") from error
+        if self.location.path:
+            sync_tree(self.location.path)
         text = json.dumps(content | {"crc32": _crc32_of_metadata(content)}, indent=2, ensure_ascii=False)
         (self.location / METADATA).write(text.encode(errors="backslashreplace"))  # as JSON writes a lone surrogate
+        self._checked.update(files)  # their checksums were taken just now
 
     def release(self) -> None:
-        """Delete what was downloaded from a bucket. Its arrays can no longer be read."""
+        """Delete what was downloaded from a bucket. Arrays of format 1 can then no longer be read."""
         if scratch := self.__dict__.pop("_scratch", None):
             scratch.remove()
             self._fetched.clear()
 
     def copy_to(self, target: "Checkpoint") -> None:
         target.remove()
-        for name in sorted(self.location.files(), key=lambda name: name == METADATA):
-            (self.location / name).copy_to(target.location / name)
+        names = self.location.files().keys() - {METADATA}
+        in_parallel(lambda name: (self.location / name).copy_to(target.location / name), names)
+        (self.location / METADATA).copy_to(target.location / METADATA)
 
     def remove(self) -> None:
         (self.location / METADATA).remove()  # first, so that a half-deleted checkpoint does not count as complete
         self.location.remove()
 
-    def _fetch_files(self, names: Iterable[str]) -> None:
-        if missing := [name for name in names if name not in self._fetched]:
-            local, present = self._local, self._present
-            with ThreadPoolExecutor(_FILES_AT_A_TIME) as threads:
-                self._fetched.update(
-                    threads.map(lambda name: self._fetch_file(name, local, present.get(name)), missing)
-                )
+    @property
+    def _is_from_orbax(self) -> bool:
+        return self.metadata.get("format_version", 0) < 2
 
-    def _fetch_file(self, name: str, local: Path, size: int | None) -> str:
-        if size is None:
-            raise DamagedCheckpoint(self.location, f"{name} is missing")
+    def _orbax_arrays(self, item: str) -> OrbaxArrays:
+        """Where each chunk is a file, only those that are read are fetched."""
+        if "files" not in self.metadata or not any(map(CHUNK_FILE.fullmatch, self._names)):
+            return OrbaxArrays(self.fetch(STATE), item)
+        self._fetch_files([name for name in self._names if not CHUNK_FILE.fullmatch(name)])
+        return OrbaxArrays(self._local / STATE, item, self._fetch_files)
+
+    def _fetch_files(self, names: Iterable[str]) -> None:
+        def fetch(name: str) -> str:
+            if not self.location.path:
+                (self.location / name).download(local / name)
+            self._check_content(name, locate(local / name).blocks())
+            return name
+
+        if missing := [name for name in names if name not in self._fetched]:
+            self._check_sizes(missing)
+            local = self._local
+            self._fetched.update(in_parallel(fetch, missing))
+
+    def _check_sizes(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (size := self._present.get(name)) is None:
+                raise DamagedCheckpoint(self.location, f"{name} is missing")
+            if (expected := self.metadata.get("files", {}).get(name)) and size != expected["bytes"]:
+                raise DamagedCheckpoint(self.location, f"{name} has {size} bytes, not {expected['bytes']}")
+
+    def _check_content(self, name: str, blocks: Iterable[bytes]) -> None:
         expected = self.metadata.get("files", {}).get(name)
-        if expected and size != expected["bytes"]:
-            raise DamagedCheckpoint(self.location, f"{name} has {size} bytes, not {expected['bytes']}")
-        if not self.location.path:
-            (self.location / name).download(local / name)
-        if expected and _crc32(local / name) != expected["crc32"]:
+        if (
+            expected
+            and functools.reduce(lambda so_far, block: zlib.crc32(block, so_far), blocks, 0) != expected["crc32"]
+        ):
             raise DamagedCheckpoint(self.location, f"{name} does not match its checksum")
-        return name
+        self._checked.add(name)
 
     @property
     def _names(self) -> list[str]:
@@ -192,11 +215,3 @@ def newest_metadata(folders: Iterable[Location]) -> dict[str, Any] | None:
 
 def _crc32_of_metadata(metadata: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
-
-
-def _crc32(file: Path) -> int:
-    checksum = 0
-    with disk_errors(file), file.open("rb") as stream:
-        while block := stream.read(2**24):
-            checksum = zlib.crc32(block, checksum)
-    return checksum

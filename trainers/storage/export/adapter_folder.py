@@ -7,12 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from safetensors.numpy import load_file
 
 from horizonlm_base.errors import UserError, log
 from models.hf.names import list_file_tensors
-from models.hf.writer import write_file
-from models.lora import PEFT_CONFIG, PEFT_WEIGHTS, peft_config
+from models.hf.safetensors_header import read_header
+from models.hf.writer import file_content
+from models.lora import PEFT_CONFIG, PEFT_WEIGHTS, AtOneScale, peft_config
 from trainers.storage.checkpoints.checkpoint import COMMIT, Checkpoint
 from trainers.storage.export.model_folder import write_companions
 from trainers.storage.export.staging import staged
@@ -38,19 +38,20 @@ def export_adapter(
     if fused := [tensor.name for tensor in tensors if tensor.name != tensor.parts[0].name]:
         raise UserError(f"PEFT would take {fused[0]} for one adapter. Leave --adapter out, to get the merged model.")
     base, advice = _find_base(model, checkpoint.metadata, locate(out))
-    with staged(locate(out), overwrite, marker=PEFT_CONFIG) as (staging, written):
-        write_companions(model, staging)
-        write_json(staging / PEFT_CONFIG, peft_config(architecture, *base))
-        write_file(staging / PEFT_WEIGHTS, tensors, arrays, dtype)
-        found = load_file(staging / PEFT_WEIGHTS)
+    weights = AtOneScale(arrays, architecture)
+    with staged(locate(out), overwrite, marker=PEFT_CONFIG) as staging:
+        write_companions(model, staging.local)
+        write_json(staging.local / PEFT_CONFIG, peft_config(architecture, *base))
+        (file := staging.weights / PEFT_WEIGHTS).write_stream(file_content(tensors, weights, dtype))
+        found = read_header(file)
         for tensor in tensors:
-            expected = tensor.read(arrays).astype(dtype)
-            if not (np.isfinite(expected).all() and np.array_equal(found[tensor.name], expected)):
+            expected, start = tensor.read(weights).astype(dtype), found[tensor.name].offset
+            if not np.isfinite(expected).all() or file.read_range(start, start + expected.nbytes) != expected.tobytes():
                 raise UserError(f"{tensor.name} is not finite or reads back changed, so nothing was exported.")
     log.info(f"Exported the adapter of {model.label} to {out} in {dtype.name}, and verified every tensor.")
     if advice:
         log.warning(advice)
-    return written
+    return staging.names
 
 
 def without_adapter(model: StoredModel) -> StoredModel:

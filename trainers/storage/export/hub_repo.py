@@ -1,13 +1,15 @@
-"""A model repository on the Hub that folders are uploaded to, each in one commit."""
+"""A model repository on the Hub that folders are uploaded to."""
 
+import contextlib
+import functools
 import hashlib
 import os
-import tempfile
+import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 import httpx2
 import huggingface_hub
@@ -20,6 +22,9 @@ from models.hf.writer import WEIGHT_FILE
 from trainers.storage.location import Location
 
 RETRY_WAITS = (1.0, 3.0, 10.0, 20.0)
+_FILES_IN_A_COMMIT, _MOST_FILES, _FREE_PRIVATE_BYTES = 100, 100_000, 100 * 10**9  # by the Hub's documentation
+_UPLOADS_ASSUMED = 1000  # of a run whose length is not known
+_NO_ROOM = re.compile(r"storage|quota|too many files", re.IGNORECASE)
 T = TypeVar("T")
 
 
@@ -61,27 +66,42 @@ class HubRepo:
 
         return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest() in self._with_retries(stored_hashes)
 
-    def upload(self, folder: Location, names: Collection[str], message: str, path_in_repo: str = "") -> None:
-        """Upload the named files of `folder`, and nothing else that lies in it."""
-        with tempfile.TemporaryDirectory(prefix="horizonlm-") as scratch:
-            local = folder.path or Path(scratch)
-            for name in [] if folder.path else names:
-                (folder / name).download(local / name)
-            files = {Path(path_in_repo, name).as_posix(): local / name for name in names}
-            self._with_retries(lambda: self._commit(files, message))
+    def upload(self, folder: Location, names: Sequence[str], message: str, path_in_repo: str = "") -> None:
+        """Upload the named files of `folder`, and nothing else that lies in it. The last is in the last commit."""
+        files = {Path(path_in_repo, name).as_posix(): folder / name for name in names}
+        repo_id, paths = self._with_retries(self._find_or_create), list(files)
+        for first in range(0, len(paths), _FILES_IN_A_COMMIT):
+            batch = {path: files[path] for path in paths[first : first + _FILES_IN_A_COMMIT]}
+            self._with_retries(functools.partial(_commit, repo_id, batch, files.keys(), message))
 
-    def _commit(self, files: dict[str, Path], message: str) -> None:
-        repo_id = huggingface_hub.create_repo(self.repo_id, private=self.private, exist_ok=True).repo_id
-        if self.private and not huggingface_hub.model_info(repo_id).private:
+    def warn_of_limits(self, checkpoints: int | None, files: int, size: int) -> None:
+        """For so many uploads, or an unknown number, each of `files` files and `size` bytes."""
+        limits = {f"{_MOST_FILES:,} files in a repository": _MOST_FILES // files}
+        if self.private:
+            limits[f"{_FREE_PRIVATE_BYTES / 1e9:g} GB of private storage on a free account"] = (
+                _FREE_PRIVATE_BYTES // size
+            )
+        limit, room = min(limits.items(), key=lambda item: item[1])
+        if (checkpoints or _UPLOADS_ASSUMED) > room:
+            log.warning(
+                f"The run plans {f'{checkpoints:,}' if checkpoints else 'an unknown number of'} uploads to {self}, "
+                f"each of {size / 1e9:,.2f} GB in {files:,} files. After {room:,} they pass the Hub's limit of "
+                f"{limit}, and what it refuses stays in the run folder. Raise trainer.checkpoint.interval, or set "
+                "trainer.huggingface.enabled=false."
+            )
+
+    def _find_or_create(self) -> str:
+        """The Hub limits how often an account may ask for a new repository, also for one that exists."""
+        try:
+            found = huggingface_hub.model_info(self.repo_id)
+        except errors.RepositoryNotFoundError:
+            created = huggingface_hub.create_repo(self.repo_id, private=self.private, exist_ok=True)
+            found = huggingface_hub.model_info(created.repo_id)
+        if self.private and not found.private:
             raise UserError(
                 f"{self} exists and is public, and a private one was asked for. Name another, or allow public."
             )
-        changes: list[Any] = [huggingface_hub.CommitOperationAdd(name, file) for name, file in files.items()]
-        if any(map(WEIGHT_FILE.fullmatch, files)):  # an earlier model's single file would be loaded before new shards
-            stale = set(filter(WEIGHT_FILE.fullmatch, huggingface_hub.list_repo_files(repo_id))) - files.keys()
-            changes += map(huggingface_hub.CommitOperationDelete, sorted(stale))
-        with utils.disable_progress_bars():
-            huggingface_hub.create_commit(repo_id, changes, commit_message=message)
+        return found.id
 
     def _with_retries(self, call: Callable[[], T]) -> T:
         waits = iter(RETRY_WAITS)
@@ -91,7 +111,15 @@ class HubRepo:
                 return call()
             except (OSError, RuntimeError, httpx2.HTTPError) as error:
                 status = hub.http_status(error)
-                cause = f"The Hub answered {status}" if status else f"The Hub was not reached ({first_line(error)})"
+                reason = hub.own_words(error)
+                cause = (
+                    f"The Hub answered {status}{reason}" if status else f"The Hub was not reached ({first_line(error)})"
+                )
+                if status in (400, 403, 413) and _NO_ROOM.search(reason):
+                    raise UserError(
+                        f"{cause}. Free some storage there, or get more; trainer.huggingface.enabled=false ends a "
+                        "run's uploads, and lets the keep_* keys delete what has not been uploaded."
+                    ) from error
                 if status in (401, 403):
                     raise UserError(
                         f"{cause}. Run `hf auth login` with a token that may write to {self.repo_id}."
@@ -100,3 +128,15 @@ class HubRepo:
                     raise UserError(f"{cause}. Run the same command again later.") from error
                 log.warning(f"{cause}; trying {self.repo_id} again in {wait:g} s.")
                 time.sleep(wait)
+
+
+def _commit(repo_id: str, batch: dict[str, Location], all_paths: Collection[str], message: str) -> None:
+    with contextlib.ExitStack() as stack, utils.disable_progress_bars():
+        changes: list[Any] = [
+            huggingface_hub.CommitOperationAdd(path, file.path or cast(BinaryIO, stack.enter_context(file.open())))
+            for path, file in batch.items()
+        ]
+        if any(map(WEIGHT_FILE.fullmatch, batch)):  # an earlier model's single file would be loaded before new shards
+            stale = set(filter(WEIGHT_FILE.fullmatch, huggingface_hub.list_repo_files(repo_id))) - set(all_paths)
+            changes += map(huggingface_hub.CommitOperationDelete, sorted(stale))
+        huggingface_hub.create_commit(repo_id, changes, commit_message=message)

@@ -13,10 +13,10 @@ from configs.schema import CollatorConfig
 from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
 from models.hf.names import list_tensors
 from models.hf.reader import SafetensorsWeights
-from models.hf.writer import MAX_FILE_BYTES, write_safetensors
+from models.hf.writer import MAX_FILE_BYTES, safetensors_files
 from trainers.storage.export.model_card import model_card
 from trainers.storage.export.rounding import warn_of_rounding
-from trainers.storage.export.staging import staged
+from trainers.storage.export.staging import Staging, staged
 from trainers.storage.export.tokenizer_files import generation_settings, write_json, write_tokenizer_files
 from trainers.storage.location import Location, locate
 from trainers.storage.stored_model import StoredModel
@@ -44,11 +44,13 @@ def write_model(
 ) -> Export:
     dtype = jnp.dtype(dtype or model.natural_dtype())
     model.warn_of_unread_files()
-    with staged(out, overwrite, marker="config.json") as (staging, written):
-        _write(model, staging, dtype, max_file_bytes)
+    with staged(out, overwrite, marker="config.json") as staging:
+        _write_small_files(model, staging.local, dtype)
+        for name, content in safetensors_files(model.weights(), model.architecture, dtype, max_file_bytes).items():
+            (staging.weights / name).write_stream(content)
         _verify_weights(model, staging, dtype)
     log.info(f"Exported {model.label} to {out} in {dtype.name}, and verified every tensor.")
-    return Export(written, warn_of_rounding(model, dtype))
+    return Export(staging.names, warn_of_rounding(model, dtype))
 
 
 def write_companions(model: StoredModel, folder: Path) -> dict[str, Any]:
@@ -72,12 +74,11 @@ def write_companions(model: StoredModel, folder: Path) -> dict[str, Any]:
     return generation
 
 
-def _write(model: StoredModel, folder: Path, dtype: Any, max_file_bytes: int) -> None:
+def _write_small_files(model: StoredModel, folder: Path, dtype: Any) -> None:
     generation = write_companions(model, folder)
     ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
     write_json(folder / "config.json", architecture_to_hf(model.architecture) | ids | {"torch_dtype": dtype.name})
     _warn_if_the_config_changes_the_tokenizer(model, folder)
-    write_safetensors(model.weights(), model.architecture, folder, dtype, max_file_bytes)
 
 
 def _warn_if_the_config_changes_the_tokenizer(model: StoredModel, folder: Path) -> None:
@@ -90,11 +91,12 @@ def _warn_if_the_config_changes_the_tokenizer(model: StoredModel, folder: Path) 
             log.warning("AutoTokenizer takes this tokenizer for another kind. Load it with PreTrainedTokenizerFast.")
 
 
-def _verify_weights(model: StoredModel, folder: Path, dtype: Any) -> None:
-    written = SafetensorsWeights(folder, architecture_from_hf(read_json(folder / "config.json"), "the export"))
+def _verify_weights(model: StoredModel, staging: Staging, dtype: Any) -> None:
+    architecture = architecture_from_hf(read_json(staging.local / "config.json"), "the export")
+    written = SafetensorsWeights(staging.weights, architecture)
     for tensor in list_tensors(model.architecture):
         array = written.read(tensor.path, tensor.selection)
         if not np.isfinite(array).all():
             raise UserError(f"{tensor.name} is not finite in {dtype.name}. Export an earlier step, or in float32.")
-        if not np.array_equal(array, model.weights().read(tensor.path, tensor.selection).astype(dtype)):
+        if not np.array_equal(array, model.weights().read(tensor.path, tensor.selection).astype(dtype, copy=False)):
             raise UserError(f"{tensor.name} reads back changed, so nothing was exported. Check the disk.")

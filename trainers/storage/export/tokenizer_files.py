@@ -1,6 +1,7 @@
 """What a server needs beside the weights: the tokenizer, its chat template, and when to stop."""
 
 import json
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ def write_tokenizer_files(folder: Path, tokenizer: Any, generation: dict[str, An
         tokenizer.save_pretrained(folder)
     except Exception as error:  # `tokenizers` raises the bare class for a file that it cannot write
         raise OSError(first_line(error)) from error
+    if (pieces := Path(tokenizer.name_or_path, "tokenizer.model")).is_file():
+        shutil.copyfile(pieces, folder / pieces.name)  # converters to GGUF take SentencePiece's scores from it
     config = read_json(folder / "tokenizer_config.json")
     # transformers 5 writes a class name and a list that version 4 fails on, and where this machine keeps its files.
     config["tokenizer_class"] = "PreTrainedTokenizerFast"

@@ -1,0 +1,75 @@
+"""The head of a safetensors file: a length, then JSON that says where each tensor's bytes are.
+
+The library reads only local files, and writes only what is all in memory.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from horizonlm_base.errors import UserError, first_line
+from models.pieces import RangedFile
+
+FLOATS: dict[str, Any] = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
+_INTEGERS = {f"{sign[0].upper()}{bits}": f"{sign}{bits}" for sign in ("int", "uint") for bits in (8, 16, 32, 64)}
+_CODES = {np.dtype(dtype): code for code, dtype in (FLOATS | _INTEGERS | {"F64": "float64", "BOOL": "bool"}).items()}
+_LONGEST_HEADER = 10**8  # by the format's definition
+
+
+class SizedFile(RangedFile, Protocol):
+    def size(self) -> int: ...
+
+
+class StoredTensor(NamedTuple):
+    file: RangedFile
+    offset: int
+    shape: tuple[int, ...]
+    code: str
+
+
+def byte_size(array: jax.ShapeDtypeStruct) -> int:
+    return array.size * array.dtype.itemsize
+
+
+def encode_header(tensors: Mapping[str, jax.ShapeDtypeStruct]) -> bytes:
+    """The tensors' bytes follow it in this order."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + byte_size(tensor)
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    return len(encoded).to_bytes(8, "little") + encoded
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def read_header(file: SizedFile) -> dict[str, StoredTensor]:
+    try:
+        return _parse(file, file.size())
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{file} is damaged ({first_line(error)}). Restore or download it again.") from error
+
+
+def _parse(file: RangedFile, size: int) -> dict[str, StoredTensor]:
+    if size < 8 or (body := 8 + int.from_bytes(file.read_range(0, 8), "little")) > min(size, _LONGEST_HEADER):
+        raise ValueError("it does not begin like a safetensors file")
+    header = json.loads(bytes(file.read_range(8, body)))
+    header.pop("__metadata__", None)
+    tensors, end = {}, 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        (start, stop), dtype = entry["data_offsets"], FLOATS.get(entry["dtype"])
+        if start != end or (dtype and stop - start != math.prod(entry["shape"]) * np.dtype(dtype).itemsize):
+            raise ValueError(f"the bytes of {name} do not fit its shape")
+        tensors[name], end = StoredTensor(file, body + start, tuple(entry["shape"]), entry["dtype"]), stop
+    if body + end != size:
+        raise ValueError(f"it has {size:,} bytes, not {body + end:,}")
+    return tensors

@@ -1,0 +1,78 @@
+"""Storage at a pod's proportions, against SeaweedFS."""
+
+import json
+import shutil
+import subprocess
+
+import fsspec
+import numpy as np
+import pytest
+
+import tools.benchmark
+from tests.support import tiny
+from tests.support.buckets import delayed, forget_clients, seaweedfs
+from tests.support.jobs import train
+from tests.support.runs import call, export, read_tensors
+from trainers.storage.location import locate
+
+pytestmark = pytest.mark.slow
+PRIVATE = ["unshare", "--map-root-user", "--mount"]
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    with seaweedfs(tmp_path_factory.mktemp("s3") / "data") as port:
+        yield port
+
+
+def test_two_hosts_load_train_save_resume_and_export_with_a_tenth_of_the_state_as_disk(port, run, tmp_path):
+    if not shutil.which("unshare") or subprocess.run([*PRIVATE, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
+        pytest.skip("cannot mount a small file system here")
+    run.model = tiny.write_model(tmp_path / "model", files=2, hidden_size=256, intermediate_size=2048)
+    for file in run.model.iterdir():
+        locate(f"s3://runs/model/{file.name}").upload(file)
+    settings = "trainer.frozen=[]", "trainer.groups.slow.lr=1e-4", "trainer.export_final=true"
+    run.train(*settings, "trainer.max_steps=4").succeeded()
+    state = sum(file.stat().st_size for file in run.saved(4, "resume").glob("state/*"))
+
+    (disk := tmp_path / "disk").mkdir()
+    prefix = [*PRIVATE, "sh", "-c", f'mount -t tmpfs -o size={state // 10} none "$TMPDIR" && exec "$@"', "sh"]
+    caches = {name: f"{disk}/{name}" for name in ("HOME", "HF_HOME", "XDG_CACHE_HOME", "JAX_COMPILATION_CACHE_DIR")}
+    remote = *settings, "initialization=s3://runs/model", "trainer.run_dir=s3://runs/pod"
+    for steps in (2, 4):
+        leader, _ = train(run, 2, *remote, f"trainer.max_steps={steps}", prefix=prefix, TMPDIR=str(disk), **caches)
+    assert "resuming after 2" in leader.out
+    assert "No space" not in leader.out
+    losses = [json.loads(line)["loss"] for line in locate("s3://runs/pod/metrics.jsonl").read().splitlines()]
+    assert losses == pytest.approx(run.column("loss"), rel=2e-4)
+    export("s3://runs/pod/export", tmp_path / "fetched").succeeded()
+    found = read_tensors(tmp_path / "fetched")
+    for name, tensor in read_tensors(run.folder / "export").items():
+        assert np.abs(found[name] - tensor).mean() < 1e-6, name
+
+
+def test_pruning_ten_thousand_objects_far_away_does_not_hold_up_training(port, run, monkeypatch):
+    folder, settings = locate("s3://runs/old"), ("trainer.run_dir=s3://runs/old", "trainer.checkpoint.interval=1")
+    run.train(*settings, "trainer.max_steps=1").succeeded()
+    client = fsspec.filesystem("s3")
+    names = [f"runs/old/checkpoints/000000000001/state/old.{number % 100}/{number}" for number in range(10_000)]
+    client.pipe(dict.fromkeys(names, b""), batch_size=16)
+    with delayed(port, 0.04) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        forget_clients()
+        with run.process(
+            *settings, "trainer.max_steps=4", "trainer.checkpoint.keep_last=1", "trainer.watchdog_timeout=30"
+        ) as process:
+            output = process.communicate(timeout=200)[0]  # a request for each would take 400 s
+        assert process.returncode == 0, output
+        assert {name.partition("/")[0] for name in (folder / "checkpoints").files()} == {"000000000004"}
+    forget_clients()
+
+
+def test_the_benchmark_finds_no_disk_in_use(port, tmp_path):
+    options = "--place", "s3://runs/benchmark", "--width", 64, "--layers", 1, "--json", tmp_path / "out.json"
+    call(tools.benchmark.main, ["storage", *options]).succeeded()
+    small, large = json.loads((tmp_path / "out.json").read_text())["sizes"].values()
+    assert large["state_bytes"] > 7 * small["state_bytes"]
+    assert 0 < max(phase["disk_bytes"] for phase in large["phases"].values()) < 10**5
+    assert not locate("s3://runs/benchmark").files()

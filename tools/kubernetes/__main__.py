@@ -1,0 +1,5 @@
+import sys
+
+from tools.kubernetes import main
+
+sys.exit(main())

@@ -1,0 +1,62 @@
+"""What the launchers share: the config for the workers, checked against their devices."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from horizonlm_base.buckets import BUCKET_EXTRAS
+from horizonlm_base.errors import UserError
+from configs.loading import load_config, public_config
+from configs.overrides import escape_interpolation, parse_override
+from configs.schema import RunConfig
+
+
+def config_for_workers(overrides: Sequence[str], bucket: str | None, mount: str | None, secrets_flag: str) -> RunConfig:
+    if mount is not None and not os.path.isabs(mount):
+        raise UserError(f"--mount {mount} must be the absolute path that the workers have it at.")
+    config = load_config([*overrides, *_bucket_override(bucket, overrides)])
+    if config.to_dict() != public_config(config):
+        raise UserError(f"The config holds a credential, which would stay on the workers. Use {secrets_flag} for it.")
+    if "://" in (run_dir := config.trainer.run_dir) and not is_bucket(run_dir):
+        raise UserError(f"Cannot use {run_dir}. Give a folder, gs://bucket/folder or s3://bucket/folder.")
+    return config
+
+
+def as_recipe(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(escape_interpolation(values), sort_keys=False, allow_unicode=True)
+
+
+def is_bucket(text: str) -> bool:
+    scheme, _, rest = text.partition("://")
+    return scheme in BUCKET_EXTRAS and bool(rest.strip("/"))
+
+
+def is_under(text: str, mount: str | None) -> bool:
+    return mount is not None and Path(os.path.normpath(text)).is_relative_to(mount)
+
+
+def check_devices(config: RunConfig, hardware: str, devices: int, hosts: int) -> None:
+    if hosts > 1 and config.distributed.initialize is False:
+        raise UserError(f"A {hardware} has several hosts. Leave out distributed.initialize=false.")
+    axes = {key: size for key, size in config.mesh.model_dump().items() if key.endswith("_axis_size")}
+    fixed = math.prod(size for size in axes.values() if size != -1)
+    if devices % fixed or (-1 not in axes.values() and fixed != devices):
+        sizes = " ".join(f"mesh.{key}={size}" for key, size in axes.items())
+        raise UserError(
+            f"A {hardware} has {devices} devices, which {sizes} does not fit. "
+            "The sizes must multiply to that, with -1 for the remaining ones."
+        )
+
+
+def _bucket_override(bucket: str | None, overrides: Sequence[str]) -> list[str]:
+    if bucket is None:
+        return []
+    if not is_bucket(bucket):
+        raise UserError(f"--bucket {bucket} is not a bucket. Give gs://bucket/folder or s3://bucket/folder.")
+    if any(parse_override(override).key == "trainer.run_dir" for override in overrides):
+        raise UserError("--bucket sets trainer.run_dir. Give one of the two.")
+    return [f"trainer.run_dir={escape_interpolation(bucket.rstrip('/'))}/${{name}}"]
