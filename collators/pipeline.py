@@ -16,29 +16,20 @@ import grain
 import numpy as np
 
 from horizonlm_base.errors import UserError, first_line, log
-from collators.examples import Example, MicroBatch
+from collators.examples import Example
 from collators.order import START, DataOrder, Position, RecordBatch
 from collators.packing import pack
 from collators.sources.base import Record
+from collators.update_batch import UpdateBatch
 
 Collate = Callable[[Sequence[Record], Counter[str]], list[Example]]
 """One row's records -> its examples. What was cut, split or lost on the way is counted in the second argument."""
 
+_Content = Callable[[Sequence[Record], Counter[str]], dict[str, Any]]
+"""An update's records -> the fields of its `UpdateBatch` that they fill."""
+
 _UPDATES_AHEAD = 2
 _ALL = slice(None)
-
-
-@dataclass
-class UpdateBatch:
-    """What one update trains on: this host's micro-batches and notices, and the origins of all hosts' rows."""
-
-    micro_batches: list[MicroBatch]
-    origins: list[str]
-    notices: Counter[str]
-    position: Position
-    """Where the data stands once this update is done."""
-    is_last: bool
-    ends_epoch: bool
 
 
 @dataclass(frozen=True)
@@ -48,18 +39,31 @@ class Pipeline:
     records_per_row: int
     workers: int = 0
 
-    @contextlib.contextmanager
     def updates(
         self, rows: int, row_tokens: int, start: Position = START, skip: int = 0, share: slice = _ALL, lanes: int = 1
-    ) -> Iterator[Iterator[UpdateBatch]]:
+    ) -> contextlib.AbstractContextManager[Iterator[UpdateBatch]]:
         """The updates after `start`, less the first `skip`, as micro-batches of `[rows, row_tokens]`.
 
         Only the `share` of each update's rows is parsed and tokenised.
         """
 
+        def packed(records: Sequence[Record], notices: Counter[str]) -> dict[str, Any]:
+            firsts = range(0, len(records), self.records_per_row)[share]
+            by_row = (self.collate(records[first : first + self.records_per_row], notices) for first in firsts)
+            return {"micro_batches": pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes)}
+
+        return self._prepared_ahead(packed, start, skip)
+
+    def prompts(
+        self, read: Callable[[Sequence[Record], Counter[str]], Sequence[Any]], start: Position = START, skip: int = 0
+    ) -> contextlib.AbstractContextManager[Iterator[UpdateBatch]]:
+        """The same updates, with what `read` gives of all their rows in place of micro-batches."""
+        return self._prepared_ahead(lambda *given: {"micro_batches": [], "prompts": read(*given)}, start, skip)
+
+    @contextlib.contextmanager
+    def _prepared_ahead(self, content: _Content, start: Position, skip: int) -> Iterator[Iterator[UpdateBatch]]:
         def prepared(start: Position, skip: int) -> grain.IterDataset:
-            batches = _RecordBatches(self.order, start, skip)
-            return batches.map(lambda batch: self._prepare(batch, share, rows, row_tokens, lanes))
+            return _RecordBatches(self.order, start, skip).map(lambda batch: _prepare(batch, content))
 
         def in_order(iterator: Iterator[UpdateBatch | UserError]) -> Iterator[UpdateBatch]:
             place = start, skip
@@ -83,21 +87,18 @@ class Pipeline:
         with contextlib.ExitStack() as stack:
             yield in_order(stack.enter_context(_prefetched(dataset)))
 
-    def _prepare(
-        self, batch: RecordBatch | UserError, share: slice, rows: int, row_tokens: int, lanes: int
-    ) -> UpdateBatch | UserError:
-        if isinstance(batch, UserError):
-            return batch
-        notices: Counter[str] = Counter()
-        examples = []
-        try:
-            for first in range(0, len(batch.records), self.records_per_row)[share]:
-                examples += self.collate(batch.records[first : first + self.records_per_row], notices)
-        except UserError as error:
-            return error
-        origins = [record.origin for record in batch.records]
-        packed = pack(examples, rows, row_tokens, lanes)
-        return UpdateBatch(packed, origins, notices, batch.position, batch.is_last, batch.ends_epoch)
+
+def _prepare(batch: RecordBatch | UserError, content: _Content) -> UpdateBatch | UserError:
+    if isinstance(batch, UserError):
+        return batch
+    notices: Counter[str] = Counter()
+    try:
+        filled = content(batch.records, notices)
+    except UserError as error:
+        return error
+    origins = [record.origin for record in batch.records]
+    place = {"position": batch.position, "is_last": batch.is_last, "ends_epoch": batch.ends_epoch}
+    return UpdateBatch(origins=origins, notices=notices, **place, **filled)
 
 
 def _prefetched(dataset: grain.IterDataset) -> contextlib.closing[grain.DatasetIterator]:

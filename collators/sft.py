@@ -24,7 +24,7 @@ from configs.schema import CollatorConfig
 UNMASKED = "rows mark no answer, so all of their tokens carry loss"
 
 _ROWS_CHECKED = 1000
-_NO_TEMPLATE = f"the row is a conversation, and the tokenizer has no chat template. {BORROW}"
+NO_TEMPLATE = f"the row is a conversation, and the tokenizer has no chat template. {BORROW}"
 _Masked = tuple[np.ndarray, np.ndarray | None]
 """Token ids and which of them are targets; `None` where the row does not say."""
 _Content = _Masked | list[Conversation] | str
@@ -47,6 +47,8 @@ class SFTKeys(TextKeys):
 
 class SFTCollator:
     Keys: type[CollatorConfig] = SFTKeys
+    advice = "A conversation needs a message with the role `assistant` within data.collator.max_length, and a mask needs a 1."
+    """For data that gives no example."""
 
     def __init__(self, config: Any, tokenizer: Any) -> None:
         self.config, self.loss_on, self.account = config, getattr(config, "loss_on", "auto"), Account()
@@ -78,10 +80,7 @@ class SFTCollator:
         guard.report(label, any_is_good=good > 0)
         if not has_example:
             counts = "; ".join(f"{count:,} {notice}" for notice, count in notices.items())
-            raise UserError(
-                f"There is nothing to learn in the first {good:,} rows of {label}: {counts}. A conversation needs a "
-                "message with the role `assistant` within data.collator.max_length, and a mask needs a 1."
-            )
+            raise UserError(f"There is nothing to learn in the first {good:,} rows of {label}: {counts}. {self.advice}")
         return 1
 
     def _read(self, record: Record, notices: Counter[str]) -> tuple[Fields, _Content]:
@@ -146,7 +145,7 @@ class SFTCollator:
             return [(self._framed(tokens, ends=not row.get(CONTINUES))[0] if len(tokens) else tokens, None)]
         if self.template is None:
             if not isinstance(row.peek("prompt"), str):
-                raise BadRow(_NO_TEMPLATE)
+                raise BadRow(NO_TEMPLATE)
             return [self._joined(conversation) for conversation in content]
         return [self._encode(self.template.render(self._with_weights(each), notices)) for each in content]
 
@@ -167,7 +166,7 @@ class SFTCollator:
         """Without a template, a `completion` goes on from its `prompt` as plain text."""
         roles = [message["role"] for message in conversation.messages]
         if roles != ["user", "assistant"] or conversation.tools:
-            raise BadRow(_NO_TEMPLATE)
+            raise BadRow(NO_TEMPLATE)
         prompt, completion = (message["content"] for message in conversation.messages)
         tokens, mask = self._encode(Rendering(prompt + completion, [(len(prompt), len(prompt + completion))]))
         framed, before = self._framed(tokens, ends=True)

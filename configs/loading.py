@@ -23,7 +23,7 @@ from configs.overrides import (
     overrides_in,
     parse_override,
 )
-from configs.recipe_files import read_recipe, shipped_recipes, without_own_keys
+from configs.recipe_files import is_metadata, read_recipe, shipped_recipes, without_own_keys
 from configs.registry import OBJECTIVES, objective_class
 from configs.schema import RunConfig
 from configs.schema.data import IN_MEMORY
@@ -48,15 +48,17 @@ def load_config(
     try:
         if isinstance(arguments, Mapping):
             fallbacks = {"data.dataset.path": f"{IN_MEMORY}rows", **(fallbacks or {})}
-            values = _compose(overrides_in(arguments), fallbacks, trainer)
+            overrides = overrides_in(arguments)
         else:
-            values = _compose(list(map(parse_override, arguments)), fallbacks or {}, trainer)
+            overrides = list(map(parse_override, arguments))
+        values = _compose(overrides, fallbacks or {}, trainer)
     except RecursionError as error:
         raise UserError("The recipe or a value is nested too deeply, or refers to itself. Flatten it.") from error
     for key, value in flatten(values).items():
         if _SURROGATE.search(json.dumps([key, value], ensure_ascii=False, default=str)):
             raise UserError(f"{key!a} is given in bytes that are not UTF-8, so it cannot be saved. Type it anew.")
     config = parse_config(values, trainer)
+    _refuse_stored_code(config, flatten({override.key: override.value for override in overrides}))
     if isinstance(values["data"].get("held_out"), float) and config.data.held_out == 1:
         log.warning("data.held_out=1.0 holds out one row. A share of the rows is under 1, such as 0.01 for 1%.")
     for name, group in config.trainer.groups.items():
@@ -76,6 +78,16 @@ def _compose(overrides: list[Override], fallbacks: Mapping[str, str], trainer: A
             apply_override(tree, override)
     _fill_open_keys(tree, fallbacks)
     return _resolve(tree)
+
+
+def _refuse_stored_code(config: RunConfig, given: Mapping[str, Any]) -> None:
+    """A checkpoint may come from anyone, so no code runs on its word."""
+    for key, named in config.trainer.named_code().items() if is_metadata(str(given.get("recipe"))) else ():
+        if named and f"trainer.{key}" not in given:
+            raise UserError(
+                f"The checkpoint's trainer.{key} names code ({', '.join(named)}), which runs only if you name it "
+                f"yourself. If you trust it, give the whole list: 'trainer.{key}=[…]'."
+            )
 
 
 def stored_config(metadata: Mapping[str, Any]) -> RunConfig:

@@ -29,6 +29,10 @@ def shipped_recipes() -> list[str]:
     return sorted(path.stem for path in RECIPE_FOLDER.glob("*.yaml"))
 
 
+def is_metadata(recipe: str) -> bool:
+    return Path(recipe).suffix == ".json"
+
+
 def read_recipe(recipe: str, given: Mapping[str, Any], trainer: Any = None) -> DictConfig:
     """`given` are the overrides that will be applied to it, and `trainer` the user's own class."""
     if recipe in shipped_recipes():
@@ -41,7 +45,7 @@ def read_recipe(recipe: str, given: Mapping[str, Any], trainer: Any = None) -> D
         )
     try:
         text = path.read_text(encoding="utf-8-sig")
-        if path.suffix == ".json":
+        if is_metadata(recipe):
             return _without_foreign_defaults(_from_metadata(json.loads(text), path, given, trainer))
         return _without_foreign_defaults(_from_yaml(text, path))
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException, HydraException) as error:

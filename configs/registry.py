@@ -8,6 +8,8 @@ OBJECTIVES = (
     "trainers.sft_trainer.SFTTrainer",
     "trainers.pretrain_trainer.PretrainTrainer",
     "trainers.dpo_trainer.DPOTrainer",
+    "trainers.grpo_trainer.GRPOTrainer",
+    "trainers.distill_trainer.DistillTrainer",
 )
 """The first is that of a config without `trainer._target_`."""
 

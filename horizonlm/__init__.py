@@ -5,7 +5,9 @@ from configs.loading import load_config
 from configs.schema.base import Harmless, NamesInput
 from models.generation import Sampling
 from sharding.platforms import PLATFORMS
+from trainers.distill_trainer import DistillTrainer
 from trainers.dpo_trainer import DPOTrainer
+from trainers.grpo_trainer import GRPOTrainer
 from trainers.horizon_lm_trainer import HorizonLMTrainer
 from trainers.inspection.sampler import Sampler
 from trainers.pretrain_trainer import PretrainTrainer
@@ -24,6 +26,8 @@ __all__ = [
     "Callback",
     "Companion",
     "DPOTrainer",
+    "DistillTrainer",
+    "GRPOTrainer",
     "Harmless",
     "HorizonLMTrainer",
     "NamesInput",

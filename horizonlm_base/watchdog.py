@@ -1,13 +1,16 @@
-"""Ending a run that hangs."""
+"""Ending a run, or a call, that hangs."""
 
 import _thread
 import contextlib
 import faulthandler
+import functools
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator
 
+from horizonlm_base.errors import log
 from horizonlm_base.interactive import is_interactive
 
 HANG_EXIT_STATUS = 3
@@ -55,3 +58,42 @@ class Watchdog:
                     _thread.interrupt_main()
                     return
                 os._exit(HANG_EXIT_STATUS)
+
+
+class TimeIsUp(BaseException):
+    """No `Exception`, which the code that hangs may catch."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """Raises `TimeIsUp` inside the block. That stays on the main thread and keeps `SIGALRM`, which libraries use."""
+    if seconds is None or threading.current_thread() is not threading.main_thread():
+        if seconds is not None:
+            _warn_of_no_limit()
+        yield
+        return
+    done, main = threading.Event(), threading.get_ident()
+
+    def interrupt(*_: object) -> None:
+        if not done.is_set():
+            raise TimeIsUp
+
+    def wait() -> None:
+        pause = seconds
+        while not done.wait(pause):  # again and again, in case it is caught
+            signal.pthread_kill(main, signal.SIGVTALRM)
+            pause = _LONGEST_TICK
+
+    before, timer = signal.signal(signal.SIGVTALRM, interrupt), threading.Thread(target=wait, daemon=True)
+    timer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        timer.join()
+        signal.signal(signal.SIGVTALRM, before)
+
+
+@functools.cache
+def _warn_of_no_limit() -> None:
+    log.warning("Outside the main thread no call can be interrupted, so only trainer.watchdog_timeout limits one.")

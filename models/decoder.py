@@ -1,7 +1,6 @@
 """The decoder of every family: embed, scan over the layers, normalise, project."""
 
 import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +14,6 @@ from jax.ad_checkpoint import checkpoint_name
 from models import rope
 from models.architecture import Architecture
 from models.attention.blockwise import blockwise_attention
-from models.attention.cache import KVCache, cached_attention
 from models.attention.layout import Attend, Backend, TokenLayout
 from models.families import AttentionSpec
 from models.matmul import contract, project
@@ -88,7 +86,7 @@ class Attention(nn.Module):
     platform: Platform
 
     @nn.compact
-    def __call__(self, hidden: jax.Array, context: Context, cache: KVCache | None) -> tuple[jax.Array, KVCache | None]:
+    def __call__(self, hidden: jax.Array, context: Context) -> jax.Array:
         shape = self.architecture
 
         def heads(name: str) -> jax.Array:  # [batch, length, heads, head_dim]
@@ -98,12 +96,8 @@ class Attention(nn.Module):
         if shape.family.has_qk_norm:
             query, key = _normalise(shape, query, "q_norm"), _normalise(shape, key, "k_norm")
         query, key = rope.rotate(query, *context.rotation), rope.rotate(key, *context.rotation)
-        if cache is None:
-            mixed = context.attend(query, key, value, context.scale)
-        else:
-            mixed, cache = cached_attention(query, key, value, context.scale, context.layout, cache)
-        output = Linear(shape, self.platform, name="o_proj")
-        return output(mixed.reshape(*hidden.shape[:2], -1)), cache
+        mixed = context.attend(query, key, value, context.scale)
+        return Linear(shape, self.platform, name="o_proj")(mixed.reshape(*hidden.shape[:2], -1))
 
 
 class MLP(nn.Module):
@@ -125,13 +119,12 @@ class Layer(nn.Module):
     edges: BlockEdges
 
     @nn.compact
-    def __call__(self, hidden: jax.Array, context: Context, cache: KVCache | None) -> tuple[jax.Array, KVCache | None]:
+    def __call__(self, hidden: jax.Array, context: Context) -> jax.Array:
         shape, (enter, leave) = self.architecture, self.edges
         attention, mlp = Attention(shape, self.platform, name="self_attn"), MLP(shape, self.platform, name="mlp")
-        attended, cache = attention(enter(_normalise(shape, hidden, "input_layernorm")), context, cache)
+        attended = attention(enter(_normalise(shape, hidden, "input_layernorm")), context)
         hidden = hidden + checkpoint_name(leave(attended), "self_attn")
-        hidden = hidden + leave(mlp(enter(_normalise(shape, hidden, "post_attention_layernorm"))))
-        return hidden, cache
+        return hidden + leave(mlp(enter(_normalise(shape, hidden, "post_attention_layernorm"))))
 
 
 @dataclass(frozen=True)
@@ -146,29 +139,17 @@ class Decoder:
 
     def __call__(self, params: Params, tokens: jax.Array, layout: TokenLayout | None = None) -> jax.Array:
         """Float32 logits `[batch, length, vocabulary]`. Training takes them a chunk at a time instead."""
-        hidden, _ = self.decode(params, tokens, layout or TokenLayout.unpacked(*tokens.shape))
-        return contract("blh,vh->blv", hidden, self.head(params))
+        contexts, hidden = self.contexts(layout or TokenLayout.unpacked(*tokens.shape)), self.embed(params, tokens)
+        stacks = {path: jnp.asarray(params[path]) for path in self.architecture.stacks}
 
-    def decode(
-        self, params: Params, tokens: jax.Array, layout: TokenLayout, cache: KVCache | None = None
-    ) -> tuple[jax.Array, KVCache | None]:
-        """Tokens `[batch, length]` -> final hidden states `[batch, length, hidden]`, and the updated cache."""
-        contexts, hidden, caches = self.contexts(layout), self.embed(params, tokens), []
-        by_layer = {path: params[path] for path in self.architecture.stacks}, cache
-
-        def apply_period(hidden: jax.Array, period: Any) -> tuple[jax.Array, list[KVCache | None]]:
-            updated = []
-            for (weights, own_cache), context in zip(period, contexts, strict=False):
-                hidden, own_cache = self.layer(weights, hidden, context, own_cache)
-                updated.append(own_cache)
-            return hidden, updated
+        def apply_period(hidden: jax.Array, layers: Any) -> tuple[jax.Array, None]:
+            for index, context in zip(layers, contexts, strict=False):
+                hidden = self.layer({path: stack[index] for path, stack in stacks.items()}, hidden, context)
+            return hidden, None
 
         for block in in_periods(range(self.architecture.num_hidden_layers), len(contexts)):
-            slots = (slice(layers[0], layers[-1] + 1, len(contexts)) for layers in block.T)
-            periods = [jax.tree.map(operator.itemgetter(slot), by_layer) for slot in slots]
-            hidden, updated = jax.lax.scan(apply_period, hidden, periods)
-            caches.append(jax.tree.map(lambda *each: jnp.stack(each, 1).reshape(-1, *each[0].shape[1:]), *updated))
-        return self.final_norm(params, hidden), jax.tree.map(lambda *each: jnp.concatenate(each), *caches)
+            hidden, _ = jax.lax.scan(apply_period, hidden, block)
+        return contract("blh,vh->blv", self.final_norm(params, hidden), self.head(params))
 
     def embed(self, params: Params, tokens: jax.Array) -> jax.Array:
         return jnp.take(params[EMBEDDING], tokens, axis=0).astype(self.dtype)
@@ -184,12 +165,10 @@ class Decoder:
 
         return list(map(of_kind, self.architecture.layer_pattern))
 
-    def layer(
-        self, weights: Params, hidden: jax.Array, context: Context, cache: KVCache | None = None
-    ) -> tuple[jax.Array, KVCache | None]:
+    def layer(self, weights: Params, hidden: jax.Array, context: Context) -> jax.Array:
         """`weights` holds one layer's slice of each stacked parameter."""
         variables = {"params": unflatten_dict(weights, sep="/")["layers"]}
-        outputs: Any = Layer(self.architecture, self.platform, self.edges).apply(variables, hidden, context, cache)
+        outputs: Any = Layer(self.architecture, self.platform, self.edges).apply(variables, hidden, context)
         return outputs
 
     def final_norm(self, params: Params, hidden: jax.Array) -> jax.Array:
@@ -205,7 +184,7 @@ class Decoder:
         layer = Layer(self.architecture, self.platform, self.edges)
         hidden = jnp.zeros((1, 1, self.architecture.hidden_size))
         keys = jax.random.split(key, 2 + self.architecture.num_hidden_layers)
-        stacks = jax.vmap(lambda key: layer.init(key, hidden, context, None))(keys[2:])
+        stacks = jax.vmap(lambda key: layer.init(key, hidden, context))(keys[2:])
         others = {
             path: _INITIALIZERS[spec.initializer](keys[int(spec.role == "head")], spec.shape)
             for path, spec in table.items()

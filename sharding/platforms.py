@@ -44,6 +44,12 @@ class Platform:
     attention_block: int
     """Of `blockwise`."""
 
+    answer_block: int
+    answers_kept: float
+    """As answers finish, the sampler's batch shrinks to this share of itself, in whole blocks."""
+    first_answer_slots: int
+    """Its cache starts with so many tokens an answer, and doubles."""
+
     options: Options = ()
     """For XLA."""
     deterministic_options: Options = ()
@@ -99,6 +105,9 @@ CPU = Platform(
     online_softmax=False,
     kernel="blockwise",
     attention_block=64,  # stays in one core's cache
+    answer_block=4,
+    answers_kept=0.75,  # the products take time by the answer
+    first_answer_slots=32,
     options=(
         # By default reductions go to the same library as matrix products, where a norm's gradient takes milliseconds.
         ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
@@ -119,6 +128,9 @@ GPU = Platform(
     online_softmax=True,
     kernel="cudnn",
     attention_block=128,
+    answer_block=16,  # with fewer, reading the weights is all that takes time
+    answers_kept=0.5,
+    first_answer_slots=256,
     options=(
         # A layer's weights travel as one message, and so do its gradients. Both start with the neighbouring layer's
         # first product. By default the scheduler hides one small message at a time, and waits for the others.
@@ -145,6 +157,9 @@ TPU = Platform(
     online_softmax=False,
     kernel="splash",
     attention_block=128,
+    answer_block=16,
+    answers_kept=0.5,
+    first_answer_slots=256,
 )
 PLATFORMS = {platform.name: platform for platform in (CPU, GPU, TPU)}
 

@@ -3,17 +3,16 @@
 import abc
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from collators.chat.template import ChatTemplate
 from collators.examples import Example
 from collators.sources.base import Record, Source
 from configs.schema import RunConfig, TrainerConfig
 from trainers.step.companion import Companion
+from trainers.step.policy import Answering
 from trainers.step.predictions import Predictions, Sums
-
-if TYPE_CHECKING:  # an objective imports without Grain
-    from trainers.updates import OfflineUpdates, UpdateSource
+from trainers.updates import OfflineUpdates, UpdateSource
 
 
 class RowCollator(Protocol):
@@ -38,6 +37,9 @@ class Objective(abc.ABC):
     report_charts: ClassVar[Mapping[str, str]] = {}
     """By title, a pattern of its metrics. With a named group of digits, the chart runs over those and not over time."""
 
+    headline: ClassVar[str] = "loss"
+    """The metric that the terminal shows."""
+
     def __init__(self, config: RunConfig) -> None:
         self.config = config
 
@@ -50,9 +52,21 @@ class Objective(abc.ABC):
         """The models that run beside the trained one, by name."""
         return {}
 
-    def update_source(self, offline: "OfflineUpdates") -> "UpdateSource":
+    def update_source(self, offline: OfflineUpdates) -> UpdateSource:
         """Where the loop gets its updates. Another source may make them from the current weights."""
         return offline
+
+    def held_out_source(self, offline: OfflineUpdates) -> UpdateSource:
+        """The same for the held-out rows. Its updates are only scored."""
+        return offline
+
+    def answering(self) -> Answering | None:
+        """What its sources ask of the sampler, for the memory plan. They then get `offline.policy`."""
+        return None
+
+    def record_files(self) -> Sequence[str]:
+        """The JSON Lines files in the run's folder that its updates have `records` for."""
+        return ()
 
     @abc.abstractmethod
     def row_sums(self, predictions: Predictions) -> Sums:

@@ -3,26 +3,39 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from collators.examples import MicroBatch
+import jax
+
+from collators.examples import Example, MicroBatch
 from collators.order import START, Position
-from collators.pipeline import Pipeline, UpdateBatch
+from collators.packing import pack
+from collators.update_batch import UpdateBatch
 from sharding import hosts
 from sharding.mesh import count_rows
 from trainers.step.forward import ForwardPrograms
 from trainers.step.learner import Learner
+from trainers.step.policy import Policy
 from trainers.step.work import Work
+
+if TYPE_CHECKING:  # an objective imports without Grain
+    from collators.pipeline import Pipeline
 
 
 class Update(NamedTuple):
     batch: UpdateBatch
-    """With the notices of all hosts, and at least one micro-batch."""
+    """With the notices of all hosts, and as many micro-batches on each."""
     work: Work
     """Of all hosts."""
     source_state: Any = None
     """What its source needs, beside the batch's position, to go on after it. It is saved as JSON."""
+    sums: Mapping[str, Any] = {}
+    """Added to the rows' sums. With no micro-batch, they must hold the `loss` and the `divisor`."""
+    seconds: Mapping[str, float] = {}
+    """What its source spent on making it, by activity."""
+    records: Mapping[str, Sequence[dict[str, Any]]] = {}
+    """Lines for the objective's `record_files`, by file."""
 
 
 class Bookmark(NamedTuple):
@@ -31,6 +44,8 @@ class Bookmark(NamedTuple):
     position: Position
     skip: int
     source_state: Any
+    step: int = 0
+    """The updates done."""
 
 
 class UpdateSource(Protocol):
@@ -41,8 +56,10 @@ class UpdateSource(Protocol):
 class OfflineUpdates(NamedTuple):
     """The data's own rows, prepared ahead. `learner` holds the current weights, for a source that builds on this."""
 
-    pipeline: Pipeline
+    pipeline: "Pipeline"
     learner: Learner
+    policy: Policy | None = None
+    """It samples from those weights, if the objective asks for that with `answering`."""
 
     def open(self, start: Bookmark) -> contextlib.AbstractContextManager[Iterator[Update]]:
         return feed(self.pipeline, self.learner.programs, start.position, start.skip)
@@ -50,12 +67,20 @@ class OfflineUpdates(NamedTuple):
 
 @contextlib.contextmanager
 def feed(
-    pipeline: Pipeline, programs: ForwardPrograms, start: Position = START, skip: int = 0
+    pipeline: "Pipeline", programs: ForwardPrograms, start: Position = START, skip: int = 0
 ) -> Iterator[Iterator[Update]]:
     share, plan = hosts.RowShare.of(programs.rows, count_rows(programs.layout.mesh)), programs.plan
     own = slice(share.number, None, share.shares)
     with pipeline.updates(share.rows, plan.row_tokens, start, skip, own, plan.lanes) as batches:
         yield _agreed(batches, share, MicroBatch.empty(share.rows, plan.row_tokens, programs.target_extras), programs)
+
+
+def update_of(examples: Sequence[Example], batch: UpdateBatch, programs: ForwardPrograms) -> Update:
+    """From examples that every host has."""
+    rows, plan = count_rows(programs.layout.mesh), programs.plan
+    share, whole = hosts.RowShare.of(programs.rows, rows), pack(examples, rows, plan.row_tokens, plan.lanes)
+    own = jax.tree.map(lambda field: field[share.number :: share.shares], whole)
+    return Update(dataclasses.replace(batch, micro_batches=own), Work.of(whole, programs.layout.architecture.windows))
 
 
 def _agreed(

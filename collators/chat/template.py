@@ -69,6 +69,12 @@ class ChatTemplate:
         """The template's rendering; with `prompt`, ready for the assistant's next turn."""
         return _apply(self._tokenizer, self._today, self._origin, conversation, prompt)
 
+    def prompt(self, conversation: Conversation) -> str:
+        """The text that the assistant's next turn goes on from."""
+        if conversation.is_rendered:
+            return self._with_start(conversation.messages[0]["content"])
+        return self.text(conversation, prompt=True)
+
     def renders(self, role: str, field: str) -> bool:
         """Whether such a field of a message changes the text."""
         if (role, field) not in self._rendered_fields:
@@ -120,10 +126,13 @@ class ChatTemplate:
         weights = (conversation.messages[turn].get("weight", 1) for turn in turns)
         return Rendering(text, list(itertools.compress(spans, weights)))
 
-    def _complete(self, prompt: str, answer: str) -> Rendering:
+    def _with_start(self, prompt: str) -> str:
         start = self._tokenizer.bos_token or ""
-        if not prompt.startswith(start) and self.text(Conversation([_QUESTION])).startswith(start):
-            prompt = start + prompt
+        is_missing = not prompt.startswith(start) and self.text(Conversation([_QUESTION])).startswith(start)
+        return start + prompt if is_missing else prompt
+
+    def _complete(self, prompt: str, answer: str) -> Rendering:
+        prompt = self._with_start(prompt)
         text = prompt + answer + self.end_of_turn
         return Rendering(text + self._separator, [(len(prompt), len(text))])
 

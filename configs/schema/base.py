@@ -1,7 +1,7 @@
 """What every section of the config has in common."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import (
@@ -53,6 +53,12 @@ class Section(BaseModel):
         if isinstance(value, bool) and "bool" not in str(cls.model_fields[info.field_name or ""].annotation):
             raise ValueError("this key is not a switch, so it takes neither true nor false")
         return value
+
+    def refuse_changed(self, keys: Iterable[str], reason: str) -> None:
+        """For a validator: these keys would have no effect."""
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect {reason}; leave it out")
 
     def without_harmless_keys(self) -> dict[str, Any]:
         """As plain data."""

@@ -170,6 +170,14 @@ class TrainerConfig(ObjectiveSection):
         """These keys, changed so that only an example's answers are targets."""
         return self
 
+    def named_code(self) -> dict[str, list[str]]:
+        """By key, the user's code that training would run."""
+        return {}
+
+    @property
+    def updates_per_batch(self) -> int:
+        return 1
+
     @property
     def epoch_limit(self) -> int | None:
         return 1 if self.epochs is None and self.max_steps is None else self.epochs

@@ -147,7 +147,7 @@ def layer_by_layer(params, tokens=TOKENS):
         weights = {path: params[path][index] for path in PATTERNED.stacks}
         weights["layers/self_attn/q_proj/kernel"] *= kind.scale * 8**0.5
         (context,) = model.contexts(TokenLayout.unpacked(*tokens.shape).within_window(kind.window))
-        hidden, _ = model.layer(weights, hidden, context)
+        hidden = model.layer(weights, hidden, context)
     return model.final_norm(params, hidden) @ params["lm_head/kernel"]
 
 

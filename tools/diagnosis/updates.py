@@ -16,6 +16,7 @@ from configs.schema import RunConfig
 from models.architecture import Architecture
 from models.attention.backends import backend_for
 from sharding.chips import published_flops
+from sharding.memory import device_memory
 from sharding.mesh import count_rows, make_mesh
 from sharding.platforms import Platform
 from tools.benchmarks.accelerator import LLAMA_3_2_1B
@@ -25,7 +26,7 @@ from tools.diagnosis.finding import Outcome
 from trainers.sft_trainer import SFTTrainer
 from trainers.step.candidates import candidate_plans
 from trainers.step.learner import Learner, divisor_of
-from trainers.step.planning import device_memory, fit_into_memory
+from trainers.step.planning import fit_into_memory
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
 from trainers.step.work import Work, measured_matmul_flops, necessary_flops

@@ -17,6 +17,7 @@ from configs.schema import RunConfig
 from models.architecture import Architecture, missing_shape_keys, resolve_architecture
 from models.attention.backends import preferred_backend
 from sharding.chips import published_flops
+from sharding.memory import USABLE_SHARE
 from sharding.mesh import SEQUENCE, count_rows, make_mesh
 from sharding.platforms import GPU, TPU
 from sharding.rules import axes_of, matching_rule
@@ -27,7 +28,7 @@ from tools.planning.hardware import Cluster
 from trainers.step.candidates import candidate_plans
 from trainers.step.companion import Companion
 from trainers.step.layout import shard_bytes
-from trainers.step.planning import USABLE_SHARE, DoesNotFit, memory_by_part
+from trainers.step.planning import DoesNotFit, memory_by_part
 from trainers.step.state import StateLayout
 from trainers.step.work import Work, necessary_flops
 from trainers.storage.stored_model import StoredModel, open_model

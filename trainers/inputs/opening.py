@@ -51,6 +51,10 @@ class Inputs(Generic[Layout]):
     def origin(self) -> StoredModel | None:
         return self.models.origin
 
+    @property
+    def stop_ids(self) -> list[int]:
+        return self.generation.get("eos_token_id", [])
+
     def describe(self) -> dict[str, Any]:
         """What a checkpoint says of the inputs."""
         own = {
@@ -114,6 +118,8 @@ def open_inputs(
             config, collator, [origin, *models.others.values()], record, in_memory
         )
         demand = _sample_demand(training, config.trainer.global_batch_size)
+    if answering := objective.answering():
+        demand = answering.demand(demand, config.data.collator.longest_example)
     workers = choose_workers(layout) if config.data.workers == "auto" else config.data.workers
     return Inputs(
         config=config,

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -11,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from horizonlm_base.errors import UserError, log
+from horizonlm_base.patterns import last_match
 from horizonlm_base.watchdog import Watchdog
 from collators.examples import Example
 from configs.registry import objective_class
 from configs.schema import ArchitectureConfig, CheckpointConfig, RunConfig
-from models.decoder import Decoder
-from models.generation import Sampling, generate
 from models.weights import load_arrays
 from trainers.inputs.companions import Models, load_companions
 from trainers.inputs.held_out import Evaluator
 from trainers.inputs.opening import open_inputs
 from trainers.step.companion import Companion
-from trainers.step.compilation import compile_run
+from trainers.step.compilation import compile_run, memory_budget
 from trainers.step.forward import ForwardPrograms
 from trainers.step.layout import ModelLayout
 from trainers.step.learner import Scorer
+from trainers.step.policy import Policy, fit_generator
 from trainers.step.state import TrainState
 from trainers.storage.origins import INITIALIZATION, named_by, open_companion
 from trainers.storage.stored_model import StoredModel, open_model
@@ -53,7 +52,10 @@ class Assessment:
         make_programs = functools.partial(ForwardPrograms, layout, objective.row_sums, target_extras=extras)
         programs, _ = compile_run(config, layout, make_programs, inputs.demand)
         state = TrainState(load_arrays(model.weights(), layout.params), {}, load_companions(layout, models, None))
-        self._label, self._evaluator = model.label, Evaluator(objective, inputs, Scorer(programs, state))
+        scorer, policy = Scorer(programs, state), None
+        if answering := objective.answering():
+            policy = Policy(fit_generator(layout, inputs.stop_ids, answering, memory_budget(layout))[0], scorer)
+        self._label, self._evaluator = model.label, Evaluator(objective, inputs, scorer, policy)
 
     def held_out_metrics(self) -> dict[str, float]:
         if not (metrics := self._evaluator.evaluate(f"of {self._label}")):
@@ -62,18 +64,15 @@ class Assessment:
 
     def exact_match(self, max_tokens: int, pattern: str | None = None) -> dict[str, float]:
         """Of greedy answers with each example's last answer, or of what `pattern` last finds in both."""
-        inputs, scorer = self._evaluator.inputs, self._evaluator.scorer
-        model = Decoder(inputs.layout.architecture, inputs.layout.compute_dtype)
-        params, stops = scorer.compute_params(), inputs.generation.get("eos_token_id", [])
+        inputs, stops = self._evaluator.inputs, self._evaluator.inputs.stop_ids
 
         def essence(tokens: list[int]) -> str | None:
             text = inputs.tokenizer.decode(tokens[:-1] if tokens[-1] in stops else tokens).strip()
-            found = [match[min(1, match.re.groups)] for match in re.finditer(pattern, text)] if pattern else [text]
-            return (found[-1] or "").strip() if found else None
+            return last_match(pattern, text) if pattern else text
 
         questions, counts = self._questions(), Counter[str]()
         while batch := list(itertools.islice(questions, _ANSWERS_AT_A_TIME)):
-            answers = generate(model, params, [prompt for prompt, _ in batch], stops, Sampling(max_tokens))
+            answers = self._evaluator.greedy_answers([prompt for prompt, _ in batch], max_tokens)
             for answer, (_, expected) in zip(answers, batch, strict=True):
                 if essence(expected) is None:
                     raise UserError(

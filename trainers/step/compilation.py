@@ -13,11 +13,12 @@ from models.attention.backends import backend_for, choose_backend
 from models.attention.kernel_check import find_mismatch
 from models.attention.layout import Backend
 from sharding import hosts
+from sharding.memory import device_memory
 from sharding.mesh import SEQUENCE, count_rows
 from trainers.step.candidates import candidate_plans
 from trainers.step.forward import Plan
 from trainers.step.layout import ModelLayout
-from trainers.step.planning import P, device_memory, fit_into_memory
+from trainers.step.planning import P, fit_into_memory
 
 _LANES_CHECKED = 2
 
@@ -53,9 +54,14 @@ def compile_run(
     def build(plan: Plan) -> P:
         return make_programs(backend_for(backend_of(plan), layout.platform), plan)
 
-    budgets = hosts.exchange("memory", device_memory(mesh.local_devices[0], len(mesh.local_devices)))
-    programs = fit_into_memory(layout, plans, build, min(budgets))
+    programs = fit_into_memory(layout, plans, build, memory_budget(layout))
     return programs, backend_of(programs.plan)
+
+
+def memory_budget(layout: ModelLayout) -> int:
+    """The bytes that each device of all hosts may use."""
+    devices = layout.mesh.local_devices
+    return min(hosts.exchange("memory", device_memory(devices[0], len(devices))))
 
 
 def _agree_on_backend(config: RunConfig, layout: ModelLayout, lane_tokens: int, lanes: int) -> str:

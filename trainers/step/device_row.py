@@ -64,9 +64,7 @@ class DeviceRow:
                 for path, shard in shards.items()
             }
 
-        def layer(weights: Params, hidden: jax.Array, context: Context) -> jax.Array:
-            return self._model.layer(weights, hidden, context)[0]
-
+        layer = self._model.layer
         stacks = {path: self._shards[path] for path in sorted(self._layout.architecture.stacks)}
         arguments = stacks, hidden, self._contexts(), self._layout.selection, recompute
         if self._layout.is_unrolled:

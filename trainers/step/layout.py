@@ -14,6 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from horizonlm_base.errors import UserError
 from configs.schema import RunConfig
 from models.architecture import Architecture
+from models.parameters import ParameterSpec
+from sharding.memory import device_memory
 from sharding.mesh import AXES, SEQUENCE, TENSOR, make_mesh
 from sharding.platforms import Platform, cpu_multiplies_bfloat16, local_platform, platform_of
 from sharding.rules import parameter_shardings
@@ -75,14 +77,22 @@ class ModelLayout:
 
     @classmethod
     def on_this_host(cls, architecture: Architecture, dtype: Any) -> "ModelLayout":
-        """With no config. Matrices are split along their last axis, so a model may be larger than one device."""
-        mesh = Mesh(np.reshape(jax.local_devices(), (1, -1, 1, 1)), AXES)
+        """With no config, for sampling. The devices share each layer's heads, so a model may be larger than one."""
+        devices = jax.local_devices()
+        sharing = math.gcd(len(devices), architecture.num_key_value_heads, architecture.intermediate_size)
+        mesh = Mesh(np.reshape(devices, (1, -1, 1, sharing)), AXES)
+        # What is left of the devices holds copies, or further shards if those would not fit.
+        size = architecture.parameter_count * jnp.dtype(dtype).itemsize / sharing
+        axes = (TENSOR,) if size < device_memory(devices[0], len(devices)) / 2 else (TENSOR, "fsdp")
 
-        def sharding(shape: tuple[int, ...], is_matrix: bool) -> NamedSharding:
-            spec = [*[None] * (len(shape) - 1), "fsdp"] if is_matrix and shape[-1] % mesh.size == 0 else []
-            return NamedSharding(mesh, PartitionSpec(*spec))
+        def sharding(spec: ParameterSpec) -> NamedSharding:
+            entries: list[Any] = [None] * len(spec.shape)
+            if spec.tensor_axis is not None:
+                divides = spec.shape[spec.tensor_axis] % math.prod(mesh.shape[axis] for axis in axes) == 0
+                entries[spec.tensor_axis] = axes if divides else TENSOR
+            return NamedSharding(mesh, PartitionSpec(*entries))
 
-        shardings = {path: sharding(spec.shape, spec.is_matrix) for path, spec in architecture.parameters.items()}
+        shardings = {path: sharding(spec) for path, spec in architecture.parameters.items()}
         return ModelLayout(
             architecture=architecture, mesh=mesh, platform=local_platform(), shardings=shardings, compute_dtype=dtype
         )

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,10 @@ def divisor_of(sums: Sums) -> float:
     return float(sums["divisor"]) or 1.0
 
 
+def added(total: Sums, more: Mapping[str, Any]) -> Sums:
+    return total | {name: total.get(name, 0) + np.asarray(value, np.float64) for name, value in more.items()}
+
+
 class Scorer:
     """It leaves the weights as they are."""
 
@@ -52,7 +56,7 @@ class Scorer:
         return self._add_up(self.programs.evaluate(weights, self._place(batch, weights)) for batch in micro_batches)
 
     def compute_params(self) -> Params:
-        """The current weights in the compute type, valid until the next call."""
+        """The current weights in the compute type, valid until the next update."""
         return self.state.params
 
     def _weights(self) -> Params:
@@ -79,8 +83,7 @@ class Scorer:
         current = next(results, None)
         while current is not None:
             following = next(results, None)
-            for name, value in jax.device_get(current).items():
-                total[name] = total.get(name, 0) + np.asarray(value, np.float64)
+            total = added(total, jax.device_get(current))
             self._on_progress()
             current = following
         return total
@@ -102,11 +105,17 @@ class Learner(Scorer):
             lambda: jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), workspace),
             out_shardings=shardings_of(workspace),
         )()
+        self._prepared_from: Params | None = None
 
     def update(
-        self, micro_batches: Iterable[MicroBatch], rates: Mapping[str, float], max_grad_norm: float | None
+        self,
+        micro_batches: Iterable[MicroBatch],
+        rates: Mapping[str, float],
+        max_grad_norm: float | None,
+        known: Mapping[str, Any] | None = None,
     ) -> UpdateResult:
-        sums = self._add_up(self._accumulate(micro_batches))
+        """`known` is added to the rows' sums."""
+        sums = added(self._add_up(self._accumulate(micro_batches)), known or {})
         self.gradient_sums, norm_of_sum = self.programs.reduce(self.gradient_sums)
         norm = float(norm_of_sum) / divisor_of(sums)
         if not np.isfinite([sums["loss"], norm]).all():
@@ -131,11 +140,13 @@ class Learner(Scorer):
                 self.state = self.state._replace(companions={**self.state.companions, name: mixed})
 
     def compute_params(self) -> Params:
-        self._casts, self.gradient_sums = self.programs.prepare(self.state.params, (self._casts, self.gradient_sums))
-        return self.state.params | self._casts
+        if self._prepared_from is not (params := self.state.params):
+            self._casts, self.gradient_sums = self.programs.prepare(params, (self._casts, self.gradient_sums))
+            self._prepared_from = params
+        return params | self._casts
 
     def _accumulate(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Sums]:
-        weights = self._weights()
+        weights, self._prepared_from = self._weights(), None  # the gradients are no longer zero
         for batch in micro_batches:
             placed = self._place(batch, weights)
             self.gradient_sums, sums = self.programs.accumulate(weights, self.gradient_sums, placed)

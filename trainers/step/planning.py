@@ -1,11 +1,9 @@
 """Finding the first plan that fits the devices, from the compiler's memory analysis."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
-import psutil
 
 from horizonlm_base.errors import UserError, first_line
 from sharding.mesh import SEQUENCE
@@ -13,10 +11,6 @@ from trainers.step.forward import ForwardPrograms, Plan
 from trainers.step.layout import ModelLayout
 
 P = TypeVar("P", bound=ForwardPrograms)
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-USABLE_SHARE = 0.95
-"""Of an accelerator's memory. The rest holds the programs and the batches."""
 
 
 class DoesNotFit(UserError):
@@ -24,14 +18,6 @@ class DoesNotFit(UserError):
         super().__init__(message)
         self.needed = needed
         """Bytes a device by part, as far as they are known."""
-
-
-def device_memory(device: Any, devices: int) -> int:
-    """The bytes that one device may use. CPU devices share the machine, and leave a fifth of it to the rest."""
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        return int(limit * USABLE_SHARE)
-    texts = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
-    return int(0.8 * min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())]) / devices)
 
 
 def memory_by_part(programs: ForwardPrograms) -> dict[str, int]:

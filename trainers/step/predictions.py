@@ -68,9 +68,8 @@ class Predictions:
         Only the sum has a gradient. It is taken in the same pass, so no logit is computed twice.
         """
         visit = functools.partial(cross_entropy.cross_entropy, self.platform, z_loss, label_smoothing)
-        arguments = self._arguments((self.targets.ids, self.targets.weights))
-        total, values = cross_entropy.weighted_sum(self._chunking, visit, self._rows, self.head, arguments)
-        return self._of_all(total[None]).sum(), self._of_all(jax.lax.stop_gradient(values))[:, 1]
+        total, values = self._in_one_pass(visit, self._arguments((self.targets.ids, self.targets.weights)))
+        return total, values[:, 1]
 
     def scores(self, collisions: bool = False) -> TargetScores:
         """For a loss that is not linear in the log-probabilities. The backward pass computes the logits again."""
@@ -94,14 +93,30 @@ class Predictions:
         ranks = []
 
         def in_columns(logits: jax.Array, *given: jax.Array) -> jax.Array:
-            theirs = (other.adjust(each) if other.adjust else each for other, each in zip(beside, given, strict=False))
-            values = function(logits, *theirs, *given[len(beside) :])
+            values = function(logits, *_adjusted(beside, given))
             ranks.append(values.ndim)
             return values.reshape(len(values), -1).astype(jnp.float32)
 
         arguments = self._arguments(by_target, beside)
         values = self._of_all(cross_entropy.map_logits(self._chunking, in_columns, self._rows, self.head, arguments))
         return values[:, 0] if ranks[0] == 1 else values
+
+    def weighted_sum(
+        self, function: Callable[..., jax.Array], *by_target: jax.Array, beside: Sequence["Predictions"] = ()
+    ) -> tuple[jax.Array, jax.Array]:
+        """For a `function` as in `map_logits` that gives `[chunk, k]`: the weighted sum of column 0, and all values.
+
+        Only the sum has a gradient. It is taken in the same pass, so no logit is computed twice.
+        """
+
+        def visit(logits: jax.Array, *given: jax.Array) -> tuple[jax.Array, jax.Array]:
+            def total(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+                values = function(logits, *_adjusted(beside, given[:-1]))
+                return (values[:, 0] * given[-1]).sum(), values
+
+            return jax.grad(total, has_aux=True)(logits)[::-1]
+
+        return self._in_one_pass(visit, self._arguments((*by_target, self.targets.weights), beside))
 
     def sum_by_answer(self, values: jax.Array, answers: int = 1) -> jax.Array:
         """`[targets]` -> `[examples, answers]`, weighted. A target's group is the number of its answer.
@@ -111,6 +126,10 @@ class Predictions:
         targets, room = self.targets, len(self.segments) // answers
         numbers = answers * (self.segments[targets.sources] - 1) + targets.groups
         return jax.ops.segment_sum(values * targets.weights, numbers, room * answers).reshape(room, answers)
+
+    def _in_one_pass(self, visit: cross_entropy.Visit, arguments: Arguments) -> tuple[jax.Array, jax.Array]:
+        total, values = cross_entropy.weighted_sum(self._chunking, visit, self._rows, self.head, arguments)
+        return self._of_all(total[None]).sum(), self._of_all(jax.lax.stop_gradient(values))
 
     @property
     def _chunking(self) -> Chunking:
@@ -133,3 +152,9 @@ class Predictions:
     def _of_all(self, own: jax.Array) -> jax.Array:
         """The way back."""
         return own if self.parts == 1 else gather(own[:, None], [None, SEQUENCE]).reshape(-1, *own.shape[1:])
+
+
+def _adjusted(beside: Sequence[Predictions], given: Sequence[jax.Array]) -> list[jax.Array]:
+    """`given` starts with the logits of the models `beside`."""
+    theirs = (other.adjust(each) if other.adjust else each for other, each in zip(beside, given, strict=False))
+    return [*theirs, *given[len(beside) :]]

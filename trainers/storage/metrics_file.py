@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, with each step exactly once however often the run is restarted."""
+"""`metrics.jsonl` and the files like it, with each step exactly once however often the run is restarted."""
 
 import io
 import json
@@ -11,34 +11,36 @@ from typing import Any
 from horizonlm_base.errors import log
 from trainers.storage.location import Location, disk_errors, sync
 
-METRICS_FILE = "metrics.jsonl"
+METRICS_FILE, SAMPLES_FILE, ROLLOUTS_FILE = "metrics.jsonl", "samples.jsonl", "rollouts.jsonl"
 
 
 class MetricsFile:
     """Lines are appended to a local file. A bucket cannot append, so it gets that file in segments named by their
     byte offset, and whole when the run ends."""
 
-    def __init__(self, folder: Location, steps_done: int, recover_from: Location | None = None) -> None:
-        self._target, self._segments = folder / METRICS_FILE, None if folder.path else folder / "metrics"
+    def __init__(
+        self, folder: Location, steps_done: int, recover_from: Location | None = None, name: str = METRICS_FILE
+    ) -> None:
+        self._target, self._segments = folder / name, None if folder.path else folder / Path(name).stem
         self._scratch = tempfile.TemporaryDirectory(prefix="horizonlm-")
-        self._path = self._target.path or Path(self._scratch.name, METRICS_FILE)
+        self._path = self._target.path or Path(self._scratch.name, name)
         self._lock = threading.Lock()  # the checkpoint thread flushes
         with disk_errors(self._path):
-            if recover_from and METRICS_FILE in recover_from.children():
-                (recover_from / METRICS_FILE).download(self._path)
+            if recover_from and name in recover_from.children():
+                (recover_from / name).download(self._path)
             elif self._segments:
                 self._join_segments(self._segments)
             self._size = self._cut_after(steps_done)
         self._sent = 0 if recover_from else self._size
-        for name in self._segments.children() if self._segments else []:
-            if self._segments and _offset(name) >= self._sent:
-                (self._segments / name).remove()
+        for segment in self._segments.children() if self._segments else []:
+            if self._segments and _offset(segment) >= self._sent:
+                (self._segments / segment).remove()
 
-    def log(self, metrics: dict[str, Any]) -> None:
-        line = json.dumps(metrics, allow_nan=False).encode() + b"\n"
+    def log(self, *lines: dict[str, Any]) -> None:
+        text = "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines).encode()
         with disk_errors(self._path), self._path.open("ab") as file:
-            file.write(line)
-        self._size += len(line)
+            file.write(text)
+        self._size += len(text)
 
     def flush(self) -> None:
         """Make every line so far durable."""
@@ -52,7 +54,7 @@ class MetricsFile:
                 self._sent = size
 
     def copy_to(self, folder: Location) -> None:
-        (folder / METRICS_FILE).upload(self._path)
+        (folder / self._target.name).upload(self._path)
 
     def close(self) -> None:
         self.flush()
@@ -77,15 +79,15 @@ class MetricsFile:
         return size
 
 
-def read_metrics(folder: Location) -> Iterator[dict[str, Any]]:
-    content = read_segments(folder / "metrics") or (folder / METRICS_FILE).read() or b""
+def read_metrics(folder: Location, name: str = METRICS_FILE) -> Iterator[dict[str, Any]]:
+    content = read_segments(folder / Path(name).stem) or (folder / name).read() or b""
     for number, text in enumerate(io.BytesIO(content), 1):
         try:
             line = json.loads(text)
             yield line | {"step": int(line["step"])}
         except (ValueError, KeyError, TypeError):
             if text.strip():
-                log.warning(f"Leaving out line {number} of {folder / METRICS_FILE}, which is not a whole update's.")
+                log.warning(f"Leaving out line {number} of {folder / name}, which is not a whole update's.")
 
 
 def read_segments(segments: Location) -> bytes:

@@ -18,8 +18,8 @@ _SECONDS_BETWEEN_LINES = 1.0
 
 
 class ConsoleProgress:
-    def __init__(self, steps_done: int, total_steps: int | None, config: TrainerConfig) -> None:
-        self._interval = config.log_interval
+    def __init__(self, steps_done: int, total_steps: int | None, config: TrainerConfig, headline: str = "loss") -> None:
+        self._interval, self._headline = config.log_interval, headline
         self._total, self._last_line = total_steps, -_SECONDS_BETWEEN_LINES
         self._step_times: deque[float] = deque(maxlen=50)
         self._bar = Progress(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
@@ -40,8 +40,8 @@ class ConsoleProgress:
     def log(self, metrics: dict[str, Any], milestone: Milestone) -> None:
         step = metrics["step"]
         self._step_times.append(metrics["step_time_s"])
-        loss = "not finite" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
-        status = f"loss {loss}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        value = "not finite" if metrics.get(self._headline) is None else f"{metrics[self._headline]:.4f}"
+        status = f"{self._headline} {value}  {metrics['tokens_per_second']:,.0f} tokens/s"
         if self._total is not None:
             seconds = max(0, self._total - step) * sum(self._step_times) / len(self._step_times)
             status += f"  {timedelta(seconds=round(seconds))} left"

@@ -54,8 +54,10 @@ class Meter:
         self._data_ready = time.monotonic()
 
     def finish_update(self, update: Update, result: UpdateResult, rates: Mapping[str, float]) -> dict[str, Any]:
-        progress, (batch, work, _), now = self._progress, update, time.monotonic()
-        seconds, waited = now - self._update_start, self._data_ready - self._update_start
+        progress, batch, work, now = self._progress, update.batch, update.work, time.monotonic()
+        seconds = now - self._update_start
+        waited = self._data_ready - self._update_start - sum(update.seconds.values())
+        times = {**update.seconds, "training": now - self._data_ready} if update.seconds else {}
         self._data_wait.note(waited, seconds)
         progress.advance(update, result.applied, now - self._run_start)
         metrics = {
@@ -71,8 +73,9 @@ class Meter:
             "hours_elapsed": progress.seconds / 3600,
             "tokens_per_second": work.tokens / seconds,
             "mfu": necessary_flops(work, self._layout) / seconds / self._peak_flops,
-            "packing_fill": work.tokens / work.slots,
+            "packing_fill": work.tokens / work.slots if work.slots else math.nan,
             "data_wait_s": waited,
+            **{f"time/{activity}_s": spent for activity, spent in times.items()},
             "peak_memory_gb": peak_memory_bytes(self._layout.mesh.local_devices) / 1e9,
             **self._objective.detailed_metrics(result.sums),
         }

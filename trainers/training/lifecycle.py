@@ -21,9 +21,10 @@ from trainers.inputs.held_out import Evaluator
 from trainers.inputs.opening import Inputs, open_inputs
 from trainers.inputs.precomputing import precompute
 from trainers.objective import Objective
-from trainers.step.compilation import compile_run, enable_compilation_cache
+from trainers.step.compilation import compile_run, enable_compilation_cache, memory_budget
 from trainers.step.forward import Plan
 from trainers.step.learner import Learner
+from trainers.step.policy import Policy, describe_sampling, fit_generator
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
 from trainers.storage.checkpoints.checkpoint import newest_metadata
@@ -133,9 +134,13 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
             )
             programs, backend = compile_run(config, start.layout, make_programs, inputs.demand, earlier)
             start.description["plan"] = programs.plan._asdict()
+            answering, budget = objective.answering(), memory_budget(start.layout)
+            sampler = fit_generator(start.layout, inputs.stop_ids, answering, budget) if answering else None
             stop_if_asked()
-            outputs, saver = stack.enter_context(open_outputs(places, inputs, start, check_lease, request.stdout))
-            print_summary(config, inputs, start, programs, backend, outputs)
+            outputs, saver = stack.enter_context(
+                open_outputs(places, inputs, start, check_lease, request.stdout, objective.record_files())
+            )
+            print_summary(config, inputs, start, programs, backend, outputs, sampler and describe_sampling(*sampler))
             if hosts.is_leader():
                 forecast_storage(places, inputs, start)
         with watchdog.watching("precomputing"):
@@ -143,14 +148,15 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
         learner = Learner(programs, start.load(inputs), watchdog.note_progress, precomputed)
         for checkpoint in filter(None, (start.resumed, inputs.origin.checkpoint if inputs.origin else None)):
             checkpoint.release()
+        policy = Policy(sampler[0], learner, watchdog.note_progress) if sampler else None
         loop = Loop(
             config=config,
             progress=start.progress,
             learner=learner,
             schedules=start.schedules,
-            evaluator=Evaluator(objective, inputs, learner),
+            evaluator=Evaluator(objective, inputs, learner, policy),
             meter=Meter(objective, start.layout, start.progress),
-            console=ConsoleProgress(start.progress.step, start.total_steps, config.trainer),
+            console=ConsoleProgress(start.progress.step, start.total_steps, config.trainer, objective.headline),
             outputs=outputs,
             saver=saver,
             watchdog=watchdog,
@@ -158,7 +164,7 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
             callbacks=request.callbacks,
         )
         finished = _run(
-            loop, objective.update_source(OfflineUpdates(inputs.training, learner)), stop_if_asked, end_start_up
+            loop, objective.update_source(OfflineUpdates(inputs.training, learner, policy)), stop_if_asked, end_start_up
         )
         with stop.abandoning():
             _finish(loop, finished)
@@ -170,7 +176,9 @@ def _run(loop: Loop, source: UpdateSource, stop_if_asked: Callable[[], None], en
     progress, before = loop.progress, {}
     skip = loop.config.data.skip_batches - progress.batches_skipped
     with contextlib.ExitStack() as data:
-        updates = data.enter_context(source.open(Bookmark(progress.position, skip, progress.source_state)))
+        updates = data.enter_context(
+            source.open(Bookmark(progress.position, skip, progress.source_state, progress.step))
+        )
         if not progress.metrics:
             before = loop.evaluate("before training", stop_if_asked)
             loop.evaluator.show_samples("before training")

@@ -75,7 +75,7 @@ class Loop:
 
     def evaluate(self, when: str, before_batch: Callable[[], None] = lambda: None) -> dict[str, Any]:
         with self.watchdog.watching("evaluating"):
-            metrics = self.evaluator.evaluate(when, before_batch)
+            metrics = self.evaluator.evaluate(when, before_batch, self.progress.step)
         return metrics | self.callbacks.after_evaluation(self._running, metrics)
 
     @property
@@ -111,13 +111,14 @@ class Loop:
         trace_folder = self.outputs.places.folder / "profile" / step_name(step)
         trace = traced(trace_folder) if step in trainer.profile and hosts.is_leader() else nullcontext()
         with self.watchdog.watching("computing an update"), trace:
-            result = self.learner.update(batch.micro_batches, rates, trainer.max_grad_norm)
+            result = self.learner.update(batch.micro_batches, rates, trainer.max_grad_norm, update.sums)
         self.learner.let_companions_follow(step)
         if not result.applied:
             rows = "; ".join(batch.origins[:_ROWS_NAMED]) + ("; …" if len(batch.origins) > _ROWS_NAMED else "")
             log.warning(f"Update {step} is skipped: its loss or gradient is not finite. Rows: {rows}")
         self.progress.batches_skipped = self.config.data.skip_batches
         metrics = self.meter.finish_update(update, result, rates)
+        self.outputs.record(step, update.records)
         if trainer.weight_stats and step % trainer.weight_stats.interval == 0:
             metrics |= weight_statistics(trainer.weight_stats, self.learner, divisor_of(result.sums))
         return metrics

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,7 +16,7 @@ from trainers.storage.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, 
 from trainers.storage.checkpoints.copies import Copier, mirror_newest
 from trainers.storage.export.tokenizer_files import write_tokenizer_files
 from trainers.storage.location import Location, disk_errors
-from trainers.storage.metrics_file import MetricsFile
+from trainers.storage.metrics_file import METRICS_FILE, MetricsFile
 from trainers.tracking.progress import Milestone
 from trainers.tracking.trackers import Expendable, JsonLines, TensorBoard, Tracker
 from trainers.tracking.wandb_tracker import WandbTracker
@@ -26,18 +26,18 @@ from trainers.training.starting_point import StartingPoint
 
 
 class Outputs:
-    """On hosts other than the leader there is no file of metrics, no tracker and no copier."""
+    """On hosts other than the leader there is no file, no tracker and no copier."""
 
     def __init__(
-        self, config: RunConfig, places: Destinations, step: int, metrics: MetricsFile | None, trackers: list[Tracker]
+        self, config: RunConfig, places: Destinations, step: int, files: dict[str, MetricsFile], trackers: list[Tracker]
     ) -> None:
-        self.config, self.places, self.trackers, self._metrics = config, places, trackers, metrics
+        self.config, self.places, self.trackers, self._files = config, places, trackers, files
         self.last_step = step
         """The last one that has its line of metrics."""
         self.copiers: dict[str, list[Copier]] = {NUMBERED: [], RESUME: []}
-        if metrics and (mirror := places.mirror):
+        if files and (mirror := places.mirror):
             self.copiers[NUMBERED].append(mirror_newest(mirror / NUMBERED))
-            self.copiers[RESUME].append(mirror_newest(mirror / RESUME, before=lambda: metrics.copy_to(mirror)))
+            self.copiers[RESUME].append(mirror_newest(mirror / RESUME, before=lambda: self._copy_files(mirror)))
         self._slow_copiers = []
         if hosts.is_leader() and places.repo and config.trainer.huggingface.enabled:
             self._slow_copiers.append(Copier(self._upload, places.repo, newest_only=False))
@@ -48,8 +48,8 @@ class Outputs:
         """Known once the run has finished. Its spectra get the full profile."""
 
     def log(self, metrics: dict[str, Any], milestone: Milestone) -> None:
-        if self._metrics:
-            self._metrics.log(metrics)
+        if self._files:
+            self._files[METRICS_FILE].log(metrics)
         self.last_step = milestone.step
         is_notable = milestone.is_last or bool(metrics.keys() & {"eval_loss", "initial_eval_loss", "skipped"})
         is_notable |= any(name.startswith("weights/") for name in metrics)
@@ -57,9 +57,13 @@ class Outputs:
             for tracker in self.trackers:
                 tracker.log(metrics)
 
+    def record(self, step: int, records: Mapping[str, Sequence[dict[str, Any]]]) -> None:
+        for name, lines in records.items() if self._files else ():
+            self._files[name].log(*({"step": step} | line for line in lines))
+
     def flush(self) -> None:
-        if self._metrics:
-            self._metrics.flush()
+        for file in self._files.values():
+            file.flush()
         for tracker in self.trackers:
             tracker.flush()
 
@@ -74,6 +78,10 @@ class Outputs:
     def finish_copies(self, wait_for_uploads: bool) -> None:
         for copier in (copier for copiers in self.copiers.values() for copier in copiers):
             copier.finish(wait=wait_for_uploads or copier not in self._slow_copiers)
+
+    def _copy_files(self, folder: Location) -> None:
+        for file in self._files.values():
+            file.copy_to(folder)
 
     def _analyse(self, checkpoint: Checkpoint) -> None:
         is_final, workers = checkpoint.step == self.final_step, self.config.trainer.spectrum.workers
@@ -93,24 +101,32 @@ class Outputs:
 
 @contextlib.contextmanager
 def open_outputs(
-    places: Destinations, inputs: Inputs, start: StartingPoint, check_lease: Callable[[], None], stdout: TextIO
+    places: Destinations,
+    inputs: Inputs,
+    start: StartingPoint,
+    check_lease: Callable[[], None],
+    stdout: TextIO,
+    record_files: Sequence[str],
 ) -> Iterator[tuple[Outputs, Saver]]:
     config, folder, step = inputs.config, places.folder, start.progress.step
     resumed_here = (
         start.resumed is not None and start.resumed.location == Checkpoint.at_step(folder / RESUME, step).location
     )
     with contextlib.ExitStack() as stack:
-        metrics, trackers = None, []
+        files, trackers = {}, []
         if hosts.is_leader():
-            metrics = MetricsFile(folder, step, places.mirror if start.resumed and not resumed_here else None)
-            stack.callback(metrics.close)
+            for name in (METRICS_FILE, *record_files):
+                files[name] = MetricsFile(
+                    folder, step, places.mirror if start.resumed and not resumed_here else None, name
+                )
+                stack.callback(files[name].close)
             for tracker in _open_trackers(config, folder, start, stdout):
                 trackers.append(tracker)
                 stack.push(functools.partial(_close, tracker))
         tokenizer_files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="horizonlm-")))
         with disk_errors(tokenizer_files):
             write_tokenizer_files(tokenizer_files, inputs.tokenizer, inputs.generation)
-        outputs = Outputs(config, places, step, metrics, trackers)
+        outputs = Outputs(config, places, step, files, trackers)
         older = [
             state.step for state in list_checkpoints(folder / RESUME) if state.step <= step and state.is_committed()
         ]

@@ -13,7 +13,13 @@ from trainers.training.starting_point import StartingPoint
 
 
 def print_summary(
-    config: RunConfig, inputs: Inputs, start: StartingPoint, programs: Programs, backend: str, outputs: Outputs
+    config: RunConfig,
+    inputs: Inputs,
+    start: StartingPoint,
+    programs: Programs,
+    backend: str,
+    outputs: Outputs,
+    sampling: str | None,
 ) -> None:
     layout, plan, places = programs.layout, programs.plan, outputs.places
     shape = layout.architecture
@@ -35,6 +41,7 @@ def print_summary(
         "Not read": inputs.account.report() if hosts.is_leader() else None,
         "Step": f"{row}, {backend} attention, recompute={plan.recompute}",
         "Memory": f"{describe_memory(memory_by_part(programs))} a device",
+        "Sampling": sampling,
         "Results": places.folder,
         "Copy": places.mirror,
         "wandb": next((each.description for each in started if isinstance(each, WandbTracker)), None),

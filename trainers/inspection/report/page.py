@@ -19,6 +19,7 @@ _SUMMARY = {
     "Held-out loss": "eval_loss",
     "Hours": "hours_elapsed",
 }
+_REWARDS = {"Reward": "reward", "Held-out reward": "eval_reward"}
 
 
 def render_report(runs: Sequence[Run]) -> str:
@@ -27,11 +28,12 @@ def render_report(runs: Sequence[Run]) -> str:
         key: [json.dumps(config[key], ensure_ascii=False) if key in config else "" for config in configs]
         for key in dict.fromkeys(key for config in configs for key in config)
     }
+    rewards = {title: name for title, name in _REWARDS.items() if any(name in run.curves for run in runs)}
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(
         runs=runs,
         colour=colour,
-        summary={title: [_last(run, name) for run in runs] for title, name in _SUMMARY.items()},
+        summary={title: [_last(run, name) for run in runs] for title, name in (_SUMMARY | rewards).items()},
         charts=draw_charts(runs),
         settings=settings,
         differences={key: values for key, values in settings.items() if len(set(values)) > 1},

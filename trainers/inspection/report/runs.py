@@ -3,6 +3,7 @@
 import json
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,9 @@ from trainers.inspection.spectra.follower import SPECTRA
 from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, DamagedCheckpoint, list_checkpoints
 from trainers.storage.finished import FINISHED
 from trainers.storage.location import Location
-from trainers.storage.metrics_file import METRICS_FILE, read_metrics
+from trainers.storage.metrics_file import METRICS_FILE, SAMPLES_FILE, read_metrics
+
+_UPDATES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Run:
     """Each metric's steps and values."""
     spectra: dict[str, Any] | None
     """The newest."""
+    samples: Sequence[dict[str, Any]] = ()
+    """The model's own answers, at some updates spread over the run."""
 
     @property
     def name(self) -> str:
@@ -38,7 +43,14 @@ def read_run(folder: Location) -> Run:
                 curves[name][1].append(value)
     if not curves:
         raise UserError(f"{folder} has no {METRICS_FILE} with an update in it. Give a run's folder.")
-    return Run(folder, _config(folder), dict(curves), _spectra(folder))
+    return Run(folder, _config(folder), dict(curves), _spectra(folder), _samples(folder))
+
+
+def _samples(folder: Location) -> list[dict[str, Any]]:
+    lines = list(read_metrics(folder, SAMPLES_FILE))
+    steps = sorted({line["step"] for line in lines})
+    shown = {steps[round(n * (len(steps) - 1) / (_UPDATES_SHOWN - 1))] for n in range(_UPDATES_SHOWN) if steps}
+    return [line for line in lines if line["step"] in shown]
 
 
 def _config(folder: Location) -> dict[str, Any]:

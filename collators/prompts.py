@@ -1,0 +1,167 @@
+"""Rows as prompts for the model to answer, and a prompt with its answers as examples."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from pydantic import Field, PositiveInt, model_validator
+
+from collators.chat.messages import Conversation, Message, instruction_text, read_exchange, with_context
+from collators.chat.pairs import _as_value
+from collators.examples import Example, Targets
+from collators.fields import Fields
+from collators.packing import assign_rows
+from collators.rows import HIDDEN, MESSAGE_LISTS, RowGuard, missing_columns, parsed
+from collators.sft import NO_TEMPLATE, SFTCollator
+from collators.sources.base import BadRow, FirstReading, Record
+from configs.schema import CollatorConfig
+
+DROPPED = "prompts were dropped, since data.collator.max_length leaves them no room for max_completion_length"
+
+_QUESTIONS = ("prompt", "question", "problem", "instruction", *MESSAGE_LISTS, "input")
+_REFERENCES = ("answer", "solution", "ground_truth", "completion", "output", "response")
+
+
+class PromptKeys(CollatorConfig):
+    max_length: int = Field(default=1024, ge=2)
+    """The most tokens in a prompt with one answer."""
+    max_completion_length: PositiveInt = 512
+    """The most tokens in a sampled answer. A prompt that leaves it less room is dropped."""
+
+    @model_validator(mode="after")
+    def _check_a_prompt_fits(self) -> Self:
+        if self.max_completion_length >= self.max_length:
+            raise ValueError(
+                f"max_completion_length ({self.max_completion_length}) leaves a prompt no room in max_length "
+                f"({self.max_length}). Lower the first, or raise the second"
+            )
+        return self
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    content: str | list[Message]
+    """Text or messages, as the row gives it."""
+    columns: dict[str, Any]
+    """The row's, under its own names."""
+    references: dict[str | None, str]
+    """The right answer, for each column that was asked for."""
+    origin: str
+
+
+class _Question(NamedTuple):
+    conversation: Conversation
+    """Without an answer."""
+    content: str | list[Message]
+    references: dict[str | None, str]
+
+
+class PromptCollator(SFTCollator):
+    """As an example, a prompt has no targets."""
+
+    Keys = PromptKeys
+    advice = "Raise data.collator.max_length."
+
+    def __init__(
+        self, config: Any, tokenizer: Any, references: Sequence[str | None] = (), reads_all_columns: bool = False
+    ) -> None:
+        """`references` are the columns that hold a right answer, with `None` for the usual one."""
+        super().__init__(config, tokenizer)
+        self.tokenizer, self._references, self._reads_all_columns = tokenizer, references, reads_all_columns
+
+    def prompts(self, records: Sequence[Record], notices: Counter[str]) -> list[Prompt]:
+        guard, prompts = RowGuard(self.config), []
+        for record in records:
+            with guard.around(record, notices) as own:
+                question: Any = self._read(record, own)[1]
+                if tokens := self._tokens(question, own):
+                    row = raw.row if isinstance(raw := record.load(), FirstReading) else raw
+                    # A column that another has displaced comes first, so that the other wins.
+                    names = sorted(row, key=lambda name: not name.startswith(HIDDEN))
+                    columns = {name.removeprefix(HIDDEN): row[name] for name in names}
+                    prompts.append(Prompt(tokens, question.content, columns, question.references, record.origin))
+        return prompts
+
+    def _content(self, row: Fields) -> Any:
+        if (column := next((name for name in _QUESTIONS if name in row), None)) is None:
+            raise missing_columns(row, "`prompt`; `question`; `problem`; `instruction`; `messages`")
+        if column in MESSAGE_LISTS:
+            given = parsed(row[column], column)
+        else:
+            given = instruction_text(row) if column == "instruction" else with_context(_as_value(row[column]), row)
+        if not (given.strip() if isinstance(given, str) else given != []):
+            raise BadRow(f"`{column}` is empty, so there is nothing to answer. Give it text.")
+        conversation = read_exchange(given, "", row, column)
+        if self.template:
+            conversation = self.template.applied_once(conversation)
+        messages, own_answer = conversation.messages[:-1], None
+        if column in MESSAGE_LISTS and messages[-1]["role"] == "assistant":
+            own_answer = messages.pop()["content"]
+        if not messages or messages[-1]["role"] == "assistant":
+            raise BadRow(f"`{column}` must end with a message for the assistant to answer. Correct the row.")
+        row.taken |= set(row if self._reads_all_columns else () if self._references else _REFERENCES)
+        references = {name: _reference(row, name, own_answer) for name in self._references}
+        content = messages if isinstance(given, list) else str(given)
+        return _Question(conversation._replace(messages=messages), content, references)
+
+    def _examples(self, row: Fields, content: Any, notices: Counter[str]) -> list[Example]:
+        tokens = np.array(self._tokens(content, notices), np.int32)
+        return [Example.from_sequence(tokens, np.zeros(len(tokens)), np.zeros_like(tokens))] if len(tokens) else []
+
+    def _tokens(self, question: _Question, notices: Counter[str]) -> list[int]:
+        """None if the prompt is too long."""
+        conversation = question.conversation
+        if self.template:
+            tokens = self._encode.ids(self.template.prompt(conversation))
+        elif isinstance(question.content, str) and len(conversation.messages) == 1 and not conversation.tools:
+            tokens = self._framed(self._encode.ids(question.content), ends=False)[0]
+        else:
+            raise BadRow(NO_TEMPLATE)
+        if len(tokens) + self.config.max_completion_length > self.config.max_length:
+            notices[DROPPED] += 1
+            return []
+        return tokens.tolist()
+
+
+def _reference(row: Fields, column: str | None, own_answer: str | None) -> str:
+    names = [column.strip().lower()] if column else _REFERENCES
+    found = row[name] if (name := next((name for name in names if name in row), None)) else None
+    if isinstance(found, list) and found and isinstance(found[-1], dict):  # a completion as messages
+        found = found[-1].get("content")
+    if name is None and column is None:
+        found = own_answer
+    if not isinstance(found, str | int | float) or not str(found).strip():
+        raise BadRow(
+            f"the reward needs the right answer, as text or a number, in {' or '.join(f'`{n}`' for n in names[:2])}. "
+            "The row has " + ", ".join(row)[:300] + ". Name the column as in {name: math, column: …}."
+        )
+    return str(found)
+
+
+def group_examples(
+    prompt: Sequence[int], answers: Sequence[Sequence[int]], extras: Sequence[Mapping[str, Any]], lane_tokens: int
+) -> list[Example]:
+    """The prompt once, with each answer on a branch. A group that does not fit a lane is cut into several such.
+
+    `extras` has each answer's further numbers: one for all its tokens, or one for each.
+    """
+    examples = []
+    for members in assign_rows(list(map(len, answers)), lane_tokens - len(prompt)):
+        # An answer's last token predicts nothing. It stays only where there would be more targets than tokens.
+        unused = int(len(members) <= len(prompt))
+        parts = [(np.asarray(prompt), np.arange(len(prompt)), np.zeros(len(prompt), int))]
+        targets, further, start = [], [], len(prompt)
+        for group, member in enumerate(members):
+            ids, steps = np.asarray(answers[member]), np.arange(len(answers[member]))
+            sources = np.where(steps == 0, len(prompt), start + steps) - 1
+            targets.append((sources, ids, np.ones(len(ids), np.float32), np.full(len(ids), group)))
+            further.append({name: np.broadcast_to(value, len(ids)) for name, value in extras[member].items()})
+            kept = steps[: len(ids) - unused]
+            parts.append((ids[kept], len(prompt) + kept, np.full(len(kept), group + 1)))
+            start += len(kept)
+        tokens, positions, branches = map(np.concatenate, zip(*parts, strict=True))
+        joined = {name: np.concatenate([each[name] for each in further]) for name in further[0]}
+        fields = (np.concatenate(each) for each in zip(*targets, strict=True))
+        examples.append(Example(tokens, positions, branches, Targets(*fields)._replace(extras=joined)))
+    return examples

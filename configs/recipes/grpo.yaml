@@ -1,0 +1,17 @@
+# Reinforcement learning of your own model on your own prompts: one epoch, with 8 answers to each.
+defaults: [sft, _self_]
+name: grpo
+
+data:
+  collator:
+    max_length: 1024
+    max_completion_length: 512
+
+trainer:
+  _target_: trainers.grpo_trainer.GRPOTrainer
+  global_batch_size: 8
+  groups:
+    slow:
+      lr: 1.0e-6
+  checkpoint:
+    resume_interval: 10

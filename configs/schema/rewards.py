@@ -1,0 +1,64 @@
+"""An entry of `trainer.rewards`."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from pydantic import model_validator
+
+from horizonlm_base.errors import suggest
+from configs.schema.base import Harmless, NamesInput, Regex, Section
+
+BuiltIn = Literal["math", "exact", "regex"]
+_FORMS = f"one of {', '.join(get_args(BuiltIn))}, FILE.py:function, or a reward model"
+
+
+class RewardConfig(Section):
+    name: BuiltIn | None = None
+    """A built-in reward."""
+    column: str | None = None
+    """With `math` or `exact`, the column with the right answer. By default `answer`, `solution` or the like."""
+    pattern: Regex | None = None
+    """What `regex` searches for. With `exact`, only its last match in an answer is compared."""
+    file: Harmless[NamesInput[str | None]] = None
+    """A Python file with a reward of your own."""
+    function: str | None = None
+    """Its name in that file."""
+    model: NamesInput[str | None] = None
+    """A reward model."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out(cls, entry: Any) -> Any:
+        if not isinstance(entry, str):
+            return entry
+        if entry in get_args(BuiltIn):
+            return {"name": entry}
+        if code := re.fullmatch(r"(.+\.py)(?::(.*))?", entry, re.DOTALL):
+            return {"file": code[1], "function": code[2] or None}
+        if "/" not in entry and not Path(entry).is_dir():
+            raise ValueError(f"give {_FORMS}.{suggest(entry, get_args(BuiltIn))}".removesuffix("."))
+        return {"model": entry}
+
+    @model_validator(mode="after")
+    def _check_it_is_of_one_kind(self) -> Self:
+        if sum(each is not None for each in (self.name, self.file or self.function, self.model)) != 1:
+            raise ValueError(f"an entry is {_FORMS}. Write arguments as in {{name: regex, pattern: …}}")
+        if (self.file is None) != (self.function is None):
+            raise ValueError("a reward of your own needs its file and its function, as in rewards.py:my_reward")
+        if self.name == "regex" and self.pattern is None:
+            raise ValueError("regex needs a pattern: write {name: regex, pattern: '…'}")
+        if self.pattern is not None and self.name not in ("regex", "exact"):
+            raise ValueError("pattern has an effect only with regex and exact; leave it out")
+        if self.column is not None and not self.needs_reference:
+            raise ValueError("column has an effect only with math and exact; leave it out")
+        return self
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.name in ("math", "exact")
+
+    @property
+    def label(self) -> str:
+        """Its name in the metrics."""
+        return self.name or self.function or Path(str(self.model)).name

@@ -1,0 +1,64 @@
+"""From logits to tokens."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_BLOCK = 256
+
+
+class Drawn(NamedTuple):
+    tokens: Any
+    log_probs: Any
+    """Under the whole distribution at the temperature (1 if that is 0), as training computes them, whatever `top_p`."""
+    entropies: Any
+    """Of that distribution."""
+
+
+def random_keys(identities: Iterable[Sequence[int]]) -> np.ndarray:
+    """`[answers, 2]`. An answer's randomness follows from the numbers that identify it, and from nothing else."""
+    states = [np.random.SeedSequence([part % 2**64 for part in each]).generate_state(2) for each in identities]
+    return np.array(states, np.uint32).reshape(-1, 2)
+
+
+def draw(logits: jax.Array, keys: jax.Array, step: jax.Array | int, temperature: float, top_p: float) -> Drawn:
+    """`[answers, vocabulary]` and `[answers, 2]` -> `[answers]` each."""
+
+    def draw_one(logits: jax.Array, key: jax.Array) -> Drawn:
+        padded = jnp.pad(logits, (0, -len(logits) % _BLOCK), constant_values=jnp.finfo(logits.dtype).min / 2)
+        shifted = (padded - logits.max()).reshape(-1, _BLOCK)
+        weights = jnp.exp(shifted)
+        total = weights.sum(axis=-1).sum()
+        if temperature:
+            key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), step)
+            token = _from_nucleus(weights, top_p * total, key) if top_p < 1 else _by_weight(weights, key)
+        else:
+            token = logits.argmax()
+        entropy = jnp.log(total) - (weights * shifted).sum(axis=-1).sum() / total
+        token = jnp.minimum(token, len(logits) - 1)  # logits that are not finite could choose the padding
+        return Drawn(token, logits[token] - logits.max() - jnp.log(total), entropy)
+
+    return jax.vmap(draw_one)(logits / (temperature or 1), keys)
+
+
+def _by_weight(weights: jax.Array, key: jax.Array) -> jax.Array:
+    """A block of `[blocks, tokens]`, then a token in it: few random numbers, and rounding seldom changes the choice."""
+    for_block, for_token = jax.random.split(key)
+    block = jax.random.categorical(for_block, jnp.log(weights.sum(axis=-1)))
+    return block * _BLOCK + jax.random.categorical(for_token, jnp.log(weights[block]))
+
+
+def _from_nucleus(weights: jax.Array, mass: jax.Array, key: jax.Array) -> jax.Array:
+    """Without sorting. A token is outside if those above it have the `mass`, and then so are all that are no likelier."""
+
+    def redraw(state: tuple) -> tuple:
+        attempt, _, floor, _ = state
+        token = _by_weight(jnp.where(weights > floor, weights, 0), jax.random.fold_in(key, attempt))
+        own = weights[token // _BLOCK, token % _BLOCK]
+        return attempt + 1, token, own, jnp.where(weights > own, weights, 0).sum(axis=-1).sum()
+
+    return jax.lax.while_loop(lambda state: state[3] >= mass, redraw, (0, 0, 0.0, math.inf))[1]

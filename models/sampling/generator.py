@@ -1,0 +1,268 @@
+"""Running the sampler's programs. Every host gives the same prompts, takes the same decisions, and gets all answers."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from models.attention.cache import Groups, KeysValues
+from models.decoder import Decoder, Params
+from models.sampling.drawing import Drawn
+from models.sampling.programs import BURST, CACHE, OWN, Answers, Prompts, Row, SamplerPrograms
+from sharding.mesh import TENSOR
+
+_FEWEST_SLOTS = 32
+_shared_programs = functools.lru_cache(16)(SamplerPrograms)  # they hold what has been compiled
+
+
+class Sampling(NamedTuple):
+    max_tokens: int = 256
+    temperature: float = 0.0
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+    """Sample from the fewest likeliest tokens that together have this probability."""
+    seed: int = 0
+
+
+class Wave(NamedTuple):
+    """What one device answers at a time."""
+
+    prompts: int
+    prompt_tokens: int
+    seats: int
+    """The answers to each prompt."""
+
+
+@dataclass(frozen=True)
+class Generator:
+    """An answer depends on its prompt and its random key. All else changes only speed, memory and rounding."""
+
+    model: Decoder
+    mesh: Mesh
+    stored: Mapping[str, jax.ShapeDtypeStruct]
+    """The weights as they are given."""
+    stop_ids: Collection[int]
+    sampling: Sampling
+    largest_wave: Wave | None = None
+    """By default all prompts are answered at once."""
+    copies_weights: bool = True
+    """Gather and cast the weights once, where they need it. Otherwise each layer's are for each token, which is slow."""
+    is_deterministic: bool = False
+
+    def sample(
+        self,
+        params: Params,
+        prompts: Sequence[Sequence[int]],
+        keys: np.ndarray,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> list[Drawn]:
+        """For random keys `[prompts * answers to each, 2]`, as many answers, each with its stop token if it has one."""
+        pieces: list[list[Drawn]] = [[] for _ in keys]
+        for news in self.stream(params, prompts, keys):
+            for answer, piece in news.items():
+                pieces[answer].append(piece)
+            on_progress()
+        return [Drawn(*map(np.concatenate, zip(*own, strict=True))) for own in pieces]
+
+    def stream(
+        self, params: Params, prompts: Sequence[Sequence[int]], keys: np.ndarray, burst: int = BURST
+    ) -> Iterator[dict[int, Drawn]]:
+        """Up to `burst` new tokens at a time for each unfinished answer, by its index."""
+        if not prompts:
+            return
+        rows, seats = self.programs.rows, len(keys) // len(prompts)
+        copies = seats // self.seats_for(len(prompts), seats)
+        prompts, seats = [prompt for prompt in prompts for _ in range(copies)], seats // copies
+        weights = params | _converted({path: params[path] for path in self.copies}, tuple(self.copies.items()))
+        # Prompts of like length share a wave, so that their cache has few empty slots.
+        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        waves = math.ceil(len(prompts) / rows / self.largest_wave.prompts) if self.largest_wave else 1
+        size = rows * math.ceil(len(prompts) / waves / rows)
+        for first in range(0, len(prompts), size):
+            # [devices, prompts], with -1 where there is none. The last wave is as large, so it needs no compiling.
+            dealt = np.array([*order[first : first + size], *[-1] * size][:size]).reshape(-1, rows).T
+            own = [[prompts[index] if index >= 0 else [] for index in indices] for indices in dealt]
+            numbers = np.where(dealt[..., None] < 0, -1, dealt[..., None] * seats + np.arange(seats)).reshape(rows, -1)
+            yield from self._answer(weights, own, numbers, keys[numbers], burst)
+
+    def seats_for(self, prompts: int, answers: int) -> int:
+        """A group is cut, and its prompt repeated, where devices would be idle or it does not fit one."""
+        most = min(
+            self.largest_wave.seats if self.largest_wave else answers, math.ceil(prompts * answers / self.programs.rows)
+        )
+        return max(seats for seats in range(1, min(most, answers) + 1) if answers % seats == 0)
+
+    def fullest_calls(self, wave: Wave) -> dict[str, tuple[Any, tuple]]:
+        """Each program that runs the model, with the types of the largest arguments that such a wave gives it."""
+        rows, answers = self.programs.rows, wave.prompts * wave.seats
+
+        def own(*shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
+            return self._typed((rows * shape[0], *shape[1:]), dtype, OWN)
+
+        weights, number = {**self.stored, **self.copies}, self._typed((), np.int32, PartitionSpec())
+        row = Row(*[own(self._row_tokens(wave.prompts * wave.prompt_tokens, wave.prompt_tokens))] * 3)
+        groups = Groups(own(wave.prompts), own(answers), own(answers))
+        live = Answers(own(answers), own(answers, dtype=bool), own(answers, 2, dtype=np.uint32))
+        prompts, cache = self.cache_types(wave)
+        return {
+            "prefill": (self.programs.prefill, (weights, row)),
+            "decode": (self.programs.decode, (weights, prompts, groups, cache, live, number, number, number)),
+        }
+
+    def cache_types(self, wave: Wave) -> tuple[KeysValues, KeysValues]:
+        """Of the prompts, and of the answers at their longest."""
+        answers = self._cache_type(wave.prompts * wave.seats, self._slots_for(self.sampling.max_tokens))
+        return self._cache_type(wave.prompts, _rounded_up(wave.prompt_tokens, 1)), answers
+
+    @functools.cached_property
+    def copies(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The weights that are gathered or cast for the time of a call."""
+        copies = {}
+        for path, spec in self.model.architecture.parameters.items() if self.copies_weights else ():
+            axes: list[str | None] = [None] * len(spec.shape)
+            if spec.tensor_axis is not None:
+                axes[spec.tensor_axis] = TENSOR
+            stored = self.stored[path]
+            wanted = self._typed(spec.shape, self.model.dtype if spec.is_matrix else stored.dtype, PartitionSpec(*axes))
+            if spec.is_matrix and (wanted.dtype != stored.dtype or _shard_size(wanted) > _shard_size(stored)):
+                copies[path] = wanted
+        return copies
+
+    @functools.cached_property
+    def programs(self) -> SamplerPrograms:
+        specs = tuple((path, array.sharding.spec) for path, array in sorted({**self.stored, **self.copies}.items()))
+        options = tuple(self.model.platform.compiler_options(self.is_deterministic).items())
+        _, temperature, top_p, _ = self.sampling
+        return _shared_programs(self.model, self.mesh, specs, tuple(self.stop_ids), temperature, top_p, options)
+
+    def _answer(
+        self, weights: Params, prompts: list[list[Sequence[int]]], numbers: np.ndarray, keys: np.ndarray, burst: int
+    ) -> Iterator[dict[int, Drawn]]:
+        """One wave. `numbers` is `[devices, seats of all prompts]`: each answer's index, or -1."""
+        lengths, devices = np.array([list(map(len, own)) for own in prompts]), np.arange(len(numbers))[:, None]
+        stored = self._read_prompts(weights, prompts, lengths)
+        drawn = jax.tree.map(lambda array: array[:, None], jax.device_get(self._begin(weights, stored, keys)))
+        seats, is_live = np.tile(np.arange(numbers.shape[1]), (len(numbers), 1)), numbers >= 0
+        widths, cache, length = self._widths(numbers.shape[1]), None, 0
+        while True:
+            drawn = Drawn(*(array.reshape(*seats.shape, -1) for array in drawn))  # [devices, answers, new tokens]
+            stops = np.isin(drawn.tokens, list(self.stop_ids))
+            counts = np.where(stops.any(axis=-1), stops.argmax(axis=-1) + 1, stops.shape[-1])
+            yield {
+                int(numbers[device, seats[device, at]]): Drawn(
+                    *(each[device, at, : counts[device, at]] for each in drawn)
+                )
+                for device, at in np.argwhere(is_live)
+            }
+            is_live, newest, length = is_live & ~stops.any(axis=-1), drawn.tokens[..., -1], length + stops.shape[-1]
+            if not is_live.any() or length == self.sampling.max_tokens:
+                return
+
+            # Finished answers leave the batch, and the cache grows with the others.
+            width, slots = (
+                min(each for each in widths if each >= is_live.sum(axis=1).max()),
+                self._slots_for(length + 1),
+            )
+            if cache is None or (width, slots) != (seats.shape[1], cache[0].shape[3]):
+                kept = np.argsort(~is_live, axis=1, kind="stable")[:, :width]
+                seats, is_live, newest = (array[devices, kept] for array in (seats, is_live, newest))
+                if cache is None:
+                    cache = list(_zeros(self._cache_type(width, slots)))
+                else:
+                    for index in range(len(cache)):  # one after the other, to hold less at once
+                        cache[index] = self.programs.resize(cache[index], self._place(kept), slots)
+            occupants = np.zeros_like(numbers)
+            occupants[devices, seats] = np.arange(width)
+            steps, few = (
+                min(burst, slots + 1 - length, self.sampling.max_tokens - length),
+                widths[widths.index(width) + 1],
+            )
+            (*cache,), found, taken = self.programs.decode(
+                weights,
+                stored.cache,
+                self._place(Groups(lengths, seats, occupants)),
+                KeysValues(*cache),
+                self._place(Answers(newest, is_live, keys[devices, seats])),
+                *map(np.int32, (length - 1, steps, few)),
+            )
+            drawn = Drawn(*(array[:, : int(taken)] for array in jax.device_get(found)))
+
+    def _begin(self, weights: Params, prompts: Prompts, keys: np.ndarray) -> Drawn:
+        return self.programs.begin(weights, prompts.hidden, self._place(keys))
+
+    def _read_prompts(self, weights: Params, prompts: list[list[Sequence[int]]], lengths: np.ndarray) -> Prompts:
+        """Each device's prompts are packed into rows, longest first, each into the first row that has room."""
+        room = self._row_tokens(lengths.sum(axis=1).max(), lengths.max())
+        rows = np.zeros((lengths.shape[1], len(Row._fields), len(prompts), room), np.int32)
+        used = np.zeros((len(rows), len(prompts)), int)
+        for (device, index), length in np.ndenumerate(lengths):
+            start = used[row := (used[:, device] + length <= room).argmax(), device]
+            rows[row, :, device, start : start + length] = prompts[device][index], range(length), [index + 1] * length
+            used[row, device] += length
+        hidden = self._typed((lengths.size, self.model.architecture.hidden_size), self.model.dtype, OWN)
+        stored = _zeros(Prompts(self._cache_type(lengths.shape[1], _rounded_up(lengths.max(), 1)), hidden))
+        for fields, tokens in zip(rows, used.max(axis=1), strict=True):
+            if tokens:
+                packed = self._place(Row(*fields[..., : _rounded_up(tokens, 4)]))
+                stored = self.programs.store(
+                    stored, self._place(lengths), packed, *self.programs.prefill(weights, packed)
+                )
+        return stored
+
+    def _row_tokens(self, total: int, longest: int) -> int:
+        return _rounded_up(max(longest, min(total, self.model.platform.efficient_row)), 4)
+
+    def _slots_for(self, length: int) -> int:
+        """For an answer of this length, whose last token needs none."""
+        doubled = _rounded_up(max(length - 1, self.model.platform.first_answer_slots), 1)
+        return min(doubled, _FEWEST_SLOTS * math.ceil(self.sampling.max_tokens / _FEWEST_SLOTS))
+
+    def _widths(self, answers: int) -> list[int]:
+        """The sizes that the batch shrinks through, and 0. Each is a program to compile."""
+        step, share = self.model.platform.answer_block, self.model.platform.answers_kept
+        widths = [answers]
+        while (narrower := step * math.floor(widths[-1] * share / step)) > 0:
+            widths.append(narrower)
+        return [*widths, 0]
+
+    def _cache_type(self, count: int, slots: int) -> KeysValues:
+        shape, stored = self.model.architecture, self.model.platform.as_bits(np.zeros(0, self.model.dtype))
+        sizes = shape.num_hidden_layers, self.programs.rows * count, shape.num_key_value_heads, slots, shape.head_dim
+        return KeysValues(*[self._typed(sizes, stored.dtype, CACHE)] * 2)
+
+    def _typed(self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
+
+    def _place(self, by_device: Any) -> Any:
+        """Arrays `[devices, n, …]` that every host has."""
+
+        def place(array: np.ndarray) -> jax.Array:
+            joined = array.reshape(-1, *array.shape[2:])
+            return jax.make_array_from_callback(joined.shape, NamedSharding(self.mesh, OWN), joined.__getitem__)
+
+        return jax.tree.map(place, by_device)
+
+
+def _rounded_up(size: int, sizes_an_octave: int) -> int:
+    """To one of few sizes, since each is compiled."""
+    step = max(_FEWEST_SLOTS, (1 << int(size - 1).bit_length()) // (2 * sizes_an_octave))
+    return step * math.ceil(size / step)
+
+
+def _shard_size(array: jax.ShapeDtypeStruct) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape))
+
+
+def _zeros(types: Any) -> Any:
+    return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype, device=array.sharding), types)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _converted(params: Params, types: tuple[tuple[str, jax.ShapeDtypeStruct], ...]) -> Params:
+    return {path: jax.lax.with_sharding_constraint(params[path].astype(to.dtype), to.sharding) for path, to in types}

@@ -1,0 +1,1 @@
+"""Updates made from the model's own answers."""

@@ -1,0 +1,57 @@
+"""From a config's entries and the user's functions to rewards that can be called."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.sharding import Mesh
+
+from horizonlm_base.errors import UserError
+from configs.schema import RunConfig
+from configs.schema.rewards import RewardConfig
+from trainers.rollouts.answers import Answer
+from trainers.rollouts.built_in_rewards import score_built_in
+from trainers.rollouts.own_rewards import call_function, completion_of, load_functions
+from trainers.rollouts.rewards import Reward
+
+
+class RewardSet:
+    """The user's files run when it is made, so that a mistake in them shows before anything is compiled."""
+
+    def __init__(
+        self, entries: Sequence[RewardConfig], functions: Sequence[Callable[..., Any]], weights: Sequence[float] | None
+    ) -> None:
+        if not (count := len(entries) + len(functions)):
+            raise UserError("GRPO needs a reward. Add one such as 'trainer.rewards=[math]' or '…=[FILE.py:function]'.")
+        if weights is not None and len(weights) != count:
+            raise UserError(f"trainer.reward_weights has {len(weights)} values for {count} rewards. Give one for each.")
+        if odd := [each for each in functions if not callable(each)]:
+            raise UserError(f"`rewards` takes functions, not {odd[0]!r:.60}. Name any other in trainer.rewards.")
+        loaded = iter(load_functions([(each.file, str(each.function)) for each in entries if each.file]))
+        self._sources = [*(next(loaded) if each.file else each for each in entries), *functions]
+        labels = [each.label for each in entries] + [getattr(each, "__name__", "function") for each in functions]
+        self._names = [f"{label}_{n}" if labels.count(label) > 1 else label for n, label in enumerate(labels, 1)]
+        self._weights = weights or [1.0] * count
+        self._models: dict[str, Any] = {}
+        self.reference_columns = [each.column for each in entries if each.needs_reference]
+        self.has_functions = any(map(callable, self._sources))
+
+    def on(self, mesh: Mesh, config: RunConfig) -> list[Reward]:
+        """With the reward models loaded, once."""
+        rewards = []
+        for name, weight, source in zip(self._names, self._weights, self._sources, strict=True):
+            if not isinstance(source, RewardConfig):
+                rewards.append(Reward(name, weight, functools.partial(call_function, source)))
+            elif source.model is None:
+                rewards.append(Reward(name, weight, lambda answers, _, own=source: score_built_in(own, answers)))  # type: ignore[misc]
+            else:
+                if name not in self._models:
+                    from trainers.inspection.reward_model import RewardModel
+
+                    self._models[name] = RewardModel(source.model, config, mesh)
+                rewards.append(Reward(name, weight, functools.partial(_ask, self._models[name]), is_collective=True))
+        return rewards
+
+
+def _ask(model: Any, answers: Sequence[Answer], _: dict[str, Any]) -> list[float]:
+    return model.score([answer.prompt.content for answer in answers], list(map(completion_of, answers)))

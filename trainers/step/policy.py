@@ -1,0 +1,109 @@
+"""The sampler on a run's mesh and its current weights, within the memory that the update leaves free between steps."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from collators.packing import Demand
+from models.decoder import Decoder
+from models.sampling.drawing import Drawn
+from models.sampling.generator import Generator, Sampling, Wave
+from sharding import hosts
+from trainers.step.forward import temporary_bytes
+from trainers.step.layout import ModelLayout, shard_bytes
+from trainers.step.learner import Scorer
+from trainers.step.planning import DoesNotFit, describe_memory, gigabytes
+
+_SHARE_FOR_COPIES = 0.6
+"""Of the free memory. The caches need the rest."""
+
+
+class Answering(NamedTuple):
+    """What an update asks of the sampler, at most."""
+
+    prompts: int
+    answers: int
+    """To each prompt."""
+    prompt_tokens: int
+    sampling: Sampling
+
+    def demand(self, of_prompts: Demand, longest_example: int) -> Demand:
+        """What the packer may expect once the answers are there, at half of their greatest length."""
+        groups = np.array(of_prompts.lengths) + self.answers * self.sampling.max_tokens // 2
+        cuts = math.ceil(groups.max() / longest_example)
+        return Demand(np.ceil(groups / cuts).astype(int).tolist(), of_prompts.examples * cuts)
+
+
+def make_generator(layout: ModelLayout, stop_ids: Collection[int], sampling: Sampling, budget: int) -> Generator:
+    """For a few prompts at a time. `budget` is a device's memory."""
+    model = Decoder(layout.architecture, layout.compute_dtype, platform=layout.platform)
+    generator = Generator(
+        model, layout.mesh, layout.compute_params, stop_ids, sampling, is_deterministic=layout.is_deterministic
+    )
+    free = budget - sum(layout.bytes_per_device().values())
+    return dataclasses.replace(generator, copies_weights=_size(generator.copies) <= _SHARE_FOR_COPIES * free)
+
+
+def fit_generator(
+    layout: ModelLayout, stop_ids: Collection[int], answering: Answering, budget: int, compiles: bool = True
+) -> tuple[Generator, int]:
+    """The one with the largest wave that fits, and the bytes that it takes on a device in place of the activations."""
+    generator = make_generator(layout, stop_ids, answering.sampling, budget)
+    resident, seats = layout.bytes_per_device(), generator.seats_for(answering.prompts, answering.answers)
+    most = math.ceil(answering.prompts * answering.answers / seats / generator.programs.rows)
+    while True:
+        wave = Wave(most, answering.prompt_tokens, seats)
+        prompts, answers = map(_size, generator.cache_types(wave))
+        held, scratch = _size(generator.copies) + prompts + answers, answers // 2  # keys, then values, are resized
+        if compiles and sum(resident.values()) + held + scratch <= budget:
+            for program, arguments in generator.fullest_calls(wave).values():
+                compiled = program.lower(*arguments).compile()
+                memory = compiled.memory_analysis()
+                scratch = max(
+                    scratch, temporary_bytes(compiled) + memory.output_size_in_bytes - memory.alias_size_in_bytes
+                )
+        needed = resident | {"sampling": held + scratch}
+        if sum(needed.values()) <= budget:
+            return dataclasses.replace(generator, largest_wave=wave), needed["sampling"]
+        if most == seats == 1:
+            raise DoesNotFit(
+                f"Sampling does not fit: each device has {gigabytes(budget)} and needs {describe_memory(needed)} for "
+                "one answer. Lower data.collator.max_length, or shard the model over more devices.",
+                needed,
+            )
+        most, seats = (math.ceil(most / 2), seats) if most > 1 else (1, seats // 2)
+
+
+def describe_sampling(generator: Generator, size: int) -> str:
+    assert generator.largest_wave
+    prompts, _, seats = generator.largest_wave
+    slow = "" if generator.copies_weights else "; no copy of the weights fits, so they are gathered for each token"
+    return f"{prompts * seats:,} answers a device at a time, in {gigabytes(size)} in place of the activations{slow}"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """It answers with the very weights that the next update trains."""
+
+    generator: Generator
+    scorer: Scorer
+    on_progress: Callable[[], None] = lambda: None
+
+    def sample(self, prompts: Sequence[Sequence[int]], keys: np.ndarray) -> list[Drawn]:
+        """Every host gives the same prompts and random keys, and gets all answers."""
+        answers = self.generator.sample(self.scorer.compute_params(), prompts, keys, self.on_progress)
+        if not all(np.isfinite(answer.log_probs).all() for answer in answers):
+            raise hosts.SharedError(
+                "The model's probabilities are not finite, so it cannot answer. Start from an earlier checkpoint with "
+                "a lower learning rate."
+            )
+        return answers
+
+
+def _size(types: object) -> int:
+    return sum(map(shard_bytes, jax.tree.leaves(types)))
