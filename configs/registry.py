@@ -10,6 +10,7 @@ OBJECTIVES = (
     "trainers.dpo_trainer.DPOTrainer",
     "trainers.grpo_trainer.GRPOTrainer",
     "trainers.distill_trainer.DistillTrainer",
+    "trainers.reward_trainer.RewardTrainer",
 )
 """The first is that of a config without `trainer._target_`."""
 
