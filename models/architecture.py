@@ -11,7 +11,18 @@ from horizonlm_base.errors import UserError, log
 from configs.registry import FAMILIES
 from configs.schema import ArchitectureConfig, LoraConfig, ModelConfig, RopeConfig
 from models.families import AttentionSpec, Family, family_named
-from models.parameters import EMBEDDING, FINAL_NORM, HEAD, LORA_A, LORA_B, Axis, Initializer, ParameterSpec, Role
+from models.parameters import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    LORA_A,
+    LORA_B,
+    REWARD_HEAD,
+    Axis,
+    Initializer,
+    ParameterSpec,
+    Role,
+)
 
 _PROJECTIONS: dict[str, tuple[Axis, Axis]] = {
     "self_attn/q_proj": ("hidden", "heads"),
@@ -62,6 +73,8 @@ class Architecture:
     model_type: str = FAMILIES[0]
     sliding_window: int | None = None
     adapters: tuple[Adapter, ...] = ()
+    has_reward_head: bool = False
+    """The head gives one number, in place of a logit for each token of the vocabulary."""
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:
@@ -108,6 +121,8 @@ class Architecture:
 
     @property
     def head_path(self) -> str:
+        if self.has_reward_head:
+            return REWARD_HEAD
         return EMBEDDING if self.tie_word_embeddings else HEAD
 
     @functools.cached_property
@@ -121,6 +136,7 @@ class Architecture:
             "kv_heads": self.num_key_value_heads * self.head_dim,
             "head_dim": self.head_dim,
             "mlp": self.intermediate_size,
+            "reward": 1,
         }
         table = {}
 
@@ -142,7 +158,9 @@ class Architecture:
             inputs, outputs = _PROJECTIONS[module]
             add(f"layers/{module}/{LORA_A}", "adapter", "fan_in", "layer", inputs, "rank", rank=adapter.rank)
             add(f"layers/{module}/{LORA_B}", "adapter", "zeros", "layer", "rank", outputs, rank=adapter.rank)
-        if not self.tie_word_embeddings:
+        if self.has_reward_head:
+            add(REWARD_HEAD, "head", "normal", "hidden", "reward")
+        elif not self.tie_word_embeddings:
             add(HEAD, "head", "normal", "hidden", "vocabulary")
         return table
 

@@ -1,13 +1,14 @@
-"""Stored weights, seen as those of a model that has more: an untied head, a larger vocabulary, or adapters."""
+"""Stored weights, seen as those of a model that has more: an untied or a reward head, more tokens, or adapters."""
 
 import functools
 import zlib
+from typing import Any
 
 import jax
 import numpy as np
 
 from models.architecture import Architecture
-from models.parameters import EMBEDDING, HEAD
+from models.parameters import EMBEDDING, HEAD, NORMAL_DEVIATION, REWARD_HEAD
 from models.weights import Index, StoredArrays
 
 _ROWS_AT_A_TIME = 8192
@@ -20,12 +21,7 @@ class GrownWeights:
         self._stored, self._specs, self._seed = stored, architecture.parameters, seed
         self.outer_axes = stored.outer_axes
         self._mean_row = functools.cache(self._compute_mean_row)
-        self.types = {
-            path: jax.ShapeDtypeStruct(
-                spec.shape, np.float32 if spec.role == "adapter" else stored.types[self._source(path)].dtype
-            )
-            for path, spec in self._specs.items()
-        }
+        self.types = {path: jax.ShapeDtypeStruct(spec.shape, self._dtype(path)) for path, spec in self._specs.items()}
 
     def read(self, path: str, index: Index) -> np.ndarray:
         if path == HEAD:
@@ -34,9 +30,15 @@ class GrownWeights:
             return self._read_rows(path, *index)
         if path in self._stored.types:
             return self._stored.read(path, index)
+        if path == REWARD_HEAD:
+            return self._chance(path).normal(0, NORMAL_DEVIATION, self.types[path].shape).astype(np.float32)[index]
         return np.stack(
             [self._new_adapter(path, layer)[index[1:]] for layer in range(self.types[path].shape[0])[index[0]]]
         )
+
+    def _dtype(self, path: str) -> Any:
+        is_kept = self._specs[path].role != "adapter" and self._source(path) in self._stored.types
+        return self._stored.types[self._source(path)].dtype if is_kept else np.float32
 
     def _source(self, path: str) -> str:
         return EMBEDDING if path == HEAD and HEAD not in self._stored.types else path
@@ -75,5 +77,7 @@ class GrownWeights:
         shape = self.types[path].shape[1:]
         if self._specs[path].initializer == "zeros":
             return np.zeros(shape, np.float32)
-        chance = np.random.RandomState([self._seed, zlib.crc32(path.encode()), layer])
-        return (chance.uniform(-1, 1, shape) * shape[0] ** -0.5).astype(np.float32)
+        return (self._chance(path, layer).uniform(-1, 1, shape) * shape[0] ** -0.5).astype(np.float32)
+
+    def _chance(self, path: str, layer: int = 0) -> np.random.RandomState:
+        return np.random.RandomState([self._seed, zlib.crc32(path.encode()), layer])

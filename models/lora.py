@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from models.architecture import Adapter, Architecture
-from models.parameters import LORA_A, LORA_B
+from models.parameters import LORA_A, LORA_B, REWARD_HEAD
 from models.weights import Index, StoredArrays
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -66,7 +66,8 @@ def peft_config(architecture: Architecture, base_model: str, revision: str | Non
     narrower = [adapter for adapter in architecture.adapters if adapter.rank != widest.rank]
     return {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if architecture.has_reward_head else "CAUSAL_LM",
+        **({"modules_to_save": [REWARD_HEAD.partition("/")[0]]} if architecture.has_reward_head else {}),
         "base_model_name_or_path": base_model,
         "revision": revision,
         "target_modules": [adapter.module for adapter in architecture.adapters],

@@ -4,12 +4,14 @@ import math
 from typing import Literal, NamedTuple
 
 EMBEDDING, HEAD, FINAL_NORM = "embed_tokens/embedding", "lm_head/kernel", "norm/scale"
+REWARD_HEAD = "score/kernel"
 LORA_A, LORA_B = "lora_a", "lora_b"
 
-Axis = Literal["layer", "vocabulary", "hidden", "heads", "kv_heads", "head_dim", "mlp", "rank"]
+Axis = Literal["layer", "vocabulary", "hidden", "heads", "kv_heads", "head_dim", "mlp", "rank", "reward"]
 Role = Literal["embedding", "head", "projection", "adapter", "scale", "bias"]
 Initializer = Literal["normal", "fan_in", "zeros", "ones"]
 """`fan_in` is uniform within one over the root of the inputs."""
+NORMAL_DEVIATION = 0.02
 
 _STACKING_AXES = ("layer",)
 _TENSOR_AXES = ("heads", "kv_heads", "mlp")

@@ -1,5 +1,6 @@
 """`config.json` to an `Architecture` and back, in the layouts of transformers 4 and 5."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from horizonlm_base.errors import UserError, first_line
 from configs.registry import FAMILIES
 from configs.schema import ArchitectureConfig
 from models.architecture import Architecture, resolve_architecture
-from models.families import family_named
+from models.families import Family, family_named
 
 # Options that the decoder has one way of doing.
 _FIXED = {
@@ -24,6 +25,7 @@ _FIXED = {
     "partial_rotary_factor": 1.0,
 }
 _SAME_NAME = [key for key in ArchitectureConfig.model_fields if key != "rope"]
+_ONE_LABEL = {"num_labels": 1, "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
 _LLAMA3_KEYS = {
     "factor": "factor",
     "high_freq_factor": "high_freq_factor",
@@ -48,7 +50,10 @@ def architecture_from_hf(config: dict[str, Any], origin: str) -> Architecture:
     family = family_named(name)
     config = family.read_config({**family.defaults, **config})
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    fixed = _FIXED | {"architectures": [family.class_name], "layer_types": _layer_types(config)}
+    has_reward_head = config.get("architectures") == [_class_name(family, has_reward_head=True)]
+    if has_reward_head and (labels := _count_labels(config)) != 1:
+        raise UserError(f"{origin} is a classifier with {labels} labels. Take a reward model, which has one.")
+    fixed = _FIXED | {"architectures": [_class_name(family, has_reward_head)], "layer_types": _layer_types(config)}
     for key, supported in (fixed if family.has_window else fixed | {"sliding_window": None}).items():
         if (value := (config | rope).get(key)) not in (supported, None):
             raise UserError(f"{origin} has {key}={value!r}, which HorizonLM's decoder does not support.")
@@ -59,7 +64,8 @@ def architecture_from_hf(config: dict[str, Any], origin: str) -> Architecture:
         scaling = {ours: rope[theirs] for ours, theirs in _LLAMA3_KEYS.items()} if rope_type == "llama3" else {}
         theta = rope.get("rope_theta", config.get("rope_theta", 10000.0))
         values = {key: config.get(key) for key in _SAME_NAME} | {"rope": {"theta": theta, **scaling}}
-        return resolve_architecture(ArchitectureConfig.model_validate(values))
+        architecture = resolve_architecture(ArchitectureConfig.model_validate(values))
+        return dataclasses.replace(architecture, has_reward_head=has_reward_head)
     except (KeyError, ValidationError, UserError) as error:
         raise UserError(f"The config.json of {origin} is not a complete {name.capitalize()} config: {error}") from error
 
@@ -68,13 +74,23 @@ def architecture_to_hf(architecture: Architecture) -> dict[str, Any]:
     rope = architecture.rope
     scaling = rope.factor and {"rope_type": "llama3"} | {new: getattr(rope, old) for old, new in _LLAMA3_KEYS.items()}
     return architecture.family.write_config(
-        {"architectures": [architecture.family.class_name]}
+        {"architectures": [_class_name(architecture.family, architecture.has_reward_head)]}
+        | (_ONE_LABEL if architecture.has_reward_head else {})
         | {key: _FIXED[key] for key in ("hidden_act", "attention_dropout")}
         | {key: getattr(architecture, key) for key in _SAME_NAME}
         | {"pad_token_id": architecture.pad_token_id if architecture.pad_token_id >= 0 else None}
         # The layout of transformers 4: version 5 reads it too, while 4 would quietly ignore `rope_parameters`.
         | {"rope_theta": rope.theta, "rope_scaling": scaling}
     )
+
+
+def _class_name(family: Family, has_reward_head: bool) -> str:
+    return family.class_name.replace("CausalLM", "SequenceClassification") if has_reward_head else family.class_name
+
+
+def _count_labels(config: dict[str, Any]) -> int:
+    """transformers takes a classifier that does not say for one with two."""
+    return config.get("num_labels") or len(config.get("id2label") or ()) or 2
 
 
 def _layer_types(config: dict[str, Any]) -> list[str]:

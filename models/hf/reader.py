@@ -69,7 +69,8 @@ class SafetensorsWeights:
         # Old exports store the rotary frequencies; they follow from the config.
         if unused := [name for name in stored if name != _HEAD_TENSOR and not name.endswith(".inv_freq")]:
             raise UserError(f"{folder} has tensors that its config.json has no place for, such as {unused[0]}.")
-        if _HEAD_TENSOR in stored and not self._is_the_embedding(stored[_HEAD_TENSOR]):
+        is_tied = architecture.head_path == EMBEDDING
+        if is_tied and _HEAD_TENSOR in stored and not self._is_the_embedding(stored[_HEAD_TENSOR]):
             raise UserError(
                 f"The config.json of {folder} ties the head to the embedding, but a different lm_head.weight is "
                 "stored. Set tie_word_embeddings to false there."

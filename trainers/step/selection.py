@@ -11,7 +11,7 @@ import numpy as np
 from horizonlm_base.errors import UserError
 from configs.schema import FrozenLayers, LoraConfig, TrainedLayers
 from models.architecture import Architecture
-from models.parameters import EMBEDDING
+from models.parameters import EMBEDDING, REWARD_HEAD
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ def select_trainable(
 
     if lora:
         also = [path for pattern in lora.also_train for path in _matching(pattern, paths, "model.lora.also_train")]
+        also.append(REWARD_HEAD)  # it is usually new, and too small for an adapter
         layers |= {path: () for path in paths if specs[path].role != "adapter" and path not in also}
     if trained_layers:
         for path in stacks:

@@ -52,6 +52,8 @@ class StateLayout(ModelLayout):
         platform: Platform | None = None,
     ) -> "StateLayout":
         architecture, trainer = architecture.with_adapters(config.model.lora), config.trainer
+        if trainer.needs_reward_head:
+            architecture = dataclasses.replace(architecture, has_reward_head=True)
         model = ModelLayout.from_config(config, architecture, mesh, companions, platform)
         selection = select_trainable(architecture, trainer.frozen, trainer.trained_layers, config.model.lora)
         model = dataclasses.replace(model, selection=selection)
@@ -93,7 +95,7 @@ class StateLayout(ModelLayout):
         def is_cast(path: str) -> bool:
             role = self.architecture.parameters[path].role
             if role == "embedding" and path in self.selection:
-                return self.architecture.tie_word_embeddings and self.platform.sparse_embedding
+                return path == self.architecture.head_path and self.platform.sparse_embedding
             # In an unrolled loop, every layer would cast the whole stack of an adapter.
             by_role = {"adapter": self.is_unrolled, "projection": self.platform.casts_layers}
             return by_role.get(role, role in ("embedding", "head"))

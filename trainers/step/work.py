@@ -52,7 +52,7 @@ def necessary_flops(work: Work, layout: ModelLayout) -> float:
     layers = 2 * (1 + backward_share) * sum(_layer_matrices(shape).values()) + 2 * matrix_size(
         layout.selection.shapes(shape.parameter_shapes())
     )
-    head = (6 if shape.head_path in layout.selection else 4) * shape.vocab_size * shape.hidden_size
+    head = (6 if shape.head_path in layout.selection else 4) * shape.parameters[shape.head_path].size
     attention = (4 + 8 * backward_share) * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
     total = work.tokens * layers + work.targets * head + work.attended_pairs * attention
     return float(
@@ -67,7 +67,7 @@ def _layer_matrices(shape: Architecture) -> dict[str, int]:
 def _forward_flops(work: Work, shape: Architecture) -> int:
     matrices = sum(_layer_matrices(shape).values())
     attention = 2 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
-    head = shape.vocab_size * shape.hidden_size
+    head = shape.parameters[shape.head_path].size
     return 2 * (work.tokens * matrices + work.targets * head + work.attended_pairs * attention)
 
 

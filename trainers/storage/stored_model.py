@@ -24,7 +24,15 @@ from models.hf.reader import INDEX_FILE, SafetensorsWeights, weight_files
 from models.lora import PEFT_CONFIG, MergedWeights
 from models.parameters import HEAD
 from models.weights import StoredArrays, check_shapes
-from trainers.storage.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints, step_name
+from trainers.storage.checkpoints.checkpoint import (
+    METADATA,
+    NUMBERED,
+    RESUME,
+    REWARD_MODEL,
+    Checkpoint,
+    list_checkpoints,
+    step_name,
+)
 from trainers.storage.hub_location import HubLocation, is_cached, place_of_weights
 from trainers.storage.location import Location, locate
 from trainers.storage.scratch import Scratch
@@ -57,6 +65,14 @@ class StoredModel:
         account = Account()
         account.add(self.label, MODEL_FILE, self.unread_files)
         account.report()
+
+    def require_language_model(self, use: str) -> None:
+        """`use` completes "it cannot …"."""
+        if self.architecture.has_reward_head:
+            raise UserError(
+                f"{self.label} is a reward model, which scores a text and predicts no tokens, so it cannot {use}. "
+                "Take a language model; the recipe `reward` trains and evaluates a reward model."
+            )
 
     def natural_dtype(self) -> Any:
         """What an export is written in by default."""
@@ -173,6 +189,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
         if keys.get("tie_word_embeddings") is None:  # metadata without a format version does not say
             keys["tie_word_embeddings"] = HEAD not in checkpoint.arrays("params").types
         architecture = resolve_architecture(ArchitectureConfig.model_validate(keys))
+        architecture = dataclasses.replace(architecture, has_reward_head=checkpoint.metadata.get(REWARD_MODEL, False))
         lora = config["model"].get("lora")
         adapted = architecture.with_adapters(LoraConfig.model_validate(lora) if lora else None)
     except (KeyError, ValidationError) as error:

@@ -25,6 +25,8 @@ METADATA = "metadata.json"
 NUMBERED, RESUME = "checkpoints", "resume"
 COMMIT = "commit of initialization"
 """The fingerprint of a model that came from the Hub."""
+REWARD_MODEL = "has_reward_head"
+"""True in the metadata of a reward model, and absent from any other."""
 Manifest = dict[str, dict[str, int]]
 """Each file's `bytes` and `crc32`."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from horizonlm_base.errors import UserError, log
-from models.hf.names import list_file_tensors
+from models.hf.names import FileTensor, list_file_tensors, list_tensors
 from models.hf.safetensors_header import read_header
 from models.hf.writer import file_content
 from models.lora import PEFT_CONFIG, PEFT_WEIGHTS, AtOneScale, peft_config
@@ -37,6 +37,9 @@ def export_adapter(
     tensors = [tensor for tensor in list_file_tensors(architecture) if tensor.parts[0].spec.role == "adapter"]
     if fused := [tensor.name for tensor in tensors if tensor.name != tensor.parts[0].name]:
         raise UserError(f"PEFT would take {fused[0]} for one adapter. Leave --adapter out, to get the merged model.")
+    if architecture.has_reward_head:  # PEFT keeps it whole, under its name in the model that PEFT wraps
+        (head,) = list_tensors(architecture, [architecture.head_path])
+        tensors.append(FileTensor(f"base_model.model.{head.name}", (head,)))
     base, advice = _find_base(model, checkpoint.metadata, locate(out))
     weights = AtOneScale(arrays, architecture)
     with staged(locate(out), overwrite, marker=PEFT_CONFIG) as staging:
@@ -49,6 +52,8 @@ def export_adapter(
             if not np.isfinite(expected).all() or file.read_range(start, start + expected.nbytes) != expected.tobytes():
                 raise UserError(f"{tensor.name} is not finite or reads back changed, so nothing was exported.")
     log.info(f"Exported the adapter of {model.label} to {out} in {dtype.name}, and verified every tensor.")
+    if architecture.has_reward_head:
+        log.info(f"Load its base as a classifier, with num_labels=1 and pad_token_id={architecture.pad_token_id}.")
     if advice:
         log.warning(advice)
     return staging.names
@@ -83,10 +88,13 @@ def _find_base(
     except UserError as error:
         cause = None if commit else str(error)  # the Hub keeps a commit, and is only out of reach
     else:
-        same = dataclasses.replace(origin.architecture, pad_token_id=model.architecture.pad_token_id)
+        now = model.architecture
+        same = dataclasses.replace(
+            origin.architecture, pad_token_id=now.pad_token_id, has_reward_head=now.has_reward_head
+        )
         is_loadable = commit or (not origin.checkpoint and Path(named, "config.json").exists())
         cause = f"Its base is {origin.label}, which PEFT cannot load." if not is_loadable else None
-        if is_loadable and same != model.architecture:
+        if is_loadable and same != now:
             cause = f"The run changed the architecture of its base, {named}."
     if cause is None:
         return (named, commit), None

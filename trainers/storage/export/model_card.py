@@ -12,13 +12,13 @@ from trainers.storage.checkpoints.checkpoint import COMMIT
 _METRICS = ("loss", "total_loss", "total_aux_loss", "eval_loss", "eval_total_loss", "atoms_seen", "hours_elapsed")
 
 
-def model_card(metadata: dict[str, Any] | None) -> str:
+def model_card(metadata: dict[str, Any] | None, has_reward_head: bool = False) -> str:
     """`metadata` is a checkpoint's, or `None` for weights that HorizonLM did not train."""
     config = (metadata or {}).get("config", {})
     was_on_the_hub = (metadata or {}).get("fingerprints", {}).get(COMMIT)
     header = ModelCardData(
         library_name="transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag="text-classification" if has_reward_head else "text-generation",
         tags=["horizonlm"],
         base_model=config["initialization"] if was_on_the_hub else None,
     )

@@ -68,9 +68,8 @@ def write_companions(model: StoredModel, folder: Path) -> dict[str, Any]:
         tokenizer
     ):
         raise UserError(f"The tokenizer of {model.label} changes when it is saved and loaded, so nothing was exported.")
-    (folder / "README.md").write_text(
-        model_card(model.checkpoint.metadata if model.checkpoint else None), encoding="utf-8"
-    )
+    card = model_card(model.checkpoint.metadata if model.checkpoint else None, model.architecture.has_reward_head)
+    (folder / "README.md").write_text(card, encoding="utf-8")
     return generation
 
 

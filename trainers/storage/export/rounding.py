@@ -57,4 +57,4 @@ def _initial_weights(model: StoredModel, metadata: dict[str, Any]) -> StoredArra
     now, before = model.architecture.parameters, origin.architecture.parameters
     if any(now.get(path) != before[path] for path in origin.architecture.stacks):
         raise UserError(f"{origin.label} now has another shape.")
-    return GrownWeights(origin.weights(), model.architecture, seed=0)
+    return GrownWeights(origin.weights(), model.architecture, metadata["config"].get("seed", 0))
