@@ -106,8 +106,12 @@ def open_inputs(
     config, origin = objective.config, models.origin
     record = DataRecord.of(earlier, takes_mended=config.trainer.checkpoint.accept_changes)
     tokenizer, folder = open_tokenizer(config, origin)
+    for key, (model, _) in models.by_key().items():
+        model.require_language_model(f"be {key}")
     models.check_vocabularies(tokenizer)
     layout = lay_out(_architecture(config, origin, tokenizer, earlier if record.reading == 1 else None))
+    if origin:
+        _check_head_suits_objective(origin, layout.architecture, objective)
     _check_model_suits_data(layout.architecture, tokenizer, config)
     collator = objective.make_collator(tokenizer)
     sources = [*(origin.settings_folders() if origin else []), folder]
@@ -144,6 +148,8 @@ def open_tokenizer(config: RunConfig, origin: StoredModel | None) -> tuple[Any, 
     folder = origin.tokenizer_folder() if origin and follows_origin else find_tokenizer(tokenizer_url)
     tokenizer = load_tokenizer(folder, tokenizer_url)
     adapt_tokenizer(tokenizer, config.data.collator, find_tokenizer)
+    if config.trainer.needs_reward_head and tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token  # without one, transformers scores only one text at a time
     return tokenizer, folder
 
 
@@ -182,7 +188,27 @@ def _architecture(
     if origin and config.extend_vocabulary and config.vocab_size is None:
         needed = max(tokenizer.get_vocab().values()) + 1
         config = config.model_copy(update={"vocab_size": max(needed, origin.architecture.vocab_size)})
+    if run.trainer.needs_reward_head:
+        config = config.model_copy(update={"pad_token_id": _reward_pad_token(config.pad_token_id, tokenizer)})
     return resolve_architecture(config, origin.architecture if origin else None)
+
+
+def _reward_pad_token(given: int | None, tokenizer: Any) -> int:
+    """transformers finds a text's end by the model's pad token, so that must be what the tokenizer pads with."""
+    own = -1 if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    if given not in (None, own):
+        raise UserError(
+            f"model.pad_token_id is {given}, and a reward model needs its tokenizer's, {own}. Leave it out."
+        )
+    return own
+
+
+def _check_head_suits_objective(origin: StoredModel, architecture: Architecture, objective: Objective) -> None:
+    """`architecture` has the reward head that training adds. An evaluation adds none."""
+    if not objective.config.trainer.needs_reward_head:
+        origin.require_language_model(f"be the model of {type(objective).__name__}")
+    elif not architecture.has_reward_head:
+        raise UserError(f"{origin.label} is a language model and gives no rewards. Train it with recipe=reward first.")
 
 
 def _check_model_suits_data(architecture: Architecture, tokenizer: Any, config: RunConfig) -> None:

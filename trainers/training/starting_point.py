@@ -22,7 +22,7 @@ from trainers.inputs.companions import load_companions
 from trainers.inputs.opening import Inputs
 from trainers.step.schedule import Schedule, resolve_schedule
 from trainers.step.state import StateLayout, TrainState
-from trainers.storage.checkpoints.checkpoint import Checkpoint
+from trainers.storage.checkpoints.checkpoint import REWARD_MODEL, Checkpoint
 from trainers.storage.checkpoints.identity import listed, training_changes
 from trainers.storage.checkpoints.resume import (
     check_fresh_start,
@@ -83,7 +83,7 @@ def find_starting_point(config: RunConfig, inputs: Inputs[StateLayout], folders:
         progress = Progress(step=first_step)
         description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(inputs).name}
     weights = _first_weights(inputs, continued)
-    if weights and not resumed and hosts.is_leader():
+    if weights and not resumed and hosts.is_leader() and not inputs.layout.architecture.has_reward_head:
         warn_of_unlearnable_targets(inputs, weights)
     optimizer = _optimizer_arrays(continued, description["trained_layers"]) if continued else None
     dtypes = {path: array.dtype for path, array in weights.types.items()} if weights else {}
@@ -121,6 +121,10 @@ def _first_weights(inputs: Inputs, continued: Checkpoint | None) -> StoredArrays
             f"{continued.location} was trained with another model.lora, so its state cannot be continued. Restore "
             "those keys, or start a run with another name from its weights alone."
         )
+    if not wanted.has_reward_head:
+        model.require_language_model("be trained as a language model")
+    elif not model.architecture.has_reward_head:
+        log.info(f"{model.label} is a language model, so it gets a new reward head, drawn from the seed.")
     if continued:
         resolve_architecture(inputs.config.model, model.architecture)  # refuses another shape
     return GrownWeights(continued.arrays("params") if continued else model.weights(), wanted, inputs.config.seed)
@@ -163,6 +167,7 @@ def _describe(config: RunConfig, inputs: Inputs, schedules: dict[str, Schedule])
         "git_commit": _git_commit(),
         "config": public_config(config.model_copy(update={"model": config.model.model_copy(update=architecture)})),
         "trained_layers": {path: list(layers) for path, layers in inputs.layout.selection.layers.items() if layers},
+        **({REWARD_MODEL: True} if inputs.layout.architecture.has_reward_head else {}),
         **inputs.describe(),
         "schedules": {name: schedule._asdict() for name, schedule in schedules.items()},
     }
