@@ -73,7 +73,8 @@ class Architecture:
     model_type: str = FAMILIES[0]
     sliding_window: int | None = None
     adapters: tuple[Adapter, ...] = ()
-    has_reward_head: bool = False
+    # The repr names the folder of a reference's precomputed scores, so it stays as released runs have it.
+    has_reward_head: bool = field(default=False, repr=False)
     """The head gives one number, in place of a logit for each token of the vocabulary."""
 
     def __post_init__(self) -> None:
