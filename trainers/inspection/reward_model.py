@@ -1,0 +1,157 @@
+"""A stored reward model that scores texts, on all devices of a run's mesh."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from horizonlm_base.errors import UserError, log
+from collators.chat.encoder import ChatEncoder
+from collators.chat.messages import read_exchange
+from collators.chat.template import ChatTemplate
+from collators.chat.tokenizer import has_tokenizer, load_tokenizer
+from collators.examples import Example, Targets
+from collators.fields import Fields
+from collators.packing import Demand, pack
+from collators.reward import NO_TOKEN, up_to_reward
+from collators.sources.base import BadRow, blamed
+from configs.schema import CollatorConfig, RunConfig, ShardingRule
+from models.parameters import REWARD_HEAD
+from models.weights import load_arrays
+from sharding.hosts import RowShare
+from sharding.mesh import count_rows
+from trainers.step.compilation import compile_run
+from trainers.step.forward import ForwardPrograms
+from trainers.step.layout import ModelLayout
+from trainers.step.learner import Scorer
+from trainers.step.predictions import Predictions, Sums
+from trainers.step.state import TrainState
+from trainers.storage.stored_model import StoredModel, open_model
+
+Text = str | list[dict[str, Any]]
+"""Plain text, or messages."""
+
+_TEXTS_AT_A_TIME = 2**14
+_SHORTEST_ROW, _LONGEST_USEFUL_ROW = 256, 2048
+
+
+class RewardModel:
+    """It has its own tokenizer and chat template. Every host makes the same calls, and gets the same results."""
+
+    def __init__(self, location: str, config: RunConfig, mesh: Mesh) -> None:
+        stored = open_model(location)
+        self.label, self.layout, self._config = stored.label, _lay_out(stored, config, mesh), config
+        stored.warn_of_unread_files()
+        self._tokenizer = _own_tokenizer(stored)
+        self._encoder = ChatEncoder(self._tokenizer)
+        self._state = TrainState(load_arrays(stored.weights(), self.layout.params), {}, {})
+        self._scorer = functools.cache(self._compile)
+        self._has_warned_of_length = False
+
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[float]:
+        """The reward of each prompt with its completion. Two texts are joined, and messages go through the template."""
+        if len(prompts) != len(completions):
+            raise UserError(f"There are {len(prompts)} prompts and {len(completions)} completions. Give one for each.")
+        texts = []
+        for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True), 1):
+            with blamed(f"Text {number} for the reward model {self.label}"):
+                texts.append(self._encode(prompt, completion))
+        self._warn_of_length(max(map(len, texts), default=0))
+        groups = (texts[first : first + _TEXTS_AT_A_TIME] for first in range(0, len(texts), _TEXTS_AT_A_TIME))
+        rewards = [reward for group in groups for reward in self._score_tokens(group)]
+        if not all(map(math.isfinite, rewards)):
+            raise UserError(f"The reward model {self.label} gives a reward that is not finite. Check its weights.")
+        return rewards
+
+    def _encode(self, prompt: Text, completion: Text) -> np.ndarray:
+        if isinstance(prompt, str) and isinstance(completion, str):
+            text = prompt + completion
+        else:
+            text = self._template.text(read_exchange(prompt, completion, Fields({}), "prompt/completion"))
+        if not len(tokens := self._encoder.ids(text)):
+            raise BadRow("it is empty, so there is no token to read a reward at. Give the prompt text.")
+        return up_to_reward(tokens, self.layout.architecture.pad_token_id)
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if not self._tokenizer.chat_template:
+            raise UserError(f"The reward model {self.label} has no chat template. Give it plain texts, not messages.")
+        return ChatTemplate(self._tokenizer, self._config.data.collator.template_date, self.label)
+
+    def _warn_of_length(self, length: int) -> None:
+        if length > (limit := self.layout.architecture.max_position_embeddings) and not self._has_warned_of_length:
+            self._has_warned_of_length = True
+            log.warning(f"A text of {length:,} tokens is scored whole, though {self.label} is meant for {limit:,}.")
+
+    def _score_tokens(self, texts: list[np.ndarray]) -> list[float]:
+        rows = count_rows(self.layout.mesh)
+        scorer = self._scorer(_row_tokens(list(map(len, texts)), rows))
+        plan, share = scorer.programs.plan, RowShare.of(scorer.programs.rows, rows)
+        batches = pack([_example(*each) for each in enumerate(texts)], rows, plan.row_tokens, plan.lanes)
+        own = slice(share.number * share.rows, (share.number + 1) * share.rows)
+        sums = scorer.evaluate(jax.tree.map(lambda field: field[own], batches))
+        return sums["rewards"][: len(texts)].tolist()
+
+    def _compile(self, row_tokens: int) -> Scorer:
+        run = self._config
+        data = run.data.model_copy(update={"collator": CollatorConfig(max_length=row_tokens)})
+        trainer = run.trainer.model_copy(update={"micro_batch_tokens": row_tokens})
+        config = run.model_copy(update={"data": data, "trainer": trainer})
+        make_programs = functools.partial(ForwardPrograms, self.layout, _rewards_by_text)
+        programs, _ = compile_run(config, self.layout, make_programs, Demand([row_tokens], 1))
+        return Scorer(programs, self._state)
+
+
+def reward_model_layout(location: str, config: RunConfig, mesh: Mesh) -> ModelLayout:
+    """How a `RewardModel` lies on the mesh. No weights are read."""
+    return _lay_out(open_model(location), config, mesh)
+
+
+def _lay_out(stored: StoredModel, config: RunConfig, mesh: Mesh) -> ModelLayout:
+    if not stored.architecture.has_reward_head:
+        raise UserError(
+            f"{stored.label} is a language model and gives no rewards. Name a …ForSequenceClassification with one "
+            "label, or train one with recipe=reward."
+        )
+    # The run's rules are written for its own model, so some may match nothing here, and none knows this head.
+    rules = [rule.model_copy(update={"optional": True}) for rule in config.model.sharding.rules]
+    sharding = config.model.sharding.model_copy(update={"rules": [ShardingRule(pattern=REWARD_HEAD, spec=[]), *rules]})
+    config = config.model_copy(update={"model": config.model.model_copy(update={"sharding": sharding})})
+    try:
+        return ModelLayout.from_config(config, stored.architecture, mesh)
+    except UserError as error:
+        raise UserError(f"The reward model {stored.label} does not suit the run's mesh: {error}") from error
+
+
+def _own_tokenizer(stored: StoredModel) -> Any:
+    if not has_tokenizer(folder := stored.tokenizer_folder()):
+        raise UserError(f"The reward model {stored.label} has no tokenizer. Put its tokenizer's files beside it.")
+    tokenizer = load_tokenizer(folder, stored.label)
+    if (needed := max(tokenizer.get_vocab().values()) + 1) > stored.architecture.vocab_size:
+        raise UserError(
+            f"The tokenizer of the reward model {stored.label} has {needed} tokens, and its vocabulary only "
+            f"{stored.architecture.vocab_size}. Check that the files belong together."
+        )
+    return tokenizer
+
+
+def _row_tokens(lengths: list[int], rows: int) -> int:
+    """A power of two, so that few programs are compiled. It follows from these texts alone, as after a resume."""
+    needed = max(_SHORTEST_ROW, *lengths, min(sum(lengths) // rows, _LONGEST_USEFUL_ROW))
+    return 1 << (needed - 1).bit_length()
+
+
+def _example(number: int, tokens: np.ndarray) -> Example:
+    """Its one target has the text's number as its group."""
+    targets = Targets(*(np.array([value]) for value in (len(tokens) - 1, NO_TOKEN, 1.0, number)))
+    return Example(tokens, np.arange(len(tokens)), np.zeros_like(tokens), targets)
+
+
+def _rewards_by_text(predictions: Predictions) -> Sums:
+    """`[texts]`, and 0 for those in other rows, so that the sum over all rows has each text's reward."""
+    rewards = predictions.map_logits(lambda logits: logits[:, 0])
+    return {"loss": 0.0, "rewards": jax.ops.segment_sum(rewards, predictions.targets.groups, _TEXTS_AT_A_TIME)}
