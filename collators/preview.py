@@ -16,6 +16,7 @@ from collators.account import Account
 from collators.examples import Example
 from collators.packing import assign_rows
 from collators.pipeline import Pipeline
+from collators.reward import NO_TOKEN
 from collators.splits import describe_sources
 from configs.schema import RunConfig
 
@@ -100,12 +101,12 @@ def _rows(pipeline: Pipeline, config: RunConfig, notices: Counter[str]) -> Itera
 
 
 def _weights(example: Example) -> list[float]:
-    """The weight on predicting each token."""
+    """The weight on predicting each token, or on the reward that is read at it."""
     weights = np.zeros(len(example.tokens))
     predicted = example.targets.sources + 1
     if example.branches.any():  # the prompt's last token also predicts the start of the later answers
         predicted = np.maximum(predicted, np.searchsorted(example.branches, example.targets.groups + 1))
-    weights[predicted] = example.targets.weights
+    weights[np.where(example.targets.ids == NO_TOKEN, example.targets.sources, predicted)] = example.targets.weights
     return weights.tolist()
 
 

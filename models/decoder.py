@@ -17,7 +17,7 @@ from models.attention.blockwise import blockwise_attention
 from models.attention.layout import Attend, Backend, TokenLayout
 from models.families import AttentionSpec
 from models.matmul import contract, project
-from models.parameters import EMBEDDING, FINAL_NORM, HEAD, LORA_A, LORA_B, Initializer
+from models.parameters import EMBEDDING, FINAL_NORM, LORA_A, LORA_B, NORMAL_DEVIATION, Initializer
 from models.stacks import in_periods
 from sharding.platforms import Platform, local_platform
 
@@ -25,7 +25,7 @@ Params = dict[str, jax.Array]
 """Parameters by path, such as `layers/mlp/up_proj/kernel`."""
 
 _INITIALIZERS: dict[Initializer, Any] = {
-    "normal": nn.initializers.normal(0.02),
+    "normal": nn.initializers.normal(NORMAL_DEVIATION),
     "fan_in": nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"),
     "zeros": nn.initializers.zeros,
     "ones": nn.initializers.ones,
@@ -176,8 +176,9 @@ class Decoder:
         return norm.apply({"params": {"scale": params[FINAL_NORM]}}, hidden)
 
     def head(self, params: Params) -> jax.Array:
-        """The output matrix `[vocabulary, hidden]`."""
-        return (params[EMBEDDING] if self.architecture.tie_word_embeddings else params[HEAD].T).astype(self.dtype)
+        """The output matrix `[vocabulary, hidden]`, or a reward model's `[1, hidden]`."""
+        path = self.architecture.head_path
+        return (params[path] if path == EMBEDDING else params[path].T).astype(self.dtype)
 
     def initial_params(self, key: jax.Array) -> Params:
         table, (context, *_) = self.architecture.parameters, self.contexts(TokenLayout.unpacked(1, 1))

@@ -1,7 +1,7 @@
 """Keys under `trainer`."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -91,6 +91,8 @@ class SpectrumConfig(Section):
 class TrainerConfig(ObjectiveSection):
     _released_keys = registry.RELEASED_TRAINER_KEYS
     _released_properties = registry.RELEASED_TRAINER_PROPERTIES
+    needs_reward_head: ClassVar[bool] = False
+    """Whether the objective is that of a reward model, and not of a language model."""
 
     target: Literal[registry.OBJECTIVES] = Field(default=registry.OBJECTIVES[0], alias="_target_")  # type: ignore[valid-type]
     """The trainer, which sets the objective."""

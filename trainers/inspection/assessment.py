@@ -65,6 +65,8 @@ class Assessment:
     def exact_match(self, max_tokens: int, pattern: str | None = None) -> dict[str, float]:
         """Of greedy answers with each example's last answer, or of what `pattern` last finds in both."""
         inputs, stops = self._evaluator.inputs, self._evaluator.inputs.stop_ids
+        assert inputs.origin is not None
+        inputs.origin.require_language_model("write answers")
 
         def essence(tokens: list[int]) -> str | None:
             text = inputs.tokenizer.decode(tokens[:-1] if tokens[-1] in stops else tokens).strip()

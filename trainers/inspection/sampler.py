@@ -27,6 +27,7 @@ class Sampler:
     """
 
     def __init__(self, stored: StoredModel, dtype: Any = None, raw: bool = False) -> None:
+        stored.require_language_model("write answers")
         stored.warn_of_unread_files()
         folder = stored.tokenizer_folder()
         self.tokenizer = load_tokenizer(folder, stored.label)

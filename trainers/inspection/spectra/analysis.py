@@ -60,14 +60,18 @@ def analyse(model: StoredModel, initial: StoredModel | None, full: bool, workers
 
 
 def _comparable(initial: StoredModel, model: StoredModel) -> GrownWeights:
-    """With the new rows and the untied head that the run gave it."""
+    """With the new rows and the untied or reward head that the run gave it."""
     now = model.architecture
     vocabulary = max(now.vocab_size, initial.architecture.vocab_size)
     grown = dataclasses.replace(
-        initial.architecture, vocab_size=vocabulary, tie_word_embeddings=now.tie_word_embeddings
+        initial.architecture,
+        vocab_size=vocabulary,
+        tie_word_embeddings=now.tie_word_embeddings,
+        has_reward_head=now.has_reward_head,
     )
     if grown.parameter_shapes() != now.parameter_shapes():
         raise UserError(
             f"{initial.label} has another shape than {model.label}. Name its initial weights with --initial."
         )
-    return GrownWeights(initial.weights(), grown, seed=0)
+    seed = model.checkpoint.metadata["config"].get("seed", 0) if model.checkpoint else 0
+    return GrownWeights(initial.weights(), grown, seed)
