@@ -16,7 +16,7 @@ import grain
 import numpy as np
 
 from horizonlm_base.errors import UserError, first_line, log
-from collators.examples import Example
+from collators.examples import Example, MicroBatch
 from collators.order import START, DataOrder, Position, RecordBatch
 from collators.packing import pack
 from collators.sources.base import Record
@@ -25,8 +25,8 @@ from collators.update_batch import UpdateBatch
 Collate = Callable[[Sequence[Record], Counter[str]], list[Example]]
 """One row's records -> its examples. What was cut, split or lost on the way is counted in the second argument."""
 
-_Content = Callable[[Sequence[Record], Counter[str]], dict[str, Any]]
-"""An update's records -> the fields of its `UpdateBatch` that they fill."""
+_Content = Callable[[Sequence[Record], Counter[str]], tuple[list[MicroBatch], Sequence[Any]]]
+"""An update's records -> its micro-batches and its prompts."""
 
 _UPDATES_AHEAD = 2
 _ALL = slice(None)
@@ -47,10 +47,10 @@ class Pipeline:
         Only the `share` of each update's rows is parsed and tokenised.
         """
 
-        def packed(records: Sequence[Record], notices: Counter[str]) -> dict[str, Any]:
+        def packed(records: Sequence[Record], notices: Counter[str]) -> tuple[list[MicroBatch], tuple]:
             firsts = range(0, len(records), self.records_per_row)[share]
             by_row = (self.collate(records[first : first + self.records_per_row], notices) for first in firsts)
-            return {"micro_batches": pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes)}
+            return pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes), ()
 
         return self._prepared_ahead(packed, start, skip)
 
@@ -58,7 +58,7 @@ class Pipeline:
         self, read: Callable[[Sequence[Record], Counter[str]], Sequence[Any]], start: Position = START, skip: int = 0
     ) -> contextlib.AbstractContextManager[Iterator[UpdateBatch]]:
         """The same updates, with what `read` gives of all their rows in place of micro-batches."""
-        return self._prepared_ahead(lambda *given: {"micro_batches": [], "prompts": read(*given)}, start, skip)
+        return self._prepared_ahead(lambda *given: ([], read(*given)), start, skip)
 
     @contextlib.contextmanager
     def _prepared_ahead(self, content: _Content, start: Position, skip: int) -> Iterator[Iterator[UpdateBatch]]:
@@ -93,12 +93,11 @@ def _prepare(batch: RecordBatch | UserError, content: _Content) -> UpdateBatch |
         return batch
     notices: Counter[str] = Counter()
     try:
-        filled = content(batch.records, notices)
+        micro_batches, prompts = content(batch.records, notices)
     except UserError as error:
         return error
     origins = [record.origin for record in batch.records]
-    place = {"position": batch.position, "is_last": batch.is_last, "ends_epoch": batch.ends_epoch}
-    return UpdateBatch(origins=origins, notices=notices, **place, **filled)
+    return UpdateBatch(micro_batches, origins, notices, batch.position, batch.is_last, batch.ends_epoch, prompts)
 
 
 def _prefetched(dataset: grain.IterDataset) -> contextlib.closing[grain.DatasetIterator]:

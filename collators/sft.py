@@ -47,7 +47,10 @@ class SFTKeys(TextKeys):
 
 class SFTCollator:
     Keys: type[CollatorConfig] = SFTKeys
-    advice = "A conversation needs a message with the role `assistant` within data.collator.max_length, and a mask needs a 1."
+    advice = (
+        "A conversation needs a message with the role `assistant` within data.collator.max_length, "
+        "and a mask needs a 1."
+    )
     """For data that gives no example."""
 
     def __init__(self, config: Any, tokenizer: Any) -> None:

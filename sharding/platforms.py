@@ -54,6 +54,8 @@ class Platform:
     """For XLA."""
     deterministic_options: Options = ()
     """Further ones, where the step would not repeat to the bit without."""
+    sampling_options: Options = ()
+    """Further ones for the sampler."""
     is_simulated: bool = False
     """The devices are of another platform, so a fused kernel runs in its portable form."""
 
@@ -63,17 +65,22 @@ class Platform:
             return self
         own = platform_of(device)
         return dataclasses.replace(
-            self, options=own.options, deterministic_options=own.deterministic_options, is_simulated=True
+            self,
+            options=own.options,
+            deterministic_options=own.deterministic_options,
+            sampling_options=own.sampling_options,
+            is_simulated=True,
         )
 
-    def compiler_options(self, deterministic: bool = False) -> dict[str, Any]:
+    def compiler_options(self, deterministic: bool = False, sampling: bool = False) -> dict[str, Any]:
         """Without those that the user has set in `XLA_FLAGS`, which they would override."""
         given = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("XLA_FLAGS", "")))
         needed = dict(self.deterministic_options if deterministic else ())
         for name, value in needed.items():
             if (given.get(name, "true").lower() in ("", "true", "1")) != value:
                 raise UserError(f"XLA_FLAGS sets --{name} against trainer.deterministic=true. Remove one of the two.")
-        return {name: value for name, value in self.options if name not in given} | needed
+        options = self.options + (self.sampling_options if sampling else ())
+        return {name: value for name, value in options if name not in given} | needed
 
     def is_slow_to_move(self, array: jax.Array) -> bool:
         return self.moves_bfloat16_slowly and array.dtype == jnp.bfloat16
@@ -142,6 +149,8 @@ GPU = Platform(
         ("xla_gpu_enable_triton_gemm", False),  # leaves the products to cuBLAS, as `tools.plan` counts them
     ),
     deterministic_options=(("xla_gpu_deterministic_ops", True),),
+    # To merge the products of one input, XLA would copy their weights side by side for every token.
+    sampling_options=(("xla_gpu_dot_merger_threshold_mb", 0),),
 )
 TPU = Platform(
     name="tpu",

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from collators.prompts import PromptCollator
@@ -16,7 +17,7 @@ from configs.schema.rewards import RewardConfig
 from configs.schema.trainer import Duration
 from trainers.rollouts.answers import CHARTS, answering_of, means_in
 from trainers.rollouts.groups import EXTRAS, GroupUpdates
-from trainers.rollouts.reward_set import RewardSet
+from trainers.rollouts.reward_set import RewardSet, reward_model_bytes
 from trainers.step.companion import Companion
 from trainers.step.policy import Answering
 from trainers.step.predictions import Predictions, Sums
@@ -131,6 +132,10 @@ class GRPOTrainer(Trainer):
         keys: Any = self.config.trainer
         return answering_of(self.config, keys.num_generations, keys.top_p)
 
+    def reserved_bytes(self, mesh: Mesh) -> dict[str, int]:
+        keys: Any = self.config.trainer
+        return reward_model_bytes(keys.rewards, self.config, mesh)
+
     def record_files(self) -> list[str]:
         keys: Any = self.config.trainer
         return [SAMPLES_FILE] + [ROLLOUTS_FILE] * keys.log_rollouts
@@ -149,7 +154,7 @@ class GRPOTrainer(Trainer):
         advantage, share, sampled, is_stale = (targets.extras[name] for name in EXTRAS)
         weights = targets.weights * share
         if keys.num_iterations == 1 and not keys.beta:
-            # Every ratio is 1, so the gradient is linear in the log-probabilities, and one pass over the logits gives it.
+            # Every ratio is 1, so the gradient is that of a weighted NLL, which takes one pass over the logits.
             linear = dataclasses.replace(predictions, targets=targets._replace(weights=weights * advantage))
             total, _ = _tempered(keys.temperature, linear).weighted_nll()
             return {"loss": total - jax.lax.stop_gradient(total) - (weights * advantage).sum(), "divisor": 0.0}

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
+from jax.sharding import Mesh
+
 from collators.chat.template import ChatTemplate
 from collators.examples import Example
 from collators.sources.base import Record, Source
@@ -63,6 +65,10 @@ class Objective(abc.ABC):
     def answering(self) -> Answering | None:
         """What its sources ask of the sampler, for the memory plan. They then get `offline.policy`."""
         return None
+
+    def reserved_bytes(self, mesh: Mesh) -> dict[str, int]:
+        """By name, what it keeps on each device by itself, for the memory plan."""
+        return {}
 
     def record_files(self) -> Sequence[str]:
         """The JSON Lines files in the run's folder that its updates have `records` for."""

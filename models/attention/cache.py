@@ -1,6 +1,6 @@
 """Attention of each answer's newest token, over its prompt's keys and values and over its own earlier ones."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,11 @@ class KeysValues(NamedTuple):
 class Groups(NamedTuple):
     """Which answers share a prompt. Each prompt has as many seats, and an answer keeps its seat."""
 
-    prompt_lengths: jax.Array
+    prompt_lengths: Any
     """`[prompts]`"""
-    seats: jax.Array
+    seats: Any
     """`[answers]`: the prompt's index times the seats of a prompt, plus the answer's number."""
-    occupants: jax.Array
+    occupants: Any
     """`[prompts * seats]`: the answer in each seat, or any answer where it is empty."""
 
 

@@ -53,7 +53,7 @@ def _by_weight(weights: jax.Array, key: jax.Array) -> jax.Array:
 
 
 def _from_nucleus(weights: jax.Array, mass: jax.Array, key: jax.Array) -> jax.Array:
-    """Without sorting. A token is outside if those above it have the `mass`, and then so are all that are no likelier."""
+    """With no sort. A token is outside if those above it have the `mass`, and then so is any that is no likelier."""
 
     def redraw(state: tuple) -> tuple:
         attempt, _, floor, _ = state
@@ -61,4 +61,5 @@ def _from_nucleus(weights: jax.Array, mass: jax.Array, key: jax.Array) -> jax.Ar
         own = weights[token // _BLOCK, token % _BLOCK]
         return attempt + 1, token, own, jnp.where(weights > own, weights, 0).sum(axis=-1).sum()
 
-    return jax.lax.while_loop(lambda state: state[3] >= mass, redraw, (0, 0, 0.0, math.inf))[1]
+    start: tuple = 0, 0, 0.0, math.inf  # the attempt, its token, that token's weight, and the weight above it
+    return jax.lax.while_loop(lambda state: state[3] >= mass, redraw, start)[1]

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ class Generator:
     largest_wave: Wave | None = None
     """By default all prompts are answered at once."""
     copies_weights: bool = True
-    """Gather and cast the weights once, where they need it. Otherwise each layer's are for each token, which is slow."""
+    """Gather and cast the weights once, where they need it. Doing so for each token takes less memory, and is slow."""
     is_deterministic: bool = False
 
     def sample(
@@ -87,7 +87,7 @@ class Generator:
         for first in range(0, len(prompts), size):
             # [devices, prompts], with -1 where there is none. The last wave is as large, so it needs no compiling.
             dealt = np.array([*order[first : first + size], *[-1] * size][:size]).reshape(-1, rows).T
-            own = [[prompts[index] if index >= 0 else [] for index in indices] for indices in dealt]
+            own: list[list[Any]] = [[prompts[index] if index >= 0 else [] for index in indices] for indices in dealt]
             numbers = np.where(dealt[..., None] < 0, -1, dealt[..., None] * seats + np.arange(seats)).reshape(rows, -1)
             yield from self._answer(weights, own, numbers, keys[numbers], burst)
 
@@ -102,7 +102,7 @@ class Generator:
         """Each program that runs the model, with the types of the largest arguments that such a wave gives it."""
         rows, answers = self.programs.rows, wave.prompts * wave.seats
 
-        def own(*shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
+        def own(*shape: int, dtype: Any = np.int32) -> Any:
             return self._typed((rows * shape[0], *shape[1:]), dtype, OWN)
 
         weights, number = {**self.stored, **self.copies}, self._typed((), np.int32, PartitionSpec())
@@ -137,7 +137,7 @@ class Generator:
     @functools.cached_property
     def programs(self) -> SamplerPrograms:
         specs = tuple((path, array.sharding.spec) for path, array in sorted({**self.stored, **self.copies}.items()))
-        options = tuple(self.model.platform.compiler_options(self.is_deterministic).items())
+        options = tuple(self.model.platform.compiler_options(self.is_deterministic, sampling=True).items())
         _, temperature, top_p, _ = self.sampling
         return _shared_programs(self.model, self.mesh, specs, tuple(self.stop_ids), temperature, top_p, options)
 
@@ -171,7 +171,7 @@ class Generator:
             )
             if cache is None or (width, slots) != (seats.shape[1], cache[0].shape[3]):
                 kept = np.argsort(~is_live, axis=1, kind="stable")[:, :width]
-                seats, is_live, newest = (array[devices, kept] for array in (seats, is_live, newest))
+                seats, is_live, newest = seats[devices, kept], is_live[devices, kept], newest[devices, kept]
                 if cache is None:
                     cache = list(_zeros(self._cache_type(width, slots)))
                 else:
@@ -232,7 +232,7 @@ class Generator:
         return [*widths, 0]
 
     def _cache_type(self, count: int, slots: int) -> KeysValues:
-        shape, stored = self.model.architecture, self.model.platform.as_bits(np.zeros(0, self.model.dtype))
+        shape, stored = self.model.architecture, self.model.platform.as_bits(cast(Any, np.zeros(0, self.model.dtype)))
         sizes = shape.num_hidden_layers, self.programs.rows * count, shape.num_key_value_heads, slots, shape.head_dim
         return KeysValues(*[self._typed(sizes, stored.dtype, CACHE)] * 2)
 

@@ -31,7 +31,8 @@ BURST = 32
 
 
 class Prompts(NamedTuple):
-    cache: KeysValues
+    cache: Any
+    """`KeysValues`"""
     hidden: Any
     """`[prompts, hidden]`, at each one's last token."""
 
@@ -77,7 +78,8 @@ class SamplerPrograms:
 
         def prefill(shards: Params, row: Row) -> tuple[KeysValues, jax.Array]:
             layout = TokenLayout(row.positions[None], row.segments[None], jnp.zeros_like(row.segments)[None])
-            hidden, new = self._forward(shards, unroll=False)(row.tokens[None], layout, lambda own, *_: own)
+            forward = self._forward(shards, self._top(shards), unroll=False)
+            hidden, new = forward(row.tokens[None], layout, lambda own, *_: own)
             return jax.tree.map(lambda array: array[:, 0], new), hidden[0]
 
         return self._jit(prefill, (dict(self.weight_specs), OWN), (CACHE, OWN))
@@ -95,12 +97,12 @@ class SamplerPrograms:
             at_ends = jnp.where(row.positions == lengths[owners] - 1, owners, len(lengths))
             return Prompts(KeysValues(*cache), prompts.hidden.at[at_ends].set(hidden, mode="drop"))
 
-        specs = Prompts(KeysValues(CACHE, CACHE), OWN)
+        specs = Prompts(CACHE, OWN)
         return self._jit(store, (specs, OWN, OWN, CACHE, OWN), specs, donate_argnums=0)
 
     @functools.cached_property
     def begin(self) -> Any:
-        """`(weights, the prompts' hidden states, random keys [prompts * seats, 2]) -> the first tokens of all devices`"""
+        """`(weights, the prompts' hidden states, random keys [prompts * seats, 2]) -> all devices' first tokens`"""
 
         def begin(shards: Params, hidden: jax.Array, keys: jax.Array) -> Drawn:
             logits = contract("ph,vh->pv", hidden, self.model.head(self._top(shards)))
@@ -127,22 +129,23 @@ class SamplerPrograms:
             filled: jax.Array,
             steps: jax.Array,
             few: jax.Array,
-        ) -> tuple[KeysValues, Drawn, jax.Array]:
+        ) -> tuple[KeysValues, Drawn, Any]:
             is_unrolled = self.model.architecture.num_hidden_layers <= self.model.platform.unrolled_layers
-            forward, head = self._forward(shards, is_unrolled), self.model.head(self._top(shards))
+            top = self._top(shards)
+            forward = self._forward(shards, top, is_unrolled)
             starts = groups.prompt_lengths[groups.seats // (len(groups.occupants) // len(groups.prompt_lengths))]
 
             def add_token(state: tuple) -> tuple:
                 step, cache, (newest, is_live, keys), found, _ = state
 
                 def attention(_: Attend, layer: Any, kind: int) -> Attend:
-                    caches = jax.tree.map(lambda bits: Stack(bits, dtype)[layer], (prompts, cache))
-                    return functools.partial(cached_attention, *caches, groups, filled + step, pattern[kind].window)
+                    shared, own = jax.tree.map(lambda bits: Stack(bits, dtype)[layer], (prompts, cache))
+                    return functools.partial(cached_attention, shared, own, groups, filled + step, pattern[kind].window)
 
                 layout = TokenLayout.unpacked(len(newest), 1)._replace(positions=starts[:, None] + filled + step)
                 hidden, new = forward(newest[:, None], layout, attention)
                 cache = jax.tree.map(lambda old, each: _put(old, each[:, :, 0], filled + step, 3), cache, new)
-                logits = contract("ah,vh->av", hidden[:, 0], head)
+                logits = contract("ah,vh->av", hidden[:, 0], self.model.head(top))
                 drawn = draw(logits, keys, filled + step + 1, self.temperature, self.top_p)
                 found = jax.tree.map(lambda old, each: _put(old, each, step, 1), found, drawn)
                 is_live &= ~jnp.isin(drawn.tokens, jnp.array(self.stop_ids, jnp.int32))
@@ -172,7 +175,7 @@ class SamplerPrograms:
         stacks = self.model.architecture.stacks
         return {path: gather(shards[path], spec) for path, spec in self.weight_specs if path not in stacks}
 
-    def _forward(self, shards: Params, unroll: bool) -> Callable[..., tuple[jax.Array, KeysValues]]:
+    def _forward(self, shards: Params, top: Params, unroll: bool) -> Callable[..., tuple[jax.Array, KeysValues]]:
         """`(tokens, layout, attention) -> (final hidden states, the tokens' keys and values in every layer)`
 
         `attention` gives a layer's from the model's own, the layer's index, and its place in the pattern.
@@ -182,7 +185,7 @@ class SamplerPrograms:
         model = self.model
         if (parts := self.mesh.shape[TENSOR]) > 1:
             model = dataclasses.replace(model, architecture=whole.part(parts), edges=edges)
-        top, stacks = self._top(shards), {path: Stack.of(platform, shards[path]) for path in whole.stacks}
+        stacks = {path: Stack.of(platform, shards[path]) for path in whole.stacks}
 
         def layer(hidden: jax.Array, index: Any, context: Context, attend: Attend) -> tuple[jax.Array, KeysValues]:
             new = []

@@ -223,13 +223,12 @@ def test_the_scorer_refuses_what_it_cannot_score(reward, tiny_model, tmp_path):
         scorer(tiny_model, reward)
     with pytest.raises(UserError, match="classifier with 2 labels"):
         scorer(write_classifier(tmp_path / "two", np.tile(HEAD, (2, 1))), reward)
-    (write_classifier(folder := tmp_path / "broken", HEAD * np.nan) / "chat_template.jinja").unlink()
+    (write_classifier(folder := tmp_path / "bare", HEAD) / "chat_template.jinja").unlink()
     model = scorer(folder, reward)
     for prompts, completions, message in [
         (["a", "b"], ["c"], "2 prompts and 1 completions"),
         (["a", ""], ["b", ""], "Text 2 .* is empty"),
         ([turn("user", "a")], [turn("assistant", "b")], "has no chat template"),
-        (["a"], ["b"], "not finite"),
     ]:
         with pytest.raises(UserError, match=message):
             model.score(prompts, completions)

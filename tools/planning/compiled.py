@@ -4,6 +4,7 @@ import importlib.util
 import os
 from typing import Any
 
+import jax
 from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
@@ -11,11 +12,13 @@ from horizonlm_base.errors import UserError
 from configs.registry import objective_class
 from configs.schema import RunConfig
 from models.attention.backends import backend_for
+from models.sampling.generator import Generator
 from sharding.mesh import SEQUENCE
 from tools.planning.gpu_work import COUNTS, count_work
 from tools.planning.hardware import Cluster
 from tools.planning.traffic import find_collectives
 from trainers.step.forward import Plan
+from trainers.step.layout import shard_bytes
 from trainers.step.planning import fit_into_memory
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
@@ -59,6 +62,19 @@ def work_per_token(programs: Programs) -> dict[str, float]:
     counts = [count_work(each.as_text(), tokens / plan.logit_chunk) for each in (programs.accumulate, *scoring)]
     totals = {name: sum(each[name] for each in counts) for name in COUNTS}
     return totals | {name: totals[name] / tokens for name in ("product_flops", "moved_bytes")}
+
+
+def work_per_sampling_step(generator: Generator) -> dict[str, float]:
+    """On a GPU, for one more token of each answer of the largest wave, with full caches.
+
+    The products must read the weights and the caches once. Moved bytes are those of all other kernels.
+    """
+    assert generator.largest_wave
+    program, arguments = generator.fullest_calls(generator.largest_wave)["decode"]
+    counts = count_work(program.lower(*arguments).compile().as_text(), 1)
+    weights, prompts, _, answers, *_ = arguments
+    needed = sum(map(shard_bytes, jax.tree.leaves((weights, prompts, answers))))
+    return {"product_flops": counts["product_flops"], "moved_bytes": counts["moved_bytes"], "needed_bytes": needed}
 
 
 def traffic_of(programs: Programs, micro_batches: int) -> list[dict[str, Any]]:

@@ -23,12 +23,13 @@ from sharding.platforms import GPU, TPU
 from sharding.rules import axes_of, matching_rule
 from tools.planning.absent_gpus import UNTUNED_GPU, absent_gpus, missing_for_compiling
 from tools.planning.arithmetic import abstract_mesh, estimate_memory
-from tools.planning.compiled import compile_to_fit, describe_devices, traffic_of, work_per_token
+from tools.planning.compiled import compile_to_fit, describe_devices, traffic_of, work_per_sampling_step, work_per_token
 from tools.planning.hardware import Cluster
 from trainers.step.candidates import candidate_plans
 from trainers.step.companion import Companion
 from trainers.step.layout import shard_bytes
 from trainers.step.planning import DoesNotFit, memory_by_part
+from trainers.step.policy import describe_sampling, fit_generator
 from trainers.step.state import StateLayout
 from trainers.step.work import Work, necessary_flops
 from trainers.storage.stored_model import StoredModel, open_model
@@ -74,6 +75,9 @@ def forecast(
         else:
             mesh, platform = make_mesh(config.mesh, stack.enter_context(absent_gpus(cluster))), UNTUNED_GPU
         layout = StateLayout.from_config(config, architecture, mesh, companions, platform)
+        layout = dataclasses.replace(
+            layout, reserved=objective_class(config.trainer.target)(config).reserved_bytes(mesh)
+        )
         return _forecast(config, layout, cluster, example_tokens, program_file)
 
 
@@ -86,6 +90,9 @@ def _forecast(
     demand = Demand(
         _lengths_around(length, longest), config.trainer.global_batch_size * config.data.collator.examples_in_a_row
     )
+    if answering := objective_class(config.trainer.target)(config).answering():
+        prompts = [min(length, answering.prompt_tokens) for length in demand.lengths]
+        demand = answering.demand(demand._replace(lengths=prompts), longest)
     tokens = int(demand.tokens)
     plans = candidate_plans(config, layout.platform, demand, rows, layout.mesh.shape[SEQUENCE])
     backend = preferred_backend(config.model.attention_backend, layout.platform, layout.compute_dtype, longest)
@@ -111,6 +118,16 @@ def _forecast(
     else:
         plan = next((each for each in plans if sum(estimate_memory(layout, each).values()) <= budget), plans[-1])
         memory = estimate_memory(layout, plan)
+    if answering:
+        try:
+            generator, size = fit_generator(layout, [0], answering, budget, compiles=is_compiled)
+        except DoesNotFit as error:
+            return result | _memory(error.needed, fits=False) | {"reason": str(error)}
+        memory["sampling beyond those"] = max(0, size - memory["activations"])
+        result["sampling"] = {"summary": describe_sampling(generator, size), "bytes_per_chip": size}
+        result["sampling"]["work_per_step"] = (
+            work_per_sampling_step(generator) if programs and not cluster.topology else None
+        )
     micro_batches = math.ceil(tokens / rows / plan.row_tokens)
     traffic = traffic_of(programs, micro_batches) if programs else None
     attended = round(

@@ -37,12 +37,22 @@ def _update_lines(forecast: dict[str, Any]) -> list[tuple[str, str]]:
         ("Micro-batch", step),
         *([("Work", _describe_work(forecast["work_per_token"]))] if forecast["work_per_token"] else []),
         ("Update", update),
+        *([("Sampling", _describe_sampling(forecast["sampling"]))] if "sampling" in forecast else []),
         *(("" if number else "Collectives", text) for number, text in enumerate(traffic)),
         (
             "Step time",
             f"at least {forecast['estimated_step_time_lower_bound_s']:.3g} s (an estimate from peak rates: {causes})",
         ),
     ]
+
+
+def _describe_sampling(sampling: dict[str, Any]) -> str:
+    if not (work := sampling["work_per_step"]):
+        return sampling["summary"]
+    return (
+        f"{sampling['summary']}; a step with full caches must read {gigabytes(work['needed_bytes'])}, and kernels "
+        f"other than the products move {gigabytes(work['moved_bytes'])}"
+    )
 
 
 def _describe_work(work: dict[str, float]) -> str:

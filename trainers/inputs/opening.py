@@ -112,6 +112,7 @@ def open_inputs(
     layout = lay_out(_architecture(config, origin, tokenizer, earlier if record.reading == 1 else None))
     if origin:
         _check_head_suits_objective(origin, layout.architecture, objective)
+    layout = dataclasses.replace(layout, reserved=objective.reserved_bytes(layout.mesh))
     _check_model_suits_data(layout.architecture, tokenizer, config)
     collator = objective.make_collator(tokenizer)
     sources = [*(origin.settings_folders() if origin else []), folder]

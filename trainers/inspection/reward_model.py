@@ -1,7 +1,6 @@
 """A stored reward model that scores texts, on all devices of a run's mesh."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,10 +61,7 @@ class RewardModel:
                 texts.append(self._encode(prompt, completion))
         self._warn_of_length(max(map(len, texts), default=0))
         groups = (texts[first : first + _TEXTS_AT_A_TIME] for first in range(0, len(texts), _TEXTS_AT_A_TIME))
-        rewards = [reward for group in groups for reward in self._score_tokens(group)]
-        if not all(map(math.isfinite, rewards)):
-            raise UserError(f"The reward model {self.label} gives a reward that is not finite. Check its weights.")
-        return rewards
+        return [reward for group in groups for reward in self._score_tokens(group)]
 
     def _encode(self, prompt: Text, completion: Text) -> np.ndarray:
         if isinstance(prompt, str) and isinstance(completion, str):

@@ -73,7 +73,7 @@ def _run_file(path: Path) -> Any:
 
 
 def _awaited(coroutine: Any) -> Any:
-    """On one loop for the whole run, which a client's connections need, and in a thread, since a notebook has its own."""
+    """On one loop for the whole run, as a client's connections need, and in a thread, as a notebook has its own."""
     global _loop
     if _loop is None:
         _loop = asyncio.new_event_loop()

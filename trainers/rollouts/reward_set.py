@@ -46,11 +46,22 @@ class RewardSet:
                 rewards.append(Reward(name, weight, lambda answers, _, own=source: score_built_in(own, answers)))  # type: ignore[misc]
             else:
                 if name not in self._models:
-                    from trainers.inspection.reward_model import RewardModel
+                    from trainers.inspection.reward_model import RewardModel  # with it comes the Hub client
 
                     self._models[name] = RewardModel(source.model, config, mesh)
                 rewards.append(Reward(name, weight, functools.partial(_ask, self._models[name]), is_collective=True))
         return rewards
+
+
+def reward_model_bytes(entries: Sequence[RewardConfig], config: RunConfig, mesh: Mesh) -> dict[str, int]:
+    """Of their weights on one device, as a part of the memory plan."""
+    if not (models := [each.model for each in entries if each.model]):
+        return {}
+    from trainers.inspection.reward_model import reward_model_layout
+
+    return {
+        "reward models": sum(reward_model_layout(each, config, mesh).bytes_per_device()["weights"] for each in models)
+    }
 
 
 def _ask(model: Any, answers: Sequence[Answer], _: dict[str, Any]) -> list[float]:

@@ -72,6 +72,8 @@ def score_answers(
             found[each.name] = _checked(each.score(answers, context), len(answers)) if answers else []
         except _Failure as failure:
             raise hosts.SharedError(_message(each, failure, [answers[failure.answer or 0]])) from None
+        except UserError as error:
+            raise hosts.SharedError(str(error)) from error
     table = np.array([found[each.name] for each in rewards], np.float64)  # `None` becomes NaN
     totals = np.nansum(table * np.array([[each.weight] for each in rewards]), axis=0)
     logged = {name: [value for _, each, _ in shares for value in each.get(name, ())] for s in shares for name in s[1]}

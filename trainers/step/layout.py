@@ -44,6 +44,8 @@ class ModelLayout:
     """What is trained."""
     named_companions: Mapping[str, tuple[Companion, dict[str, NamedSharding]]] = field(default_factory=dict)
     """With their shardings."""
+    reserved: Mapping[str, int] = field(default_factory=dict)
+    """By name, the bytes on each device that the objective holds by itself."""
 
     @classmethod
     def from_config(
@@ -128,7 +130,9 @@ class ModelLayout:
 
     def bytes_per_device(self) -> dict[str, int]:
         parts = self._own_arrays() | {name: each.own for name, each in self.running_companions.items() if each.own}
-        return {name: sum(map(shard_bytes, jax.tree.leaves(part))) for name, part in parts.items()}
+        return {name: sum(map(shard_bytes, jax.tree.leaves(part))) for name, part in parts.items()} | dict(
+            self.reserved
+        )
 
     def _own_arrays(self) -> dict[str, Any]:
         return {"weights": self.params}

@@ -157,7 +157,11 @@ def _total_steps(config: RunConfig, inputs: Inputs, first_step: int) -> int | No
         raise UserError(f"The loaded state is at step {first_step}, so trainer.max_steps must be more than that.")
     if batches is not None and 0 < batches <= skipped:
         raise UserError(f"data.skip_batches={skipped} leaves none of the {batches} batches. Lower it, or add epochs.")
-    ends = [end for end in (max_steps, batches and first_step + batches - skipped) if end is not None]
+    ends = [
+        end
+        for end in (max_steps, batches and first_step + (batches - skipped) * config.trainer.updates_per_batch)
+        if end is not None
+    ]
     return min(ends, default=None)
 
 
