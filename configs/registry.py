@@ -11,6 +11,9 @@ OBJECTIVES = (
     "trainers.grpo_trainer.GRPOTrainer",
     "trainers.distill_trainer.DistillTrainer",
     "trainers.reward_trainer.RewardTrainer",
+    "trainers.kto_trainer.KTOTrainer",
+    "trainers.simpo_trainer.SimPOTrainer",
+    "trainers.orpo_trainer.ORPOTrainer",
 )
 """The first is that of a config without `trainer._target_`."""
 
