@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from collators.preference import PreferenceCollator
 from configs.schema import RunConfig, TrainerConfig
 from configs.schema.base import Harmless, NamesInput
+from trainers.step.answers import PAIR_CHARTS, Answers, by_side, flat_log_probs, pair_means, smoothed_logistic
 from trainers.step.companion import Companion, Following, Precomputing
 from trainers.step.predictions import Predictions, Sums
 from trainers.trainer import Trainer
@@ -118,11 +119,6 @@ class Pairs(NamedTuple):
         return self.chosen - self.rejected
 
 
-def _conservative(pairs: Pairs, config: DPOKeys) -> jax.Array:
-    wrong = config.label_smoothing
-    return (1 - wrong) * softplus(-pairs.margin) + wrong * softplus(pairs.margin)
-
-
 def _robust(pairs: Pairs, config: DPOKeys) -> jax.Array:
     wrong = config.label_smoothing
     return ((1 - wrong) * softplus(-pairs.margin) - wrong * softplus(pairs.margin)) / (1 - 2 * wrong)
@@ -148,7 +144,7 @@ def _unbiased(pairs: Pairs, config: DPOKeys) -> jax.Array:
 
 # docs/dpo.md names the papers.
 LOSSES: dict[str, Callable[[Pairs, DPOKeys], jax.Array]] = {
-    "sigmoid": _conservative,
+    "sigmoid": lambda pairs, config: smoothed_logistic(pairs.margin, config.label_smoothing),
     "robust": _robust,
     "hinge": lambda pairs, _: jax.nn.relu(1 - pairs.margin),
     "ipo": lambda pairs, config: ((pairs.margin_per_token - 0.5) / config.beta) ** 2,
@@ -167,55 +163,29 @@ LOSSES: dict[str, Callable[[Pairs, DPOKeys], jax.Array]] = {
 class DPOTrainer(Trainer):
     Keys = DPOKeys
     Collator: ClassVar[Any] = PreferenceCollator
-    report_charts: ClassVar[Mapping[str, str]] = {
-        "Reward margin": "(initial_)?(eval_)?rewards/margins",
-        "Preference accuracy": "(initial_)?(eval_)?rewards/accuracies",
-    }
+    report_charts: ClassVar[Mapping[str, str]] = PAIR_CHARTS
 
     def companions(self) -> dict[str, Companion]:
         keys: Any = self.config.trainer
         following = Following(keys.ref_model_mixup_alpha, keys.ref_model_sync_steps) if keys.sync_ref_model else None
         precomputing = Precomputing(2, keys.ref_cache_dir) if keys.precompute_ref_log_probs else None
-        reference = Companion(_log_probs, keys.ref_model, "trainer.ref_model", following, precomputing)
+        reference = Companion(flat_log_probs, keys.ref_model, "trainer.ref_model", following, precomputing)
         return {"reference": reference} if keys.has_reference else {}
 
     def row_sums(self, predictions: Predictions) -> Sums:
         config: Any = self.config.trainer
-        scores = predictions.scores(collisions=config.use_weighting)
-
-        def by_answer(values: jax.Array) -> jax.Array:  # [2, pairs]
-            return predictions.sum_by_answer(values, answers=2).T
-
-        log_probs, counts = by_answer(-scores.nll), by_answer(jnp.ones_like(scores.nll))
-        lengths = jnp.maximum(counts, 1)
-        rewards = config.beta * (log_probs - (predictions.reference.reshape(-1, 2).T if config.has_reference else 0))
+        answers = Answers.of(predictions, collisions=config.use_weighting)
+        log_probs, lengths = answers.log_probs, answers.lengths  # [2, pairs]
+        rewards = config.beta * (log_probs - (by_side(predictions.reference) if config.has_reference else 0))
         pairs = Pairs(rewards[0], rewards[1], rewards[0] / lengths[0] - rewards[1] / lengths[1])
 
         losses = LOSSES[config.loss_type](pairs, config)
         if config.rpo_alpha:
             losses -= config.rpo_alpha * log_probs[0] / lengths[0]
         if config.use_weighting:
-            aligned = (log_probs - by_answer(scores.log_collisions)) / lengths
+            aligned = (log_probs - answers.log_collisions) / lengths
             losses *= jax.lax.stop_gradient(jnp.exp(aligned.sum(axis=0)))
-        if config.z_loss:
-            losses += config.z_loss * by_answer(scores.log_totals**2).sum(axis=0) / lengths.sum(axis=0)
-
-        each: Sums = {
-            "loss": losses,
-            "divisor": 1.0,
-            "rewards/chosen": pairs.chosen,
-            "rewards/rejected": pairs.rejected,
-            "rewards/margins": pairs.margin,
-            "rewards/accuracies": pairs.margin > 0,
-            "logps/chosen": log_probs[0],
-            "logps/rejected": log_probs[1],
-        }
-        return {name: jnp.where(counts[0] > 0, values, 0.0).sum() for name, values in each.items()}
+        return answers.pair_sums(losses, config.z_loss, rewards, log_probs)
 
     def summary_metrics(self, sums: Sums) -> dict[str, float]:
-        return {name: float(total / sums["divisor"]) for name, total in sums.items() if "/" in name and sums["divisor"]}
-
-
-def _log_probs(predictions: Predictions) -> jax.Array:
-    """`[2 * pairs]`: each pair's chosen answer, then its rejected one."""
-    return predictions.sum_by_answer(-predictions.scores().nll, answers=2).ravel()
+        return pair_means(sums)
