@@ -55,7 +55,13 @@ class PreferenceCollator(SFTCollator):
         return self._ended_once(read_pair(row), row, is_bare)
 
     def _examples(self, row: Fields, content: Any, notices: Counter[str]) -> list[Example]:
-        pair, config = content, self.config
+        return [pair_example(*self._prompt_and_answers(row, content, notices))]
+
+    def _prompt_and_answers(
+        self, row: Fields, pair: list[Conversation], notices: Counter[str]
+    ) -> tuple[np.ndarray, list[_Sequence]]:
+        """Cut to their limits. `pair` may lack its second conversation."""
+        config = self.config
         for conversation in pair:
             answer = conversation.messages[conversation.completion_start :]
             if not any(message["content"].strip() or message.get("tool_calls") for message in answer):
@@ -68,9 +74,9 @@ class PreferenceCollator(SFTCollator):
         room = min(config.max_prompt_length or len(prompt), config.max_length - max(len(a) for a, _ in answers))
         if len(prompt) > room:
             notices[CUT_PROMPT] += 1
-        if np.array_equal(answers[0][0], answers[1][0]):
+        if len(answers) == 2 and np.array_equal(answers[0][0], answers[1][0]):
             notices[IDENTICAL] += 1
-        return [pair_example(prompt[-room:], answers)]
+        return prompt[-room:], answers
 
     def _tokenise(self, pair: list[Conversation], row: Fields, notices: Counter[str]) -> list[_Sequence]:
         if self.template is None or is_bare_text(row):
@@ -100,8 +106,8 @@ def pair_example(prompt: np.ndarray, answers: list[_Sequence]) -> Example:
 def _split_off_prompt(*sequences: _Sequence) -> tuple[np.ndarray, list[_Sequence]]:
     """Where one answer's first token swallows the prompt's last characters, those are scored in both answers."""
     starts = [int(is_scored.argmax()) for _, is_scored in sequences]
-    first, second = (tokens[: min(starts)] for tokens, _ in sequences)
-    if (shared := int(np.append(first != second, True).argmax())) == 0:
+    first, last = (tokens[: min(starts)] for tokens, _ in (sequences[0], sequences[-1]))
+    if (shared := int(np.append(first != last, True).argmax())) == 0:
         raise BadRow("the prompt is empty, so nothing predicts an answer's first token. Give it text.")
     answers = []
     for (tokens, is_scored), start in zip(sequences, starts, strict=True):

@@ -38,10 +38,14 @@ HIDDEN = "~"
 """Put before the name of a column that `columns` takes out of use."""
 
 _BESIDE = ("context", "system", "tools")
-_FORMS = [
+_CONVERSATION_FORMS = [
     *({column, "system", "tools"} for column in MESSAGE_LISTS),
     *({*pair, "input", "history", *_BESIDE} for pair in (*INSTRUCTIONS, ("instruction", "instances"))),
     *({*pair, *_BESIDE} for pair in EXCHANGES),
+]
+_FORMS = [
+    *_CONVERSATION_FORMS,
+    {"prompt", "answer", "solution", *_BESIDE},
     *({"input_ids", mask} for mask in MASKS),
     {"text"},
     *({*prompt, *answers, *_BESIDE} for prompt in PAIR_PROMPTS for answers in PAIR_ANSWERS),
@@ -77,7 +81,8 @@ def missing_columns(row: Row, needed: str) -> BadRow:
 
 def with_columns(source: Source, columns: Mapping[Any, str], label: str) -> Source:
     """`columns` gives the source's name for each of ours. Columns that would make the row another form are hidden."""
-    if not (forms := [form for form in _FORMS if form >= columns.keys()]):
+    labelled = [{*form, "label"} for form in _CONVERSATION_FORMS if "label" in columns]
+    if not (forms := [form for form in (*_FORMS, *labelled) if form >= columns.keys()]):
         raise UserError(f"The `columns` of {label} name {', '.join(columns)}, which no one form of row has together.")
     theirs = {ours: name.strip().lower() for ours, name in columns.items()}
     _check_columns_exist(source, set(theirs.values()), label)
@@ -153,5 +158,7 @@ def _check_columns_exist(source: Source, wanted: set[str], label: str) -> None:
 
 def _renamed(theirs: dict[str, str], hidden: set[str], raw: Row) -> Row:
     row = lower_keys(raw)
-    rest = {HIDDEN * (name in hidden) + name: value for name, value in row.items() if name not in theirs.values()}
+    # A column whose name goes to a null one is left out too, or a reader of hidden columns would take it instead.
+    gone = {*theirs.values(), *(ours for ours, name in theirs.items() if name not in row)}
+    rest = {HIDDEN * (name in hidden) + name: value for name, value in row.items() if name not in gone}
     return type(raw)(rest | {ours: row.get(name) for ours, name in theirs.items()})

@@ -1,15 +1,29 @@
-"""A row of preference data as two conversations, the better one first, that differ only from their answers on."""
+"""A row of preference data as conversations.
+
+A pair gives two, the better one first, that differ only from their answers on. An answer with a label gives one.
+"""
 
 import contextlib
 import os
 from typing import Any
 
-from collators.chat.messages import Conversation, instruction_text, read_conversation, read_exchange, with_context
+from collators.chat.flags import _as_switch
+from collators.chat.messages import (
+    Conversation,
+    find_conversations,
+    instruction_text,
+    read_conversation,
+    read_exchange,
+    with_context,
+)
 from collators.fields import Fields
-from collators.rows import MESSAGE_LISTS, PAIR_PROMPTS, missing_columns, parsed
+from collators.rows import HIDDEN, MESSAGE_LISTS, PAIR_PROMPTS, missing_columns, parsed
 from collators.sources.base import BadRow
 
 _COLUMNS = "`chosen` and `rejected`; `output_1`, `output_2` and `label`"
+_LABELLED_COLUMNS = f"`prompt`, `completion` and a true or false `label`; `messages` and such a `label`; {_COLUMNS}"
+_LABELS = ("label", "kto_tag", f"{HIDDEN}label")
+"""The second is LLaMA-Factory's. `columns` hides `label` if it names only a prompt and a completion."""
 
 
 def read_pair(row: Fields) -> list[Conversation]:
@@ -27,9 +41,47 @@ def read_pair(row: Fields) -> list[Conversation]:
     return pair
 
 
+def is_pair(row: Fields) -> bool:
+    return ("chosen" in row and "rejected" in row) or "output_1" in row
+
+
+def read_labelled(row: Fields) -> Conversation:
+    """In any form of conversation. Where the row marks no completion, that is what follows the user's last message."""
+    read_label(row)
+    # Without its label, or an undesirable answer would be refused as one that is not to be learnt.
+    if not (conversations := find_conversations(row.overlaid(dict.fromkeys(_LABELS)))):
+        raise missing_columns(row, _LABELLED_COLUMNS)
+    if len(conversations) > 1:
+        raise BadRow("the row has several `instances` and one label. Give each a row of its own.")
+    (conversation,) = conversations
+    roles, start = [message["role"] for message in conversation.messages], conversation.completion_start
+    if start is None:
+        start = max((number + 1 for number, role in enumerate(roles) if role == "user"), default=0)
+    if start == len(roles):
+        raise BadRow("the conversation ends with the user, so it has no answer to go with the label. Add one.")
+    if conversation.completion_start is not None and roles[start] != "assistant":
+        raise BadRow(
+            f"the completion starts with a message of the {roles[start]}, and must start with the assistant's. If it "
+            "is the whole conversation, set 'data.dataset.columns={messages:completion}'."
+        )
+    return conversation._replace(completion_start=start)
+
+
+def read_label(row: Fields) -> bool:
+    """Whether the row's one answer is desirable."""
+    if (column := next((name for name in _LABELS if name in row), None)) is None:
+        raise missing_columns(row, _LABELLED_COLUMNS)
+    if (is_desirable := _as_switch(row[column])) is None:
+        raise BadRow(
+            f"`{column.removeprefix(HIDDEN)}` is {row[column]!r:.80}. It must be true or 1 for a desirable answer, "
+            "and false or 0 for an undesirable one."
+        )
+    return is_desirable
+
+
 def is_bare_text(row: Fields) -> bool:
     """Two whole texts that start alike. They have their own formatting, so no chat template applies."""
-    return _prompt(row) is None and all(isinstance(answer, str) for answer in _answers(row))
+    return is_pair(row) and _prompt(row) is None and all(isinstance(answer, str) for answer in _answers(row))
 
 
 def _answers(row: Fields) -> list[Any]:

@@ -17,6 +17,8 @@ Column = Literal[
     "tools",
     "prompt",
     "completion",
+    "answer",
+    "solution",
     "instruction",
     "input",
     "context",
