@@ -1,7 +1,8 @@
-"""Preference pairs for the tiny models, and DPO as its papers write it, on two plain sequences a pair."""
+"""Preference pairs for the tiny models, scores on two plain sequences a pair, and DPO as its papers write it."""
 
 import dataclasses
 import functools
+import json
 import random
 
 import jax
@@ -9,11 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from models.attention.backends import BACKENDS
-from tests.support import tiny
+from tests.support import peer, tiny
 from tests.support.models import load_folder
-from tests.support.runs import SftRun
+from tests.support.runs import SftRun, read_checkpoint
 
 BETA = 0.05
+ONE_SGD_UPDATE = (
+    "~trainer.groups.slow",
+    "trainer.groups.all={_target_:optax.sgd,lr:1}",
+    "trainer.max_grad_norm=null",
+    "trainer.max_steps=1",
+)
 
 
 def rows(count):
@@ -39,6 +46,56 @@ class DpoRun(SftRun):
             "trainer.micro_batch_tokens=256",
         )
         return super().arguments("recipe=dpo", f"trainer.beta={BETA}", "data.shuffle=false", *limits, *overrides)
+
+
+def assert_update_follows(run, formula):
+    """For a run of `ONE_SGD_UPDATE`. `formula` gives the loss and the metrics from the parameters."""
+    before, after = load_folder(run.model)[1], read_checkpoint(run.saved(1))
+    (loss, metrics), gradients = jax.value_and_grad(formula, has_aux=True)(before)
+    for name, expected in (metrics | {"loss": loss}).items():
+        np.testing.assert_allclose(run.column(name), [expected], rtol=2e-4, err_msg=name)
+    for path, gradient in gradients.items():
+        tolerance = 2e-7 + 2e-4 * np.abs(gradient).max()
+        np.testing.assert_allclose(before[path] - after[f"params/{path}"], gradient, atol=tolerance, err_msg=path)
+
+
+def assert_6_updates_match_trl(run, recipe, settings, trainer_class, config_class, metrics, **only_for_trl):
+    """Both read the run's rows as plain text. The caller imports TRL, so that other tests need no PyTorch."""
+    import datasets
+    from transformers import AutoTokenizer
+
+    keys = (f"trainer.{key}={value}" for key, value in settings.items())
+    group = "trainer.groups.slow={lr:3e-4,b2:0.999,eps:1e-6}"
+    run.train(f"recipe={recipe}", "data.collator.chat_template=none", "trainer.max_steps=6", group, *keys).succeeded()
+    config = config_class(
+        str(run.folder.with_name("trl")),
+        use_cpu=True,
+        bf16=False,
+        per_device_train_batch_size=4,
+        max_steps=6,
+        train_sampling_strategy="sequential",
+        learning_rate=3e-4,
+        adam_epsilon=1e-6,
+        lr_scheduler_type="constant",
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        remove_unused_columns=False,
+        **{key: value for key, value in settings.items() if key != "ref_model"},
+        **only_for_trl,
+    )
+    data = datasets.Dataset.from_list([json.loads(line) for line in run.data.read_text().splitlines()])
+    # TRL's pair trainers add a start token wherever one is named, and this tokenizer starts no text with it.
+    tokenizer = AutoTokenizer.from_pretrained(run.model, bos_token=None, pad_token="<|im_start|>")
+    reference = {"ref_model": peer.load(settings["ref_model"])} if "ref_model" in settings else {}
+    trainer = trainer_class(
+        peer.load(run.model), args=config, train_dataset=data, processing_class=tokenizer, **reference
+    )
+    trainer.train()
+    history = [line for line in trainer.state.log_history if "loss" in line]
+    for name in ("loss", "grad_norm", "logps/chosen", "rewards/rejected", "rewards/margins", *metrics):
+        expected = np.array([float(line[name]) for line in history])
+        np.testing.assert_allclose(run.column(name), expected, atol=1e-3 * np.abs(expected).max(), err_msg=name)
 
 
 @functools.partial(jax.jit, static_argnums=0)

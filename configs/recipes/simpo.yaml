@@ -1,0 +1,7 @@
+# Preference training on pairs with no reference: an answer's reward is its mean log-probability.
+defaults: [dpo, _self_]
+name: simpo
+
+trainer:
+  _target_: trainers.simpo_trainer.SimPOTrainer
+  beta: 2.0
