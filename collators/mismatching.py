@@ -2,21 +2,15 @@
 
 import functools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from horizonlm_base.errors import UserError
 from collators.examples import Example, MicroBatch
-from collators.order import RecordBatch
 from collators.packing import pack
-from collators.pipeline import Pipeline, UpdateBatch
-
-
-@dataclass
-class MismatchedBatch(UpdateBatch):
-    mismatched: list[MicroBatch]
-    """This host's prompts with other rows' answers. They are packed apart, as they get no backward pass."""
+from collators.pipeline import Pipeline
+from collators.sources.base import Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,31 +19,23 @@ class MismatchingPipeline(Pipeline):
 
     max_length: int
 
-    def _prepare(
-        self, batch: RecordBatch | UserError, share: slice, rows: int, row_tokens: int, lanes: int
-    ) -> UpdateBatch | UserError:
-        prepared = super()._prepare(batch, share, rows, row_tokens, lanes)
-        if isinstance(batch, UserError) or isinstance(prepared, UserError):
-            return prepared
-        count = len(batch.records)
+    def _packed(
+        self, share: slice, rows: int, row_tokens: int, lanes: int, records: Sequence[Record], notices: Counter[str]
+    ) -> tuple[list[MicroBatch], list[MicroBatch]]:
+        """The second are this host's prompts with other rows' answers: apart, as they get no backward pass."""
+        matched, count = super()._packed(share, rows, row_tokens, lanes, records, notices)[0], len(records)
 
         @functools.cache
         def examples_of(row: int) -> list[Example]:
-            return self.collate([batch.records[row]], Counter())  # its notices are counted where it is trained on
+            return self.collate([records[row]], Counter())  # its notices are counted where it is trained on
 
         def before(row: int) -> Example:
             """The last row comes before the first, and a skipped row is passed over."""
             return next(each for back in range(1, count + 1) for each in examples_of((row - back) % count))
 
-        try:
-            examples = [
-                with_answers_of(example, before(row), self.max_length)
-                for row in range(count)[share]
-                for example in examples_of(row)
-            ]
-        except UserError as error:  # in a row of another host
-            return error
-        return MismatchedBatch(**vars(prepared), mismatched=pack(examples, rows, row_tokens, lanes))
+        own = ((row, example) for row in range(count)[share] for example in examples_of(row))
+        mismatched = [with_answers_of(example, before(row), self.max_length) for row, example in own]
+        return matched, pack(mismatched, rows, row_tokens, lanes)
 
 
 def with_answers_of(example: Example, other: Example, max_length: int) -> Example:

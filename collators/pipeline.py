@@ -1,6 +1,7 @@
 """The Grain pipeline: ordered records -> examples -> packed micro-batches, prepared ahead of the device."""
 
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -26,7 +27,7 @@ Collate = Callable[[Sequence[Record], Counter[str]], list[Example]]
 """One row's records -> its examples. What was cut, split or lost on the way is counted in the second argument."""
 
 _Content = Callable[[Sequence[Record], Counter[str]], tuple[list[MicroBatch], Sequence[Any]]]
-"""An update's records -> its micro-batches and its prompts."""
+"""An update's records -> its micro-batches, and what it has beside them."""
 
 _UPDATES_AHEAD = 2
 _ALL = slice(None)
@@ -46,19 +47,20 @@ class Pipeline:
 
         Only the `share` of each update's rows is parsed and tokenised.
         """
-
-        def packed(records: Sequence[Record], notices: Counter[str]) -> tuple[list[MicroBatch], tuple]:
-            firsts = range(0, len(records), self.records_per_row)[share]
-            by_row = (self.collate(records[first : first + self.records_per_row], notices) for first in firsts)
-            return pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes), ()
-
-        return self._prepared_ahead(packed, start, skip)
+        return self._prepared_ahead(functools.partial(self._packed, share, rows, row_tokens, lanes), start, skip)
 
     def prompts(
         self, read: Callable[[Sequence[Record], Counter[str]], Sequence[Any]], start: Position = START, skip: int = 0
     ) -> contextlib.AbstractContextManager[Iterator[UpdateBatch]]:
-        """The same updates, with what `read` gives of all their rows in place of micro-batches."""
+        """The same updates, with what `read` gives of all their rows as `beside`, and no micro-batches."""
         return self._prepared_ahead(lambda *given: ([], read(*given)), start, skip)
+
+    def _packed(
+        self, share: slice, rows: int, row_tokens: int, lanes: int, records: Sequence[Record], notices: Counter[str]
+    ) -> tuple[list[MicroBatch], Sequence[Any]]:
+        firsts = range(0, len(records), self.records_per_row)[share]
+        by_row = (self.collate(records[first : first + self.records_per_row], notices) for first in firsts)
+        return pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes), ()
 
     @contextlib.contextmanager
     def _prepared_ahead(self, content: _Content, start: Position, skip: int) -> Iterator[Iterator[UpdateBatch]]:
@@ -93,11 +95,11 @@ def _prepare(batch: RecordBatch | UserError, content: _Content) -> UpdateBatch |
         return batch
     notices: Counter[str] = Counter()
     try:
-        micro_batches, prompts = content(batch.records, notices)
+        micro_batches, beside = content(batch.records, notices)
     except UserError as error:
         return error
     origins = [record.origin for record in batch.records]
-    return UpdateBatch(micro_batches, origins, notices, batch.position, batch.is_last, batch.ends_epoch, prompts)
+    return UpdateBatch(micro_batches, origins, notices, batch.position, batch.is_last, batch.ends_epoch, beside)
 
 
 def _prefetched(dataset: grain.IterDataset) -> contextlib.closing[grain.DatasetIterator]:

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from collators.chat.messages import Conversation, Message, instruction_text, read_exchange, with_context
-from collators.chat.pairs import _as_value
+from collators.chat.pairs import as_value
 from collators.examples import Example, Targets
 from collators.fields import Fields
 from collators.packing import assign_rows
@@ -89,7 +89,7 @@ class PromptCollator(SFTCollator):
         if column in MESSAGE_LISTS:
             given = parsed(row[column], column)
         else:
-            given = instruction_text(row) if column == "instruction" else with_context(_as_value(row[column]), row)
+            given = instruction_text(row) if column == "instruction" else with_context(as_value(row[column]), row)
         if not (given.strip() if isinstance(given, str) else given != []):
             raise BadRow(f"`{column}` is empty, so there is nothing to answer. Give it text.")
         conversation = read_exchange(given, "", row, column)

@@ -20,5 +20,5 @@ class UpdateBatch:
     """Where the data stands once this update is done."""
     is_last: bool
     ends_epoch: bool
-    prompts: Sequence[Any] = ()
-    """Of all hosts, where the model is to answer them first."""
+    beside: Sequence[Any] = ()
+    """What else its source has had prepared of the rows, such as prompts for the model to answer."""

@@ -10,8 +10,12 @@ from trainers.dpo_trainer import DPOTrainer
 from trainers.grpo_trainer import GRPOTrainer
 from trainers.horizon_lm_trainer import HorizonLMTrainer
 from trainers.inspection.sampler import Sampler
+from trainers.kto_trainer import KTOTrainer
+from trainers.orpo_trainer import ORPOTrainer
 from trainers.pretrain_trainer import PretrainTrainer
+from trainers.reward_trainer import RewardTrainer
 from trainers.sft_trainer import SFTTrainer
+from trainers.simpo_trainer import SimPOTrainer
 from trainers.step.companion import Companion
 from trainers.step.predictions import Predictions, Sums
 from trainers.storage.export.adapter_folder import export_adapter
@@ -30,14 +34,18 @@ __all__ = [
     "GRPOTrainer",
     "Harmless",
     "HorizonLMTrainer",
+    "KTOTrainer",
     "NamesInput",
+    "ORPOTrainer",
     "Predictions",
     "PretrainTrainer",
     "Result",
+    "RewardTrainer",
     "Running",
     "SFTTrainer",
     "Sampler",
     "Sampling",
+    "SimPOTrainer",
     "Sums",
     "Trainer",
     "UserError",

@@ -68,21 +68,16 @@ class DPOKeys(TrainerConfig):
 
     @model_validator(mode="after")
     def _check_keys_have_an_effect(self) -> Self:
-        def refuse(keys: tuple[str, ...], reason: str) -> None:
-            for key in keys:
-                if getattr(self, key) != DPOKeys.model_fields[key].default:
-                    raise ValueError(f"{key} has no effect {reason}; leave it out")
-
         if self.reference_free:
-            refuse(("ref_model", "sync_ref_model", "precompute_ref_log_probs"), "with reference_free=true")
+            self.refuse_changed(("ref_model", "sync_ref_model", "precompute_ref_log_probs"), "with reference_free=true")
         if not self.sync_ref_model:
-            refuse(("ref_model_mixup_alpha", "ref_model_sync_steps"), "without sync_ref_model=true")
+            self.refuse_changed(("ref_model_mixup_alpha", "ref_model_sync_steps"), "without sync_ref_model=true")
         if not self.precompute_ref_log_probs:
-            refuse(("ref_cache_dir",), "without precompute_ref_log_probs=true")
+            self.refuse_changed(("ref_cache_dir",), "without precompute_ref_log_probs=true")
         elif self.sync_ref_model:
             raise ValueError("a reference that follows cannot be precomputed; set precompute_ref_log_probs=false")
         if self.loss_type != "discopop":
-            refuse(("discopop_tau",), "without loss_type=discopop")
+            self.refuse_changed(("discopop_tau",), "without loss_type=discopop")
         if self.label_smoothing and self.loss_type not in _SMOOTHED:
             raise ValueError(f"label_smoothing has an effect only with loss_type {', '.join(_SMOOTHED)}; leave it out")
         if self.label_smoothing >= 0.5:

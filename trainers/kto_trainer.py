@@ -1,7 +1,7 @@
 """KTO: each answer is judged alone, as desirable or not, against a baseline of its update (Ethayarajh et al., 2024)."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,7 @@ from trainers.step.answers import MARGIN_CHART, Answers, by_side, flat_log_probs
 from trainers.step.companion import Companion
 from trainers.step.predictions import Predictions, Sums
 from trainers.trainer import Trainer
-
-if TYPE_CHECKING:
-    from trainers.updates import OfflineUpdates, UpdateSource
+from trainers.updates import OfflineUpdates, UpdateSource
 
 
 class KTOKeys(TrainerConfig):
@@ -60,7 +58,7 @@ class KTOTrainer(Trainer):
         keys: Any = self.config.trainer
         return {"reference": Companion(flat_log_probs, keys.ref_model, "trainer.ref_model")}
 
-    def update_source(self, offline: "OfflineUpdates") -> "UpdateSource":
+    def update_source(self, offline: OfflineUpdates) -> UpdateSource:
         from trainers.inputs.baseline import UpdatesWithBaseline  # here, as it needs Grain and an objective does not
 
         keys: Any = self.config.trainer

@@ -19,7 +19,7 @@ def flags_as_weight(message: dict[str, Any], role: str, place: str) -> None:
     if "train_detail" in message or "train_details" in message:
         raise BadRow(f"{place} marks a part of its text for training, and only whole turns can be. Use `weight`.")
     for name in message.keys() & _MEANS_LEARNT.keys():
-        if (switch := _as_switch(value := message.pop(name))) is None:
+        if (switch := as_switch(value := message.pop(name))) is None:
             raise BadRow(f"{place} has the `{name}` {value!r}. It must be true or false.")
         if switch != _MEANS_LEARNT[name]:
             message["weight"] = 0
@@ -33,14 +33,14 @@ def flags_as_weight(message: dict[str, Any], role: str, place: str) -> None:
 def refuse_flagged_parts(parts: list[dict[str, Any]], place: str) -> None:
     for part in parts:
         for name, means_learnt in (_MEANS_LEARNT | {"weight": True}).items():
-            if name in part and _as_switch(part[name]) != means_learnt:
+            if name in part and as_switch(part[name]) != means_learnt:
                 raise BadRow(f"a part of {place} has `{name}`, and only whole turns can be left out. Use `weight`.")
 
 
 def refuse_bad_answer(row: Fields) -> None:
     """Rows for KTO hold answers that are to be avoided. A number other than 0 is a class, and no verdict."""
     for name in _VERDICTS:
-        if (verdict := _as_switch(row.peek(name))) is not None:
+        if (verdict := as_switch(row.peek(name))) is not None:
             row.taken.add(name)
         if verdict is False:
             raise BadRow(
@@ -50,5 +50,5 @@ def refuse_bad_answer(row: Fields) -> None:
             )
 
 
-def _as_switch(value: Any) -> bool | None:
+def as_switch(value: Any) -> bool | None:
     return _SWITCHES.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None

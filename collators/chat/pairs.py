@@ -7,7 +7,7 @@ import contextlib
 import os
 from typing import Any
 
-from collators.chat.flags import _as_switch
+from collators.chat.flags import as_switch
 from collators.chat.messages import (
     Conversation,
     find_conversations,
@@ -71,7 +71,7 @@ def read_label(row: Fields) -> bool:
     """Whether the row's one answer is desirable."""
     if (column := next((name for name in _LABELS if name in row), None)) is None:
         raise missing_columns(row, _LABELLED_COLUMNS)
-    if (is_desirable := _as_switch(row[column])) is None:
+    if (is_desirable := as_switch(row[column])) is None:
         raise BadRow(
             f"`{column.removeprefix(HIDDEN)}` is {row[column]!r:.80}. It must be true or 1 for a desirable answer, "
             "and false or 0 for an undesirable one."
@@ -86,12 +86,12 @@ def is_bare_text(row: Fields) -> bool:
 
 def _answers(row: Fields) -> list[Any]:
     if "chosen" in row and "rejected" in row:
-        return [_as_value(row["chosen"]), _as_value(row["rejected"])]
+        return [as_value(row["chosen"]), as_value(row["rejected"])]
     if not {"output_1", "output_2", "label"} <= row.keys():
         raise missing_columns(row, _COLUMNS)
     if (label := str(row["label"]).strip().removesuffix(".0")) not in ("1", "2"):
         raise BadRow(f"`label` is {row['label']!r}. It must be 1 or 2, the number of the better output.")
-    return [_as_value(row[f"output_{number}"]) for number in ("12" if label == "1" else "21")]
+    return [as_value(row[f"output_{number}"]) for number in ("12" if label == "1" else "21")]
 
 
 def _prompt(row: Fields) -> Any:
@@ -101,10 +101,10 @@ def _prompt(row: Fields) -> Any:
     if column in MESSAGE_LISTS:
         messages = parsed(row[column], column)
         return None if messages == row.get("chosen") else messages
-    return with_context(_as_value(row[column]), row) if column else None
+    return with_context(as_value(row[column]), row) if column else None
 
 
-def _as_value(field: Any) -> Any:
+def as_value(field: Any) -> Any:
     """Text, or a list of messages, which a CSV file holds as JSON."""
     if isinstance(field, str) and field.lstrip().startswith("[") and '"role"' in field:
         with contextlib.suppress(BadRow):  # then it is an answer that only looks like JSON

@@ -11,14 +11,15 @@ from tests.support import tiny
 from tests.support.models import load_folder
 from tests.support.runs import SftRun, read_checkpoint
 
-STOPS = [tiny.END, *range(200, 230)]
+STOPS = [tiny.END, tiny.CONFIG["eos_token_id"], *range(200, 230)]
 """So many that a random model's answers differ in length."""
 GROUP, LONGEST, RATE = 4, 12, 0.05
 SGD = "~trainer.groups.slow", f"trainer.groups.all={{_target_:optax.sgd,lr:{RATE}}}", "trainer.max_grad_norm=null"
 REWARDS = """
 def even(completion_ids, kind, **_):
     '''The share of even tokens. Rows of one kind give no signal.'''
-    return [0.1 if own == "flat" else sum(id % 2 == 0 for id in ids) / len(ids) for ids, own in zip(completion_ids, kind)]
+    shares = [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+    return [0.1 if own == "flat" else share for share, own in zip(shares, kind)]
 
 def short(completion_ids, **_):
     return [None if ids[0] % 3 == 0 else float(len(ids) < 6) for ids in completion_ids]

@@ -198,7 +198,8 @@ def test_the_report_shows_rewards_and_answers_as_text(finished, tmp_path):
     page = (tmp_path / "report.html").read_text()
     for part in ("Reward by function", "groups without signal", "Answer length", "Entropy", "&lt;script&gt;x"):
         assert part in page
-    best = max(finished.rollouts(1)[:GROUP], key=lambda line: line["reward"])
+    lines = [line for line in finished.rollouts(1) if line["advantage"]]
+    best = max((line for line in lines if line["origin"] == lines[0]["origin"]), key=lambda line: line["reward"])
     assert rollouts.read_lines(folder / "samples.jsonl")[0]["completion"] == best["completion"]
 
 

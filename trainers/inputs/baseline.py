@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from collators.examples import MicroBatch
 from collators.labelled import BASELINE
-from collators.mismatching import MismatchedBatch, MismatchingPipeline
+from collators.mismatching import MismatchingPipeline
 from sharding import hosts
 from trainers.step.predictions import Sums
 from trainers.updates import Bookmark, OfflineUpdates, Update
@@ -31,17 +32,19 @@ class UpdatesWithBaseline(NamedTuple):
 
     def _with_baseline(self, update: Update) -> Update:
         batch = update.batch
-        assert isinstance(batch, MismatchedBatch)
         rows, row_tokens = batch.micro_batches[0].tokens.shape
-        most = max(hosts.exchange("the mismatched answers", len(batch.mismatched)))
+        most = max(hosts.exchange("the mismatched answers", len(batch.beside)))
         if not most:  # every row was skipped
             return update
         empty = MicroBatch.empty(rows, row_tokens, self.offline.learner.programs.target_extras)
-        padding = [empty] * (most - len(batch.mismatched))
-        baseline = self.statistic(self.offline.learner.evaluate(batch.mismatched + padding))
+        padding = [empty] * (most - len(batch.beside))
+        started = time.monotonic()
+        baseline = self.statistic(self.offline.learner.evaluate([*batch.beside, *padding]))
         extras = {BASELINE: np.full((rows, row_tokens), baseline, np.float32)}
         carrying = [
             each._replace(targets=each.targets._replace(extras=each.targets.extras | extras))
             for each in batch.micro_batches
         ]
-        return update._replace(batch=dataclasses.replace(batch, micro_batches=carrying))
+        return update._replace(
+            batch=dataclasses.replace(batch, micro_batches=carrying), seconds={"baseline": time.monotonic() - started}
+        )

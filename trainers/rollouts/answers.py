@@ -72,7 +72,7 @@ def answer_prompts(
 ) -> Rollouts:
     """An answer's randomness follows from the seed, the update, its row's place in the epoch and its own number."""
     assert offline.policy is not None
-    started, prompts = time.monotonic(), batch.prompts
+    started, prompts = time.monotonic(), batch.beside
     rows = range(batch.position.row - len(prompts), batch.position.row)
     keys = random_keys((seed, update, row, number) for row in rows for number in range(count))
     drawn = offline.policy.sample([prompt.tokens for prompt in prompts], keys)

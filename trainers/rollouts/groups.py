@@ -119,7 +119,7 @@ class GroupUpdates:
 
     def _lesson(self, batch: UpdateBatch, answers: list[Answer], advantages: np.ndarray, sums: Sums) -> _Lesson:
         keys: Any = self.config.trainer
-        groups: list[Any] = [(prompt.tokens, []) for prompt in batch.prompts]
+        groups: list[Any] = [(prompt.tokens, []) for prompt in batch.beside]
         tokens = 0
         for index, (answer, advantage) in enumerate(zip(answers, advantages.tolist(), strict=True)):
             if answer.is_cut and keys.mask_truncated_completions:
