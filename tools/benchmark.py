@@ -12,6 +12,7 @@ from horizonlm_base.errors import UserError, run_command
 from tools.arguments import check_output_file, positive, positive_number
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MODULES = dict.fromkeys(("horizon", "sft", "lora", "dpo"), "cpu") | dict.fromkeys(("generate", "grpo"), "rollouts")
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.benchmark") -> int:
@@ -38,10 +39,19 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
     accelerator.add_argument(
         "--task", choices=["horizon", "sft", "lora", "dpo"], default="horizon", help="what is trained (%(default)s)"
     )
+    generate = add_suite("generate", "Groups of sampled answers of SmolLM2-135M on this CPU, beside transformers")
+    grpo = add_suite("grpo", "Whole steps of GRPO on those, beside TRL")
+    for suite in (generate, grpo):
+        suite.add_argument("--prompts", type=positive, default=4, help="prompts a batch (%(default)s)")
+        suite.add_argument("--group", type=positive, default=8, help="answers to each (%(default)s)")
+        suite.add_argument("--prompt-tokens", type=positive, default=160, help="a prompt's length, about (%(default)s)")
+        suite.add_argument("--max-tokens", type=positive, default=96, help="of an answer (%(default)s)")
     for suite, episodes in ((horizon, 8), (sft, 8), (lora, 8), (dpo, 16), (accelerator, 1024)):
         suite.add_argument(
             "--episodes", type=positive, default=episodes, help="episodes or pairs an update (%(default)s)"
         )
+        suite.add_argument("--chart", type=Path, metavar="FILE", help="draw the speeds here, with matplotlib")
+    for suite in (horizon, sft, lora, dpo, accelerator, generate, grpo):
         suite.add_argument("--updates", type=positive, default=1, help="timed updates after the warm-up (%(default)s)")
         suite.add_argument(
             "--repeats", type=positive, default=3, help="interleaved repeats after the search (%(default)s)"
@@ -53,11 +63,10 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
         suite.add_argument(
             "--memory-gb", type=positive_number, default=14, help="end a contender that takes more (%(default)s)"
         )
-        suite.add_argument("--chart", type=Path, metavar="FILE", help="draw the speeds here, with matplotlib")
     scaling = add_suite(
         "scaling", "The data pipeline's speed, and how memory and time grow with rows, steps and length"
     )
-    for suite in (horizon, sft, lora, dpo, scaling):
+    for suite in (horizon, sft, lora, dpo, generate, grpo, scaling):
         suite.add_argument("--model", default=SMOLLM2, help="a Hub id or folder (%(default)s)")
     faults = add_suite("faults", "Kill a tiny run at random moments, and compare it with the unbroken run")
     faults.add_argument("--kills", type=positive, default=50, help="(%(default)s)")
@@ -88,7 +97,7 @@ def _share(text: str) -> float:
 def _run(options: argparse.Namespace) -> None:
     check_output_file("--json", options.json)
     with tempfile.TemporaryDirectory(prefix="horizonlm-benchmark-") as scratch:
-        module = "cpu" if options.suite in ("horizon", "sft", "lora", "dpo") else options.suite
+        module = _MODULES.get(options.suite, options.suite)
         results = importlib.import_module(f"tools.benchmarks.{module}").run(options, Path(scratch))
     if options.json:
         options.json.write_text(json.dumps({"suite": options.suite} | results, indent=2) + "\n")

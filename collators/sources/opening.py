@@ -15,7 +15,7 @@ import huggingface_hub
 from horizonlm_base import hub
 from horizonlm_base.errors import UserError, first_line
 from collators.account import DATA_FILE, OTHER_SPLIT, Account
-from collators.sources import orders
+from collators.sources import orders, sums
 from collators.sources.base import MAX_ROW_BYTES, IndexedSource, Source
 from collators.sources.csv_files import CsvReader
 from collators.sources.files import is_compressed, is_remote, local_copy, reading, suffix_of
@@ -32,6 +32,7 @@ from configs.schema.data import IN_MEMORY
 _COMMIT = re.compile("[0-9a-f]{40}")
 _BYTES_A_TOKEN = 3
 """Low for most text, so that a passage seldom has to be split again."""
+_BUILT_IN = {orders.PATH: orders.generate_orders, sums.PATH: sums.generate_sums}
 
 
 def open_source(
@@ -54,10 +55,10 @@ def open_source(
             "Leave them out."
         )
     split, is_sliced = config.split.partition("[")[0], "[" in config.split
-    if config.path == orders.PATH:
+    if config.path in _BUILT_IN:
         _refuse_text_rows(config)
         _refuse_quoted(config)
-        source: Source = orders.generate_orders(split)
+        source: Source = _BUILT_IN[config.path](split)
     elif config.path.startswith(IN_MEMORY):
         source = open_rows(config, (in_memory or {}).get(config.path))
     else:

@@ -17,18 +17,24 @@ from sharding.platforms import cpu_multiplies_bfloat16
 from tools.benchmarks.contenders.job import Episode
 from tools.benchmarks.episodes import MAX_LENGTH, random_pairs, write_conversations
 from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Race
-from trainers.storage.stored_model import open_model
+from trainers.storage.stored_model import StoredModel, open_model
 
 _TRL_BATCHING = [(1, False), (2, False), (4, False), (8, False), (2, True), (4, True)]
 # Where the CPU only emulates bfloat16, a PyTorch update in it takes an hour.
-_PRECISIONS = ["bfloat16", "float32"] if cpu_multiplies_bfloat16() else ["float32"]
+PRECISIONS = ["bfloat16", "float32"] if cpu_multiplies_bfloat16() else ["float32"]
 
 
-def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    model = open_model(options.model)
+def peers_folder(name: str) -> StoredModel:
+    """With its weights on this machine."""
+    model = open_model(name)
     if model.checkpoint:
         raise UserError("The peers read only Hugging Face folders. Export the checkpoint first.")
     model.weights()
+    return model
+
+
+def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    model = peers_folder(options.model)
     folder, count = model.tokenizer_folder(), 1 + options.updates
     if options.suite == "dpo":
         episodes = random_pairs(count, options.episodes, options.prompt_share, model.architecture.vocab_size)
@@ -45,13 +51,13 @@ def _contenders(options: argparse.Namespace) -> dict[str, Contender]:
     batching = [each for each in _TRL_BATCHING if options.suite != "dpo" or not each[1]]  # its DPO cannot pack
     contenders = {
         OURS: Contender("ours", {"allocator": ["huge pages"]}),
-        "trl": Contender("trl_trainers", {"allocator": allocators, "batching": batching, "precision": _PRECISIONS}),
+        "trl": Contender("trl_trainers", {"allocator": allocators, "batching": batching, "precision": PRECISIONS}),
     }
     if options.suite != "horizon":
         return contenders
     return contenders | {
         "padded": Contender("ours", {"allocator": ["huge pages"], "padded": [True]}),
-        "tunix": Contender("tunix_peft", {"allocator": allocators, "precision": _PRECISIONS}, options.tunix_python),
+        "tunix": Contender("tunix_peft", {"allocator": allocators, "precision": PRECISIONS}, options.tunix_python),
     }
 
 

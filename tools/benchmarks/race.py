@@ -42,6 +42,7 @@ class Lap(NamedTuple):
     first_loss: float
     first_update_s: float
     seconds: float
+    tokens: int
     peak_bytes: int
     updates: list[dict[str, Any]]
     facts: dict[str, Any]
@@ -76,10 +77,12 @@ class Race:
                     raise UserError(f"HorizonLM ran once and then failed: {lap}")
                 else:
                     log.warning(f"{name} has one measurement fewer, since this repeat failed.")
-        return self._results(trials, best, laps)
+        results, table = self._summarise(best, laps)
+        log.info(table)
+        return results | {"trials": {name: [_describe_trial(*trial) for trial in own] for name, own in trials.items()}}
 
     def _tune(self, name: str, contender: Contender) -> list[tuple[dict[str, Any], Lap | str]]:
-        narrowed = {} if contender.module == "ours" else self.options.choices
+        narrowed = {} if contender.module.startswith("our") else self.options.choices
         choices = {key: narrowed.get(key, values) for key, values in contender.choices.items()}
         first = {key: values[0] for key, values in choices.items()}
         if not os.path.exists(contender.python):
@@ -115,29 +118,35 @@ class Race:
             log.info(f"{name} {json.dumps(setting)}: {problem}")
             return problem
         seconds, peak = updates[-1]["time"] - updates[0]["time"], updates[-1].get("device_bytes", child.peak_bytes)
-        log.info(f"{name} {json.dumps(setting)}: {self._tokens / seconds:,.0f} tokens/s, {peak / 1e9:.2f} GB")
+        tokens = self._tokens_in(updates)
+        log.info(f"{name} {json.dumps(setting)}: {tokens / seconds:,.0f} tokens/s, {peak / 1e9:.2f} GB")
         facts = next(iter(_marked(child.output, FACTS_MARK)), {})
-        return Lap(updates[0]["loss"], updates[0]["time"] - child.started, seconds, peak, updates, facts)
+        return Lap(updates[0]["loss"], updates[0]["time"] - child.started, seconds, tokens, peak, updates, facts)
 
-    @property
-    def _tokens(self) -> int:
+    def _tokens_in(self, updates: list[dict[str, Any]]) -> int:
+        """Those of the timed updates, from a contender's reports of all."""
         return sum(len(episode.tokens) for update in self.updates[1:] for episode in update)
 
-    def _results(self, trials: dict[str, list], best: dict[str, tuple], laps: dict[str, list[Lap]]) -> dict[str, Any]:
+    def _row(self, best: tuple[dict[str, Any], Lap], laps: list[Lap]) -> dict[str, Any]:
+        speeds = [lap.tokens / lap.seconds for lap in laps]
+        return {
+            "setting": best[0],
+            "tokens_per_second": statistics.median(speeds),
+            "repeats": speeds,
+            "peak_memory_gb": statistics.median(lap.peak_bytes for lap in laps) / 1e9,
+            "first_update_s": best[1].first_update_s,
+            "first_update_cached_s": statistics.median(lap.first_update_s for lap in laps[1:] or laps),
+        }
+
+    def _summarise(self, best: dict[str, tuple], laps: dict[str, list[Lap]]) -> tuple[dict[str, Any], str]:
+        """The results, and their table."""
         ours = laps[OURS][0]
         flops = sum(update["flops"] for update in ours.updates[1:])
         matmul_flops = max(lap.facts["matmul_flops"] for own in laps.values() for lap in own if lap.facts)
         rows = {}
         for name, own in laps.items():
-            speeds = [self._tokens / lap.seconds for lap in own]
-            rows[name] = {
-                "setting": best[name][0],
-                "tokens_per_second": statistics.median(speeds),
-                "repeats": speeds,
+            rows[name] = self._row(best[name], own) | {
                 "utilisation": flops / statistics.median(lap.seconds for lap in own) / matmul_flops,
-                "peak_memory_gb": statistics.median(lap.peak_bytes for lap in own) / 1e9,
-                "first_update_s": best[name][1].first_update_s,
-                "first_update_cached_s": statistics.median(lap.first_update_s for lap in own[1:] or own),
                 "first_loss": own[0].first_loss,
             }
         astray = [
@@ -149,30 +158,25 @@ class Race:
         results = {
             "device": ours.updates[0]["device"],
             "plan": ours.updates[0]["plan"],
-            "packing_fill": self._tokens / sum(update["slots"] for update in ours.updates[1:]),
+            "packing_fill": ours.tokens / sum(update["slots"] for update in ours.updates[1:]),
             "matmul_gflops": matmul_flops / 1e9,
-            "useful_tokens_timed": self._tokens,
+            "useful_tokens_timed": ours.tokens,
             "contenders": rows,
             "ratios": {name: rows[OURS]["tokens_per_second"] / rows[name]["tokens_per_second"] for name in peers},
-            "trials": {name: [self._describe_trial(*trial) for trial in own] for name, own in trials.items()},
             "failure": f"The first loss of {', '.join(astray)} is not ours, so the work differs." if astray else None,
         }
-        log.info(_table(results))
-        return results
+        return results, _table(results)
 
-    def _describe_trial(self, setting: dict[str, Any], lap: Lap | str) -> dict[str, Any]:
-        if isinstance(lap, str):
-            return {"setting": setting, "outcome": lap}
-        return {
-            "setting": setting,
-            "tokens_per_second": self._tokens / lap.seconds,
-            "peak_memory_gb": lap.peak_bytes / 1e9,
-        }
+
+def _describe_trial(setting: dict[str, Any], lap: Lap | str) -> dict[str, Any]:
+    if isinstance(lap, str):
+        return {"setting": setting, "outcome": lap}
+    return {"setting": setting, "tokens_per_second": lap.tokens / lap.seconds, "peak_memory_gb": lap.peak_bytes / 1e9}
 
 
 def _fastest(trials: list[tuple[dict[str, Any], Lap | str]]) -> tuple[dict[str, Any], Lap] | None:
     finished = [(setting, lap) for setting, lap in trials if isinstance(lap, Lap)]
-    return min(finished, key=lambda trial: trial[1].seconds, default=None)
+    return min(finished, key=lambda trial: trial[1].seconds / trial[1].tokens, default=None)
 
 
 def _marked(output: str, mark: str) -> list[dict[str, Any]]:

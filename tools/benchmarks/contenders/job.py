@@ -11,8 +11,10 @@ from collators.packing import assign_rows
 UPDATE_MARK, FACTS_MARK = "UPDATE ", "FACTS "
 LR, B1, B2, EPS, MAX_GRAD_NORM = 3e-5, 0.9, 0.95, 1e-6, 1.0
 """AdamW without weight decay, on float32 masters."""
+RL_LR = 1e-6
+"""So small that the answers stay those of the first model."""
 LORA_RANK, LORA_ALPHA, BETA = 16, 32, 0.1
-Task = Literal["horizon", "sft", "lora", "dpo"]
+Task = Literal["horizon", "sft", "lora", "dpo", "generate", "grpo"]
 """`horizon` freezes the embedding and the head, `lora` adapts all projections, and the others train everything."""
 
 
@@ -48,6 +50,11 @@ class Job(NamedTuple):
 
     def model_config(self) -> dict[str, Any]:
         return json.loads(Path(self.model, "config.json").read_text())
+
+
+def reward(answers: list[list[int]]) -> list[float]:
+    """It takes no time, and differs within every group, so that no answer can be left out of the update."""
+    return [sum(tokens) % 1009 / 1009 for tokens in answers]
 
 
 def report_update(loss: float, **facts: Any) -> None:

@@ -61,7 +61,12 @@ def _padded_length(episode: common.Episode) -> int:
 
 
 def _settings(job: common.Job, scratch: str) -> dict[str, Any]:
-    (batch, packed), episodes = job.setting["batching"], len(job.updates[0])
+    batch, packed = job.setting["batching"]
+    own = {"padding_free": packed, "max_length": None, "train_sampling_strategy": "sequential"}
+    return shared_settings(job, scratch, batch, len(job.updates[0])) | own
+
+
+def shared_settings(job: common.Job, scratch: str, batch: int, episodes: int) -> dict[str, Any]:
     if episodes % batch:
         raise ValueError(f"{batch} rows at a time do not make an update of {episodes}")
     return {
@@ -70,9 +75,6 @@ def _settings(job: common.Job, scratch: str) -> dict[str, Any]:
         "bf16": job.setting["precision"] == "bfloat16",
         "per_device_train_batch_size": batch,
         "gradient_accumulation_steps": episodes // batch,
-        "padding_free": packed,
-        "max_length": None,
-        "train_sampling_strategy": "sequential",
         "gradient_checkpointing": False,
         "max_steps": len(job.updates),
         "optim": "adamw_torch_fused",

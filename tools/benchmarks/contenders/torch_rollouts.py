@@ -1,0 +1,88 @@
+"""Sampling with `transformers`, and TRL's `GRPOTrainer`. Settings: ours, `engine`, `precision`, and TRL's `batch`."""
+
+import math
+import tempfile
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
+
+from tools.benchmarks.contenders import job as common
+
+_PAGE_TOKENS = 32  # continuous batching shares only the whole pages of a prompt
+
+
+def generate(job: common.Job) -> None:
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=getattr(torch, job.setting["precision"]))
+    tokenizer, engine = AutoTokenizer.from_pretrained(job.model, padding_side="left"), job.setting["engine"]
+    stops = torch.tensor(model.generation_config.eos_token_id)
+    settings = GenerationConfig(
+        do_sample=True,
+        top_k=0,
+        max_new_tokens=job.setting["max_tokens"],
+        num_return_sequences=job.setting["group"],
+        eos_token_id=stops.tolist(),
+        pad_token_id=tokenizer.pad_token_id,
+        cache_implementation="static" if engine == "static cache" else None,
+    )
+    torch.manual_seed(0)
+    for update in job.updates:
+        prompts = [episode.tokens for episode in update]
+        if engine == "continuous":
+            paging = ContinuousBatchingConfig(**_paging(job))
+            outputs = model.generate_batch(prompts, settings, paging, progress_bar=False, warmup=False)
+            lengths = [len(output.generated_tokens) for output in outputs.values()]
+        else:
+            batch = tokenizer.pad({"input_ids": prompts}, return_tensors="pt")
+            answers = model.generate(**batch, generation_config=settings)[:, batch["input_ids"].shape[1] :]
+            lengths = ((torch.isin(answers, stops).cumsum(1) == 0).sum(1) + 1).clamp(max=answers.shape[1]).tolist()
+        if len(lengths) != len(prompts) * job.setting["group"]:
+            raise ValueError(f"it gave {len(lengths)} answers")
+        common.report_update(0, tokens=sum(lengths), prompt_tokens=sum(map(len, prompts)))
+
+
+def _paging(job: common.Job) -> dict[str, int]:
+    """Room for all answers at once. By default it would take most of the machine's memory."""
+    longest = max(len(episode.tokens) for update in job.updates for episode in update) + job.setting["max_tokens"]
+    pages = len(job.updates[0]) * job.setting["group"] * (math.ceil(longest / _PAGE_TOKENS) + 1)
+    return {"page_size": _PAGE_TOKENS, "num_blocks": 2 * pages, "max_batch_tokens": 256}
+
+
+def train(job: common.Job, scratch: str) -> None:
+    import datasets
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from tools.benchmarks.contenders.trl_trainers import shared_settings
+
+    tokenizer, group, engine = AutoTokenizer.from_pretrained(job.model), job.setting["group"], job.setting["engine"]
+    counts: dict[str, int] = {}
+
+    def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        seen = sum(len(tokenizer.encode(text, add_special_tokens=False)) for text in prompts[::group])
+        counts.update(tokens=sum(map(len, completion_ids)), prompt_tokens=seen)
+        return common.reward(completion_ids)
+
+    class Report(TrainerCallback):
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                common.report_update(float(logs["loss"]), **counts)
+
+    config = GRPOConfig(
+        **shared_settings(job, scratch, job.setting["batch"], len(job.updates[0]) * group) | {"learning_rate": common.RL_LR},
+        num_generations=group,
+        max_completion_length=job.setting["max_tokens"],
+        shuffle_dataset=False,
+        cache_implementation="static" if engine == "static cache" else None,
+        use_transformers_continuous_batching=engine == "continuous",
+        transformers_continuous_batching_config=_paging(job) if engine == "continuous" else None,
+    )
+    rows = [{"prompt": tokenizer.decode(episode.tokens)} for update in job.updates for episode in update]
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+    GRPOTrainer(model, reward, config, datasets.Dataset.from_list(rows), processing_class=tokenizer, callbacks=[Report()]).train()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        given = common.Job.from_command_line()
+        train(given, folder) if given.task == "grpo" else generate(given)
