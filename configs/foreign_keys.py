@@ -33,6 +33,11 @@ _OURS = {
     "deepspeed fsdp fsdp_config": "mesh.fsdp_axis_size, with model.sharding",
     "label_smoothing_factor": "trainer.label_smoothing",
     "dpo_beta rl_beta pref_beta": "trainer.beta",
+    "reward_funcs reward_model_name_or_path": "trainer.rewards",
+    "teacher_model teacher_model_name_or_path": "trainer.teacher",
+    "lmbda": "trainer.on_policy",
+    "max_new_tokens": "data.collator.max_completion_length",
+    "log_completions": "trainer.log_rollouts",
     "model_name_or_path base_model model_name": "initialization",
     "model_revision": "initialization_revision",
     "tokenizer_name tokenizer_name_or_path": "data.collator.tokenizer_url",
@@ -62,7 +67,9 @@ _NONE_NEEDED = {
     "packing sample_packing padding_free group_by_length pad_to_sequence_len": "examples are always packed, each "
     "attending only to itself",
     "resume_from_checkpoint": "the same command goes on from the last save",
-    "task_type": "every model is a causal language model",
+    "task_type": "the recipe decides whether a language model or a reward model is trained",
+    "use_vllm vllm_mode vllm_gpu_memory_utilization": "answers are sampled from the very weights that are trained",
+    "generation_batch_size steps_per_generation": "an update samples its own trainer.global_batch_size prompts",
     "use_liger_kernel torch_compile": "the step is always compiled, and holds only a chunk of logits at a time",
 }
 _LACKING = {

@@ -32,6 +32,8 @@ class Platform:
     """Whether a projection gives the compute type itself. Either way it accumulates in float32."""
     moves_bfloat16_slowly: bool
     """Whether XLA would turn all of a bfloat16 array into float32 to slice it, or to multiply by its transpose."""
+    repacks_right_side: bool
+    """Whether a product first copies its right side into another order, which with few rows takes most of its time."""
     unrolled_layers: int
     """A model up to this deep has its layers written out one by one, and a deeper one a scan over them."""
     sparse_embedding: bool
@@ -107,6 +109,7 @@ CPU = Platform(
     casts_layers=False,  # the scan copies each layer out of its stack anyway, and casts on the way
     rounds_products=False,  # only a float32 result takes the fast bfloat16 path
     moves_bfloat16_slowly=jax.__version_info__ < (0, 12),
+    repacks_right_side=True,
     unrolled_layers=0,
     sparse_embedding=False,
     online_softmax=False,
@@ -130,6 +133,7 @@ GPU = Platform(
     casts_layers=True,
     rounds_products=True,  # cuBLAS would write float32 for another kernel to round
     moves_bfloat16_slowly=False,
+    repacks_right_side=False,
     unrolled_layers=128,  # a scan copies what it keeps into stacks and out again, and cannot gather ahead
     sparse_embedding=True,
     online_softmax=True,
@@ -161,6 +165,7 @@ TPU = Platform(
     casts_layers=True,
     rounds_products=False,
     moves_bfloat16_slowly=False,
+    repacks_right_side=False,
     unrolled_layers=0,
     sparse_embedding=False,
     online_softmax=False,

@@ -54,7 +54,12 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
     for suite in (horizon, sft, lora, dpo, accelerator, generate, grpo):
         suite.add_argument("--updates", type=positive, default=1, help="timed updates after the warm-up (%(default)s)")
         suite.add_argument(
-            "--repeats", type=positive, default=3, help="interleaved repeats after the search (%(default)s)"
+            "--repeats",
+            type=int,
+            choices=range(100),
+            metavar="N",
+            default=3,
+            help="interleaved repeats after the search (%(default)s)",
         )
         suite.add_argument("--peers", nargs="*", metavar="NAME", help="run only these peers")
         suite.add_argument(

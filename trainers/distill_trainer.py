@@ -12,8 +12,11 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from collators.chat.messages import find_conversations
+from collators.fields import Fields
 from collators.prompts import PromptCollator, group_examples
 from collators.sft import SFTCollator, SFTKeys
+from collators.sources.base import BadRow
 from collators.update_batch import UpdateBatch
 from configs.schema import RunConfig, TrainerConfig
 from configs.schema.base import NamesInput
@@ -66,6 +69,15 @@ class LessonKeys(SFTKeys):
 
 class DistillCollator(SFTCollator):
     Keys = LessonKeys
+
+    def _content(self, row: Fields) -> Any:
+        if (
+            row.keys() & {"prompt", "question"}
+            and not find_conversations(row)
+            and not row.keys() & {"text", "input_ids"}
+        ):
+            raise BadRow("the row has a prompt and no answer. Add a `completion`, or set trainer.on_policy=1.")
+        return super()._content(row)
 
 
 class DistillTrainer(Trainer):

@@ -36,4 +36,7 @@ def _problem(numbers: tuple[int, int], seed: str) -> Row:
     chance = random.Random(seed)
     first, second = chance.sample(numbers, 2)
     words = {"name": chance.choice(_NAMES), "things": chance.choice(_THINGS)}
-    return {"prompt": chance.choice(_WORDINGS).format(first=first, second=second, **words), "answer": str(first + second)}
+    return {
+        "prompt": chance.choice(_WORDINGS).format(first=first, second=second, **words),
+        "answer": str(first + second),
+    }

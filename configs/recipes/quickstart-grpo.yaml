@@ -16,7 +16,7 @@ data:
 
 trainer:
   rewards: [math]
-  max_steps: 16
+  max_steps: 10
   num_generations_eval: 2
   micro_batch_tokens: 256
   groups:

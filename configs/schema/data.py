@@ -39,8 +39,8 @@ _CREDENTIALS = re.compile(r"://([^/]*@|[^/]*:.*@|.*\?.*=)")
 
 class DatasetConfig(Section):
     path: Harmless[NamesInput[str]] = Field(min_length=1)
-    """A Hub id, a file, folder or glob (local, `gs://…` or `s3://…`), a quickstart's `builtin:orders` or `builtin:sums`,
-    or
+    """A Hub id, a file, folder or glob (local, `gs://…` or `s3://…`), a quickstart's `builtin:orders` or
+    `builtin:sums`, or
     `memory:rows` for those given from Python."""
     name: str | None = None
     """The configuration of a Hub data set."""

@@ -118,7 +118,7 @@ class Generator:
     def cache_types(self, wave: Wave) -> tuple[KeysValues, KeysValues]:
         """Of the prompts, and of the answers at their longest."""
         answers = self._cache_type(wave.prompts * wave.seats, self._slots_for(self.sampling.max_tokens))
-        return self._cache_type(wave.prompts, _rounded_up(wave.prompt_tokens, 1)), answers
+        return self._cache_type(wave.prompts, _rounded_up(wave.prompt_tokens, 2)), answers
 
     @functools.cached_property
     def copies(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -206,7 +206,7 @@ class Generator:
             rows[row, :, device, start : start + length] = prompts[device][index], range(length), [index + 1] * length
             used[row, device] += length
         hidden = self._typed((lengths.size, self.model.architecture.hidden_size), self.model.dtype, OWN)
-        stored = _zeros(Prompts(self._cache_type(lengths.shape[1], _rounded_up(lengths.max(), 1)), hidden))
+        stored = _zeros(Prompts(self._cache_type(lengths.shape[1], _rounded_up(lengths.max(), 2)), hidden))
         for fields, tokens in zip(rows, used.max(axis=1), strict=True):
             if tokens:
                 packed = self._place(Row(*fields[..., : _rounded_up(tokens, 4)]))

@@ -105,7 +105,7 @@ class SamplerPrograms:
         """`(weights, the prompts' hidden states, random keys [prompts * seats, 2]) -> all devices' first tokens`"""
 
         def begin(shards: Params, hidden: jax.Array, keys: jax.Array) -> Drawn:
-            logits = contract("ph,vh->pv", hidden, self.model.head(self._top(shards)))
+            logits = self._logits(self._top(shards), hidden)
             drawn = draw(jnp.repeat(logits, len(keys) // len(logits), axis=0), keys, 0, self.temperature, self.top_p)
             return jax.tree.map(lambda array: gather(array, [PROMPT_AXES]), drawn)
 
@@ -145,7 +145,7 @@ class SamplerPrograms:
                 layout = TokenLayout.unpacked(len(newest), 1)._replace(positions=starts[:, None] + filled + step)
                 hidden, new = forward(newest[:, None], layout, attention)
                 cache = jax.tree.map(lambda old, each: _put(old, each[:, :, 0], filled + step, 3), cache, new)
-                logits = contract("ah,vh->av", hidden[:, 0], self.model.head(top))
+                logits = self._logits(top, hidden[:, 0])
                 drawn = draw(logits, keys, filled + step + 1, self.temperature, self.top_p)
                 found = jax.tree.map(lambda old, each: _put(old, each, step, 1), found, drawn)
                 is_live &= ~jnp.isin(drawn.tokens, jnp.array(self.stop_ids, jnp.int32))
@@ -174,6 +174,13 @@ class SamplerPrograms:
     def _top(self, shards: Params) -> Params:
         stacks = self.model.architecture.stacks
         return {path: gather(shards[path], spec) for path, spec in self.weight_specs if path not in stacks}
+
+    def _logits(self, top: Params, hidden: jax.Array) -> jax.Array:
+        """`[answers, hidden]` -> `[answers, vocabulary]`"""
+        if not (self.model.platform.repacks_right_side and self.model.architecture.tie_word_embeddings):
+            return contract("ah,vh->av", hidden, self.model.head(top))
+        barrier = jax.lax.optimization_barrier  # or the compiler would swap the sides back
+        return barrier(contract("vh,ha->va", self.model.head(top), barrier(hidden.T))).T
 
     def _forward(self, shards: Params, top: Params, unroll: bool) -> Callable[..., tuple[jax.Array, KeysValues]]:
         """`(tokens, layout, attention) -> (final hidden states, the tokens' keys and values in every layer)`

@@ -11,10 +11,25 @@ from tests.support import tiny
 from tests.support.models import load_folder
 from tests.support.runs import SftRun, read_checkpoint
 
-STOPS = [tiny.END, tiny.CONFIG["eos_token_id"], *range(200, 230)]
-"""So many that a random model's answers differ in length."""
+STOPS = [tiny.END, 256, tiny.CONFIG["eos_token_id"], *range(200, 230)]
+"""So many that a random model's answers differ in length. The first three are the template's, the tokenizer's and
+the model's own."""
 GROUP, LONGEST, RATE = 4, 12, 0.05
 SGD = "~trainer.groups.slow", f"trainer.groups.all={{_target_:optax.sgd,lr:{RATE}}}", "trainer.max_grad_norm=null"
+TRL_SETTINGS = {
+    "gradient_accumulation_steps": 2,
+    "shuffle_dataset": False,
+    "optim": "sgd",
+    "learning_rate": RATE,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": [],
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+}
 REWARDS = """
 def even(completion_ids, kind, **_):
     '''The share of even tokens. Rows of one kind give no signal.'''

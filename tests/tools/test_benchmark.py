@@ -79,3 +79,25 @@ def test_the_peers_variable_length_attention_is_given_each_sequences_bounds(tiny
         return model.float().model(**row.inputs).last_hidden_state[0, :59].detach()
 
     np.testing.assert_allclose(hidden("varlen"), hidden("sdpa"), atol=1e-4)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    ("suite", "peer", "engine"), [("generate", "transformers", "continuous"), ("grpo", "trl", "generate")]
+)
+def test_the_sampling_peers_get_our_prompts_and_draw_as_many_answers(
+    suite, peer, engine, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XLA_FLAGS", "")
+    choices = {"allocator": ["default"], "engine": [engine], "precision": ["float32"]} | (
+        {"batch": [4]} if suite == "grpo" else {}
+    )
+    sizes = "--prompts", 2, "--group", 4, "--max-tokens", 3, "--repeats", 0
+    call(
+        tools.benchmark.main,
+        [suite, "--model", tiny_model, *sizes, "--json", tmp_path / "results.json", "--choices", json.dumps(choices)],
+    ).succeeded()
+    results = json.loads((tmp_path / "results.json").read_text())
+    ours, theirs = (results["contenders"][name] for name in ("horizonlm", peer))
+    assert results["ratios"] == {peer: ours["tokens_per_second"] / theirs["tokens_per_second"]}
+    assert 2.5 < min(ours["mean_answer_tokens"], theirs["mean_answer_tokens"]) <= 3

@@ -122,3 +122,15 @@ def test_an_offloaded_optimizer_takes_memory_only_while_it_is_applied(compile_fo
     result, _ = compile_for("h100-1", *overrides, "trainer.offload_optimizer=true", "trainer.micro_batch_tokens=2048")
     assert result["bytes_per_chip"]["optimizer"] < 1e6
     assert result["bytes_per_chip"]["activations"] >= 8 * (LAYER_WEIGHTS + 2 * 2048 * VOCABULARY)
+
+
+def test_a_sampling_step_copies_neither_weights_nor_cache(compile_for):
+    layers, answers = 2, 256
+    result, _ = compile_for(
+        "h100-1", *with_shape("grpo", SHAPE_1B, num_hidden_layers=layers), "trainer.global_batch_size=32"
+    )
+    work = result["sampling"]["work_per_step"]
+    cache = layers * (answers + 32) * 512 * 2 * 512 * 2  # slots, keys and values, features, bytes
+    assert work["needed_bytes"] == pytest.approx(cache + 2 * (layers * LAYER_WEIGHTS + 2 * 2048 * VOCABULARY), rel=1e-3)
+    logits = answers * VOCABULARY * 4
+    assert work["moved_bytes"] < 0.55 * cache + 3.2 * logits

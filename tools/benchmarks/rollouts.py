@@ -24,7 +24,9 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         peer["batch"] = [4, 1, 2, 8]
     contenders = {
         OURS: Contender("our_rollouts", sizes | {"allocator": ["huge pages"]}),
-        "trl" if options.suite == "grpo" else "transformers": Contender("torch_rollouts", peer | {"allocator": list(ALLOCATORS)}),
+        "trl" if options.suite == "grpo" else "transformers": Contender(
+            "torch_rollouts", peer | {"allocator": list(ALLOCATORS)}
+        ),
     }
     return SamplingRace(folder, updates, options, scratch, options.suite).run(contenders)
 
@@ -63,9 +65,17 @@ class SamplingRace(Race):
             }
             for name, own in laps.items()
         }
-        ratios = {name: rows[OURS]["tokens_per_second"] / row["tokens_per_second"] for name, row in rows.items() if name != OURS}
+        ratios = {
+            name: rows[OURS]["tokens_per_second"] / row["tokens_per_second"]
+            for name, row in rows.items()
+            if name != OURS
+        }
         prompts = [len(episode.tokens) for update in self.updates[1:] for episode in update]
-        astray = [name for name, own in laps.items() if sum(each["prompt_tokens"] for each in own[0].updates[1:]) != sum(prompts)]
+        astray = [
+            name
+            for name, own in laps.items()
+            if sum(each["prompt_tokens"] for each in own[0].updates[1:]) != sum(prompts)
+        ]
         results = {
             "mean_prompt_tokens": statistics.mean(prompts),
             "contenders": rows,
@@ -73,7 +83,11 @@ class SamplingRace(Race):
             "our_seconds": laps[OURS][-1].updates[-1]["seconds"],
             "failure": f"{', '.join(astray)} had other prompts, so the work differs." if astray else None,
         }
-        lines = ["| Contender | Sampled tokens/s (range) | Our speed over it | Seconds a batch | Tokens an answer | Peak memory |", "| --- " * 6 + "|"]
+        lines = [
+            "| Contender | Sampled tokens/s (range) | Our speed over it "
+            "| Seconds a batch | Tokens an answer | Peak memory |",
+            "| --- " * 6 + "|",
+        ]
         for name, row in rows.items():
             cells = (
                 name,

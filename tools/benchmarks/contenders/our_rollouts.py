@@ -39,13 +39,34 @@ def train(job: common.Job, scratch: str) -> None:
     from trainers.grpo_trainer import GRPOTrainer
     from trainers.training.callbacks import Callback, Running
 
-    tokenizer, group, longest = load_tokenizer(Path(job.model), job.model), job.setting["group"], job.setting["max_tokens"]
+    tokenizer, group, longest = (
+        load_tokenizer(Path(job.model), job.model),
+        job.setting["group"],
+        job.setting["max_tokens"],
+    )
     prompts = [episode.tokens for update in job.updates for episode in update]
-    optimizer = {"lr": common.RL_LR, "b1": common.B1, "b2": common.B2, "eps": common.EPS, "warmup_steps": 0, "decay_steps": 0}
-    trainer = {"run_dir": scratch, "global_batch_size": len(job.updates[0]), "num_generations": group, "groups.slow": optimizer}
+    optimizer = {
+        "lr": common.RL_LR,
+        "b1": common.B1,
+        "b2": common.B2,
+        "eps": common.EPS,
+        "warmup_steps": 0,
+        "decay_steps": 0,
+    }
+    trainer = {
+        "run_dir": scratch,
+        "global_batch_size": len(job.updates[0]),
+        "num_generations": group,
+        "groups.slow": optimizer,
+    }
     collator = {"max_length": max(map(len, prompts)) + longest, "max_completion_length": longest}
     config = load_config(
-        {"name": "grpo", "initialization": job.model, "trainer": trainer, "data": {"shuffle": False, "collator": collator}}
+        {
+            "name": "grpo",
+            "initialization": job.model,
+            "trainer": trainer,
+            "data": {"shuffle": False, "collator": collator},
+        }
     )
     counts: dict[str, int] = {}
 

@@ -69,7 +69,8 @@ def train(job: common.Job, scratch: str) -> None:
                 common.report_update(float(logs["loss"]), **counts)
 
     config = GRPOConfig(
-        **shared_settings(job, scratch, job.setting["batch"], len(job.updates[0]) * group) | {"learning_rate": common.RL_LR},
+        **shared_settings(job, scratch, job.setting["batch"], len(job.updates[0]) * group)
+        | {"learning_rate": common.RL_LR},
         num_generations=group,
         max_completion_length=job.setting["max_tokens"],
         shuffle_dataset=False,
@@ -79,7 +80,9 @@ def train(job: common.Job, scratch: str) -> None:
     )
     rows = [{"prompt": tokenizer.decode(episode.tokens)} for update in job.updates for episode in update]
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
-    GRPOTrainer(model, reward, config, datasets.Dataset.from_list(rows), processing_class=tokenizer, callbacks=[Report()]).train()
+    GRPOTrainer(
+        model, reward, config, datasets.Dataset.from_list(rows), processing_class=tokenizer, callbacks=[Report()]
+    ).train()
 
 
 if __name__ == "__main__":
