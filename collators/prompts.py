@@ -7,7 +7,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
-from collators.chat.messages import Conversation, Message, instruction_text, read_exchange, with_context
+from collators.chat.messages import (
+    Conversation,
+    Message,
+    find_conversations,
+    instruction_text,
+    read_exchange,
+    with_context,
+)
 from collators.chat.pairs import as_value
 from collators.examples import Example, Targets
 from collators.fields import Fields
@@ -19,7 +26,7 @@ from configs.schema import CollatorConfig
 
 DROPPED = "prompts were dropped, since data.collator.max_length leaves them no room for max_completion_length"
 
-_QUESTIONS = ("prompt", "question", "problem", "instruction", *MESSAGE_LISTS, "input")
+_ALPACA = ("instruction", "input", "context", "history", "system", "tools")
 _REFERENCES = ("answer", "solution", "ground_truth", "completion", "output", "response")
 
 
@@ -48,6 +55,8 @@ class Prompt(NamedTuple):
     references: dict[str | None, str]
     """The right answer, for each column that was asked for."""
     origin: str
+    messages: list[Message] | None = None
+    """What the chat template was given, if it was applied."""
 
 
 class _Question(NamedTuple):
@@ -62,6 +71,8 @@ class PromptCollator(SFTCollator):
 
     Keys = PromptKeys
     advice = "Raise data.collator.max_length."
+    questions: tuple[str, ...] = ("prompt", "question", "problem", "instruction", *MESSAGE_LISTS, "input")
+    """The first of these columns that a row has is its prompt."""
 
     def __init__(
         self, config: Any, tokenizer: Any, references: Sequence[str | None] = (), reads_all_columns: bool = False
@@ -80,11 +91,13 @@ class PromptCollator(SFTCollator):
                     # A column that another has displaced comes first, so that the other wins.
                     names = sorted(row, key=lambda name: not name.startswith(HIDDEN))
                     columns = {name.removeprefix(HIDDEN): row[name] for name in names}
-                    prompts.append(Prompt(tokens, question.content, columns, question.references, record.origin))
+                    conversation, content, references = question
+                    messages = conversation.messages if self.template and not conversation.is_rendered else None
+                    prompts.append(Prompt(tokens, content, columns, references, record.origin, messages))
         return prompts
 
     def _content(self, row: Fields) -> Any:
-        if (column := next((name for name in _QUESTIONS if name in row), None)) is None:
+        if (column := next((name for name in self.questions if name in row), None)) is None:
             raise missing_columns(row, "`prompt`; `question`; `problem`; `instruction`; `messages`")
         if column in MESSAGE_LISTS:
             given = parsed(row[column], column)
@@ -92,7 +105,11 @@ class PromptCollator(SFTCollator):
             given = instruction_text(row) if column == "instruction" else with_context(as_value(row[column]), row)
         if not (given.strip() if isinstance(given, str) else given != []):
             raise BadRow(f"`{column}` is empty, so there is nothing to answer. Give it text.")
-        conversation = read_exchange(given, "", row, column)
+        if column == "instruction" and parsed(row.get("history") or [], "`history`"):
+            alpaca = Fields({name: row[name] for name in _ALPACA if name in row} | {"output": ""})
+            conversation = find_conversations(alpaca)[0]
+        else:
+            conversation = read_exchange(given, "", row, column)
         if self.template:
             conversation = self.template.applied_once(conversation)
         messages, own_answer = conversation.messages[:-1], None
@@ -126,7 +143,9 @@ class PromptCollator(SFTCollator):
 
 def _reference(row: Fields, column: str | None, own_answer: str | None) -> str:
     names = [column.strip().lower()] if column else _REFERENCES
-    found = row[name] if (name := next((name for name in names if name in row), None)) else None
+    # `columns` hides those of other forms of row, which here are just what is wanted.
+    name = next((mark + name for mark in ("", HIDDEN) for name in names if mark + name in row), None)
+    found = row[name] if name else None
     if isinstance(found, list) and found and isinstance(found[-1], dict):  # a completion as messages
         found = found[-1].get("content")
     if name is None and column is None:

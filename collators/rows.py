@@ -38,6 +38,8 @@ HIDDEN = "~"
 """Put before the name of a column that `columns` takes out of use."""
 
 _BESIDE = ("context", "system", "tools")
+_REFERENCES = {"answer", "solution"}
+"""The right answer to a prompt, for a reward."""
 _CONVERSATION_FORMS = [
     *({column, "system", "tools"} for column in MESSAGE_LISTS),
     *({*pair, "input", "history", *_BESIDE} for pair in (*INSTRUCTIONS, ("instruction", "instances"))),
@@ -45,7 +47,6 @@ _CONVERSATION_FORMS = [
 ]
 _FORMS = [
     *_CONVERSATION_FORMS,
-    {"prompt", "answer", "solution", *_BESIDE},
     *({"input_ids", mask} for mask in MASKS),
     {"text"},
     *({*prompt, *answers, *_BESIDE} for prompt in PAIR_PROMPTS for answers in PAIR_ANSWERS),
@@ -82,7 +83,8 @@ def missing_columns(row: Row, needed: str) -> BadRow:
 def with_columns(source: Source, columns: Mapping[Any, str], label: str) -> Source:
     """`columns` gives the source's name for each of ours. Columns that would make the row another form are hidden."""
     labelled = [{*form, "label"} for form in _CONVERSATION_FORMS if "label" in columns]
-    if not (forms := [form for form in (*_FORMS, *labelled) if form >= columns.keys()]):
+    checked = [{*form, *_REFERENCES} for form in _CONVERSATION_FORMS if columns.keys() & _REFERENCES]
+    if not (forms := [form for form in (*_FORMS, *labelled, *checked) if form >= columns.keys()]):
         raise UserError(f"The `columns` of {label} name {', '.join(columns)}, which no one form of row has together.")
     theirs = {ours: name.strip().lower() for ours, name in columns.items()}
     _check_columns_exist(source, set(theirs.values()), label)

@@ -15,6 +15,8 @@ from horizonlm_base.interactive import is_interactive
 
 HANG_EXIT_STATUS = 3
 _TICKS, _LONGEST_TICK = 10, 1.0
+_SECONDS_TO_EXIT = 5
+_has_interrupted = threading.Event()
 
 
 class Watchdog:
@@ -76,6 +78,7 @@ def time_limit(seconds: float | None) -> Iterator[None]:
 
     def interrupt(*_: object) -> None:
         if not done.is_set():
+            _has_interrupted.set()
             raise TimeIsUp
 
     def wait() -> None:
@@ -92,6 +95,16 @@ def time_limit(seconds: float | None) -> Iterator[None]:
         done.set()
         timer.join()
         signal.signal(signal.SIGVTALRM, before)
+
+
+def exit_soon(status: int) -> int:
+    """For the end of a command. A call that timed out may have left threads, which Python would wait for."""
+    if _has_interrupted.is_set():
+        sys.stdout.flush()
+        timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+    return status
 
 
 @functools.cache

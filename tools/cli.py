@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import horizonlm_base  # noqa: F401 (it checks that no other project's folder hides ours)
+from horizonlm_base.watchdog import exit_soon
 
 COMMANDS = {"train": "trainers.run"} | {
     name: f"tools.{name}"
@@ -27,11 +28,13 @@ COMMANDS = {"train": "trainers.run"} | {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    is_the_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser("horizonlm", description="Train language models with JAX.")
     parser.add_argument("command", choices=COMMANDS, help="each has its own --help")
     command = parser.parse_args(arguments[:1]).command
-    return importlib.import_module(COMMANDS[command]).main(arguments[1:], prog=f"horizonlm {command}")
+    status = importlib.import_module(COMMANDS[command]).main(arguments[1:], prog=f"horizonlm {command}")
+    return exit_soon(status) if is_the_process else status
 
 
 if __name__ == "__main__":

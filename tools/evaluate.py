@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from horizonlm_base.errors import UserError, log, run_command
+from horizonlm_base.watchdog import exit_soon
 from tools.arguments import add_model, positive
 
 _HELD_OUT_KEYS = (
@@ -96,4 +97,4 @@ def _evaluate(options: argparse.Namespace) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(exit_soon(main()))

@@ -15,8 +15,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from collators.chat.messages import find_conversations
 from collators.fields import Fields
 from collators.prompts import PromptCollator, group_examples
+from collators.rows import MESSAGE_LISTS
 from collators.sft import SFTCollator, SFTKeys
-from collators.sources.base import BadRow
+from collators.sources.base import BadRow, Source
 from collators.update_batch import UpdateBatch
 from configs.schema import RunConfig, TrainerConfig
 from configs.schema.base import NamesInput
@@ -67,8 +68,19 @@ class LessonKeys(SFTKeys):
     """The most tokens in an answer of the student's. A prompt that leaves it less room is dropped."""
 
 
+class _Questions(PromptCollator):
+    questions = (*MESSAGE_LISTS, "instruction", "question", "prompt", "input")  # in the order that SFT tries them
+
+
 class DistillCollator(SFTCollator):
     Keys = LessonKeys
+    as_prompts: PromptCollator | None = None
+    """Reads the same rows, for the updates in which the student answers."""
+
+    def inspect(self, source: Source, label: str) -> int:
+        if self.as_prompts:
+            self.as_prompts.inspect(source, label)
+        return super().inspect(source, label)
 
     def _content(self, row: Fields) -> Any:
         if (
@@ -87,8 +99,11 @@ class DistillTrainer(Trainer):
 
     def make_collator(self, tokenizer: Any) -> Any:
         keys: Any = self.config.trainer
-        self._prompt_collator = PromptCollator(self.config.data.collator, tokenizer)
-        return self._prompt_collator if keys.on_policy == 1 else super().make_collator(tokenizer)
+        if keys.on_policy == 1:
+            return PromptCollator(self.config.data.collator, tokenizer)
+        collator: Any = super().make_collator(tokenizer)
+        collator.as_prompts = _Questions(self.config.data.collator, tokenizer) if keys.on_policy else None
+        return collator
 
     def companions(self) -> dict[str, Companion]:
         keys: Any = self.config.trainer
@@ -102,12 +117,17 @@ class DistillTrainer(Trainer):
         return [SAMPLES_FILE] if self.answering() else []
 
     def update_source(self, offline: OfflineUpdates) -> UpdateSource:
-        return _OwnAnswers(self.config, offline, self._prompt_collator) if self.answering() else offline
+        collator: Any = offline.pipeline.collate
+        return (
+            _OwnAnswers(self.config, offline, getattr(collator, "as_prompts", collator))
+            if self.answering()
+            else offline
+        )
 
     def held_out_source(self, offline: OfflineUpdates) -> UpdateSource:
         """The data's answers, where the rows have any."""
-        has_only_prompts = offline.pipeline.collate is self._prompt_collator
-        return _OwnAnswers(self.config, offline, self._prompt_collator, True) if has_only_prompts else offline
+        collator = offline.pipeline.collate
+        return _OwnAnswers(self.config, offline, collator, True) if isinstance(collator, PromptCollator) else offline
 
     def row_sums(self, predictions: Predictions) -> Sums:
         keys: Any = self.config.trainer

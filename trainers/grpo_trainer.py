@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
@@ -17,7 +18,7 @@ from configs.schema.rewards import RewardConfig
 from configs.schema.trainer import Duration
 from trainers.rollouts.answers import CHARTS, answering_of, means_in
 from trainers.rollouts.groups import EXTRAS, GroupUpdates
-from trainers.rollouts.reward_set import RewardSet, reward_model_bytes
+from trainers.rollouts.reward_set import RewardSet, reward_model_bytes, reward_model_fingerprints, with_functions
 from trainers.step.companion import Companion
 from trainers.step.policy import Answering
 from trainers.step.predictions import Predictions, Sums
@@ -76,6 +77,9 @@ class GRPOKeys(TrainerConfig):
     @model_validator(mode="after")
     def _check_keys_have_an_effect(self) -> Self:
         self.refuse_changed(("z_loss", "label_smoothing"), "in GRPO")
+        is_raised = (self.reward_timeout or 0) > type(self).model_fields["reward_timeout"].default
+        if is_raised and (self.reward_timeout or 0) >= (self.watchdog_timeout or math.inf):
+            raise ValueError("watchdog_timeout would end the run before reward_timeout is reached; raise it too")
         if not self.beta:
             self.refuse_changed(("ref_model",), "with beta=0")
         return self
@@ -113,6 +117,7 @@ class GRPOTrainer(Trainer):
         """`rewards` are functions, which come after those of `trainer.rewards`."""
         super().__init__(config, rows, eval_rows, callbacks)
         self._given_rewards = [rewards] if callable(rewards) else list(rewards)
+        self.config = with_functions(self.config, self._given_rewards)
 
     @functools.cached_property
     def _rewards(self) -> RewardSet:
@@ -135,6 +140,10 @@ class GRPOTrainer(Trainer):
     def reserved_bytes(self, mesh: Mesh) -> dict[str, int]:
         keys: Any = self.config.trainer
         return reward_model_bytes(keys.rewards, self.config, mesh)
+
+    def fingerprints(self) -> dict[str, str]:
+        keys: Any = self.config.trainer
+        return reward_model_fingerprints(keys.rewards)
 
     def record_files(self) -> list[str]:
         keys: Any = self.config.trainer

@@ -70,6 +70,10 @@ class Objective(abc.ABC):
         """By name, what it keeps on each device by itself, for the memory plan."""
         return {}
 
+    def fingerprints(self) -> dict[str, str]:
+        """By name, of what else it reads. A run resumes only if they are the same."""
+        return {}
+
     def record_files(self) -> Sequence[str]:
         """The JSON Lines files in the run's folder that its updates have `records` for."""
         return ()

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from horizonlm_base.errors import run_command
+from horizonlm_base.watchdog import exit_soon
 from sharding.allocator import restart_with_tuned_allocator
 from trainers.training.stopping import keeping_signals
 
@@ -42,4 +43,4 @@ def _train(overrides: Sequence[str], only_print: bool) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(exit_soon(main()))

@@ -66,6 +66,8 @@ class Section(BaseModel):
         def own(value: Any, plain: Any) -> Any:
             if isinstance(value, dict):
                 return {name: own(item, plain[name]) for name, item in value.items()}
+            if isinstance(value, list):
+                return list(map(own, value, plain))
             return value.without_harmless_keys() if isinstance(value, Section) else plain
 
         values = self.model_dump(mode="json")

@@ -11,10 +11,15 @@ _MASKED = -1e30  # finite, so that a part of which nothing is seen gives no NaN
 
 
 class KeysValues(NamedTuple):
-    """`[prompts or answers, kv_heads, slots, dim]` each, in one layer."""
+    """In a layer's cache, each is stored as its product reads it. `n` counts prompts, or answers."""
 
-    keys: jax.Array
-    values: jax.Array
+    keys: Any
+    """`[n, kv_heads, dim, slots]`"""
+    values: Any
+    """`[n, kv_heads, slots, dim]`"""
+
+
+SLOT_AXES = KeysValues(-1, -2)
 
 
 class Groups(NamedTuple):
@@ -51,13 +56,13 @@ def cached_attention(
 
     A prompt's keys are stored once, and read once for all of its answers.
     """
-    count, kv_heads, _, dim = prompts.keys.shape
+    count, kv_heads, _, dim = prompts.values.shape
     grouped = query.reshape(len(query), kv_heads, -1, dim)  # [answers, kv_heads, queries of a key head, dim]
 
     def attend(queries: jax.Array, cache: KeysValues, ends: jax.Array, position: jax.Array) -> _Part:
-        slots = jnp.arange(cache.keys.shape[2])
+        slots = jnp.arange(cache.keys.shape[-1])
         visible = (slots < ends) & (slots > position - window) if window else slots < ends
-        scores = jnp.where(visible, contract("nhqd,nhkd->nhqk", queries, cache.keys) * scale, _MASKED)
+        scores = jnp.where(visible, contract("nhqd,nhdk->nhqk", queries, cache.keys) * scale, _MASKED)
         weights = jnp.exp(scores - (peak := scores.max(axis=-1, keepdims=True)))
         output = contract("nhqk,nhkd->nhqd", weights.astype(query.dtype), cache.values)
         return _Part(peak, weights.sum(axis=-1, keepdims=True), output)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from models.attention.cache import Groups, KeysValues
+from models.attention.cache import SLOT_AXES, Groups, KeysValues
 from models.decoder import Decoder, Params
 from models.sampling.drawing import Drawn
 from models.sampling.programs import BURST, CACHE, OWN, Answers, Prompts, Row, SamplerPrograms
@@ -169,14 +169,14 @@ class Generator:
                 min(each for each in widths if each >= is_live.sum(axis=1).max()),
                 self._slots_for(length + 1),
             )
-            if cache is None or (width, slots) != (seats.shape[1], cache[0].shape[3]):
+            if cache is None or (width, slots) != (seats.shape[1], cache[0].shape[SLOT_AXES.keys]):
                 kept = np.argsort(~is_live, axis=1, kind="stable")[:, :width]
                 seats, is_live, newest = seats[devices, kept], is_live[devices, kept], newest[devices, kept]
                 if cache is None:
                     cache = list(_zeros(self._cache_type(width, slots)))
                 else:
-                    for index in range(len(cache)):  # one after the other, to hold less at once
-                        cache[index] = self.programs.resize(cache[index], self._place(kept), slots)
+                    for index, axis in enumerate(SLOT_AXES):  # one after the other, to hold less at once
+                        cache[index] = self.programs.resize(cache[index], self._place(kept), slots, axis)
             occupants = np.zeros_like(numbers)
             occupants[devices, seats] = np.arange(width)
             steps, few = (
@@ -233,8 +233,9 @@ class Generator:
 
     def _cache_type(self, count: int, slots: int) -> KeysValues:
         shape, stored = self.model.architecture, self.model.platform.as_bits(cast(Any, np.zeros(0, self.model.dtype)))
-        sizes = shape.num_hidden_layers, self.programs.rows * count, shape.num_key_value_heads, slots, shape.head_dim
-        return KeysValues(*[self._typed(sizes, stored.dtype, CACHE)] * 2)
+        sizes = shape.num_hidden_layers, self.programs.rows * count, shape.num_key_value_heads
+        ends = (shape.head_dim, slots), (slots, shape.head_dim)
+        return KeysValues(*(self._typed((*sizes, *end), stored.dtype, CACHE) for end in ends))
 
     def _typed(self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))

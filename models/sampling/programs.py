@@ -1,7 +1,7 @@
 """The sampler's compiled programs, under `shard_map`.
 
 Each device answers prompts of its own. Those along `tensor` answer the same ones, each with its share of the heads.
-Shapes below are one device's. A cache is `[layers, prompts or answers, kv_heads, slots, dim]`.
+Shapes below are one device's. A cache is `KeysValues` with the layers as a further first axis.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from models.attention.cache import Groups, KeysValues, cached_attention
+from models.attention.cache import SLOT_AXES, Groups, KeysValues, cached_attention
 from models.attention.layout import Attend, TokenLayout
 from models.decoder import BlockEdges, Context, Decoder, Params
 from models.matmul import contract
@@ -90,12 +90,10 @@ class SamplerPrograms:
 
         def store(prompts: Prompts, lengths: jax.Array, row: Row, new: KeysValues, hidden: jax.Array) -> Prompts:
             owners = jnp.where(row.segments > 0, row.segments - 1, len(lengths))  # what is out of range is dropped
-            cache = (
-                old.at[:, owners, :, row.positions].set(each.swapaxes(0, 1), mode="drop")
-                for old, each in zip(prompts.cache, new, strict=True)
-            )
+            keys = prompts.cache.keys.at[:, owners, :, :, row.positions].set(new.keys.swapaxes(0, 1), mode="drop")
+            values = prompts.cache.values.at[:, owners, :, row.positions].set(new.values.swapaxes(0, 1), mode="drop")
             at_ends = jnp.where(row.positions == lengths[owners] - 1, owners, len(lengths))
-            return Prompts(KeysValues(*cache), prompts.hidden.at[at_ends].set(hidden, mode="drop"))
+            return Prompts(KeysValues(keys, values), prompts.hidden.at[at_ends].set(hidden, mode="drop"))
 
         specs = Prompts(CACHE, OWN)
         return self._jit(store, (specs, OWN, OWN, CACHE, OWN), specs, donate_argnums=0)
@@ -144,7 +142,12 @@ class SamplerPrograms:
 
                 layout = TokenLayout.unpacked(len(newest), 1)._replace(positions=starts[:, None] + filled + step)
                 hidden, new = forward(newest[:, None], layout, attention)
-                cache = jax.tree.map(lambda old, each: _put(old, each[:, :, 0], filled + step, 3), cache, new)
+                cache = jax.tree.map(
+                    lambda old, each, axis: _put(old, each[:, :, 0], filled + step, old.ndim + axis),
+                    cache,
+                    new,
+                    SLOT_AXES,
+                )
                 logits = self._logits(top, hidden[:, 0])
                 drawn = draw(logits, keys, filled + step + 1, self.temperature, self.top_p)
                 found = jax.tree.map(lambda old, each: _put(old, each, step, 1), found, drawn)
@@ -161,15 +164,17 @@ class SamplerPrograms:
 
     @functools.cached_property
     def resize(self) -> Any:
-        """`(keys or values, the answers to keep, slots) -> theirs, with that many slots`"""
+        """`(keys or values, the answers to keep, slots, their axis) -> theirs, with that many slots`"""
 
-        def resize(array: jax.Array, kept: jax.Array, slots: int) -> jax.Array:
+        def resize(array: jax.Array, kept: jax.Array, slots: int, axis: int) -> jax.Array:
             def own(array: jax.Array, kept: jax.Array) -> jax.Array:
-                return jnp.pad(array[:, kept], [(0, 0)] * 3 + [(0, slots - array.shape[3]), (0, 0)])
+                padding = [(0, 0)] * array.ndim
+                padding[axis] = 0, slots - array.shape[axis]
+                return jnp.pad(array[:, kept], padding)
 
             return jax.shard_map(own, mesh=self.mesh, in_specs=(CACHE, OWN), out_specs=CACHE)(array, kept)
 
-        return jax.jit(resize, static_argnums=2)
+        return jax.jit(resize, static_argnums=(2, 3))
 
     def _top(self, shards: Params) -> Params:
         stacks = self.model.architecture.stacks

@@ -25,7 +25,13 @@ VARIANTS = {
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "beta": 0.3, "temperature": 1.3},
 }
 HELD_OUT = "data.held_out=4", "trainer.eval_interval=2", "trainer.checkpoint.resume_interval=1"
-LONG_RUN = *HELD_OUT, "trainer.epochs=2", "trainer.num_iterations=2", "trainer.beta=0.1"
+LONG_RUN = (
+    *HELD_OUT,
+    "trainer.epochs=2",
+    "trainer.num_iterations=2",
+    "trainer.beta=0.1",
+    "trainer.checkpoint.interval=7",
+)
 
 
 @pytest.fixture(scope="module")
@@ -262,6 +268,10 @@ def test_killed_while_sampling_scoring_and_updating_it_ends_with_the_same_weight
         saved.append(grpo.steps("resume")[-1])
     assert saved == [2, 3, 4, 8]  # the second lies between two updates on the same answers
     grpo.assert_same_as(whole)
+    assert [whole.metadata(7, kind)["progress"]["source_state"] is None for kind in ("resume", "checkpoints")] == [
+        False,
+        True,
+    ]
     assert grpo.rollouts() == whole.rollouts()
     assert grpo.column("reward") == whole.column("reward")
 
@@ -289,6 +299,7 @@ def test_two_processes_train_as_one(grpo):
         (["trainer.rewards=math"], "line 1: the reward needs the right answer"),
         (["trainer.reward_weights=[1,2]"], "2 values for 1 rewards"),
         (["trainer.num_generations=1"], "greater than or equal to 2"),
+        (["trainer.reward_timeout=1h"], "watchdog_timeout would end the run before"),
         (["trainer.z_loss=0.1"], "z_loss has no effect in GRPO"),
         (["trainer.ref_model=x"], "ref_model has no effect with beta=0"),
         (["data.collator.max_completion_length=64"], "leaves a prompt no room"),
@@ -317,3 +328,17 @@ def test_each_form_of_row_gives_the_served_prompt(row, grpo):
     question = tiny.spell_out([{"role": "user", "content": "red up"}])[0]
     assert json.loads(outcome.out)["input_ids"] == [*question, tiny.START, *b"assistant\n"]
     assert "warning" not in outcome.err
+
+
+@pytest.mark.parametrize(("columns", "name"), [("{messages:chat,answer:gold}", "gold"), ("{messages:chat}", "answer")])
+def test_columns_rename_a_conversation_beside_its_right_answer(columns, name, grpo):
+    tiny.write_rows(grpo.data, [{"chat": [{"role": "user", "content": "red"}], name: "3"}])
+    outcome = call(tools.preview.main, grpo.arguments("trainer.rewards=[exact]", f"data.dataset.columns={columns}"))
+    assert "warning" not in outcome.succeeded().err
+
+
+def test_a_history_is_part_of_the_prompt(grpo):
+    tiny.write_rows(grpo.data, [{"instruction": "c", "history": [["a", "b"]]}])
+    found = call(tools.preview.main, [*grpo.arguments("data.collator.max_length=96"), "--json"]).succeeded().out
+    turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), "abc", strict=True)]
+    assert json.loads(found)["input_ids"] == [*tiny.spell_out(turns)[0], tiny.START, *b"assistant\n"]

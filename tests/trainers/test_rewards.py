@@ -4,10 +4,11 @@ import threading
 import numpy as np
 import pytest
 
+import tools.import_config
 import tools.preview
 from collators.prompts import Prompt
 from configs.schema.rewards import RewardConfig
-from horizonlm import GRPOTrainer, load_config
+from horizonlm import GRPOTrainer, UserError, load_config
 from tests.support import jobs, rollouts, tiny
 from tests.support.rollouts import GROUP, GrpoRun
 from tests.support.runs import call
@@ -69,7 +70,7 @@ def test_once_the_reward_is_mended_the_run_goes_on_as_if_unbroken(grpo):
     settings, whole = with_fault(grpo, "raise"), grpo.sibling("whole")
     grpo.train(*settings).failed_with("saved at step 1")
     grpo.rewards.with_name("rewards.py.mended").touch()
-    grpo.train(*settings).succeeded()
+    grpo.train(*settings, f"trainer.rewards=[{grpo.rewards.parent}/./rewards.py:faulty]").succeeded()
     whole.train(*settings).succeeded()
     grpo.assert_same_as(whole)
 
@@ -81,6 +82,14 @@ def test_a_reward_that_fails_on_one_host_stops_both_saved(grpo):
     assert [each.status for each in outcomes] == [1, 1]
     outcomes[0].failed_with("On host 1", "line 7.", "saved at step 1")
     assert grpo.steps("resume") == [1]
+
+
+@pytest.mark.slow
+def test_the_process_ends_although_the_threads_of_a_reward_hang(grpo):
+    pool = "concurrent.futures.ThreadPoolExecutor()"
+    grpo.rewards.write_text(f"import concurrent.futures, time\ndef even(): {pool}.submit(time.sleep, 999).result()")
+    with grpo.process("trainer.reward_timeout=0.2", AFRESH="1") as process:
+        jobs.outcomes([process])[0].failed_with("did not return within 0.2 s")
 
 
 @pytest.mark.usefixtures("one_device")
@@ -117,6 +126,8 @@ def test_functions_get_trls_arguments_and_their_rewards_are_weighted(grpo):
     for line, text, level in zip(lines, texts, levels, strict=True):
         assert line["reward"] == 10 * bool(text.strip(b"\n")) + len(line["completion_ids"]) - level / 2
         assert line["logged"] == {"first": line["completion_ids"][0]}
+    with pytest.raises(UserError, match=r"trainer\.rewards"):  # another function is another training
+        GRPOTrainer(load_config(grpo.arguments(*keys)), rewards=[plain, plain]).train()
     assert (result.metrics["rewards/awaited/mean"], result.metrics["logged/mine"]) == (2, 3)
 
 
@@ -135,6 +146,9 @@ def built_in(entry, text, reference):
         ("math", "She earns $1,200.", "48 * 25 = 1200\n#### 1,200", 1),
         ("math", "It is 5", r"Add 2 and 3 to get $\boxed{5}$.", 1),
         ("math", "", "7", 0),
+        ("math", r"$\begin{pmatrix} 1 \\ 2 \end{pmatrix}$", r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", 1),
+        ("math", "2", r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", 0),
+        ("math", "It costs 18.90", r"\$18.90", 1),
         ("math", "Paris", "Paris, of course", None),
         ("exact", " Paris\n", "Paris", 1),
         ("exact", "paris", "Paris", 0),
@@ -163,6 +177,9 @@ def test_code_that_only_a_checkpoint_names_is_never_run(grpo, tmp_path):
         stored["trainer"]["rewards"] = rewards
         (recipe := tmp_path / "metadata.json").write_text(json.dumps({"config": stored}))
         call(tools.preview.main, [f"recipe={recipe}"]).failed_with("only if you name it")
+        imported = call(tools.import_config.main, [recipe, "--out", tmp_path / "new.yaml"])
+        assert "it names code" in imported.out + imported.err
+        assert not (tmp_path / "new.yaml").exists()
     assert not (tmp_path / "ran").exists()
     call(tools.preview.main, [f"recipe={recipe}", f"trainer.rewards=[{grpo.rewards}:even]"]).succeeded()
     assert (tmp_path / "ran").exists()
@@ -184,8 +201,14 @@ def test_a_reward_model_scores_the_whole_conversation_as_in_transformers(grpo, t
     judge = AutoModelForSequenceClassification.from_pretrained(grpo.model, num_labels=1, pad_token_id=256)
     for each in (judge, tokenizer):
         each.save_pretrained(tmp_path / "judge")
-    assert "reward models" in grpo.train(f"trainer.rewards=[{tmp_path / 'judge'}]").succeeded().out
+    tiny.write_rows(grpo.data, [*rollouts.rows(2), {"prompt": "red"}, {"prompt": "up"}])
+    named = f"trainer.rewards=[{tmp_path / 'judge'}]"
+    assert "reward models" in grpo.train(named).succeeded().out
     for line in grpo.rollouts():
-        chat = [*line["prompt"], {"role": "assistant", "content": line["completion"]}]
+        asked = [{"role": "user", "content": line["prompt"]}] if isinstance(line["prompt"], str) else line["prompt"]
+        chat = [*asked, {"role": "assistant", "content": line["completion"]}]
         expected = judge(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item()
         assert line["rewards"] == {"judge": pytest.approx(expected, abs=1e-4)}
+    judge.score.weight.data += 1
+    judge.save_pretrained(tmp_path / "judge")
+    grpo.train(named, "trainer.epochs=2").failed_with("the reward model judge")

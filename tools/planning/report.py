@@ -50,8 +50,8 @@ def _describe_sampling(sampling: dict[str, Any]) -> str:
     if not (work := sampling["work_per_step"]):
         return sampling["summary"]
     return (
-        f"{sampling['summary']}; a step with full caches must read {gigabytes(work['needed_bytes'])}, and kernels "
-        f"other than the products move {gigabytes(work['moved_bytes'])}"
+        f"{sampling['summary']}; for a token of each, the products read up to {gigabytes(work['needed_bytes'])}, and "
+        f"other kernels move {gigabytes(work['moved_bytes'])}"
     )
 
 

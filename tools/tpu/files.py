@@ -85,7 +85,8 @@ def _select(key: str, text: str, patterns: list[str] | None) -> tuple[Path, str,
     """Split a path or a glob into a folder and the rest, and find the files that it means."""
     path = Path(text).expanduser().absolute()
     if path.is_file():
-        return path.parent, path.name, [path]
+        # Code may import the modules beside it.
+        return path.parent, path.name, sorted(path.parent.glob("*.py")) if path.suffix == ".py" else [path]
     base, rest = path, ""
     if not path.is_dir():
         base = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(text).expanduser().parts))

@@ -46,6 +46,7 @@ class Inputs(Generic[Layout]):
     data_record: DataRecord
     account: Account
     trainer_class: str
+    objective_fingerprints: Mapping[str, str]
 
     @property
     def origin(self) -> StoredModel | None:
@@ -73,7 +74,13 @@ class Inputs(Generic[Layout]):
     def _fingerprints(self) -> dict[str, str]:
         commit = {COMMIT: self.origin.commit} if self.origin and self.origin.commit else {}
         data = {"data": self.training.order.source.fingerprint}
-        return data | fingerprint_tokenizer(self.tokenizer) | commit | self.companion_fingerprints
+        return (
+            data
+            | fingerprint_tokenizer(self.tokenizer)
+            | commit
+            | self.companion_fingerprints
+            | dict(self.objective_fingerprints)
+        )
 
     def describe_data(self) -> str:
         """One line for the start-up summary."""
@@ -139,6 +146,7 @@ def open_inputs(
         data_record=record,
         account=account,
         trainer_class=type(objective).__qualname__,
+        objective_fingerprints=objective.fingerprints(),
     )
 
 

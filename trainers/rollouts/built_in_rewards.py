@@ -45,5 +45,8 @@ def _parsed_reference(reference: str, limit: Any) -> list[Any]:
     from math_verify import parse
 
     result = reference.rpartition(_FINAL_ANSWER)[2].strip()
-    is_bare = not re.search(r"\$|\\boxed|\\\(|\\\[|(?<![\\\w])[A-Za-z]{3,}", result)  # a formula, and no sentence
+    is_delimited = re.search(r"(?<!\\)(\$|\\boxed|\\\(|\\\[)", result)
+    is_bare = not is_delimited and (
+        "\\" in result or not re.search("[A-Za-z]{3}", result)
+    )  # a formula, and no sentence
     return parse(f"${result}$" if is_bare else result, fallback_mode="no_fallback", parsing_timeout=limit)

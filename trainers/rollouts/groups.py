@@ -106,7 +106,10 @@ class GroupUpdates:
             self.offline, batch, collator.tokenizer, count, self.config.seed, update
         )
         started, state = time.monotonic(), SimpleNamespace(global_step=steps_done, max_steps=keys.max_steps)
-        scores = score_answers(self.rewards, answers, count, state, keys.reward_timeout)
+        assert self.offline.policy is not None
+        scores = score_answers(
+            self.rewards, answers, count, state, keys.reward_timeout, self.offline.policy.on_progress
+        )
         batch.notices += Counter({UNSCORED: int(np.isnan(scores.totals).sum())})
         sums["reward"] = mean_of(scores.totals)
         if count > 1:

@@ -34,7 +34,7 @@ def call_function(function: Callable[..., Any], answers: Sequence[Answer], conte
     given = {name: [prompt.columns.get(name) for prompt in prompts] for name in names} | context
     given |= {
         "prompts": [prompt.content for prompt in prompts],
-        "completions": list(map(completion_of, answers)),
+        "completions": [completion_of(answer.prompt.content, answer.text) for answer in answers],
         "completion_ids": [list(answer.tokens) for answer in answers],
     }
     parameters = inspect.signature(function).parameters
@@ -44,9 +44,9 @@ def call_function(function: Callable[..., Any], answers: Sequence[Answer], conte
     return _awaited(result) if inspect.iscoroutine(result) else result
 
 
-def completion_of(answer: Answer) -> Any:
+def completion_of(prompt: Any, text: str) -> Any:
     """Text for a prompt that is text, and a list of one message for a conversation."""
-    return answer.text if isinstance(answer.prompt.content, str) else [{"role": "assistant", "content": answer.text}]
+    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
 
 
 def describe_error(error: BaseException) -> str:

@@ -8,11 +8,25 @@ from jax.sharding import Mesh
 
 from horizonlm_base.errors import UserError
 from configs.schema import RunConfig
+from configs.schema.data import IN_MEMORY
 from configs.schema.rewards import RewardConfig
 from trainers.rollouts.answers import Answer
 from trainers.rollouts.built_in_rewards import score_built_in
 from trainers.rollouts.own_rewards import call_function, completion_of, load_functions
 from trainers.rollouts.rewards import Reward
+
+_GIVEN = f"{IN_MEMORY}rewards"
+
+
+def with_functions(config: RunConfig, functions: Sequence[Callable[..., Any]]) -> RunConfig:
+    """With an entry for each after the others, so that a checkpoint knows their names."""
+    if odd := [each for each in functions if not callable(each)]:
+        raise UserError(f"`rewards` takes functions, not {odd[0]!r:.60}. Name any other in trainer.rewards.")
+    if not (functions and hasattr(config.trainer, "rewards")):
+        return config
+    entries = [each for each in config.trainer.rewards if each.file != _GIVEN]
+    entries += [RewardConfig(file=_GIVEN, function=getattr(each, "__name__", "function")) for each in functions]
+    return config.model_copy(update={"trainer": config.trainer.model_copy(update={"rewards": entries})})
 
 
 class RewardSet:
@@ -21,15 +35,19 @@ class RewardSet:
     def __init__(
         self, entries: Sequence[RewardConfig], functions: Sequence[Callable[..., Any]], weights: Sequence[float] | None
     ) -> None:
-        if not (count := len(entries) + len(functions)):
+        if not (count := len(entries)):
             raise UserError("GRPO needs a reward. Add one such as 'trainer.rewards=[math]' or '…=[FILE.py:function]'.")
         if weights is not None and len(weights) != count:
             raise UserError(f"trainer.reward_weights has {len(weights)} values for {count} rewards. Give one for each.")
-        if odd := [each for each in functions if not callable(each)]:
-            raise UserError(f"`rewards` takes functions, not {odd[0]!r:.60}. Name any other in trainer.rewards.")
-        loaded = iter(load_functions([(each.file, str(each.function)) for each in entries if each.file]))
-        self._sources = [*(next(loaded) if each.file else each for each in entries), *functions]
-        labels = [each.label for each in entries] + [getattr(each, "__name__", "function") for each in functions]
+        if len(named := [each.label for each in entries if each.file == _GIVEN]) != len(functions):
+            raise UserError(
+                f"The rewards {', '.join(named)} were functions given from Python. Give them again as "
+                "GRPOTrainer(config, rewards=[…]), or name their file in trainer.rewards."
+            )
+        in_files = [(each.file, str(each.function)) for each in entries if each.file and each.file != _GIVEN]
+        loaded, given = iter(load_functions(in_files)), iter(functions)
+        self._sources = [next(given if each.file == _GIVEN else loaded) if each.file else each for each in entries]
+        labels = [each.label for each in entries]
         self._names = [f"{label}_{n}" if labels.count(label) > 1 else label for n, label in enumerate(labels, 1)]
         self._weights = weights or [1.0] * count
         self._models: dict[str, Any] = {}
@@ -64,5 +82,17 @@ def reward_model_bytes(entries: Sequence[RewardConfig], config: RunConfig, mesh:
     }
 
 
+def reward_model_fingerprints(entries: Sequence[RewardConfig]) -> dict[str, str]:
+    """No saved state holds a reward model, so a resume must find the same one."""
+    from trainers.inputs.companions import fingerprint_weights
+    from trainers.storage.stored_model import open_model
+
+    return {f"reward model {each.label}": fingerprint_weights(open_model(each.model)) for each in entries if each.model}
+
+
 def _ask(model: Any, answers: Sequence[Answer], _: dict[str, Any]) -> list[float]:
-    return model.score([answer.prompt.content for answer in answers], list(map(completion_of, answers)))
+    """What the model was asked in its chat template, the reward model reads in its own."""
+    prompts = [answer.prompt.messages or answer.prompt.content for answer in answers]
+    return model.score(
+        prompts, [completion_of(prompt, each.text) for prompt, each in zip(prompts, answers, strict=True)]
+    )

@@ -43,7 +43,12 @@ class _Failure(Exception):
 
 
 def score_answers(
-    rewards: Sequence[Reward], answers: Sequence[Answer], group: int, state: SimpleNamespace, timeout: float | None
+    rewards: Sequence[Reward],
+    answers: Sequence[Answer],
+    group: int,
+    state: SimpleNamespace,
+    timeout: float | None,
+    on_progress: Callable[[], None],
 ) -> Scores:
     """Each host scores its share of the groups, and gets the scores of all."""
     first, last = (len(answers) // group * host // hosts.count() * group for host in (hosts.index(), hosts.index() + 1))
@@ -61,7 +66,7 @@ def score_answers(
     }
     with hosts.together("scoring"):
         own = {
-            each.name: _score(each, answers[first:last], group, context, timeout)
+            each.name: _score(each, answers[first:last], group, context, timeout, on_progress)
             for each in rewards
             if not each.is_collective
         }
@@ -86,9 +91,15 @@ def score_answers(
 
 
 def _score(
-    reward: Reward, answers: Sequence[Answer], group: int, context: dict[str, Any], timeout: float | None
+    reward: Reward,
+    answers: Sequence[Answer],
+    group: int,
+    context: dict[str, Any],
+    timeout: float | None,
+    on_progress: Callable[[], None],
 ) -> list[float | None]:
     def attempt(answers: Sequence[Answer], context: dict[str, Any]) -> list[float | None]:
+        on_progress()
         try:
             with time_limit(timeout):
                 return _checked(reward.score(answers, context), len(answers))

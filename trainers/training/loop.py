@@ -116,7 +116,8 @@ class Loop:
         if not result.applied:
             rows = "; ".join(batch.origins[:_ROWS_NAMED]) + ("; …" if len(batch.origins) > _ROWS_NAMED else "")
             log.warning(f"Update {step} is skipped: its loss or gradient is not finite. Rows: {rows}")
-        self.progress.batches_skipped = self.config.data.skip_batches
+        if batch.position != self.progress.position:  # a source may give several updates for one batch
+            self.progress.batches_skipped = self.config.data.skip_batches
         metrics = self.meter.finish_update(update, result, rates)
         self.outputs.record(step, update.records)
         if trainer.weight_stats and step % trainer.weight_stats.interval == 0:

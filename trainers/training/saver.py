@@ -94,8 +94,11 @@ class Saver:
         # The numbered checkpoint comes first: a full state at some step promises that all before it is saved.
         for kind, snapshots in writes.items():
             checkpoint, items = Checkpoint.at_step(self.folder / kind, step), [each.item for each in snapshots]
+            own: dict[str, Any] = {"checkpoint_items": items}
+            if kind == NUMBERED:  # it may be published, and a source's state may hold rows of the data
+                own["progress"] = metadata["progress"] | {"source_state": None}
             try:
-                write_checkpoint(checkpoint, snapshots, self.tokenizer_files, metadata | {"checkpoint_items": items})
+                write_checkpoint(checkpoint, snapshots, self.tokenizer_files, metadata | own)
             except UserError:
                 if hosts.is_leader():
                     with contextlib.suppress(UserError):  # the first failure is the one to report

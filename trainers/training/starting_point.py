@@ -211,7 +211,8 @@ def _warn_about_likely_mistakes(
             "The new tokens' rows are frozen, so they stay alike. See trainer.frozen and model.lora.also_train."
         )
     if first_step and not config.data.skip_batches:
-        log.warning(f"The data starts from its beginning; data.skip_batches={first_step} goes on where that run was.")
+        batches = first_step // config.trainer.updates_per_batch
+        log.warning(f"The data starts from its beginning; data.skip_batches={batches} goes on where that run was.")
 
 
 def _git_commit() -> str | None:

@@ -23,7 +23,7 @@ def generate(job: common.Job) -> None:
     stored, folder = open_model(job.model), Path(job.model)
     layout = ModelLayout.from_config(make_config(job.model, task="sft"), stored.architecture)
     params = load_arrays(stored.weights(), layout.params)
-    stops = generation_settings([folder], load_tokenizer(folder, job.model), None)["eos_token_id"]
+    stops = generation_settings([folder], None, None)["eos_token_id"]
     generator = make_generator(layout, stops, Sampling(job.setting["max_tokens"], 1.0), memory_budget(layout))
     for number, update in enumerate(job.updates):
         prompts, times, tokens = [episode.tokens for episode in update], [time.monotonic()], 0

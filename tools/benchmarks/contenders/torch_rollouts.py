@@ -14,15 +14,14 @@ _PAGE_TOKENS = 32  # continuous batching shares only the whole pages of a prompt
 
 def generate(job: common.Job) -> None:
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=getattr(torch, job.setting["precision"]))
-    tokenizer, engine = AutoTokenizer.from_pretrained(job.model, padding_side="left"), job.setting["engine"]
-    stops = torch.tensor(model.generation_config.eos_token_id)
+    stops, engine = torch.tensor(model.generation_config.eos_token_id), job.setting["engine"]
     settings = GenerationConfig(
         do_sample=True,
         top_k=0,
         max_new_tokens=job.setting["max_tokens"],
         num_return_sequences=job.setting["group"],
         eos_token_id=stops.tolist(),
-        pad_token_id=tokenizer.pad_token_id,
+        pad_token_id=0,
         cache_implementation="static" if engine == "static cache" else None,
     )
     torch.manual_seed(0)
@@ -33,8 +32,8 @@ def generate(job: common.Job) -> None:
             outputs = model.generate_batch(prompts, settings, paging, progress_bar=False, warmup=False)
             lengths = [len(output.generated_tokens) for output in outputs.values()]
         else:
-            batch = tokenizer.pad({"input_ids": prompts}, return_tensors="pt")
-            answers = model.generate(**batch, generation_config=settings)[:, batch["input_ids"].shape[1] :]
+            ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), True, -1, "left")
+            answers = model.generate(ids.clamp(min=0), settings, attention_mask=(ids >= 0).long())[:, ids.shape[1] :]
             lengths = ((torch.isin(answers, stops).cumsum(1) == 0).sum(1) + 1).clamp(max=answers.shape[1]).tolist()
         if len(lengths) != len(prompts) * job.setting["group"]:
             raise ValueError(f"it gave {len(lengths)} answers")
