@@ -45,6 +45,12 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
         suite.add_argument("--prompts", type=positive, default=4, help="prompts a batch (%(default)s)")
         suite.add_argument("--group", type=positive, default=8, help="answers to each (%(default)s)")
         suite.add_argument("--prompt-tokens", type=positive, default=160, help="a prompt's length, about (%(default)s)")
+        suite.add_argument(
+            "--answers",
+            choices=["varied", "capped"],
+            default="varied",
+            help="whether they end by themselves (%(default)s)",
+        )
         suite.add_argument("--max-tokens", type=positive, default=96, help="of an answer (%(default)s)")
     for suite, episodes in ((horizon, 8), (sft, 8), (lora, 8), (dpo, 16), (accelerator, 1024)):
         suite.add_argument(

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import re
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,10 +14,12 @@ from tools.benchmarks.contenders.job import Episode
 from tools.benchmarks.cpu import PRECISIONS, peers_folder
 from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Lap, Race
 
+_WORKED = "There are {first} at first, and {second} are added. {first} + {second} = {total}, so the answer is {total}."
+
 
 def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     folder = peers_folder(options.model).tokenizer_folder()
-    prompts = _prompts(load_tokenizer(folder, options.model), options.prompt_tokens)
+    prompts = _prompts(load_tokenizer(folder, options.model), options.prompt_tokens, options.answers)
     updates = [list(itertools.islice(prompts, options.prompts)) for _ in range(1 + options.updates)]
     sizes: dict[str, list[Any]] = {"group": [options.group], "max_tokens": [options.max_tokens]}
     peer = sizes | {"engine": ["generate", "continuous", "static cache"], "precision": PRECISIONS}
@@ -31,22 +34,29 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     return SamplingRace(folder, updates, options, scratch, options.suite).run(contenders)
 
 
-def _prompts(tokenizer: Any, length: int) -> Iterator[Episode]:
+def _prompts(tokenizer: Any, length: int, answers: str) -> Iterator[Episode]:
     """Sums in words. Each follows as many solved ones of its own as bring it to about `length` tokens."""
     rows = (record.load() for record in itertools.cycle(generate_sums("train")))
 
-    def encode(text: str) -> list[int]:
-        messages = [{"role": "user", "content": text}]
+    def with_example(messages: list[dict[str, str]], solved: dict[str, str]) -> list[dict[str, str]]:
+        if answers == "capped":  # it shows no end of a turn, so the model seldom finds one
+            text = f"{solved['prompt']} The answer is {solved['answer']}.\n{messages[0]['content']}"
+            return [{"role": "user", "content": text}]
+        first, second = re.findall(r"\d+", solved["prompt"])
+        worked = _WORKED.format(first=first, second=second, total=solved["answer"])
+        return [question(solved), {"role": "assistant", "content": worked}, *messages]
+
+    def question(row: dict[str, str]) -> dict[str, str]:
+        return {"role": "user", "content": f"{row['prompt']} Explain your answer."}
+
+    def encode(messages: list[dict[str, str]]) -> list[int]:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
     while True:
-        text = f"{next(rows)['prompt']} Explain your answer."
-        while True:
-            solved = next(rows)
-            if len(encode(longer := f"{solved['prompt']} The answer is {solved['answer']}.\n{text}")) > length:
-                break
-            text = longer
-        yield Episode(tokens := encode(text), [False] * len(tokens))
+        messages = [question(next(rows))]
+        while len(encode(longer := with_example(messages, next(rows)))) <= length:
+            messages = longer
+        yield Episode(tokens := encode(messages), [False] * len(tokens))
 
 
 class SamplingRace(Race):
