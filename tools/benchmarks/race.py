@@ -135,7 +135,9 @@ class Race:
             "repeats": speeds,
             "peak_memory_gb": statistics.median(lap.peak_bytes for lap in laps) / 1e9,
             "first_update_s": best[1].first_update_s,
-            "first_update_cached_s": statistics.median(lap.first_update_s for lap in laps[1:] or laps),
+            "first_update_cached_s": statistics.median(
+                lap.first_update_s for lap in [each for each in laps if each is not best[1]] or laps
+            ),
         }
 
     def _summarise(self, best: dict[str, tuple], laps: dict[str, list[Lap]]) -> tuple[dict[str, Any], str]:

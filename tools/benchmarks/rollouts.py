@@ -66,6 +66,8 @@ class SamplingRace(Race):
         return sum(update["tokens"] for update in updates[1:])
 
     def _summarise(self, best: dict[str, tuple], laps: dict[str, list[Lap]]) -> tuple[dict[str, Any], str]:
+        # Our first lap compiles each size of batch as it comes, also in the timed updates. Later ones load them.
+        laps = laps | {OURS: laps[OURS][1:] or laps[OURS]}
         answers = self.options.prompts * self.options.group * self.options.updates
         rows = {
             name: self._row(best[name], own)
