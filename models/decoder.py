@@ -139,7 +139,12 @@ class Decoder:
 
     def __call__(self, params: Params, tokens: jax.Array, layout: TokenLayout | None = None) -> jax.Array:
         """Float32 logits `[batch, length, vocabulary]`. Training takes them a chunk at a time instead."""
-        contexts, hidden = self.contexts(layout or TokenLayout.unpacked(*tokens.shape)), self.embed(params, tokens)
+        hidden = self.hidden_states(params, tokens, layout or TokenLayout.unpacked(*tokens.shape))
+        return contract("blh,vh->blv", hidden, self.head(params))
+
+    def hidden_states(self, params: Params, tokens: jax.Array, layout: TokenLayout) -> jax.Array:
+        """Tokens `[batch, length]` -> the final ones, `[batch, length, hidden]`."""
+        contexts, hidden = self.contexts(layout), self.embed(params, tokens)
         stacks = {path: jnp.asarray(params[path]) for path in self.architecture.stacks}
 
         def apply_period(hidden: jax.Array, layers: Any) -> tuple[jax.Array, None]:
@@ -149,7 +154,7 @@ class Decoder:
 
         for block in in_periods(range(self.architecture.num_hidden_layers), len(contexts)):
             hidden, _ = jax.lax.scan(apply_period, hidden, block)
-        return contract("blh,vh->blv", self.final_norm(params, hidden), self.head(params))
+        return self.final_norm(params, hidden)
 
     def embed(self, params: Params, tokens: jax.Array) -> jax.Array:
         return jnp.take(params[EMBEDDING], tokens, axis=0).astype(self.dtype)

@@ -19,7 +19,7 @@ class RunConfig(Section):
     notes: Harmless[str | None] = None
     """Free text, kept with the run and shown in wandb."""
     seed: int = Field(default=42, ge=0, lt=2**32)
-    """Seeds the data order and a model trained from scratch."""
+    """Seeds the data order, sampled answers and a model trained from scratch."""
     initialization: NamesInput[str | None]
     """A Hub id, a Hugging Face folder, a run folder or a checkpoint folder; `null` trains from scratch."""
     initialization_revision: Harmless[str | None] = None

@@ -118,7 +118,7 @@ def test_a_prompt_gets_the_answers_of_the_last_good_row_within_max_length():
 
     def mismatched(share):
         with pipeline.updates(1, 16, share=share) as updates:
-            (batch,) = next(updates).mismatched
+            (batch,) = next(updates).beside
         real, targets = batch.segments > 0, batch.targets.weights > 0
         text = bytes(token if token < 256 else ord(".") for token in batch.tokens[real])  # a dot for the end token
         return text, batch.positions[real].tolist(), batch.targets.sources[targets].tolist()

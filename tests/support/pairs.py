@@ -69,17 +69,8 @@ def assert_6_updates_match_trl(run, recipe, settings, trainer_class, config_clas
     run.train(f"recipe={recipe}", "data.collator.chat_template=none", "trainer.max_steps=6", group, *keys).succeeded()
     config = config_class(
         str(run.folder.with_name("trl")),
-        use_cpu=True,
-        bf16=False,
-        per_device_train_batch_size=4,
         max_steps=6,
-        train_sampling_strategy="sequential",
-        learning_rate=3e-4,
-        adam_epsilon=1e-6,
-        lr_scheduler_type="constant",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
+        **peer.TRL_SETTINGS,
         remove_unused_columns=False,
         **{key: value for key, value in settings.items() if key != "ref_model"},
         **only_for_trl,

@@ -30,6 +30,19 @@ SCHEDULE = (
     f"trainer.groups.slow={{stable_steps:{STABLE},decay_steps:{DECAY},min_lr_ratio:{FLOOR},weight_decay:{WEIGHT_DECAY}}}",
 )
 """What a `TinyRun` needs on top to train as `padded_training` does."""
+TRL_SETTINGS = {
+    "use_cpu": True,
+    "bf16": False,
+    "per_device_train_batch_size": ROWS,
+    "train_sampling_strategy": "sequential",
+    "learning_rate": 3e-4,
+    "adam_epsilon": 1e-6,
+    "lr_scheduler_type": "constant",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+}
+"""For TRL's trainers on pairs."""
 
 
 def load(folder):

@@ -2,9 +2,10 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
 
@@ -91,6 +92,13 @@ def write_model(folder, dtype=np.float32, files=1, **changes):
     if files > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_changed_copy(model, folder, deviation):
+    tensors, chance = load_file(shutil.copytree(model, folder) / "model.safetensors"), np.random.default_rng(0)
+    changed = {name: (each + chance.normal(0, deviation, each.shape)).astype("f") for name, each in tensors.items()}
+    save_file(changed, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

@@ -7,7 +7,6 @@ import signal
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import tools.evaluate
 from configs.loading import load_config
@@ -37,11 +36,7 @@ def dpo(tiny_model, tmp_path):
 @pytest.fixture(scope="module")
 def other_model(tiny_model, tmp_path_factory):
     """The tiny model, a little changed."""
-    folder, chance = shutil.copytree(tiny_model, tmp_path_factory.mktemp("other") / "model"), np.random.default_rng(0)
-    tensors = load_file(folder / "model.safetensors")
-    changed = {name: (each + chance.normal(0, 0.03, each.shape)).astype("f") for name, each in tensors.items()}
-    save_file(changed, folder / "model.safetensors", {"format": "pt"})
-    return folder
+    return tiny.write_changed_copy(tiny_model, tmp_path_factory.mktemp("other") / "model", 0.03)
 
 
 def sibling(run, name):
@@ -229,17 +224,8 @@ def test_10_updates_match_trl(settings, dpo, tmp_path):
     dpo.train("trainer.max_steps=10", group, *(f"trainer.{key}={value}" for key, value in settings.items())).succeeded()
     config = trl.DPOConfig(
         str(tmp_path / "trl"),
-        use_cpu=True,
-        bf16=False,
-        per_device_train_batch_size=4,
         max_steps=10,
-        train_sampling_strategy="sequential",
-        learning_rate=3e-4,
-        adam_epsilon=1e-6,
-        lr_scheduler_type="constant",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
+        **peer.TRL_SETTINGS,
         beta=BETA,
         **settings,
     )

@@ -5,7 +5,6 @@ import signal
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import tools.evaluate
 import tools.preview
@@ -41,11 +40,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(model, tmp_path_factory):
-    folder, chance = shutil.copytree(model, tmp_path_factory.mktemp("reference") / "model"), np.random.default_rng(0)
-    tensors = load_file(folder / "model.safetensors")
-    changed = {name: (each + chance.normal(0, 0.02, each.shape)).astype("f") for name, each in tensors.items()}
-    save_file(changed, folder / "model.safetensors", {"format": "pt"})
-    return folder
+    return tiny.write_changed_copy(model, tmp_path_factory.mktemp("reference") / "model", 0.02)
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from configs.loading import load_config
 from models.attention.backends import BACKENDS
 from models.attention.layout import TokenLayout
 from sharding.mesh import make_mesh
-from tests.support import jobs, pairs, tiny
+from tests.support import jobs, pairs, peer, tiny
 from tests.support.buckets import free_port
 from tests.support.models import load_folder
 from tests.support.runs import ROOT, SftRun, call, export, read_checkpoint, read_tensors
@@ -66,7 +66,7 @@ def write_classifier(folder, head=HEAD, **changes):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _last_states(model, params, tokens, ends):
-    return model.decode(params, tokens, TokenLayout.unpacked(*tokens.shape))[0][jnp.arange(len(ends)), ends]
+    return model.hidden_states(params, tokens, TokenLayout.unpacked(*tokens.shape))[jnp.arange(len(ends)), ends]
 
 
 def plain_rewards(language_model, texts, params=None):
@@ -299,17 +299,8 @@ def test_6_updates_match_trl(is_chat, reward, tmp_path):
     reward.train("trainer.max_steps=6", *keys, *["data.collator.chat_template=none"] * (not is_chat)).succeeded()
     config = trl.RewardConfig(
         str(tmp_path / "trl"),
-        use_cpu=True,
-        bf16=False,
-        per_device_train_batch_size=4,
         max_steps=6,
-        train_sampling_strategy="sequential",
-        learning_rate=3e-4,
-        adam_epsilon=1e-6,
-        lr_scheduler_type="constant",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
+        **peer.TRL_SETTINGS,
         center_rewards_coefficient=CENTER,
     )
     trainer = trl.RewardTrainer(load_classifier(reward.model), config, train_dataset=datasets.Dataset.from_list(rows))
