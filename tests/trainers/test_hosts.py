@@ -1,5 +1,6 @@
 """Real processes on loopback, joined by `jax.distributed`."""
 
+import contextlib
 import os
 import signal
 import time
@@ -113,7 +114,8 @@ def test_a_shutdown_that_signals_every_process_leaves_a_state_that_resumes_exact
         for process in processes:
             os.killpg(process.pid, signal.SIGTERM)
         for child in children:  # wandb's service has a group of its own
-            child.terminate()
+            with contextlib.suppress(psutil.NoSuchProcess):  # the signal to the group may have ended it
+                child.terminate()
         leader, _ = (outcome.succeeded() for outcome in outcomes(processes))
     (step,) = run.steps("resume")
     assert f"Stopped by SIGTERM after update {step}." in leader.out
