@@ -36,8 +36,7 @@ class KTOKeys(TrainerConfig):
 
     @model_validator(mode="after")
     def _check_keys_suit_the_loss(self) -> Self:
-        if self.label_smoothing:
-            raise ValueError("label_smoothing has no effect in KTO; leave it out")
+        self.refuse_changed(("label_smoothing",), "in KTO")
         if not self.desirable_weight and not self.undesirable_weight:
             raise ValueError("desirable_weight and undesirable_weight are both 0, so nothing is learnt; raise one")
         if self.loss_type == "kto" and self.global_batch_size == 1:

@@ -22,8 +22,7 @@ class ORPOKeys(TrainerConfig):
 
     @model_validator(mode="after")
     def _refuse_label_smoothing(self) -> Self:
-        if self.label_smoothing:
-            raise ValueError("label_smoothing has no effect in ORPO; leave it out")
+        self.refuse_changed(("label_smoothing",), "in ORPO")
         return self
 
 

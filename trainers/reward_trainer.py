@@ -9,10 +9,9 @@ from pydantic import NonNegativeFloat
 
 from collators.reward import MARGIN, RewardCollator
 from configs.schema import RunConfig, TrainerConfig
+from trainers.step.answers import pair_means
 from trainers.step.predictions import Predictions, Sums
 from trainers.trainer import Trainer
-
-_METRICS = ("accuracy", "margin", "mean_reward")
 
 
 class RewardKeys(TrainerConfig):
@@ -62,4 +61,4 @@ class RewardTrainer(Trainer):
         return {name: jnp.where(is_pair > 0, values, 0.0).sum() for name, values in each.items()}
 
     def summary_metrics(self, sums: Sums) -> dict[str, float]:
-        return {name: float(sums[name] / sums["divisor"]) for name in _METRICS if sums["divisor"]}
+        return pair_means(sums)

@@ -129,7 +129,7 @@ class Generator:
             if spec.tensor_axis is not None:
                 axes[spec.tensor_axis] = TENSOR
             stored = self.stored[path]
-            wanted = self._typed(spec.shape, self.model.dtype if spec.is_matrix else stored.dtype, PartitionSpec(*axes))
+            wanted = self._typed(spec.shape, self.model.dtype, PartitionSpec(*axes))
             if spec.is_matrix and (wanted.dtype != stored.dtype or _shard_size(wanted) > _shard_size(stored)):
                 copies[path] = wanted
         return copies
@@ -147,7 +147,7 @@ class Generator:
         """One wave. `numbers` is `[devices, seats of all prompts]`: each answer's index, or -1."""
         lengths, devices = np.array([list(map(len, own)) for own in prompts]), np.arange(len(numbers))[:, None]
         stored = self._read_prompts(weights, prompts, lengths)
-        drawn = jax.tree.map(lambda array: array[:, None], jax.device_get(self._begin(weights, stored, keys)))
+        drawn = jax.device_get(self.programs.begin(weights, stored.hidden, self._place(keys)))
         seats, is_live = np.tile(np.arange(numbers.shape[1]), (len(numbers), 1)), numbers >= 0
         widths, cache, length = self._widths(numbers.shape[1]), None, 0
         while True:
@@ -192,9 +192,6 @@ class Generator:
                 *map(np.int32, (length - 1, steps, few)),
             )
             drawn = Drawn(*(array[:, : int(taken)] for array in jax.device_get(found)))
-
-    def _begin(self, weights: Params, prompts: Prompts, keys: np.ndarray) -> Drawn:
-        return self.programs.begin(weights, prompts.hidden, self._place(keys))
 
     def _read_prompts(self, weights: Params, prompts: list[list[Sequence[int]]], lengths: np.ndarray) -> Prompts:
         """Each device's prompts are packed into rows, longest first, each into the first row that has room."""

@@ -55,7 +55,7 @@ class Answers(NamedTuple):
 
 
 def pair_means(sums: Sums) -> dict[str, float]:
-    """The metrics in totals of `Answers.pair_sums`."""
+    """The metrics in totals over pairs, such as those of `Answers.pair_sums`."""
     names = (name for name in sums if name not in ("loss", "divisor"))
     return {name: float(sums[name] / sums["divisor"]) for name in names if sums["divisor"]}
 
