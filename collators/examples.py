@@ -50,6 +50,8 @@ class MicroBatch(NamedTuple):
     targets: Targets
     companions: Any = None
     """What each companion model gives for these rows, `[rows, …]`, by its name."""
+    dropout_keys: Any = None
+    """Each token's randomness, where a training pass drops anything."""
 
     @classmethod
     def empty(cls, rows: int, row_tokens: int, extras: Iterable[str] = ()) -> "MicroBatch":

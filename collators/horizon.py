@@ -51,7 +51,8 @@ class HorizonCollator:
     def __init__(self, config: EpisodeKeys, tokenizer: Any, aux_loss_weight: float) -> None:
         self.config, self.aux_loss_weight = config, aux_loss_weight
         self.account = Account()
-        self.template = ChatTemplate(tokenizer, config.template_date, str(config.chat_template or config.tokenizer_url))
+        origin = str(config.chat_template or config.tokenizer_url)
+        self.template = ChatTemplate(tokenizer, config.template_date, origin, config.template_arguments)
         self._encode = ChatEncoder(tokenizer)
 
     def __call__(self, records: Sequence[Record], notices: Counter[str]) -> list[Example]:

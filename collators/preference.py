@@ -85,20 +85,24 @@ class PreferenceCollator(SFTCollator):
         if not all(each.assistant_spans for each in renderings):
             raise BadRow("an answer has no message of the assistant to score. Correct its role or its `weight`.")
         if len({each.text[: each.assistant_spans[0][0]] for each in renderings}) > 1:
-            raise BadRow("the chat template gives the two answers different prompts. Set data.collator.chat_template.")
+            raise BadRow(
+                "the chat template gives the two answers different prompts. If only one has reasoning, switch thinking "
+                "on in data.collator.template_arguments; else set data.collator.chat_template."
+            )
         return [self._encode(each) for each in renderings]
 
 
-def pair_example(prompt: np.ndarray, answers: list[_Sequence]) -> Example:
-    """Both answers go on from the prompt's positions. An answer's targets are in group 0 or 1, on branch 1 or 2."""
+def pair_example(prompt: np.ndarray, answers: list[_Sequence], keeps_last_tokens: bool = True) -> Example:
+    """All answers go on from the prompt's positions. Answer `n` is on branch `n + 1`, and its targets in group `n`."""
     parts, targets, start = [(prompt, np.arange(len(prompt)), np.zeros_like(prompt))], [], len(prompt)
     for side, (tokens, is_scored) in enumerate(answers):
         own = np.arange(len(tokens))
         sources = np.where(own == 0, len(prompt), start + own) - 1
         fields = sources, tokens, np.ones(len(tokens), np.float32), np.full(len(tokens), side)
         targets.append([field[is_scored] for field in fields])
-        parts.append((tokens, len(prompt) + own, np.full(len(tokens), side + 1)))
-        start += len(tokens)
+        kept = own if keeps_last_tokens else own[:-1]
+        parts.append((tokens[kept], len(prompt) + kept, np.full(len(kept), side + 1)))
+        start += len(kept)
     tokens, positions, branches = map(np.concatenate, zip(*parts, strict=True))
     return Example(tokens, positions, branches, Targets(*map(np.concatenate, zip(*targets, strict=True))))
 

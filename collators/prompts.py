@@ -1,5 +1,6 @@
 """Rows as prompts for the model to answer, and a prompt with its answers as examples."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -8,6 +9,7 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from collators.chat.messages import (
+    ARGUMENTS,
     Conversation,
     Message,
     find_conversations,
@@ -16,17 +18,18 @@ from collators.chat.messages import (
     with_context,
 )
 from collators.chat.pairs import as_value
-from collators.examples import Example, Targets
+from collators.examples import Example
 from collators.fields import Fields
 from collators.packing import assign_rows
+from collators.preference import pair_example
 from collators.rows import HIDDEN, MESSAGE_LISTS, RowGuard, missing_columns, parsed
-from collators.sft import NO_TEMPLATE, SFTCollator
+from collators.sft import NO_TEMPLATE, UNUSED_ARGUMENTS, SFTCollator
 from collators.sources.base import BadRow, FirstReading, Record
 from configs.schema import CollatorConfig
 
 DROPPED = "prompts were dropped, since data.collator.max_length leaves them no room for max_completion_length"
 
-_ALPACA = ("instruction", "input", "context", "history", "system", "tools")
+_ALPACA = ("instruction", "input", "context", "history", "system", "tools", ARGUMENTS)
 _REFERENCES = ("answer", "solution", "ground_truth", "completion", "output", "response")
 
 
@@ -84,6 +87,7 @@ class PromptCollator(SFTCollator):
     def prompts(self, records: Sequence[Record], notices: Counter[str]) -> list[Prompt]:
         guard, prompts = RowGuard(self.config), []
         for record in records:
+            record = record._replace(load=functools.cache(record.load))  # it gives the prompt, and then the columns
             with guard.around(record, notices) as own:
                 question: Any = self._read(record, own)[1]
                 if tokens := self._tokens(question, own):
@@ -131,6 +135,8 @@ class PromptCollator(SFTCollator):
         conversation = question.conversation
         if self.template:
             tokens = self._encode.ids(self.template.prompt(conversation))
+        elif conversation.arguments:
+            raise BadRow(UNUSED_ARGUMENTS)
         elif isinstance(question.content, str) and len(conversation.messages) == 1 and not conversation.tools:
             tokens = self._framed(self._encode.ids(question.content), ends=False)[0]
         else:
@@ -167,20 +173,12 @@ def group_examples(
     """
     examples = []
     for members in assign_rows(list(map(len, answers)), lane_tokens - len(prompt)):
+        own = [(np.asarray(answers[member]), np.ones(len(answers[member]), bool)) for member in members]
         # An answer's last token predicts nothing. It stays only where there would be more targets than tokens.
-        unused = int(len(members) <= len(prompt))
-        parts = [(np.asarray(prompt), np.arange(len(prompt)), np.zeros(len(prompt), int))]
-        targets, further, start = [], [], len(prompt)
-        for group, member in enumerate(members):
-            ids, steps = np.asarray(answers[member]), np.arange(len(answers[member]))
-            sources = np.where(steps == 0, len(prompt), start + steps) - 1
-            targets.append((sources, ids, np.ones(len(ids), np.float32), np.full(len(ids), group)))
-            further.append({name: np.broadcast_to(value, len(ids)) for name, value in extras[member].items()})
-            kept = steps[: len(ids) - unused]
-            parts.append((ids[kept], len(prompt) + kept, np.full(len(kept), group + 1)))
-            start += len(kept)
-        tokens, positions, branches = map(np.concatenate, zip(*parts, strict=True))
-        joined = {name: np.concatenate([each[name] for each in further]) for name in further[0]}
-        fields = (np.concatenate(each) for each in zip(*targets, strict=True))
-        examples.append(Example(tokens, positions, branches, Targets(*fields)._replace(extras=joined)))
+        example = pair_example(np.asarray(prompt), own, keeps_last_tokens=len(members) > len(prompt))
+        joined = {
+            name: np.concatenate([np.broadcast_to(extras[member][name], len(answers[member])) for member in members])
+            for name in extras[members[0]]
+        }
+        examples.append(example._replace(targets=example.targets._replace(extras=joined)))
     return examples

@@ -99,6 +99,13 @@ def without_columns(source: Source, names: Collection[str]) -> Source:
     )
 
 
+def with_column_hidden(source: Source, column: str) -> Source:
+    """It is then named as not read."""
+    return MappedSource(
+        source, lambda row: type(row)({HIDDEN * (name.strip().lower() == column) + name: row[name] for name in row})
+    )
+
+
 class RowGuard:
     """Stops at a bad row, or with `skip_bad_rows` counts it and goes on."""
 

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from horizonlm_base.errors import UserError
 from collators.account import FIELD, Account, unread
+from collators.chat import reasoning
+from collators.chat.arguments import KEY, check_arguments
 from collators.chat.encoder import ChatEncoder
-from collators.chat.messages import Conversation, find_conversations, read_content
+from collators.chat.messages import ARGUMENTS, Conversation, find_conversations, read_content
 from collators.chat.template import BORROW, ChatTemplate, Rendering, without_end
 from collators.examples import Example
 from collators.fields import Fields, parse_row
@@ -25,6 +28,9 @@ UNMASKED = "rows mark no answer, so all of their tokens carry loss"
 
 _ROWS_CHECKED = 1000
 NO_TEMPLATE = f"the row is a conversation, and the tokenizer has no chat template. {BORROW}"
+UNUSED_ARGUMENTS = (
+    f"the row has `{ARGUMENTS}`, and no chat template applies to it. Set data.dataset.ignore_columns=[{ARGUMENTS}]."
+)
 _Masked = tuple[np.ndarray, np.ndarray | None]
 """Token ids and which of them are targets; `None` where the row does not say."""
 _Content = _Masked | list[Conversation] | str
@@ -40,6 +46,17 @@ class SFTKeys(TextKeys):
     loss_on: Literal["auto", "assistant", "last_turn", "completion", "all"] = "auto"
     """The targets. `auto` takes the completion or mask if a row has one, else the assistant's turns, else all of a
     text."""
+    example_per_turn: bool = False
+    """Make an example of each assistant's turn, after the prompt that a server builds for it. This trains on the
+    reasoning that a chat template strips from earlier turns."""
+
+    @model_validator(mode="after")
+    def _check_targets_count_once(self) -> Self:
+        if self.example_per_turn and self.loss_on == "all":
+            raise ValueError(
+                "with example_per_turn, loss_on=all would train on early turns many times. Drop one of them"
+            )
+        return self
 
     def answers_only(self) -> Self:
         return super().answers_only().model_copy(update={"loss_on": "auto"} if self.loss_on == "all" else {})
@@ -56,7 +73,13 @@ class SFTCollator:
     def __init__(self, config: Any, tokenizer: Any) -> None:
         self.config, self.loss_on, self.account = config, getattr(config, "loss_on", "auto"), Account()
         self._origin = str(config.chat_template or config.tokenizer_url)
-        self.template = ChatTemplate(tokenizer, config.template_date, self._origin) if tokenizer.chat_template else None
+        self._per_turn: bool = getattr(config, "example_per_turn", False)
+        check_arguments(tokenizer, config.template_arguments, KEY)
+        self.template = None
+        if tokenizer.chat_template:
+            self.template = ChatTemplate(tokenizer, config.template_date, self._origin, config.template_arguments)
+        elif self._per_turn:
+            raise UserError(f"data.collator.example_per_turn needs a chat template. {BORROW}")
         self._encode, self._vocabulary = ChatEncoder(tokenizer), max(tokenizer.get_vocab().values()) + 1
         starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos: int | None = tokenizer.bos_token_id if starts_with_bos else None
@@ -94,6 +117,8 @@ class SFTCollator:
         return row, content
 
     def _renders(self, role: str, field: str) -> bool:
+        if self._per_turn and role == "assistant" and field in reasoning.FIELDS:
+            return True  # it is moved to where the template reads it
         return self.template is not None and self.template.renders(role, field)
 
     def _content(self, row: Fields) -> _Content:
@@ -150,7 +175,11 @@ class SFTCollator:
             if not isinstance(row.peek("prompt"), str):
                 raise BadRow(NO_TEMPLATE)
             return [self._joined(conversation) for conversation in content]
-        return [self._encode(self.template.render(self._with_weights(each), notices)) for each in content]
+        conversations = map(self._with_weights, content)
+        if self._per_turn:
+            turns = (turn for each in conversations for turn in self.template.render_turns(each, notices))
+            return list(map(self._encode.after_prompt, turns))
+        return [self._encode(self.template.render(each, notices)) for each in conversations]
 
     def _with_weights(self, conversation: Conversation) -> Conversation:
         """Weight 0 on the messages before those that `loss_on` selects."""
@@ -170,6 +199,8 @@ class SFTCollator:
         roles = [message["role"] for message in conversation.messages]
         if roles != ["user", "assistant"] or conversation.tools:
             raise BadRow(NO_TEMPLATE)
+        if conversation.arguments:
+            raise BadRow(UNUSED_ARGUMENTS)
         prompt, completion = (message["content"] for message in conversation.messages)
         tokens, mask = self._encode(Rendering(prompt + completion, [(len(prompt), len(prompt + completion))]))
         framed, before = self._framed(tokens, ends=True)

@@ -7,16 +7,17 @@ from typing import Any
 
 from horizonlm_base.errors import UserError, log
 from collators.account import Account
+from collators.chat.messages import ARGUMENTS
 from collators.held_out import Choice, hold_out
-from collators.rows import with_columns, without_columns
+from collators.rows import with_column_hidden, with_columns, without_columns
 from collators.sources.base import FirstReading, Record, Source
 from collators.sources.mixture import Mixture
 from collators.sources.opening import open_source
 from collators.sources.views import MappedSource, source_of
 from configs.schema import DataConfig, DatasetConfig
 
-READING = 2
-"""Raised whenever the same rows would give other tokens. docs/data.md says what the first reading took otherwise."""
+READING = 3
+"""Raised whenever the same rows would give other tokens. docs/data.md says what earlier readings took otherwise."""
 Inspect = Callable[[Source, str], int]
 """Checks a source, and gives the number of its records that make one row."""
 
@@ -53,10 +54,11 @@ def open_splits(
     configs, record = data.sources, record or DataRecord()
 
     def open_rows(config: DatasetConfig) -> Source:
-        source = open_source(config, data.collator.max_length, account, record.reading == READING, in_memory)
+        source = open_source(config, data.collator.max_length, account, record.reading > 1, in_memory)
         source = without_columns(source, config.ignore_columns) if config.ignore_columns else source
         source = with_columns(source, config.columns, config.path) if config.columns else source
-        return source if record.reading == READING else MappedSource(source, FirstReading)
+        source = with_column_hidden(source, ARGUMENTS) if record.reading == 2 else source
+        return source if record.reading > 1 else MappedSource(source, FirstReading)
 
     sources = list(map(open_rows, configs))
     per_row, *others = {inspect(source, config.path) for source, config in zip(sources, configs, strict=True)}

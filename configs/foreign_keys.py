@@ -55,6 +55,8 @@ _OURS = {
     "r lora_r lora_rank": "model.lora.rank",
     "use_peft peft_config adapter finetuning_type": "model.lora.rank: setting any key of model.lora turns LoRA on",
     "lora_alpha": "model.lora.alpha",
+    "lora_dropout dropout": "model.lora.dropout",
+    "load_in_4bit load_in_8bit quantization_bit": "model.quantize, which is nf4 or int8",
     "target_modules lora_target_modules lora_target lora_target_linear": "model.lora.modules, by default all of them",
     "modules_to_save lora_modules_to_save": "model.lora.also_train",
     "rank_pattern": "model.lora.ranks",
@@ -73,9 +75,7 @@ _NONE_NEEDED = {
     "use_liger_kernel torch_compile": "the step is always compiled, and holds only a chunk of logits at a time",
 }
 _LACKING = {
-    "lora_dropout dropout": "LoRA has no dropout here",
     "use_dora use_rslora": "only plain LoRA is offered",
-    "load_in_4bit load_in_8bit quantization_bit": "weights are not quantised here",
     "neftune_noise_alpha": "no noise is added to the embeddings here",
 }
 _ADVICE = {

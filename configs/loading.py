@@ -69,7 +69,7 @@ def load_config(
 def _compose(overrides: list[Override], fallbacks: Mapping[str, str], trainer: Any) -> dict[str, Any]:
     given = {override.key: override.value for override in overrides}
     is_whole = not given.get("recipe") and given.keys() >= _ONLY_IN_A_WHOLE_CONFIG
-    tree = OmegaConf.create() if is_whole else read_recipe(_choose_recipe(given), given, trainer)
+    tree = OmegaConf.create() if is_whole else read_recipe(choose_recipe(given), given, trainer)
     auto = Override("model", "auto")
     if auto in overrides:
         clear_architecture(tree)
@@ -115,7 +115,7 @@ def config_as_yaml(config: RunConfig) -> str:
     return yaml.safe_dump(escape_interpolation(public_config(config)), sort_keys=False, allow_unicode=True)
 
 
-def _choose_recipe(given: dict[str, Any]) -> str:
+def choose_recipe(given: dict[str, Any]) -> str:
     name, shipped = given.get("name"), shipped_recipes()
     if given.get("recipe"):
         return given["recipe"]

@@ -1,13 +1,16 @@
 """`key=value` arguments, in Hydra's grammar."""
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
 from pathlib import PurePath
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import FloatRange, Glob, RangeSweep, Transformer
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -17,6 +20,8 @@ from configs.keys import all_keys, flatten, takes_text
 from configs.schema import ArchitectureConfig
 
 _ARGUMENT = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w.-]+)(=(?P<text>.*))?", re.DOTALL)
+_MAY_BE_A_SWEEP = re.compile(r".*,.*|(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\(.*", re.DOTALL)
+MOST_RUNS = 1000
 FREE_TEXT_KEYS = ("name", "notes", "trainer.sample_prompts")
 
 
@@ -46,8 +51,42 @@ def parse_override(argument: str) -> Override:
             f"Cannot read the value of {key}: {first_line(error)}. Put text in quotes, as in key='[\"a, b\"]'."
         ) from error
     if parsed.is_sweep_override():
-        raise UserError(f"{key}={text} gives several values. Start one run for each, or write a list as [a,b].")
+        raise UserError(
+            f"{key}={text} gives several values. Add --multirun for a run of each, or write a list as [a,b]."
+        )
     return Override(key, parsed.value())
+
+
+def swept_arguments(argument: str) -> list[str] | None:
+    """A `key=value` for each value of a sweep such as `key=a,b`, or `None` for an argument with one value."""
+    match = _ARGUMENT.fullmatch(argument)
+    if not match or match["prefix"] == "~" or not _MAY_BE_A_SWEEP.fullmatch(match["text"] or ""):
+        return None
+    key, text = match["key"], match["text"]
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException as error:
+        raise UserError(
+            f"Cannot read the values of {key}: {first_line(error)}. Under --multirun a comma separates values, so put "
+            f"each text in quotes, as in \"{key}='a, b','c'\"."
+        ) from error
+    if not parsed.is_sweep_override():
+        return None
+    span = parsed.value()
+    if not parsed.is_discrete_sweep() or isinstance(span, Glob) or (isinstance(span, RangeSweep) and not span.step):
+        raise UserError(f"{key}={text} does not list its values. Write a,b or choice(a,b) or range(start,stop,step).")
+    every: Iterator[Any] = parsed.sweep_iterator()
+    if isinstance(span, RangeSweep) and isinstance(span.range(), FloatRange):
+        # From binary fractions, range(0.1,0.4,0.1) would give 0.30000000000000004, and then its stop.
+        every = FloatRange(*(Decimal(str(each)) for each in (span.start, span.stop, span.step)))
+    values = list(itertools.islice(every, MOST_RUNS + 1))
+    if not 0 < len(values) <= MOST_RUNS:
+        raise UserError(f"{key}={text} must give from 1 to {MOST_RUNS:,} values. A range leaves out its stop.")
+    if key == "recipe" or takes_text(key):
+        if any(isinstance(value, float | bool) for value in values):  # 1.10 would become 1.1
+            raise UserError(f"{key} takes text, and {text} would be respelt as numbers or the like. Quote each value.")
+        return [f"{key}={value if isinstance(value, str) else Transformer.str(value)}" for value in values]
+    return [f"{key}={Transformer.str(value)}" for value in values]
 
 
 def overrides_in(settings: Mapping[str, Any]) -> list[Override]:

@@ -17,7 +17,22 @@ OBJECTIVES = (
 )
 """The first is that of a config without `trainer._target_`."""
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_5_text",
+    "gemma3_text",
+    "gemma4_text",
+    "smollm3",
+    "olmo2",
+    "olmo3",
+    "phi3",
+    "mixtral",
+    "qwen3_moe",
+    "qwen3_5_moe_text",
+)
 """Each has a file in `models/families`. The first is that of a config without `model_type`."""
 
 DECODER = "models.llama.LlamaForCausalLM"

@@ -19,6 +19,7 @@ from trainers.simpo_trainer import SimPOTrainer
 from trainers.step.companion import Companion
 from trainers.step.predictions import Predictions, Sums
 from trainers.storage.export.adapter_folder import export_adapter
+from trainers.storage.export.gguf_file import export_gguf
 from trainers.storage.export.model_folder import export_model
 from trainers.storage.stored_model import open_model
 from trainers.trainer import Trainer
@@ -50,6 +51,7 @@ __all__ = [
     "Trainer",
     "UserError",
     "export_adapter",
+    "export_gguf",
     "export_model",
     "load_config",
     "open_model",

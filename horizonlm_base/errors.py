@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)")
 _SHORTEST_SECRET = 8
@@ -23,6 +23,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence with the choice nearest to `word`, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_few(items: Sequence[str], most: int = 8, separator: str = "; ") -> str:
+    """Joined for a message, which shows that there are more."""
+    return separator.join([*items[:most], *["…"] * (len(items) > most)])
 
 
 def first_line(error: BaseException) -> str:

@@ -2,46 +2,26 @@
 
 import dataclasses
 import functools
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+import jax
+import jax.numpy as jnp
 
-from horizonlm_base.errors import UserError, log
+from horizonlm_base.errors import UserError
 from configs.registry import FAMILIES
-from configs.schema import ArchitectureConfig, LoraConfig, ModelConfig, RopeConfig
-from models.families import AttentionSpec, Family, family_named
-from models.parameters import (
-    EMBEDDING,
-    FINAL_NORM,
-    HEAD,
-    LORA_A,
-    LORA_B,
-    REWARD_HEAD,
-    Axis,
-    Initializer,
-    ParameterSpec,
-    Role,
-)
-
-_PROJECTIONS: dict[str, tuple[Axis, Axis]] = {
-    "self_attn/q_proj": ("hidden", "heads"),
-    "self_attn/k_proj": ("hidden", "kv_heads"),
-    "self_attn/v_proj": ("hidden", "kv_heads"),
-    "self_attn/o_proj": ("heads", "hidden"),
-    "mlp/gate_proj": ("hidden", "mlp"),
-    "mlp/up_proj": ("hidden", "mlp"),
-    "mlp/down_proj": ("mlp", "hidden"),
-}
-_SHAPE_KEYS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-)
+from configs.schema import ArchitectureConfig, LoraConfig, RopeConfig
+from configs.schema.model import Quantization
+from models.families import Family, family_named
+from models.layers.attention import AttentionSpec
+from models.layers.block import rms_norm
+from models.layers.experts import ExpertsSpec
+from models.layers.layer import LayerKind
+from models.layers.layer_inputs import LayerInputSpec
+from models.parameters import EMBEDDING, HEAD, LORA_A, LORA_B, REWARD_HEAD, ParameterSpec, Table, norm, under
+from models.quantization import quantized_table
 
 
 class Adapter(NamedTuple):
@@ -76,49 +56,102 @@ class Architecture:
     # The repr names the folder of a reference's precomputed scores, so it stays as released runs have it.
     has_reward_head: bool = field(default=False, repr=False)
     """The head gives one number, in place of a logit for each token of the vocabulary."""
+    options: Any = field(default=None, repr=False)
+    """The family's own keys, if it has any."""
+    adapter_dropout: float = field(default=0.0, repr=False)
+    quantization: Quantization | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise UserError("model.num_attention_heads must be a multiple of model.num_key_value_heads.")
-        if self.head_dim % 2:
-            raise UserError("model.head_dim must be even, since rotary embedding turns its halves in pairs.")
+        if self.options is None and self.family.options:
+            object.__setattr__(self, "options", self.family.options())
         if self.sliding_window and not self.family.has_window:
             raise UserError(f"A {self.model_type} model has no model.sliding_window. Leave it out.")
+        if self.has_reward_head and not self.family.reward_class:
+            raise UserError(f"transformers has no reward model of type {self.model_type}. Take another family.")
+        if self.rope.factor and self.rope.type not in self.family.rope_types:
+            raise UserError(
+                f"A {self.model_type} model has no {self.rope.type} rotary scaling. Set model.rope.type to "
+                f"{' or '.join(self.family.rope_types)}."
+            )
+        if any(kind.mixer.heads % kind.mixer.kv_heads for kind in self.layers):
+            raise UserError("model.num_attention_heads must be a multiple of model.num_key_value_heads.")
 
     @property
     def family(self) -> Family:
         return family_named(self.model_type)
 
     @property
-    def layer_pattern(self) -> tuple[AttentionSpec, ...]:
-        """Layer `n` is of the kind at `n % len(pattern)`."""
-        return self.family.layer_pattern(self)
+    def keys(self) -> dict[str, Any]:
+        """The values of an `ArchitectureConfig` that gives it."""
+        options = self.options and self.options.model_dump(mode="json")
+        return {key: getattr(self, key) for key in ArchitectureConfig.model_fields} | {"options": options}
+
+    @functools.cached_property
+    def layers(self) -> tuple[LayerKind, ...]:
+        return tuple(self.family.layers(self))
 
     @property
-    def windows(self) -> list[int | None]:
-        """Of each layer."""
-        pattern = self.layer_pattern
-        return [pattern[layer % len(pattern)].window for layer in range(self.num_hidden_layers)]
+    def attentions(self) -> list[AttentionSpec]:
+        """Of each layer that has softmax attention."""
+        return [kind.mixer for kind in self.layers if isinstance(kind.mixer, AttentionSpec)]
+
+    @property
+    def windows(self) -> Counter[int | None]:
+        """For each window, the features of the queries in all layers that have it."""
+        return sum((Counter({spec.window: spec.heads * spec.head_dim}) for spec in self.attentions), Counter())
+
+    @property
+    def context_length(self) -> int:
+        """Published configs often switch YaRN on and leave `max_position_embeddings` as it was."""
+        stretched = self.rope.original_context_len * (self.rope.factor or 0) * (self.rope.type == "yarn")
+        return max(self.max_position_embeddings, round(stretched))
+
+    def rows_needed(self, vocabulary: Mapping[str, int]) -> int:
+        """Of the embedding, for a tokenizer's vocabulary."""
+        return 1 + max(number for token, number in vocabulary.items() if token not in self.family.unembedded_tokens)
+
+    @property
+    def expert_layers(self) -> dict[int, ExpertsSpec]:
+        return {layer: kind.mlp for layer, kind in enumerate(self.layers) if isinstance(kind.mlp, ExpertsSpec)}
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        """All layers that have any have the same."""
+        return next(iter(self.expert_layers.values()), None)
+
+    @property
+    def layer_input(self) -> LayerInputSpec | None:
+        return self.layers[0].own_input
+
+    def normalise(self, inputs: jax.Array, scale: jax.Array, axis: str | None = None) -> jax.Array:
+        scale = 1 + scale.astype(jnp.float32) if self.family.has_centred_norms else scale
+        return rms_norm(inputs, scale, self.rms_norm_eps, axis)
 
     def adapter(self, module: str) -> Adapter | None:
         return next((adapter for adapter in self.adapters if adapter.module == module), None)
 
+    def adapter_of(self, kernel: str) -> Adapter | None:
+        """By the path of a projection's kernel."""
+        module = kernel.removesuffix("/kernel")
+        return self.adapter(module.rpartition("/")[2]) if f"{module}/{LORA_A}" in self.parameters else None
+
     def with_adapters(self, lora: LoraConfig | None) -> "Architecture":
         if lora is None:
-            return dataclasses.replace(self, adapters=())
+            return dataclasses.replace(self, adapters=(), adapter_dropout=0.0)
         adapters = (
             Adapter(module, lora.ranks.get(module, lora.rank), lora.alphas.get(module, lora.alpha))
             for module in dict.fromkeys(lora.modules)
         )
-        return dataclasses.replace(self, adapters=tuple(adapters))
+        return dataclasses.replace(self, adapters=tuple(adapters), adapter_dropout=lora.dropout)
 
-    def part(self, parts: int) -> "Architecture":
-        """With one of `parts` equal shares of the heads and of the MLP's features."""
-        sizes = {key: getattr(self, key) for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size")}
-        for key, size in sizes.items():
-            if size % parts:
-                raise UserError(f"mesh.tensor_axis_size ({parts}) must divide model.{key} ({size}). Change the mesh.")
-        return dataclasses.replace(self, **{key: size // parts for key, size in sizes.items()})
+    @functools.cached_property
+    def unquantized(self) -> "Architecture":
+        """Counts, and users' patterns and rules, are of its parameters."""
+        return dataclasses.replace(self, quantization=None) if self.quantization else self
+
+    @property
+    def quantized_kernels(self) -> list[str]:
+        return [path for path in self.unquantized.parameters if path not in self.parameters]
 
     @property
     def head_path(self) -> str:
@@ -127,94 +160,55 @@ class Architecture:
         return EMBEDDING if self.tie_word_embeddings else HEAD
 
     @functools.cached_property
-    def parameters(self) -> dict[str, ParameterSpec]:
-        """By path. Checkpoints and users' patterns depend on those."""
-        sizes: dict[Axis, int] = {
-            "layer": self.num_hidden_layers,
-            "vocabulary": self.vocab_size,
-            "hidden": self.hidden_size,
-            "heads": self.num_attention_heads * self.head_dim,
-            "kv_heads": self.num_key_value_heads * self.head_dim,
-            "head_dim": self.head_dim,
-            "mlp": self.intermediate_size,
-            "reward": 1,
-        }
-        table = {}
-
-        def add(path: str, role: Role, initializer: Initializer, *axes: Axis, rank: int = 0) -> None:
-            table[path] = ParameterSpec(tuple(sizes.get(axis, rank) for axis in axes), axes, role, initializer)
-
-        add(EMBEDDING, "embedding", "normal", "vocabulary", "hidden")
-        for norm, block in (("input_layernorm", "self_attn"), ("post_attention_layernorm", "mlp")):
-            add(f"layers/{norm}/scale", "scale", "ones", "layer", "hidden")
-            for module in (module for module in _PROJECTIONS if module.startswith(block)):
-                add(f"layers/{module}/kernel", "projection", "normal", "layer", *_PROJECTIONS[module])
-        add(FINAL_NORM, "scale", "ones", "hidden")
-        for module in (f"self_attn/{name}_proj" for name in "qkv" if self.family.has_qkv_bias):
-            add(f"layers/{module}/bias", "bias", "zeros", "layer", _PROJECTIONS[module][1])
-        for module in (f"self_attn/{name}_norm" for name in "qk" if self.family.has_qk_norm):
-            add(f"layers/{module}/scale", "scale", "ones", "layer", "head_dim")
+    def parameters(self) -> Table:
+        """Checkpoints and users' patterns depend on the paths. A stack holds the layers that have its parameter."""
+        hidden, is_centred = self.hidden_size, self.family.has_centred_norms
+        table = {EMBEDDING: ParameterSpec.of("embedding", "normal", vocabulary=self.vocab_size, hidden=hidden)}
+        if self.layer_input:
+            table |= self.layer_input.model_parameters(hidden, self.num_hidden_layers)
+        by_kind = {kind: under("layers", kind.parameters(hidden, is_centred)) for kind in self.layers}
+        for path, spec in {path: spec for own in by_kind.values() for path, spec in own.items()}.items():
+            table[path] = spec.stacked(tuple(n for n, kind in enumerate(self.layers) if path in by_kind[kind]))
+        # Biases and the heads' norms come last, as in the fingerprints that released runs took of their weights.
+        late = {path: table.pop(path) for path, s in list(table.items()) if s.role == "bias" or "head_dim" in s.axes}
+        table |= norm("norm", is_centred, hidden=hidden) | late
         for adapter in self.adapters:
-            module = next(module for module in _PROJECTIONS if module.endswith(f"/{adapter.module}"))
-            inputs, outputs = _PROJECTIONS[module]
-            add(f"layers/{module}/{LORA_A}", "adapter", "fan_in", "layer", inputs, "rank", rank=adapter.rank)
-            add(f"layers/{module}/{LORA_B}", "adapter", "zeros", "layer", "rank", outputs, rank=adapter.rank)
+            for path in [path for path in table if path.endswith(f"/{adapter.module}/kernel")]:
+                table |= under(path.removesuffix("/kernel"), _factors(table[path], adapter.rank))
         if self.has_reward_head:
-            add(REWARD_HEAD, "head", "normal", "hidden", "reward")
+            table[REWARD_HEAD] = ParameterSpec.of("head", "normal", hidden=hidden, reward=1)
         elif not self.tie_word_embeddings:
-            add(HEAD, "head", "normal", "hidden", "vocabulary")
-        return table
+            table[HEAD] = ParameterSpec.of("head", "normal", hidden=hidden, vocabulary=self.vocab_size)
+        return quantized_table(table, self.quantization) if self.quantization else table
 
     def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         return {path: spec.shape for path, spec in self.parameters.items()}
 
     @property
-    def stacks(self) -> list[str]:
-        """The paths of the parameters whose axis 0 runs over the layers."""
-        return [path for path, spec in self.parameters.items() if spec.is_stacked]
+    def stacks(self) -> dict[str, tuple[int, ...]]:
+        """The layers of each parameter whose axis 0 runs over layers."""
+        return {path: spec.layers for path, spec in self.parameters.items() if spec.is_stacked}
+
+    @property
+    def embeddings(self) -> list[str]:
+        return [path for path, spec in self.parameters.items() if spec.role == "embedding"]
+
+    @property
+    def input_paths(self) -> list[str]:
+        """Of the parameters that come before the first layer."""
+        others = self.layer_input.model_parameters(self.hidden_size, self.num_hidden_layers) if self.layer_input else ()
+        return [EMBEDDING, *others]
 
     @property
     def parameter_count(self) -> int:
-        return sum(spec.size for spec in self.parameters.values())
+        return sum(spec.size for spec in self.unquantized.parameters.values())
 
 
-def resolve_architecture(config: ArchitectureConfig, stored: Architecture | None = None) -> Architecture:
-    """The config's keys, completed from the `stored` weights' architecture if there is one."""
-    given = {key: value for key in ArchitectureConfig.model_fields if (value := getattr(config, key)) is not None}
-    try:
-        given["rope"] = (config.rope or RopeConfig()).over(stored.rope if stored else RopeConfig())
-    except ValidationError as error:
-        raise UserError("model.rope.high_freq_factor must be larger than low_freq_factor. Set both.") from error
-    if stored is None:
-        return _from_scratch(config, given)
-    changed = {key: value for key, value in given.items() if value != getattr(stored, key)}
-    is_larger = changed.get("vocab_size", 0) > stored.vocab_size
-    if is_larger and isinstance(config, ModelConfig) and config.extend_vocabulary:
-        stored = dataclasses.replace(stored, vocab_size=changed.pop("vocab_size"))
-    # Untying copies the embedding, which is sound; tying would throw a trained head away.
-    if contradictions := [key for key in changed if key in (*_SHAPE_KEYS, "model_type") or changed[key] is True]:
-        details = "; ".join(f"model.{key} is {changed[key]}, not {getattr(stored, key)}" for key in contradictions)
-        raise UserError(
-            f"The config contradicts the weights of `initialization`: {details}. "
-            "Add model=auto to take the architecture from the weights."
-            + " To add rows to the vocabulary, set model.extend_vocabulary=true."
-            * (is_larger and contradictions == ["vocab_size"])
-        )
-    for key in changed.keys() - {"pad_token_id"}:
-        log.warning(
-            f"Using model.{key} ({changed[key]}) from the config, not that of the weights ({getattr(stored, key)}). "
-            "model=auto keeps the weights' own."
-        )
-    return dataclasses.replace(stored, **changed)
-
-
-def missing_shape_keys(config: ArchitectureConfig) -> list[str]:
-    """What the config lacks to describe a model without any weights."""
-    return [f"model.{key}" for key in _SHAPE_KEYS[:5] if getattr(config, key) is None]
-
-
-def _from_scratch(config: ArchitectureConfig, given: dict) -> Architecture:
-    if missing := missing_shape_keys(config):
-        raise UserError(f"With initialization=null the shape must be given: set {', '.join(missing)}.")
-    heads = given["num_attention_heads"]
-    return Architecture(**{"num_key_value_heads": heads, "head_dim": given["hidden_size"] // heads} | given)
+def _factors(kernel: ParameterSpec, rank: int) -> Table:
+    (*leading, inputs, outputs), (*outer, from_axis, to_axis) = kernel.shape, kernel.axes
+    return {
+        LORA_A: ParameterSpec(
+            (*leading, inputs, rank), (*outer, from_axis, "rank"), "adapter", "fan_in", kernel.layers
+        ),
+        LORA_B: ParameterSpec((*leading, rank, outputs), (*outer, "rank", to_axis), "adapter", "zeros", kernel.layers),
+    }

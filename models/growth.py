@@ -1,4 +1,4 @@
-"""Stored weights, seen as those of a model that has more: an untied or a reward head, more tokens, or adapters."""
+"""Stored weights, seen as those of a model that has more: another head, more tokens, adapters, or quantised kernels."""
 
 import functools
 import zlib
@@ -9,6 +9,7 @@ import numpy as np
 
 from models.architecture import Architecture
 from models.parameters import EMBEDDING, HEAD, NORMAL_DEVIATION, REWARD_HEAD
+from models.quantized_weights import QuantizedWeights
 from models.weights import Index, StoredArrays
 
 _ROWS_AT_A_TIME = 8192
@@ -18,6 +19,7 @@ class GrownWeights:
     """What is new depends on the seed alone, whichever slices a host reads. The logits of old tokens stay the same."""
 
     def __init__(self, stored: StoredArrays, architecture: Architecture, seed: int) -> None:
+        stored = QuantizedWeights(stored, architecture) if architecture.quantization else stored
         self._stored, self._specs, self._seed = stored, architecture.parameters, seed
         self.outer_axes = stored.outer_axes
         self._mean_row = functools.cache(self._compute_mean_row)
@@ -77,7 +79,7 @@ class GrownWeights:
         shape = self.types[path].shape[1:]
         if self._specs[path].initializer == "zeros":
             return np.zeros(shape, np.float32)
-        return (self._chance(path, layer).uniform(-1, 1, shape) * shape[0] ** -0.5).astype(np.float32)
+        return (self._chance(path, layer).uniform(-1, 1, shape) * shape[-2] ** -0.5).astype(np.float32)
 
     def _chance(self, path: str, layer: int = 0) -> np.random.RandomState:
         return np.random.RandomState([self._seed, zlib.crc32(path.encode()), layer])

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from models.quantization import widen
 from sharding.platforms import Platform
 
 
@@ -50,3 +51,21 @@ def _project_backward(platform: Platform, saved: tuple, gradient: jax.Array) -> 
 
 
 project.defvjp(_project_forward, _project_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def project_quantized(platform: Platform, inputs: jax.Array, codes: jax.Array, scales: jax.Array) -> jax.Array:
+    """The same with a quantised kernel. Each pass widens it, so that only its codes and scales are kept between."""
+    return project(platform, inputs, widen(codes, scales).astype(inputs.dtype))
+
+
+def _quantized_forward(platform: Platform, inputs: jax.Array, *kernel: jax.Array) -> tuple[jax.Array, tuple]:
+    return project_quantized(platform, inputs, *kernel), kernel
+
+
+def _quantized_backward(platform: Platform, kernel: tuple, gradient: jax.Array) -> tuple[jax.Array, None, None]:
+    d_inputs = contract("to,io->ti", gradient, widen(*kernel).astype(gradient.dtype), product_type(platform, gradient))
+    return d_inputs.astype(gradient.dtype), None, None
+
+
+project_quantized.defvjp(_quantized_forward, _quantized_backward)

@@ -1,35 +1,107 @@
-"""Rotary position embedding, in the half-split layout of Hugging Face weights."""
+"""Rotary position embedding, in the half-split layout of Hugging Face weights.
+
+Each step rounds to float32, as in `transformers`: at far positions the last bit of a frequency shows in the logits.
+"""
+
+import math
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from horizonlm_base.errors import UserError
 from configs.schema import RopeConfig
+from models.attention.layout import TokenLayout
+
+Rotation = tuple[jax.Array, jax.Array]
+"""Cosines and sines, `[batch, length, 1, width / 2]`."""
 
 
-def inverse_frequencies(rope: RopeConfig, head_dim: int) -> np.ndarray:
-    """Radians a position, `[head_dim / 2]`.
+@dataclass(frozen=True)
+class Rotary:
+    config: RopeConfig
+    width: int
+    """The first features of a head, which are turned in pairs."""
+    share: float = 1.0
+    """Of those pairs. The slowest others stand still."""
 
-    Each step rounds to float32, as in `transformers`: at far positions the last bit of a frequency shows in the logits.
-    """
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    frequencies = 1 / (rope.theta ** exponents.astype(np.float64)).astype(np.float32)
+    def __post_init__(self) -> None:
+        factors = self.config.short_factor, self.config.long_factor
+        if self.width % 2:
+            raise UserError("model.head_dim must be even, as must its turned part: rotary embedding turns pairs.")
+        if self.config.type == "longrope" and any(len(each or ()) != self.width // 2 for each in factors):
+            raise UserError(f"model.rope.short_factor and long_factor need {self.width // 2} numbers each.")
+
+    def rotation(self, layout: TokenLayout) -> Rotation:
+        rope, is_turned = self.config, np.arange(self.width // 2) < int(self.share * self.width // 2)
+        frequencies: np.ndarray | jax.Array = inverse_frequencies(rope, self.width) * is_turned
+        if rope.long_from is not None:
+            is_long = _last_positions(layout)[..., None, None] >= rope.long_from
+            frequencies = jnp.where(is_long, inverse_frequencies(rope, self.width, is_long=True), frequencies)
+        angles = layout.positions[..., None, None].astype(jnp.float32) * frequencies
+        return jnp.cos(angles) * amplitude(rope), jnp.sin(angles) * amplitude(rope)
+
+
+def inverse_frequencies(rope: RopeConfig, width: int, is_long: bool = False) -> np.ndarray:
+    """Radians a position, `[width / 2]`. LongRoPE has others for a long example."""
+    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+    periods = (rope.theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies = 1 / periods
     if rope.factor is None:
         return frequencies
-    # llama3: long waves are slowed by `factor`, short ones are kept, and those between are blended.
+    if rope.type == "linear":
+        return frequencies / rope.factor
+    if rope.type == "longrope":
+        return 1 / (np.array(rope.long_factor if is_long else rope.short_factor, np.float32) * periods)
+    # Long waves are slowed by `factor`, short ones are kept, and those between are blended.
+    if rope.type == "yarn":
+        kept = 1 - _yarn_ramp(rope, width)
+        return 1 / (rope.factor * periods) * (1 - kept) + frequencies * kept
     wavelengths = (1 / frequencies) * (2 * np.pi)
     turns_in_context = (1 / wavelengths) * rope.original_context_len
     kept = np.clip((turns_in_context - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
     return (1 - kept) * frequencies / rope.factor + kept * frequencies
 
 
-def rotation(rope: RopeConfig, head_dim: int, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Cosines and sines `[batch, length, 1, head_dim / 2]` for positions `[batch, length]`."""
-    angles = positions[..., None, None].astype(jnp.float32) * inverse_frequencies(rope, head_dim)
-    return jnp.cos(angles), jnp.sin(angles)
-
-
 def rotate(heads: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turn `[batch, length, heads, head_dim]`, pairing feature `i` with feature `i + head_dim / 2`."""
-    first, second = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(heads.dtype)
+    """Turn `[batch, length, heads, head_dim]`, pairing feature `i` with feature `i + width / 2`."""
+    pairs = cos.shape[-1]
+    first, second, rest = jnp.split(heads.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(heads.dtype)
+
+
+def yarn_amplitude(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def amplitude(rope: RopeConfig) -> float:
+    """Queries and keys grow by this, since attention over more tokens would be flatter."""
+    if rope.factor is None or rope.type not in ("yarn", "longrope"):
+        return 1.0
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    if rope.type == "yarn":
+        return yarn_amplitude(rope.factor)
+    return math.sqrt(1 + math.log(max(rope.factor, 1), rope.original_context_len))
+
+
+def _yarn_ramp(rope: RopeConfig, width: int) -> np.ndarray:
+    """From 0 at the pair that turns `beta_fast` times in the original context, to 1 at that of `beta_slow`."""
+
+    def pair_with(turns: float) -> float:
+        return width / 2 * math.log(rope.original_context_len / (2 * math.pi * turns), rope.theta)
+
+    first, last = max(math.floor(pair_with(rope.beta_fast)), 0), min(math.ceil(pair_with(rope.beta_slow)), width - 1)
+    return np.clip((np.arange(width // 2, dtype=np.float32) - first) / (last - first or 1), 0, 1)
+
+
+def _last_positions(layout: TokenLayout) -> jax.Array:
+    """For each token, the highest in its example."""
+
+    def in_row(positions: jax.Array, segments: jax.Array) -> jax.Array:
+        # Segments are counted anew, since a sampler's row numbers them by its prompts.
+        numbers = jnp.cumsum(segments != jnp.roll(segments, 1))
+        return jax.ops.segment_max(positions, numbers, len(segments) + 1)[numbers]
+
+    return jax.vmap(in_row)(layout.positions, layout.segments)

@@ -1,6 +1,7 @@
 """Reading and adding to one entry of a stacked array inside a compiled loop."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -9,26 +10,54 @@ import numpy as np
 from sharding.platforms import Platform
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stack:
     """Made outside the loop and indexed inside it."""
 
     bits: jax.Array
-    dtype: Any
+    dtype: Any = field(metadata={"static": True})
+    first: Any = 0
+    """The entry of `bits` that is this stack's first."""
 
     @classmethod
     def of(cls, platform: Platform, array: jax.Array) -> "Stack":
         return cls(platform.as_bits(array), array.dtype)
 
     def __getitem__(self, index: Any) -> jax.Array:
-        return jax.lax.dynamic_index_in_dim(self.bits, index, keepdims=False).view(self.dtype)
+        return jax.lax.dynamic_index_in_dim(self.bits, self.first + index, keepdims=False).view(self.dtype)
+
+    def take(self, indices: jax.Array) -> jax.Array:
+        return self[indices[0]][None] if len(indices) == 1 else self.bits[self.first + indices].view(self.dtype)
+
+    def within(self, index: Any) -> "Stack":
+        """One entry as a stack itself, with no copy."""
+        return Stack(jax.lax.collapse(self.bits, 0, 2), self.dtype, (self.first + index) * self.bits.shape[1])
 
 
-def in_periods(layers: range, period: int) -> list[np.ndarray]:
-    """`[repeats, layers of a period]`: the whole periods, and then the rest as one. A column is of one kind."""
-    whole = len(layers) // period * period
-    blocks = np.reshape(layers[:whole], (-1, period)), np.reshape(layers[whole:], (1, -1))
-    return [block for block in blocks if block.size]
+def in_periods(kinds: Sequence[Any], first: int = 0) -> list[np.ndarray]:
+    """The layers from `first` on, as blocks `[repeats, layers of a period]` in which a column is of one kind.
+
+    A loop over a block compiles one period. So each block is the longest that repeats, with the shortest period.
+    """
+    blocks = []
+    while rest := list(kinds[first:]):
+
+        def repeats(period: int, rest: list = rest) -> int:
+            return next((n for n, kind in enumerate(rest) if kind != rest[n % period]), len(rest)) // period
+
+        period = max((n for n in range(1, len(rest) + 1) if n == 1 or repeats(n) > 1), key=lambda n: n * repeats(n))
+        blocks.append(first + np.arange(period * repeats(period)).reshape(-1, period))
+        first += blocks[-1].size
+    return blocks
+
+
+def rows_in(stacks: Mapping[str, Sequence[int]], block: np.ndarray) -> list[dict[str, Any]]:
+    """For each column of a block, its layers' rows in the stacks that have them. `stacks` gives each one's layers."""
+    return [
+        {path: np.searchsorted(layers, column) for path, layers in stacks.items() if column[0] in layers}
+        for column in block.T
+    ]
 
 
 def add_at(stack: jax.Array, index: jax.Array | int, addend: jax.Array, axis: int = 0) -> jax.Array:

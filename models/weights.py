@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -29,6 +29,20 @@ class StoredArrays(Protocol):
 
     def read(self, path: str, index: Index) -> np.ndarray:
         """The part of one array that `index` selects, with a slice for each axis."""
+
+
+class Combined:
+    """Each of `paths` from the first of `sources` that has it."""
+
+    def __init__(self, paths: Iterable[str], *sources: StoredArrays) -> None:
+        self._sources = {path: next(each for each in sources if path in each.types) for path in paths}
+        self.types = {path: each.types[path] for path, each in self._sources.items()}
+        self.outer_axes = {
+            path: each.outer_axes[path] for path, each in self._sources.items() if path in each.outer_axes
+        }
+
+    def read(self, path: str, index: Index) -> np.ndarray:
+        return self._sources[path].read(path, index)
 
 
 def by_path(tree: Any) -> dict[str, Any]:

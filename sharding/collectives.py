@@ -4,7 +4,7 @@ Each exchange is linear, and its gradient is its transpose. So a device's gradie
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,15 +36,19 @@ def own_part(array: jax.Array, dimension: int, axis: str) -> jax.Array:
     return jax.lax.dynamic_slice_in_dim(array, jax.lax.axis_index(axis) * size, size, dimension % array.ndim)
 
 
-def gather_tensor_part(shard: jax.Array, spec: Sequence[Any], dimension: int | None) -> jax.Array:
-    """This device's share along `tensor` of `dimension`, with the rest whole. Stored so, it needs less traffic."""
-    if dimension is None:
-        return gather(shard, spec)
+def gather_own_part(shard: jax.Array, spec: Sequence[Any], shared: Mapping[int, str]) -> jax.Array:
+    """This device's share of each `shared` dimension along its mesh axis, with the rest whole.
+
+    A dimension that is stored in those shares needs no traffic along that axis.
+    """
     entries = [axes_of(entry) for entry in (*spec, *[None] * (shard.ndim - len(spec)))]
-    if entries[dimension][:1] != (TENSOR,):
-        return own_part(gather(shard, spec), dimension, TENSOR)
-    entries[dimension] = entries[dimension][1:]
-    return gather(shard, entries)
+    stored = {dimension for dimension, axis in shared.items() if entries[dimension][:1] == (axis,)}
+    for dimension in stored:
+        entries[dimension] = entries[dimension][1:]
+    array = gather(shard, entries)
+    for dimension in shared.keys() - stored:
+        array = own_part(array, dimension, shared[dimension])
+    return array
 
 
 def gather_rows(array: jax.Array) -> jax.Array:
@@ -53,8 +57,13 @@ def gather_rows(array: jax.Array) -> jax.Array:
 
 
 def scatter_rows(partial_sums: jax.Array) -> jax.Array:
-    """The way back: this device's row, summed over the devices along `tensor`."""
-    return jax.lax.psum_scatter(partial_sums, TENSOR, tiled=True) if jax.lax.axis_size(TENSOR) > 1 else partial_sums
+    """The way back."""
+    return scatter(partial_sums, TENSOR)
+
+
+def scatter(partial_sums: jax.Array, axis: str | None) -> jax.Array:
+    """This device's share of the rows, summed over the devices along `axis`."""
+    return jax.lax.psum_scatter(partial_sums, axis, tiled=True) if split_axes(axis) else partial_sums
 
 
 def attend_to_whole_rows(
@@ -69,6 +78,15 @@ def attend_to_whole_rows(
     copies = parts // math.gcd(parts, key.shape[2])  # every device needs the keys of its queries
     inputs = query, jnp.repeat(key, copies, axis=2), jnp.repeat(value, copies, axis=2)
     output = attend(*(jax.lax.all_to_all(array, SEQUENCE, 2, 1, tiled=True) for array in inputs), scale)
+    return jax.lax.all_to_all(output, SEQUENCE, 1, 2, tiled=True)
+
+
+def recur_over_whole_rows(recur: Callable[..., jax.Array], by_token: Any, by_head: Any) -> jax.Array:
+    """The same trade for a recurrence, whose inputs are `[rows, tokens, heads, …]` and whose weights `[heads, …]`."""
+    if jax.lax.axis_size(SEQUENCE) == 1:
+        return recur(by_token, by_head)
+    inputs = jax.tree.map(lambda array: jax.lax.all_to_all(array, SEQUENCE, 2, 1, tiled=True), by_token)
+    output = recur(inputs, jax.tree.map(lambda array: own_part(array, 0, SEQUENCE), by_head))
     return jax.lax.all_to_all(output, SEQUENCE, 1, 2, tiled=True)
 
 

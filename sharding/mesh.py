@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 from horizonlm_base.errors import UserError
 from configs.schema import MeshConfig
 
-SEQUENCE, TENSOR = "sequence", "tensor"
-AXES = ("data", "fsdp", SEQUENCE, TENSOR)
-ROW_AXES = ("data", "fsdp", TENSOR)
+EXPERT, SEQUENCE, TENSOR = "expert", "sequence", "tensor"
+AXES = ("data", "fsdp", EXPERT, SEQUENCE, TENSOR)
+ROW_AXES = ("data", "fsdp", EXPERT, TENSOR)
 """Each device along these axes has a packed row of its own. Those along `sequence` share one."""
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from horizonlm_base.errors import UserError
 
 Options = tuple[tuple[str, Any], ...]
+_LONGEST_ROW_FOR_EXPERTS = 8192
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Platform:
     attention_block: int
     """Of `blockwise`."""
 
+    expert_block: int
+    """The fewest tokens of one expert that pay for reading its weights."""
+    expert_turn: int
+    """The loop over the experts' blocks takes up to this many tokens a turn, and at least one block."""
+
     answer_block: int
     answers_kept: float
     """As answers finish, the sampler's batch shrinks to this share of itself, in whole blocks."""
@@ -73,6 +79,12 @@ class Platform:
             sampling_options=own.sampling_options,
             is_simulated=True,
         )
+
+    def for_experts(self, share: float) -> "Platform":
+        """Where an expert gets this `share` of a row's tokens: longer rows, and the sampler's care for few tokens."""
+        row = min(max(self.efficient_row, round(self.efficient_row / share / 2)), _LONGEST_ROW_FOR_EXPERTS)
+        options = self.options + self.sampling_options
+        return dataclasses.replace(self, efficient_row=row, longest_row=max(row, self.longest_row), options=options)
 
     def compiler_options(self, deterministic: bool = False, sampling: bool = False) -> dict[str, Any]:
         """Without those that the user has set in `XLA_FLAGS`, which they would override."""
@@ -115,6 +127,8 @@ CPU = Platform(
     online_softmax=False,
     kernel="blockwise",
     attention_block=64,  # stays in one core's cache
+    expert_block=32,
+    expert_turn=1,
     answer_block=4,
     answers_kept=0.75,  # the products take time by the answer
     first_answer_slots=32,
@@ -139,6 +153,8 @@ GPU = Platform(
     online_softmax=True,
     kernel="cudnn",
     attention_block=128,
+    expert_block=128,
+    expert_turn=8192,  # each turn waits for the host, which reads the loop's condition
     answer_block=16,  # with fewer, reading the weights is all that takes time
     answers_kept=0.5,
     first_answer_slots=256,
@@ -151,6 +167,7 @@ GPU = Platform(
         ("xla_gpu_all_gather_combine_threshold_bytes", 2**31 - 1),
         ("xla_gpu_reduce_scatter_combine_threshold_bytes", 2**31 - 1),
         ("xla_gpu_enable_triton_gemm", False),  # leaves the products to cuBLAS, as `tools.plan` counts them
+        ("xla_disable_hlo_passes", "copy_fusion"),  # it makes the zeros that all layers' loops start from at once
     ),
     deterministic_options=(("xla_gpu_deterministic_ops", True),),
     # To merge the products of one input, XLA would copy their weights side by side for every token.
@@ -171,6 +188,8 @@ TPU = Platform(
     online_softmax=False,
     kernel="splash",
     attention_block=128,
+    expert_block=128,
+    expert_turn=1024,
     answer_block=16,
     answers_kept=0.5,
     first_answer_slots=256,

@@ -20,7 +20,8 @@ def test_all_that_the_product_imports_is_a_declared_dependency():
             names = [node.module] if isinstance(node, ast.ImportFrom) else []
             names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             imported |= {name.partition(".")[0] for name in names}
-    declared, providers = set(map(normal, project["dependencies"])), packages_distributions()
+    required = project["dependencies"] + project["optional-dependencies"]["eval"]
+    declared, providers = set(map(normal, required)), packages_distributions()
     pinned_by_another = {"pydantic_core", "jaxlib"}
     outside = imported - set(own) - sys.stdlib_module_names - pinned_by_another
     assert {name for name in outside if not declared & set(map(normal, providers.get(name, [])))} == set()

@@ -8,8 +8,11 @@ from horizonlm_base.errors import UserError
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face folder or a Hub id")
+    parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face or PEFT folder, or a Hub id")
     parser.add_argument("--step", type=int, metavar="N", help="the step of a run (default: the newest)")
+    parser.add_argument(
+        "--base-model", metavar="MODEL", help="what a PEFT adapter goes on (default: the one that its config names)"
+    )
 
 
 def check_output_file(flag: str, file: Path | None) -> None:
@@ -21,6 +24,12 @@ def check_output_file(flag: str, file: Path | None) -> None:
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def non_negative(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 0, not {text!r}")
     return int(text)
 
 

@@ -52,12 +52,23 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
             help="whether they end by themselves (%(default)s)",
         )
         suite.add_argument("--max-tokens", type=positive, default=96, help="of an answer (%(default)s)")
+    choices = add_suite("choices", "Multiple choice on SmolLM2-135M on this CPU, beside lm-eval's hf back end")
+    choices.add_argument("--questions", type=positive, default=24, help="of a task, with 4 choices each (%(default)s)")
+    choices.add_argument("--prompt-words", type=positive, default=32, help="a question's mean length (%(default)s)")
+    choices.add_argument("--choice-words", type=positive, default=6, help="a choice's mean length (%(default)s)")
+    experts = add_suite("experts", "Both passes of a mixture's layers, with few and many experts, beside transformers")
+    experts.add_argument(
+        "--experts", type=positive, nargs=2, default=[16, 128], metavar=("FEW", "MANY"), help="in a layer (16 128)"
+    )
+    experts.add_argument("--chosen", type=positive, default=8, help="experts for each token (%(default)s)")
+    experts.add_argument("--width", type=int, choices=[64, 256, 512, 1024, 2048], default=512, help="(%(default)s)")
+    experts.add_argument("--tokens", type=positive, default=8192, help="of a pass, about (%(default)s)")
     for suite, episodes in ((horizon, 8), (sft, 8), (lora, 8), (dpo, 16), (accelerator, 1024)):
         suite.add_argument(
             "--episodes", type=positive, default=episodes, help="episodes or pairs an update (%(default)s)"
         )
         suite.add_argument("--chart", type=Path, metavar="FILE", help="draw the speeds here, with matplotlib")
-    for suite in (horizon, sft, lora, dpo, accelerator, generate, grpo):
+    for suite in (horizon, sft, lora, dpo, accelerator, generate, grpo, choices, experts):
         suite.add_argument("--updates", type=positive, default=1, help="timed updates after the warm-up (%(default)s)")
         suite.add_argument(
             "--repeats",
@@ -77,7 +88,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
     scaling = add_suite(
         "scaling", "The data pipeline's speed, and how memory and time grow with rows, steps and length"
     )
-    for suite in (horizon, sft, lora, dpo, generate, grpo, scaling):
+    for suite in (horizon, sft, lora, dpo, generate, grpo, choices, scaling):
         suite.add_argument("--model", default=SMOLLM2, help="a Hub id or folder (%(default)s)")
     faults = add_suite("faults", "Kill a tiny run at random moments, and compare it with the unbroken run")
     faults.add_argument("--kills", type=positive, default=50, help="(%(default)s)")

@@ -1,4 +1,4 @@
-"""Held-out loss and the objective's metrics: `python -m tools.evaluate MODEL CONFIG`."""
+"""Held-out metrics, or the scores of tasks: `python -m tools.evaluate MODEL [CONFIG | --tasks A,B]`."""
 
 import argparse
 import contextlib
@@ -12,31 +12,60 @@ from typing import Any
 
 from horizonlm_base.errors import UserError, log, run_command
 from horizonlm_base.watchdog import exit_soon
-from tools.arguments import add_model, positive
+from tools.arguments import add_model, check_output_file, non_negative, positive
 
+_MAX_TOKENS = 256
+_Results = tuple[dict[str, float], list[dict[str, Any]]]
+"""The metrics, and the lines for `--generations`."""
 _HELD_OUT_KEYS = (
     "data.eval_dataset",
     "data.held_out",
     "data.max_eval_rows",
-    "trainer.eval_interval",
     "trainer.checkpoint.keep_best",
 )
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.evaluate") -> int:
-    parser = argparse.ArgumentParser(prog, description="Evaluate a model on a config's held-out rows.")
+    parser = argparse.ArgumentParser(prog, description="Evaluate a model on a config's held-out rows, or on tasks.")
     add_model(parser)
-    parser.add_argument(
-        "overrides", nargs="*", metavar="key=value", help="what training takes; without name= or recipe=, the run's own"
-    )
-    parser.add_argument("--exact-match", action="store_true", help="also generate answers and compare them")
-    parser.add_argument(
-        "--answer-pattern", type=_regex, metavar="REGEX", help="compare only its last match, such as '#### (.*)'"
-    )
-    parser.add_argument("--max-tokens", type=positive, default=256, metavar="N", help="of an answer (%(default)s)")
+    parser.add_argument("--max-tokens", type=positive, metavar="N", help=f"of an answer ({_MAX_TOKENS}, or the task's)")
+    parser.add_argument("--generations", type=Path, metavar="FILE", help="write each answer here, as a line of JSON")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument_group("held-out rows").add_argument
+    for_rows = [
+        add(
+            "overrides",
+            nargs="*",
+            metavar="key=value",
+            help="what training takes; without name= or recipe=, the run's own",
+        ),
+        add("--exact-match", action="store_true", help="also generate answers and compare them"),
+        add("--answer-pattern", type=_regex, metavar="REGEX", help="compare only its last match, such as '#### (.*)'"),
+    ]
+    add = parser.add_argument_group("lm-eval-harness's tasks").add_argument
+    for_tasks = [
+        add("--tasks", type=_names, action="extend", metavar="A,B", help="tasks, groups or tags"),
+        add("--include-path", action="append", metavar="DIR", help="a folder with task files of your own"),
+        add("--limit", type=positive, metavar="N", help="only the first documents of each task"),
+        add("--num-fewshot", type=non_negative, metavar="N", help="solved examples before a question (the task's)"),
+        add("--apply-chat-template", action="store_true", help="ask in the model's chat template"),
+        add("--system", metavar="TEXT", help="a system message"),
+        add("--context-length", type=positive, metavar="N", help="tokens that the model reads at once (its positions)"),
+        add("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16"),
+        add("--confirm-run-unsafe-code", action="store_true", help="allow tasks that run code which the model writes"),
+    ]
     options = parser.parse_intermixed_args(arguments)
+    for action in for_rows if options.tasks else for_tasks:
+        if getattr(options, action.dest) not in (action.default, []):
+            name = next(iter(action.option_strings), action.metavar)
+            parser.error(f"{name} has no effect {'with' if options.tasks else 'without'} --tasks")
     return run_command(lambda: _print_metrics(options))
+
+
+def _names(text: str) -> list[str]:
+    if not (names := text.replace(",", " ").split()):
+        raise argparse.ArgumentTypeError("must name a task")
+    return names
 
 
 def _regex(text: str) -> str:
@@ -47,11 +76,37 @@ def _regex(text: str) -> str:
 
 
 def _print_metrics(options: argparse.Namespace) -> None:
+    check_output_file("--generations", options.generations)
     with contextlib.redirect_stdout(sys.stderr):
-        metrics = _evaluate(options)
-    print(
-        json.dumps(metrics) if options.json else "\n".join(f"{name:<26}{value:.6g}" for name, value in metrics.items())
-    )
+        metrics, lines = _score_tasks(options) if options.tasks else _evaluate(options)
+    width = max([24, *map(len, metrics)]) + 2
+    table = "\n".join(f"{name:<{width}}{value:.6g}" for name, value in metrics.items())
+    print(json.dumps(metrics) if options.json else table)
+    if options.generations:
+        try:
+            options.generations.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        except OSError as error:
+            raise UserError(f"Cannot write {options.generations}: {error.strerror}. Name another file.") from error
+
+
+def _score_tasks(options: argparse.Namespace) -> _Results:
+    from configs.schema.trainer import TasksConfig
+    from trainers.inspection.sampler import Sampler
+    from trainers.inspection.tasks import open_tasks
+    from trainers.step.compilation import enable_compilation_cache
+    from trainers.storage.stored_model import open_model
+
+    model = open_model(options.model, options.step, base=options.base_model)
+    given = {
+        name: value for name, value in vars(options).items() if name in TasksConfig.model_fields and value is not None
+    }
+    keys = TasksConfig(names=options.tasks, **given)
+    suite = open_tasks(keys, max_tokens=options.max_tokens, runs_answers=options.confirm_run_unsafe_code)
+    enable_compilation_cache()
+    sampler = Sampler(model, options.dtype, raw=not keys.apply_chat_template)
+    if keys.apply_chat_template and not sampler.template:
+        raise UserError(f"{model.label} has no chat template. Leave out --apply-chat-template.")
+    return suite.score(sampler.queried(), sampler.tokenizer, sampler.template, details=True)
 
 
 def _config(options: argparse.Namespace, trained: dict[str, Any], given: set[str]) -> Any:
@@ -70,17 +125,18 @@ def _config(options: argparse.Namespace, trained: dict[str, Any], given: set[str
                 for key in _HELD_OUT_KEYS
                 if has_other_data and not any(each.startswith(_HELD_OUT_KEYS[:2]) for each in given)
             ]
+            cleared += ["trainer.tasks=null", "trainer.sample_held_out=0", "trainer.eval_interval=null"]
             overrides = [f"recipe={recipe}", "~mesh", *cleared, *overrides]
         return load_config(overrides, {"initialization": trained.get("initialization") or options.model})
 
 
-def _evaluate(options: argparse.Namespace) -> dict[str, float]:
+def _evaluate(options: argparse.Namespace) -> _Results:
     from configs.recipe_files import without_own_keys
     from trainers.inspection.assessment import Assessment
     from trainers.step.compilation import enable_compilation_cache
     from trainers.storage.stored_model import open_model
 
-    model = open_model(options.model, options.step)
+    model = open_model(options.model, options.step, base=options.base_model)
     metadata = model.checkpoint.metadata if model.checkpoint else {"config": {}}
     given = {override.lstrip("+~").partition("=")[0] for override in options.overrides}
     config = _config(options, without_own_keys(metadata), given)
@@ -88,12 +144,15 @@ def _evaluate(options: argparse.Namespace) -> dict[str, float]:
         shipped = config.trainer.target.rpartition(".")[2]
         if (own := metadata.get("trainer_class", shipped)) != shipped:
             log.warning(f"The run was trained by the subclass {own}. These are the metrics of {shipped}, not its own.")
+    if config.trainer.tasks:
+        log.warning("trainer.tasks is scored only in training. Here, name the tasks with --tasks.")
     enable_compilation_cache()
     assessment = Assessment(options.model, model, config, given)
     metrics = assessment.held_out_metrics()
-    if options.exact_match or options.answer_pattern:
-        metrics |= assessment.exact_match(options.max_tokens, options.answer_pattern)
-    return metrics
+    if not (options.exact_match or options.answer_pattern or options.generations):
+        return metrics, []
+    matches, lines = assessment.exact_match(options.max_tokens or _MAX_TOKENS, options.answer_pattern)
+    return metrics | matches, lines
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import yaml
+
 from horizonlm_base.errors import log, run_command
 from tools.arguments import add_model, positive
 
@@ -15,9 +17,18 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ge
     parser = argparse.ArgumentParser(prog, description="Answer prompts, greedily unless a temperature is given.")
     add_model(parser)
     parser.add_argument(
-        "prompts", nargs="+", metavar="PROMPT", help="a user's message; - reads one from standard input"
+        "prompts", nargs="*", metavar="PROMPT", help="a user's message; - reads one from standard input"
     )
+    parser.add_argument("--file", metavar="FILE", help="rows of prompts or conversations, or a .txt with one a line")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument(
+        "--template-argument",
+        type=_named_value,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="for the chat template, such as enable_thinking=false; may be repeated",
+    )
     parser.add_argument("--raw", action="store_true", help="continue the text itself, without the chat template")
     parser.add_argument(
         "--max-tokens", "--max-new-tokens", type=positive, default=256, metavar="N", help="(%(default)s)"
@@ -29,11 +40,23 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ge
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
     parser.add_argument("--json", action="store_true", help="one line a prompt, with its text and token ids")
     options = parser.parse_intermixed_args(arguments)
+    if bool(options.prompts) == bool(options.file):
+        parser.error("give either prompts or --file")
     if not (0 <= options.temperature < math.inf and 0 < options.top_p <= 1):
         parser.error("--temperature must be 0 or more, and --top-p above 0 and at most 1")
     if options.top_p < 1 and not options.temperature:
         parser.error("--top-p has no effect without a --temperature above 0")
     return run_command(lambda: _generate(options))
+
+
+def _named_value(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        if name and value:
+            return name, yaml.safe_load(value)
+    except yaml.YAMLError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be NAME=VALUE with a value in YAML, not {text!r}")
 
 
 def _generate(options: argparse.Namespace) -> None:
@@ -43,10 +66,18 @@ def _generate(options: argparse.Namespace) -> None:
     from trainers.storage.stored_model import open_model
 
     enable_compilation_cache()
-    sampler = Sampler(open_model(options.model, options.step), options.dtype, options.raw)
+    sampler = Sampler(
+        open_model(options.model, options.step, base=options.base_model),
+        options.dtype,
+        options.raw,
+        dict(options.template_argument),
+    )
     sampling = Sampling(options.max_tokens, options.temperature, options.top_p, options.seed)
-    texts = [sys.stdin.read() if text == "-" else text for text in options.prompts]
+    texts: list[Any] = [sys.stdin.read() if text == "-" else text for text in options.prompts]
     prompts = [sampler.encode(text, options.system) for text in texts]
+    if options.file:
+        rows = sampler.read(options.file, options.system)
+        texts, prompts = [row.content for row in rows], [row.tokens for row in rows]
     for first in range(0, len(prompts), options.batch_size):
         batch = prompts[first : first + options.batch_size]
         shown = ""

@@ -12,7 +12,8 @@ from tools.arguments import positive
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.import_config") -> int:
     parser = argparse.ArgumentParser(
         prog,
-        description="Write a recipe from a config of TRL, transformers, ControlLLM, PandaLLM, EasyDeL or our own.",
+        description="Write a recipe from a config of TRL, transformers, Axolotl, LLaMA-Factory, ControlLLM, PandaLLM, "
+        "EasyDeL or our own.",
     )
     parser.add_argument("file", type=Path, help="JSON or YAML; its format is told by its content")
     parser.add_argument("--out", type=Path, required=True, metavar="RECIPE.yaml")
@@ -22,6 +23,15 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.im
     parser.add_argument(
         "--rows", type=positive, metavar="N", help="of its training data, to work out the schedule's updates"
     )
+    parser.add_argument(
+        "--example-tokens", type=positive, metavar="N", help="an example's mean, to work out a packed batch's rows"
+    )
+    parser.add_argument(
+        "--objective",
+        choices=["sft", "dpo", "kto", "reward", "grpo", "distill"],
+        help="that a file of TRL's is for, where its keys do not say",
+    )
+    parser.add_argument("--dataset-info", type=Path, metavar="FILE", help="LLaMA-Factory's dataset_info.json")
     parser.add_argument("--accept-unsupported", action="store_true", help="write the recipe without such settings")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing recipe")
     options = parser.parse_args(arguments)
@@ -30,14 +40,18 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.im
 
 def _import(options: argparse.Namespace) -> None:
     from tools.importing.formats import translate
+    from tools.importing.ledger import Ledger
     from tools.importing.reading import read_settings
-    from tools.importing.recipe import account, write_recipe
+    from tools.importing.recipe import account, withhold_code, write_recipe
 
     if options.out.suffix not in (".yaml", ".yml"):
         raise UserError(f"A recipe is YAML, so --out must end in .yaml, unlike {options.out}.")
     if options.out.exists() and (not options.overwrite or options.out.resolve() == options.file.resolve()):
         raise UserError(f"{options.out} exists. Choose another name, or pass --overwrite to replace an older recipe.")
-    ledger = translate(read_settings(options.file), options.devices, options.rows)
+    told = options.devices, options.rows, options.example_tokens, options.objective, options.dataset_info
+    ledger = Ledger(read_settings(options.file), *told, folder=options.file.parent)
+    translate(ledger)
+    withhold_code(ledger, options.out)
     log.info(account(ledger))
     if ledger.unsupported and not options.accept_unsupported:
         raise UserError(

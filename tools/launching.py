@@ -39,6 +39,12 @@ def is_under(text: str, mount: str | None) -> bool:
     return mount is not None and Path(os.path.normpath(text)).is_relative_to(mount)
 
 
+def task_folders_outside(config: RunConfig, *places: str | None) -> list[str]:
+    """They cannot be moved as other inputs are, since their files name their data by the working directory."""
+    folders = config.trainer.tasks.include_path if config.trainer.tasks else []
+    return [folder for folder in folders if not any(is_under(folder, place) for place in places)]
+
+
 def check_devices(config: RunConfig, hardware: str, devices: int, hosts: int) -> None:
     if hosts > 1 and config.distributed.initialize is False:
         raise UserError(f"A {hardware} has several hosts. Leave out distributed.initialize=false.")

@@ -38,7 +38,7 @@ def _preview(options: argparse.Namespace) -> None:
 
     origin, is_only_for_weights = None, config.data.collator.tokenizer_url not in (None, config.initialization)
     if config.initialization and (not is_only_for_weights or os.path.exists(config.initialization)):
-        origin = open_model(config.initialization, config.initialization_step, config.initialization_revision)
+        origin = open_model(*config.origin)
     tokenizer, _ = open_tokenizer(config, origin)
     collator = objective_class(config.trainer.target)(config).make_collator(tokenizer)
     pipeline, _, account = open_pipelines(config, collator, [origin])

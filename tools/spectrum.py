@@ -36,7 +36,7 @@ def _print_spectra(options: argparse.Namespace) -> None:
     from trainers.storage.location import locate
     from trainers.storage.stored_model import open_model
 
-    model, folder = open_model(options.model, options.step), locate(options.model)
+    model, folder = open_model(options.model, options.step, base=options.base_model), locate(options.model)
     if options.save and NUMBERED not in folder.children():
         raise UserError(f"--save writes into a run's folder, and {options.model} is none. Use --json > FILE.")
     initial = open_model(options.initial) if options.initial else initial_model(model)

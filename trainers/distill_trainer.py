@@ -60,7 +60,7 @@ class DistillKeys(TrainerConfig):
         elif collator.max_completion_length >= collator.max_length:
             raise ValueError("data.collator.max_completion_length leaves a prompt no room in max_length. Lower it")
         if self.on_policy == 1:
-            collator.refuse_changed(("loss_on", "overlong"), "with trainer.on_policy=1")
+            collator.refuse_changed(("loss_on", "overlong", "example_per_turn"), "with trainer.on_policy=1")
 
 
 class LessonKeys(SFTKeys):

@@ -18,7 +18,8 @@ from configs.schema.rewards import RewardConfig
 from configs.schema.trainer import Duration
 from trainers.rollouts.answers import CHARTS, answering_of, means_in
 from trainers.rollouts.groups import EXTRAS, GroupUpdates
-from trainers.rollouts.reward_set import RewardSet, reward_model_bytes, reward_model_fingerprints, with_functions
+from trainers.rollouts.reward_set import RewardModels, RewardSet, with_functions
+from trainers.rollouts.rewards import Reward
 from trainers.step.companion import Companion
 from trainers.step.policy import Answering
 from trainers.step.predictions import Predictions, Sums
@@ -89,7 +90,8 @@ class GRPOKeys(TrainerConfig):
         return self.num_iterations
 
     def named_code(self) -> dict[str, list[str]]:
-        return {"rewards": [f"{each.file}:{each.function}" for each in self.rewards if each.file]}
+        own = [f"{each.file}:{each.function}" for each in self.rewards if each.file]
+        return super().named_code() | {"rewards": own}
 
 
 class GRPOTrainer(Trainer):
@@ -124,6 +126,15 @@ class GRPOTrainer(Trainer):
         keys: Any = self.config.trainer
         return RewardSet(keys.rewards, self._given_rewards, keys.reward_weights)
 
+    @functools.cached_property
+    def _reward_models(self) -> RewardModels:
+        """Apart from `_rewards`, since a memory plan needs them and runs none of the user's files."""
+        keys: Any = self.config.trainer
+        return RewardModels(keys.rewards)
+
+    def _rewards_for(self, offline: OfflineUpdates) -> list[Reward]:
+        return self._rewards.on(offline.learner.programs.layout.mesh, self.config, self._reward_models)
+
     def make_collator(self, tokenizer: Any) -> Any:
         rewards = self._rewards
         return self.Collator(self.config.data.collator, tokenizer, rewards.reference_columns, rewards.has_functions)
@@ -138,23 +149,20 @@ class GRPOTrainer(Trainer):
         return answering_of(self.config, keys.num_generations, keys.top_p)
 
     def reserved_bytes(self, mesh: Mesh) -> dict[str, int]:
-        keys: Any = self.config.trainer
-        return reward_model_bytes(keys.rewards, self.config, mesh)
+        return self._reward_models.reserved_bytes(self.config, mesh)
 
     def fingerprints(self) -> dict[str, str]:
-        keys: Any = self.config.trainer
-        return reward_model_fingerprints(keys.rewards)
+        return self._reward_models.fingerprints()
 
     def record_files(self) -> list[str]:
         keys: Any = self.config.trainer
         return [SAMPLES_FILE] + [ROLLOUTS_FILE] * keys.log_rollouts
 
     def update_source(self, offline: OfflineUpdates) -> UpdateSource:
-        return GroupUpdates(self.config, offline, self._rewards.on(offline.learner.programs.layout.mesh, self.config))
+        return GroupUpdates(self.config, offline, self._rewards_for(offline))
 
     def held_out_source(self, offline: OfflineUpdates) -> UpdateSource:
-        rewards = self._rewards.on(offline.learner.programs.layout.mesh, self.config)
-        return GroupUpdates(self.config, offline, rewards, is_held_out=True)
+        return GroupUpdates(self.config, offline, self._rewards_for(offline), is_held_out=True)
 
     def row_sums(self, predictions: Predictions) -> Sums:
         """The update's source gives the divisor, and the counts of the means, since it knows the answers left out."""

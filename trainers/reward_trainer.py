@@ -21,7 +21,7 @@ class RewardKeys(TrainerConfig):
     """Add this times the square of the sum of a pair's rewards to its loss, which keeps the rewards around 0."""
 
     def check_run(self, run: RunConfig) -> None:
-        for key in ("z_loss", "label_smoothing", "sample_prompts"):
+        for key in ("z_loss", "label_smoothing", "sample_prompts", "sample_held_out", "tasks"):
             if getattr(self, key):
                 raise ValueError(
                     f"trainer.{key} cannot apply to a reward model, which predicts no tokens; leave it out"

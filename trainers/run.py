@@ -20,6 +20,9 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers
         "overrides", nargs="*", metavar="key=value", help="name=RECIPE, or name=… recipe=…; then any keys"
     )
     parser.add_argument("--cfg", choices=["job"], help="print the resolved config as YAML and exit")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="a sweep: one run for each combination of the values in key=a,b"
+    )
     options, flags = parser.parse_known_intermixed_args(arguments)
     if flags:
         from configs.foreign_keys import advise_on_key
@@ -28,7 +31,8 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m trainers
         parser.error(f"unrecognized argument {flags[0]}. Settings are written key=value.{advice}")
     restart_with_tuned_allocator()
     with keeping_signals():
-        return run_command(lambda: _train(options.overrides, only_print=options.cfg is not None))
+        command = _sweep if options.multirun else _train
+        return run_command(lambda: command(options.overrides, only_print=options.cfg is not None))
 
 
 def _train(overrides: Sequence[str], only_print: bool) -> None:
@@ -40,6 +44,21 @@ def _train(overrides: Sequence[str], only_print: bool) -> None:
         print(config_as_yaml(config), end="")
     else:
         objective_class(config.trainer.target)(config).train()
+
+
+def _sweep(overrides: Sequence[str], only_print: bool) -> None:
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")  # the accelerator is left to the runs' own processes
+    from configs.loading import config_as_yaml
+    from trainers.sweep.planning import plan_sweep
+    from trainers.sweep.running import run_sweep
+
+    sweep = plan_sweep(overrides)
+    if only_print:
+        print("---\n".join(config_as_yaml(run.config) for run in sweep.runs), end="")
+    else:
+        run_sweep(sweep)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
 
+from horizonlm_base.errors import UserError, first_few
 from collators.examples import Example, MicroBatch
 from collators.order import START, Position
 from collators.packing import pack
@@ -78,9 +79,23 @@ def feed(
 def update_of(examples: Sequence[Example], batch: UpdateBatch, programs: ForwardPrograms) -> Update:
     """From examples that every host has."""
     rows, plan = count_rows(programs.layout.mesh), programs.plan
-    share, whole = hosts.RowShare.of(programs.rows, rows), pack(examples, rows, plan.row_tokens, plan.lanes)
-    own = jax.tree.map(lambda field: field[share.number :: share.shares], whole)
-    return Update(dataclasses.replace(batch, micro_batches=own), Work.of(whole, programs.layout.architecture.windows))
+    whole = pack(examples, rows, plan.row_tokens, plan.lanes)
+    own = dataclasses.replace(batch, micro_batches=own_rows(whole, programs))
+    return Update(own, Work.of(whole, programs.layout.architecture.windows))
+
+
+def own_rows(whole: list[MicroBatch], programs: ForwardPrograms) -> list[MicroBatch]:
+    """This host's share of micro-batches that every host has."""
+    share = hosts.RowShare.of(programs.rows, count_rows(programs.layout.mesh))
+    return jax.tree.map(lambda field: field[share.number :: share.shares], whole)
+
+
+def _check_tokens(batch: UpdateBatch, vocab_size: int) -> None:
+    if (highest := max((each.tokens.max() for each in batch.micro_batches), default=0)) >= vocab_size:
+        raise UserError(
+            f"The model has no embedding for token {highest}, which is in one of these rows: "
+            f"{first_few(batch.origins)}. Take it out, or set model.extend_vocabulary=true."
+        )
 
 
 def _agreed(
@@ -89,6 +104,8 @@ def _agreed(
     while True:
         with hosts.together("reading data"):
             batch = next(batches, None)
+            if batch:
+                _check_tokens(batch, programs.layout.architecture.vocab_size)
         if batch is None:
             hosts.exchange("the end of the data", None)
             return

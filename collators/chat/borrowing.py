@@ -1,4 +1,4 @@
-"""Giving a tokenizer another's chat template, and a chosen token to end a turn.
+"""Giving a tokenizer another's chat template, defaults for its arguments, and a chosen token to end a turn.
 
 The tokenizer itself is changed, so that checkpoints and exports render and stop as training did.
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from horizonlm_base.errors import UserError, first_line, log, suggest
+from collators.chat.arguments import set_defaults
 from collators.chat.template import closing_and_header
 from collators.chat.tokenizer import load_tokenizer
 from configs.schema import CollatorConfig
@@ -20,6 +21,7 @@ def adapt_tokenizer(tokenizer: Any, config: CollatorConfig, find_tokenizer: Call
     """`find_tokenizer` gives the local folder of a Hub id or a model."""
     if config.chat_template is not None:
         tokenizer.chat_template = _read_template(config.chat_template, find_tokenizer)
+    set_defaults(tokenizer, config.template_arguments)
     if config.end_of_turn is not None:
         _set_end_of_sequence(tokenizer, config.end_of_turn)
     if not tokenizer.chat_template or (config.chat_template is None and config.end_of_turn is None):

@@ -30,6 +30,16 @@ class ChatEncoder:
                 masks[-1] |= (ends > start) & (starts < end)
         return np.concatenate(ids), np.concatenate(masks)
 
+    def after_prompt(self, rendering: Rendering) -> tuple[np.ndarray, np.ndarray]:
+        """For one span at the end. A server tokenises the prompt alone, so no token may reach across its end."""
+        tokens, mask = self(rendering)
+        for start, _ in rendering.assistant_spans:
+            prompt = self.ids(rendering.text[:start])
+            if not np.array_equal(tokens[: len(prompt)], prompt):
+                tokens = np.concatenate([prompt, self.ids(rendering.text[start:])])
+            mask = np.arange(len(tokens)) >= len(prompt)
+        return tokens, mask
+
     def ids(self, text: str) -> np.ndarray:
         """For text that needs no mask."""
         if len(text) > _WINDOW:

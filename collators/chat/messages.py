@@ -9,6 +9,8 @@ from collators.rows import EXCHANGES, INSTRUCTIONS, MESSAGE_LISTS, lower_keys, p
 from collators.sources.base import BadRow
 
 Message = dict[str, Any]
+ARGUMENTS = "chat_template_kwargs"
+"""The column with a row's own arguments for the chat template."""
 MAX_MESSAGES = 1000
 """Finding the assistant's turns takes time in the square of their number."""
 
@@ -32,6 +34,8 @@ class Conversation(NamedTuple):
     """The row gives the prompt and the answer as texts, into which a chat template may have been written already."""
     is_rendered: bool = False
     """The prompt is such a text."""
+    arguments: dict[str, Any] | None = None
+    """The row's own for the chat template."""
 
 
 def find_conversations(row: Fields) -> list[Conversation]:
@@ -70,7 +74,7 @@ def read_exchange(prompt: Any, completion: Any, row: Fields, columns: str) -> Co
 
 
 def read_conversation(messages: Any, row: Fields, column: str) -> Conversation:
-    """`messages` from the row's `column`, with the row's `system` and `tools`."""
+    """`messages` from the row's `column`, with the row's `system`, `tools` and arguments for the template."""
     messages, tools = parsed(messages, column), parsed(row.get("tools") or row.get("functions") or [], "tools")
     if not isinstance(messages, list) or not messages:
         raise BadRow(f"`{column}` must be a list of one or more {{role, content}} messages.")
@@ -87,7 +91,15 @@ def read_conversation(messages: Any, row: Fields, column: str) -> Conversation:
     if not row.get("tools") or "from" in lower_keys(messages[0]):
         # ShareGPT and OpenAI's older `functions` list bare functions, and a served model is given them wrapped.
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return Conversation(checked, tools or None)
+    return Conversation(checked, tools or None, arguments=_read_arguments(row) if row.is_mended else None)
+
+
+def _read_arguments(row: Fields) -> dict[str, Any] | None:
+    arguments = parsed(row.get(ARGUMENTS) or {}, f"`{ARGUMENTS}`")
+    if not isinstance(arguments, dict):
+        raise BadRow(f'`{ARGUMENTS}` must be an object, such as {{"enable_thinking": false}}.')
+    # A table gives every row the fields of all rows, with null for those that it lacks.
+    return {name: value for name, value in arguments.items() if value is not None} or None
 
 
 def with_context(prompt: Any, row: Fields) -> Any:

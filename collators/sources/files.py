@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import fsspec
 
-from horizonlm_base.buckets import BUCKET_EXTRAS
+from horizonlm_base.buckets import BUCKET_EXTRAS, missing_client
 from horizonlm_base.errors import UserError, first_line
 
 BLOCK = 2**20
@@ -57,7 +57,7 @@ def bucket_of(url: str) -> Any:
     try:
         return fsspec.filesystem(scheme)
     except ImportError as error:
-        raise UserError(f"{url} needs an extra: pip install -e '.[{BUCKET_EXTRAS[scheme]}]'") from error
+        raise UserError(f"{url} {missing_client(scheme)}") from error
 
 
 @contextlib.contextmanager

@@ -7,11 +7,11 @@ from configs.schema.model import (
     LoraConfig,
     ModelConfig,
     Recompute,
-    RopeConfig,
     ShardingConfig,
     ShardingRule,
 )
 from configs.schema.optimization import FrozenLayers, GroupConfig, TrainedLayers
+from configs.schema.rope import RopeConfig
 from configs.schema.run import RunConfig
 from configs.schema.trainer import CheckpointConfig, Interval, TrainerConfig
 

@@ -4,7 +4,7 @@ import re
 from datetime import date
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from configs import registry
 from configs.schema.base import Harmless, NamesInput, ObjectiveSection, OfObjective, Section
@@ -96,6 +96,9 @@ class CollatorConfig(ObjectiveSection):
     """Count a malformed row and go on, instead of stopping the run."""
     template_date: date = date(2024, 7, 26)
     """The day that a chat template prints in place of today."""
+    template_arguments: dict[str, JsonValue] = Field(default_factory=dict)
+    """Given to the chat template, such as `{enable_thinking: false}`. They become its defaults in checkpoints and
+    exports."""
 
     @property
     def longest_example(self) -> int:

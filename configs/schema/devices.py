@@ -14,6 +14,8 @@ class MeshConfig(Section):
     """Devices along `data`, which runs across slices or nodes. On any one axis, -1 takes the remaining devices."""
     fsdp_axis_size: AxisSize = -1
     """Devices along `fsdp`."""
+    expert_axis_size: AxisSize = 1
+    """Devices that share each layer's experts. Tokens travel to them, and the experts stay."""
     sequence_axis_size: AxisSize = 1
     """Devices that share the tokens of one packed row."""
     tensor_axis_size: AxisSize = 1

@@ -2,13 +2,15 @@
 
 from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_serializer, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from configs.registry import DECODER, FAMILIES
 from configs.schema.base import Harmless, Regex, Section
+from configs.schema.rope import RopeConfig
 
 Spec = list[str | list[str] | None]
 Recompute = Literal["none", "mlp", "layer"]
+Quantization = Literal["int8", "nf4"]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -26,33 +28,6 @@ class ShardingConfig(Section):
     """The spec of parameters that no rule matches; `[]` replicates them."""
     rules: list[ShardingRule] = Field(default_factory=list)
     """The first rule that matches a parameter gives its spec."""
-
-
-class RopeConfig(Section):
-    theta: PositiveFloat = 10000.0
-    """The base of the rotary frequencies."""
-    factor: PositiveFloat | None = None
-    """How far llama3 scaling stretches the long wavelengths; `null` for no scaling."""
-    high_freq_factor: PositiveFloat = 4.0
-    """Wavelengths under `original_context_len` / this are not scaled."""
-    low_freq_factor: PositiveFloat = 1.0
-    """Wavelengths over `original_context_len` / this are fully scaled."""
-    original_context_len: PositiveInt = 8192
-    """The context length before scaling."""
-
-    @model_validator(mode="after")
-    def _check_band(self) -> Self:
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must be larger than low_freq_factor")
-        return self
-
-    @model_serializer
-    def _only_the_given_keys(self) -> dict[str, Any]:
-        return {key: value for key, value in self if key in self.model_fields_set}
-
-    def over(self, base: "RopeConfig") -> "RopeConfig":
-        """With every key given: those that this leaves out are `base`'s."""
-        return RopeConfig(**dict(base) | self.model_dump())
 
 
 class ArchitectureConfig(Section):
@@ -87,6 +62,8 @@ class ArchitectureConfig(Section):
     """Use the embedding as the output head."""
     sliding_window: PositiveInt | None = None
     """In a family with a window, how many tokens each sees, itself included."""
+    options: dict[str, Any] | None = None
+    """The keys that only this family has, such as `layer_types`, named as in its `config.json`."""
 
 
 class LoraConfig(Section):
@@ -100,6 +77,8 @@ class LoraConfig(Section):
     """Other ranks for single projections, such as `{q_proj: 32}`."""
     alphas: dict[Projection, PositiveFloat] = Field(default_factory=dict)
     """Other alphas for single projections."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The share of an adapter's inputs that is dropped, in training only."""
     also_train: list[Regex] = Field(default_factory=list)
     """Patterns of the base's parameters that are trained beside the adapters."""
 
@@ -117,6 +96,8 @@ class ModelConfig(ArchitectureConfig):
     """Add rows to the weights, up to `model.vocab_size` or else the tokenizer's size. They start as the mean row."""
     lora: LoraConfig | None = None
     """Train low-rank adapters on a frozen base."""
+    quantize: Quantization | None = None
+    """Hold the projections of that frozen base in 8 or 4 bits."""
     sharding: Harmless[ShardingConfig] = ShardingConfig()
     compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type of the arithmetic. `auto` is bfloat16, or float32 on a CPU without instructions for that; a resumed run
@@ -132,4 +113,10 @@ class ModelConfig(ArchitectureConfig):
     def _check_recompute(self) -> Self:
         if not self.gradient_checkpointing and self.recompute not in ("auto", "none"):
             raise ValueError(f"recompute={self.recompute} needs model.gradient_checkpointing=true")
+        return self
+
+    @model_validator(mode="after")
+    def _check_quantize(self) -> Self:
+        if self.quantize and self.lora is None:
+            raise ValueError("quantised weights cannot be trained, so model.quantize needs LoRA; set model.lora.rank")
         return self

@@ -21,11 +21,13 @@ class RunConfig(Section):
     seed: int = Field(default=42, ge=0, lt=2**32)
     """Seeds the data order, sampled answers and a model trained from scratch."""
     initialization: NamesInput[str | None]
-    """A Hub id, a Hugging Face folder, a run folder or a checkpoint folder; `null` trains from scratch."""
+    """A Hub id, a Hugging Face or PEFT folder, a run folder or a checkpoint folder; `null` trains from scratch."""
     initialization_revision: Harmless[str | None] = None
     """A branch, tag or commit of `initialization` on the Hub."""
     initialization_step: NonNegativeInt | None = None
     """The step to take from a run folder or a Hub repository of checkpoints; by default the newest."""
+    initialization_base: NamesInput[str | None] = None
+    """The model that a PEFT adapter goes on, in place of the one that its config names."""
     model: ModelConfig = ModelConfig()
     data: DataConfig
     trainer: OfObjective[TrainerConfig]
@@ -75,6 +77,7 @@ class RunConfig(Section):
                 {
                     "initialization_step": self.initialization_step,
                     "initialization_revision": self.initialization_revision,
+                    "initialization_base": self.initialization_base,
                     "trainer.checkpoint.load_state": trainer.checkpoint.load_state or None,
                     "model.lora": self.model.lora,
                     "model.extend_vocabulary": self.model.extend_vocabulary or None,
@@ -84,7 +87,8 @@ class RunConfig(Section):
             _refuse_set_keys(
                 "data.eval_dataset.path or data.held_out",
                 {
-                    "trainer.eval_interval": trainer.eval_interval,
+                    "trainer.eval_interval": None if trainer.tasks or trainer.sample_prompts else trainer.eval_interval,
+                    "trainer.sample_held_out": trainer.sample_held_out or None,
                     "data.max_eval_rows": data.max_eval_rows,
                     "trainer.checkpoint.keep_best": trainer.checkpoint.keep_best,
                 },
@@ -94,6 +98,12 @@ class RunConfig(Section):
         if not any(source.streaming for source in data.sources):
             _refuse_set_keys("data.dataset.streaming=true", {"data.num_rows": data.num_rows})
         return self
+
+    @property
+    def origin(self) -> tuple[str, int | None, str | None, str | None]:
+        """The arguments that open `initialization`."""
+        assert self.initialization is not None
+        return self.initialization, self.initialization_step, self.initialization_revision, self.initialization_base
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data with the keys as users write them."""

@@ -7,6 +7,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -29,6 +30,7 @@ def _parse_duration(value: Any) -> Any:
 
 Interval = PositiveInt | Literal["epoch"]
 Duration = Annotated[PositiveFloat, BeforeValidator(_parse_duration)]
+OneOrMore = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class CheckpointConfig(Section):
@@ -88,6 +90,23 @@ class SpectrumConfig(Section):
     """Matrices analysed at a time, on a core each."""
 
 
+class TasksConfig(Section):
+    names: OneOrMore = Field(min_length=1)
+    """lm-eval-harness's tasks, groups or tags to score at each evaluation, such as `[arc_easy,gsm8k]`."""
+    include_path: OneOrMore = Field(default_factory=list)
+    """Folders with task files of your own."""
+    limit: PositiveInt | None = None
+    """Score only the first so many documents of each task."""
+    num_fewshot: NonNegativeInt | None = None
+    """Solved examples before each question; by default the task's own number."""
+    apply_chat_template: bool = False
+    """Ask in the chat template, with the examples as earlier turns."""
+    system: str | None = None
+    """A system message, or without the template a text before each prompt."""
+    context_length: PositiveInt | None = None
+    """The most tokens that the model reads at once; by default as many as it has positions."""
+
+
 class TrainerConfig(ObjectiveSection):
     _released_keys = registry.RELEASED_TRAINER_KEYS
     _released_properties = registry.RELEASED_TRAINER_PROPERTIES
@@ -116,6 +135,8 @@ class TrainerConfig(ObjectiveSection):
     """Add this times the squared log of the softmax's denominator to each target's loss."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
     """The share of each target's probability that is spread over the whole vocabulary."""
+    router_aux_loss_weight: NonNegativeFloat = 0.0
+    """In a model with experts, the weight of the loss that evens out their loads."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the global norm of the trainable gradients to this."""
     micro_batch_tokens: Harmless[Literal["auto"] | PositiveInt] = "auto"
@@ -136,9 +157,12 @@ class TrainerConfig(ObjectiveSection):
     tensorboard: Harmless[bool] = False
     """Log to TensorBoard, in `<run_dir>/tensorboard`."""
     eval_interval: Harmless[Interval | None] = None
-    """Updates between evaluations, or `epoch`. `data.eval_dataset` is always evaluated before and after training."""
+    """Updates between evaluations, or `epoch`. There is always one before and after training."""
+    tasks: Harmless[TasksConfig | None] = None
     sample_prompts: Harmless[list[str]] = Field(default_factory=list)
-    """Questions that the model answers, greedily, before and after training."""
+    """Questions that the model answers, greedily, at each evaluation, into `<run_dir>/eval_samples.jsonl`."""
+    sample_held_out: Harmless[NonNegativeInt] = 0
+    """It also answers the prompts of the first so many held-out examples."""
     sample_tokens: Harmless[PositiveInt] = 64
     """The longest such answer."""
     max_skipped_updates: Harmless[PositiveInt] = 5
@@ -174,7 +198,7 @@ class TrainerConfig(ObjectiveSection):
 
     def named_code(self) -> dict[str, list[str]]:
         """By key, the user's code that training would run."""
-        return {}
+        return {"tasks.include_path": self.tasks.include_path} if self.tasks else {}  # a task's file may name code
 
     @property
     def updates_per_batch(self) -> int:

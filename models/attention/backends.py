@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from horizonlm_base.errors import UserError, log
+from models.architecture import Architecture
 from models.attention.blockwise import blockwise_attention
 from models.attention.cudnn import cudnn_attention
-from models.attention.layout import Backend
+from models.attention.layout import Attend, Backend
 from models.attention.plain import plain_attention
 from models.attention.splash import splash_attention
 from sharding.platforms import Platform
@@ -24,12 +27,28 @@ FUSED: dict[str, dict[str, Any]] = {"splash": {"interpret": True}, "cudnn": {"im
 """The fused kernels, and the arguments that give each one's portable form."""
 LONGEST_MASKED_ROW = 8192
 """The fused kernels read a mask with an entry for each pair of a lane's tokens, which sets a limit to the lane."""
+WIDEST_FUSED_HEAD = 256
+"""A layer with wider heads takes the blockwise path, alone."""
 
 
 def backend_for(name: str, platform: Platform) -> Backend:
     if name == "blockwise":
         return functools.partial(blockwise_attention, platform=platform)
-    return functools.partial(BACKENDS[name], **FUSED.get(name, {})) if platform.is_simulated else BACKENDS[name]
+    if name not in FUSED:
+        return BACKENDS[name]
+    kernel = functools.partial(BACKENDS[name], **(FUSED[name] if platform.is_simulated else {}))
+    blockwise = backend_for("blockwise", platform)
+    return lambda layout: Partial(_by_head_size, kernel(layout), blockwise(layout))
+
+
+def describe_backend(name: str, architecture: Architecture) -> str:
+    sizes = {each.head_dim for each in architecture.attentions}
+    too_wide = sorted(size for size in sizes if size > WIDEST_FUSED_HEAD and name in FUSED)
+    return f"{name} attention" + "".join(f" (blockwise in the layers with heads of {size})" for size in too_wide)
+
+
+def _by_head_size(kernel: Attend, blockwise: Attend, query: jax.Array, *rest: Any) -> jax.Array:
+    return (kernel if query.shape[-1] <= WIDEST_FUSED_HEAD else blockwise)(query, *rest)
 
 
 def preferred_backend(requested: str, platform: Platform, dtype: Any, max_length: int) -> str:

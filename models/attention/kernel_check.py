@@ -12,7 +12,7 @@ from horizonlm_base.errors import first_line
 from models.architecture import Architecture
 from models.attention.layout import Attend, Backend, TokenLayout
 from models.attention.plain import plain_attention
-from models.families import AttentionSpec
+from models.layers.attention import AttentionSpec
 
 _TOLERANCE = 0.03  # of the largest value: some roundings in bfloat16, and far less than one leaked key
 _SHARPNESS = 2  # of the queries, so that even in a long example a few keys decide, and a wrong one shows
@@ -28,8 +28,8 @@ def find_mismatch(
 ) -> str | None:
     """How `backend` differs from plain attention in either pass, in each kind of this model's layers."""
     problems = (
-        _mismatch_in(kind, backend, architecture, dtype, _awkward_layout(length, lanes), compiler_options)
-        for kind in dict.fromkeys(architecture.layer_pattern)
+        _mismatch_in(kind, backend, dtype, _awkward_layout(length, lanes), compiler_options)
+        for kind in {(k.heads, k.kv_heads, k.head_dim, k.window): k for k in architecture.attentions}.values()
     )
     return next(filter(None, problems), None)
 
@@ -37,23 +37,22 @@ def find_mismatch(
 def _mismatch_in(
     kind: AttentionSpec,
     backend: Backend,
-    architecture: Architecture,
     dtype: Any,
     layout: TokenLayout,
     compiler_options: Mapping[str, Any] | None,
 ) -> str | None:
     (lanes, length), layout = layout.segments.shape, layout.within_window(kind.window)
     is_real, rng = np.asarray(layout.segments) > 0, np.random.default_rng(0)
-    heads, kv_heads = architecture.num_attention_heads, architecture.num_key_value_heads
+    heads, kv_heads = kind.heads, kind.kv_heads
     query, key, value, d_output = (
-        jnp.asarray(rng.standard_normal((lanes, length, count, architecture.head_dim), np.float32), dtype)
+        jnp.asarray(rng.standard_normal((lanes, length, count, kind.head_dim), np.float32), dtype)
         for count in (heads, kv_heads, kv_heads, heads)
     )
     # Nothing reads what padding attends to.
     arguments = (
         layout,
         d_output * is_real[..., None, None],
-        query * (_SHARPNESS * architecture.head_dim**-0.5 / kind.scale),
+        query * (_SHARPNESS * kind.head_dim**-0.5 / kind.scale),
         key,
         value,
     )

@@ -1,47 +1,128 @@
 """What sets a family of models apart. Each family is a file here that defines `FAMILY`."""
 
+import dataclasses
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
+from horizonlm_base.errors import UserError
 from configs.schema import RopeConfig
+from configs.schema.base import Section
+from models.layers.attention import AttentionSpec
+from models.layers.layer import LayerKind
+from models.layers.mlp import MLPSpec
+from models.rope import Rotary
+
+Config = dict[str, Any]
+"""A `config.json`."""
+FULL, SLIDING = "full_attention", "sliding_attention"
+LayerTypes = tuple[Literal["full_attention", "sliding_attention"], ...] | None
 
 
-class AttentionSpec(NamedTuple):
-    """A kind of layer."""
-
-    scale: float
-    """Of the scores, before the softmax."""
-    window: int | None
-    """How many tokens each sees, itself included."""
-    rope: RopeConfig
+def attention(shape: Any, **changes: Any) -> AttentionSpec:
+    """Llama's, for an `Architecture`, with `changes`."""
+    heads = shape.num_attention_heads, shape.num_key_value_heads, shape.head_dim
+    rotary = changes["rotary"] if "rotary" in changes else Rotary(shape.rope, shape.head_dim)
+    return dataclasses.replace(AttentionSpec(*heads, shape.head_dim**-0.5, shape.sliding_window, rotary), **changes)
 
 
-def all_alike(architecture: Any) -> tuple[AttentionSpec, ...]:
-    return (AttentionSpec(architecture.head_dim**-0.5, architecture.sliding_window, architecture.rope),)
+def all_alike(**changes: Any) -> Callable[[Any], list[LayerKind]]:
+    """Llama's layers, with `changes` in their attention."""
+    return lambda shape: (
+        [LayerKind(attention(shape, **changes), MLPSpec(shape.intermediate_size))] * shape.num_hidden_layers
+    )
 
 
 @dataclass(frozen=True)
 class Family:
     class_name: str
     """In transformers."""
+    layers: Callable[[Any], Sequence[LayerKind]] = field(default_factory=all_alike)
+    """From the architecture to the kind of each layer."""
+    options: type[Section] | None = None
+    """The keys of `config.json` that only this family has. They are `model.options`."""
+
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What transformers assumes where `config.json` is silent."""
-    read_config: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of `config.json`, with the one value that the layers compute."""
+    read_config: Callable[[Config], Config] = dict
     """From `config.json` to the keys that are in force."""
-    write_config: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    write_config: Callable[[Config], Config] = dict
     """The way back."""
     stored_modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """A layer's modules that have another name in the files, and ours for them. Several are fused along their outputs,
     as in `{"mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj")}`."""
+    separate_expert_modules: Mapping[str, str] = field(default_factory=dict)
+    """Our modules' names, and theirs in files that have a tensor for each expert."""
+    spare_tensors: str | None = None
+    """A pattern for those that its files may hold, and that the decoder has no use for. An export keeps them."""
+    unembedded_tokens: tuple[str, ...] = ()
+    """Those of its tokenizer that some of its models have no row for."""
+    reward_class_suffix: str | None = "ForSequenceClassification"
+    """`None` where transformers has no such class."""
 
-    has_qkv_bias: bool = False
-    has_qk_norm: bool = False
     has_window: bool = False
-    layer_pattern: Callable[[Any], tuple[AttentionSpec, ...]] = all_alike
-    """From the architecture to the kinds of its first layers, which then repeat."""
+    rope_types: tuple[str, ...] = ("llama3", "linear", "yarn")
+    has_centred_norms: bool = False
+    """They multiply by 1 plus their scale."""
+    scales_embedding: bool = False
+    """By the root of its width."""
+    logit_cap: Callable[[Any], float | None] = lambda _: None
+
+    @property
+    def reward_class(self) -> str | None:
+        return self.reward_class_suffix and self.class_name.replace("ForCausalLM", self.reward_class_suffix)
 
 
 def family_named(model_type: str) -> Family:
     return importlib.import_module(f"{__name__}.{model_type}").FAMILY
+
+
+def for_each_layer(shape: Any, key: str, default: Callable[[int], Any]) -> Sequence[Any]:
+    """The option `key`, which is a list, or else `default` of each layer's number, from 1."""
+    depth, given = shape.num_hidden_layers, getattr(shape.options, key)
+    if given is not None and len(given) < depth:
+        raise UserError(f"model.options.{key} has {len(given)} entries. Give one for each of the {depth} layers.")
+    return given[:depth] if given else [default(number) for number in range(1, depth + 1)]
+
+
+def layer_types(shape: Any, interval: int, others: str = SLIDING) -> Sequence[str]:
+    """By default, every `interval`-th layer has full attention."""
+    return for_each_layer(shape, "layer_types", lambda number: others if number % interval else FULL)
+
+
+def with_interval(config: Config, key: str, others: str = SLIDING) -> Config:
+    """Older files give only the interval of the layers with full attention, under `key`."""
+    if config.get("layer_types") or not config.get(key):
+        return config
+    numbers = range(1, config["num_hidden_layers"] + 1)
+    return config | {"layer_types": [others if number % config[key] else FULL for number in numbers]}
+
+
+def local_attention(shape: Any, **changes: Any) -> AttentionSpec:
+    """That of a sliding layer, in a family that scales the rotation of its full layers alone."""
+    if shape.sliding_window is None:
+        raise UserError(f"A {shape.model_type} model has layers with a window. Set model.sliding_window.")
+    return attention(
+        shape, rotary=Rotary(RopeConfig(theta=shape.options.rope_local_base_freq), shape.head_dim), **changes
+    )
+
+
+def read_two_ropes(config: Config) -> Config:
+    """transformers 5 has one for each type of layer. That of the full layers is `model.rope`."""
+    by_type = config.get("rope_parameters") or {}
+    local = by_type.get(SLIDING) or {}
+    if by_type.keys() - {FULL, SLIDING} or local.get("rope_type", "default") != "default":
+        raise ValueError("rope_parameters must be by layer type, with no scaling in the sliding layers")
+    theta = {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
+    full = (by_type.get(FULL) or {}) | (config.get("rope_scaling") or {})
+    return config | theta | {"rope_parameters": full, "rope_scaling": None}
+
+
+def write_two_ropes(config: Config) -> Config:
+    """Beside the keys of transformers 4."""
+    full = {"rope_type": "default", "rope_theta": config["rope_theta"]} | (config["rope_scaling"] or {})
+    local = {"rope_type": "default", "rope_theta": config["rope_local_base_freq"]}
+    return config | {"rope_parameters": {FULL: full, SLIDING: local}}

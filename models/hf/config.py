@@ -10,8 +10,10 @@ from pydantic import ValidationError
 from horizonlm_base.errors import UserError, first_line
 from configs.registry import FAMILIES
 from configs.schema import ArchitectureConfig
-from models.architecture import Architecture, resolve_architecture
-from models.families import Family, family_named
+from models.architecture import Architecture
+from models.families import Config, Family, family_named
+from models.hf.rope_config import read_rope, rope_section, write_rope
+from models.resolution import resolve_architecture
 
 # Options that the decoder has one way of doing.
 _FIXED = {
@@ -24,14 +26,11 @@ _FIXED = {
     "quantization_config": None,
     "partial_rotary_factor": 1.0,
 }
-_SAME_NAME = [key for key in ArchitectureConfig.model_fields if key != "rope"]
+_SAME_NAME = [key for key in ArchitectureConfig.model_fields if key not in ("rope", "options")]
 _ONE_LABEL = {"num_labels": 1, "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-_LLAMA3_KEYS = {
-    "factor": "factor",
-    "high_freq_factor": "high_freq_factor",
-    "low_freq_factor": "low_freq_factor",
-    "original_context_len": "original_max_position_embeddings",
-}
+TEXT_CONFIG = "text_config"
+"""Where the config of a vision-language model has that of its text model."""
+_ROTARY_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "per_layer_config")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -44,48 +43,79 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def architecture_from_hf(config: dict[str, Any], origin: str) -> Architecture:
+def architecture_from_hf(config: Config, origin: str) -> Architecture:
+    """Of a vision-language model, that of its text model."""
+    if f"{config.get('model_type')}_text" in FAMILIES:
+        config = _text_model(config, origin)
     if (name := config.get("model_type") or FAMILIES[0]) not in FAMILIES:
         raise UserError(f"{origin} has model_type={name!r}. HorizonLM trains {', '.join(FAMILIES)}.")
-    family = family_named(name)
-    config = family.read_config({**family.defaults, **config})
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    has_reward_head = config.get("architectures") == [_class_name(family, has_reward_head=True)]
+    family, incomplete = family_named(name), f"The config.json of {origin} is not a complete {name.capitalize()} config"
+    try:
+        config = family.read_config({**family.defaults, **config})
+        rope = read_rope(config)
+        config |= rope_section(config)
+    except ValueError as error:
+        raise UserError(f"HorizonLM's decoder does not support {origin}: {error}.") from error
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{incomplete}: {error}") from error
+    has_reward_head = config.get("architectures") == [family.reward_class]
     if has_reward_head and (labels := _count_labels(config)) != 1:
         raise UserError(f"{origin} is a classifier with {labels} labels. Take a reward model, which has one.")
-    fixed = _FIXED | {"architectures": [_class_name(family, has_reward_head)], "layer_types": _layer_types(config)}
+    options = {key: config[key] for key in _option_keys(family) if key in config}
+    fixed = _fixed(family) | {
+        "architectures": [family.reward_class if has_reward_head else family.class_name],
+        "layer_types": _layer_types(config),
+    }
     for key, supported in (fixed if family.has_window else fixed | {"sliding_window": None}).items():
-        if (value := (config | rope).get(key)) not in (supported, None):
+        if key not in options and (value := config.get(key)) not in (supported, None):
             raise UserError(f"{origin} has {key}={value!r}, which HorizonLM's decoder does not support.")
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type not in ("default", "llama3"):
-        raise UserError(f"{origin} uses {rope_type!r} rotary scaling. HorizonLM supports 'default' and 'llama3'.")
     try:
-        scaling = {ours: rope[theirs] for ours, theirs in _LLAMA3_KEYS.items()} if rope_type == "llama3" else {}
-        theta = rope.get("rope_theta", config.get("rope_theta", 10000.0))
-        values = {key: config.get(key) for key in _SAME_NAME} | {"rope": {"theta": theta, **scaling}}
+        values = {key: config.get(key) for key in _SAME_NAME} | {"rope": rope, "options": options}
         architecture = resolve_architecture(ArchitectureConfig.model_validate(values))
         return dataclasses.replace(architecture, has_reward_head=has_reward_head)
-    except (KeyError, ValidationError, UserError) as error:
-        raise UserError(f"The config.json of {origin} is not a complete {name.capitalize()} config: {error}") from error
+    except (ValidationError, UserError) as error:
+        raise UserError(f"{incomplete}: {error}") from error
 
 
-def architecture_to_hf(architecture: Architecture) -> dict[str, Any]:
-    rope = architecture.rope
-    scaling = rope.factor and {"rope_type": "llama3"} | {new: getattr(rope, old) for old, new in _LLAMA3_KEYS.items()}
-    return architecture.family.write_config(
-        {"architectures": [_class_name(architecture.family, architecture.has_reward_head)]}
+def architecture_to_hf(architecture: Architecture) -> Config:
+    family, fixed = architecture.family, _fixed(architecture.family)
+    return family.write_config(
+        {"architectures": [family.reward_class if architecture.has_reward_head else family.class_name]}
         | (_ONE_LABEL if architecture.has_reward_head else {})
-        | {key: _FIXED[key] for key in ("hidden_act", "attention_dropout")}
+        | {key: fixed[key] for key in ("hidden_act", "attention_dropout")}
+        | dict(family.fixed)
         | {key: getattr(architecture, key) for key in _SAME_NAME}
         | {"pad_token_id": architecture.pad_token_id if architecture.pad_token_id >= 0 else None}
-        # The layout of transformers 4: version 5 reads it too, while 4 would quietly ignore `rope_parameters`.
-        | {"rope_theta": rope.theta, "rope_scaling": scaling}
+        | (architecture.options.model_dump(mode="json", exclude_none=True) if architecture.options else {})
+        | write_rope(architecture.rope)
     )
 
 
-def _class_name(family: Family, has_reward_head: bool) -> str:
-    return family.class_name.replace("CausalLM", "SequenceClassification") if has_reward_head else family.class_name
+def with_text_model(whole: Config, text: Config) -> Config:
+    """A vision-language model's config, with `text` as that of its text model."""
+    replaced = {*_ROTARY_KEYS, *_option_keys(family_named(text["model_type"]))}
+    kept = {key: value for key, value in whole.get(TEXT_CONFIG, {}).items() if key not in replaced}
+    own = {key: value for key, value in text.items() if key != "architectures"}
+    # These count for the whole model. transformers 5 prefers `dtype` to `torch_dtype`.
+    outer = {key: text[key] for key in ("tie_word_embeddings", "eos_token_id") if text.get(key) is not None}
+    types = dict.fromkeys(("dtype", "torch_dtype"), text["torch_dtype"])
+    return whole | outer | types | {TEXT_CONFIG: kept | own | types}
+
+
+def _text_model(whole: Config, origin: str) -> Config:
+    if any(not name.endswith(("ForConditionalGeneration", "ForCausalLM")) for name in whole.get("architectures") or ()):
+        raise UserError(f"{origin} is a {whole['architectures'][0]}. Take the model that generates text.")
+    outer = {key: whole[key] for key in ("tie_word_embeddings", "quantization_config") if key in whole}
+    own = {"model_type": f"{whole['model_type']}_text", "architectures": None}
+    return (whole.get(TEXT_CONFIG) or {}) | outer | own
+
+
+def _option_keys(family: Family) -> list[str]:
+    return list(family.options.model_fields) if family.options else []
+
+
+def _fixed(family: Family) -> Config:
+    return _FIXED | {"hidden_act": family.fixed.get("hidden_activation", _FIXED["hidden_act"])} | dict(family.fixed)
 
 
 def _count_labels(config: dict[str, Any]) -> int:
@@ -94,7 +124,7 @@ def _count_labels(config: dict[str, Any]) -> int:
 
 
 def _layer_types(config: dict[str, Any]) -> list[str]:
-    """Unless the family's `read_config` has taken the key, every layer attends in the same way."""
+    """Unless that is one of the family's options, every layer attends in the same way."""
     return ["sliding_attention" if config.get("sliding_window") else "full_attention"] * len(
         config.get("layer_types") or []
     )

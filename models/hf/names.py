@@ -1,25 +1,46 @@
 """How our stacked `[in, out]` parameters correspond to Hugging Face's per-layer `[out, in]` tensors."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from models.architecture import Architecture
+from models.families import Family
 from models.parameters import LORA_A, LORA_B, ParameterSpec
 from models.weights import Index, StoredArrays
 
-_LEAVES = {"bias": "bias", LORA_A: "lora_A.weight", LORA_B: "lora_B.weight"}
+_LEAVES = dict.fromkeys(("kernel", "scale", "embedding"), "weight") | {LORA_A: "lora_A.weight", LORA_B: "lora_B.weight"}
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+
+
+class Naming(NamedTuple):
+    """How one folder names its tensors."""
+
+    decoder: str = "model."
+    head: str = ""
+    """What the names of the decoder's tensors begin with, and that of the head."""
+    fuses_experts: bool = False
+    """A layer's experts are two tensors: `gate_up_proj`, `[experts, 2 * width, hidden]`, and `down_proj`."""
+
+
+NAMINGS = Naming(), Naming("model.language_model."), Naming("language_model.model.", "language_model.")
+"""Of a text model, and of one inside a vision-language model."""
 
 
 class Tensor(NamedTuple):
-    """One layer's part of our parameter `path`, with Hugging Face's name and shape."""
+    """One layer's or one expert's part of our parameter `path`, with Hugging Face's name and shape."""
 
     name: str
     shape: tuple[int, ...]
     path: str
     selection: Index
     spec: ParameterSpec
+
+    @property
+    def layer(self) -> int | None:
+        return self.spec.layers[self.selection[0].start] if self.spec.is_stacked else None
 
     def read(self, weights: StoredArrays) -> np.ndarray:
         array = weights.read(self.path, self.selection)
@@ -31,45 +52,63 @@ class FileTensor(NamedTuple):
 
     name: str
     parts: tuple[Tensor, ...]
+    experts: int | None = None
+    """If it holds all of a layer's, that axis is then split by their number."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]
+        rows, rest = sum(part.shape[0] for part in self.parts), self.parts[0].shape[1:]
+        return (self.experts, rows // self.experts, *rest) if self.experts else (rows, *rest)
 
     def read(self, weights: StoredArrays) -> np.ndarray:
         arrays = [part.read(weights) for part in self.parts]
-        return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+        return (np.concatenate(arrays) if len(arrays) > 1 else arrays[0]).reshape(self.shape)
 
 
-def list_tensors(architecture: Architecture, paths: Iterable[str] | None = None) -> Iterator[Tensor]:
+def list_tensors(
+    architecture: Architecture, paths: Iterable[str] | None = None, naming: Naming = NAMINGS[0]
+) -> Iterator[Tensor]:
     """Of `paths`, or of all parameters."""
     for path in architecture.parameters if paths is None else paths:
         spec = architecture.parameters[path]
-        shape = spec.shape[spec.is_stacked :]
+        shape = spec.shape[spec.stacking_axes :]
         whole, shape = (slice(None),) * len(shape), shape[::-1] if spec.is_transposed else shape
-        if spec.is_stacked:
-            for layer in range(spec.shape[0]):
-                yield Tensor(_name(path, spec, layer), shape, path, (slice(layer, layer + 1), *whole), spec)
-        else:
-            yield Tensor(_name(path, spec), shape, path, whole, spec)
+        for index in np.ndindex(spec.shape[: spec.stacking_axes]):
+            selection = *(slice(row, row + 1) for row in index), *whole
+            yield Tensor(_name(path, spec, naming, index), shape, path, selection, spec)
 
 
-def list_file_tensors(architecture: Architecture) -> list[FileTensor]:
-    groups: dict[str, dict[int, Tensor]] = {}
-    for tensor in list_tensors(architecture):
-        name, place = tensor.name, 0
-        for stored, modules in architecture.family.stored_modules.items():
-            for number, module in enumerate(modules):
-                if f".{module}." in tensor.name:
-                    name, place = tensor.name.replace(f".{module}.", f".{stored}."), number
+def list_file_tensors(architecture: Architecture, naming: Naming = NAMINGS[0]) -> list[FileTensor]:
+    groups: dict[str, dict[tuple[int, ...], Tensor]] = {}
+    for tensor in list_tensors(architecture, naming=naming):
+        name, place = _in_files(tensor.name, architecture.family, naming)
         groups.setdefault(name, {})[place] = tensor
-    return [FileTensor(name, tuple(parts[place] for place in sorted(parts))) for name, parts in groups.items()]
+
+    def joined(name: str, parts: dict[tuple[int, ...], Tensor]) -> FileTensor:
+        *expert, _ = max(parts)
+        return FileTensor(name, tuple(parts[place] for place in sorted(parts)), expert[0] + 1 if expert else None)
+
+    return [joined(name, parts) for name, parts in groups.items()]
 
 
-def _name(path: str, spec: ParameterSpec, layer: int | None = None) -> str:
+def _in_files(name: str, family: Family, naming: Naming) -> tuple[str, tuple[int, ...]]:
+    """The name of the tensor that holds ours, and our place in it: the expert, if it holds all, and the part."""
+    if naming.fuses_experts and (own := _EXPERT.fullmatch(name)):
+        return f"{own[1]}.{'down' if own[3] == 'down' else 'gate_up'}_proj", (int(own[2]), own[3] == "up")
+    for ours, theirs in () if naming.fuses_experts else family.separate_expert_modules.items():
+        name = name.replace(f".{ours}.", f".{theirs}.")
+    for stored, modules in family.stored_modules.items():
+        for number, module in enumerate(modules):
+            if f".{module}." in name:
+                return name.replace(f".{module}.", f".{stored}."), (number,)
+    return name, (0,)
+
+
+def _name(path: str, spec: ParameterSpec, naming: Naming, index: tuple[int, ...]) -> str:
     """`layers/mlp/up_proj/kernel` of layer 3 is `model.layers.3.mlp.up_proj.weight`."""
     *modules, leaf = path.split("/")
     if spec.is_stacked:
-        modules.insert(1, str(layer))
-    prefix = {"adapter": ["base_model", "model", "model"], "head": []}.get(spec.role, ["model"])  # the first is PEFT's
-    return ".".join([*prefix, *modules, _LEAVES.get(leaf, "weight")])
+        modules.insert(1, str(spec.layers[index[0]]))
+    if "expert" in spec.axes:
+        modules.insert(-1, str(index[1]))
+    return (naming.head if spec.role == "head" else naming.decoder) + ".".join([*modules, _LEAVES.get(leaf, leaf)])

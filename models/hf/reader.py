@@ -1,6 +1,7 @@
 """A folder of safetensors files, seen as our stacked parameters."""
 
 import json
+import re
 from typing import Any, Protocol, Self
 
 import jax
@@ -10,15 +11,16 @@ import numpy as np
 from horizonlm_base.errors import UserError, first_line
 from horizonlm_base.parallel import in_parallel
 from models.architecture import Architecture
-from models.hf.names import Tensor, list_file_tensors
+from models.hf.names import NAMINGS, Tensor, list_file_tensors
 from models.hf.safetensors_header import FLOATS, SizedFile, StoredTensor, read_header
-from models.parameters import EMBEDDING
+from models.parameters import EMBEDDING, ParameterSpec
 from models.pieces import Piece, box_of, read_pieces, row_major_strides
 from models.weights import Index
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_HEAD_TENSOR = "lm_head.weight"
+_EMBEDDING_TENSOR, _HEAD_TENSOR = "embed_tokens.weight", "lm_head.weight"
+_FUSED_EXPERTS = re.compile(r"model\..*\.experts\.down_proj")
 _ROWS_COMPARED = 8192
 
 
@@ -53,7 +55,9 @@ class SafetensorsWeights:
         stored = {name: tensor for header in headers for name, tensor in header.items()}
         specs = architecture.parameters
         self._pieces: dict[str, list[Piece]] = {path: [] for path in specs}
-        for tensor in list_file_tensors(architecture):
+        naming = next((each for each in NAMINGS if each.decoder + _EMBEDDING_TENSOR in stored), NAMINGS[0])
+        self.naming = naming._replace(fuses_experts=any(_FUSED_EXPERTS.fullmatch(name) for name in stored))
+        for tensor in list_file_tensors(architecture, self.naming):
             found = _take(stored, tensor.name, tensor.shape, folder)
             for part in tensor.parts:
                 self._pieces[part.path].append(piece := _piece_of(part, found))
@@ -61,23 +65,30 @@ class SafetensorsWeights:
         self.types = {
             path: jax.ShapeDtypeStruct(spec.shape, _dtype(self._pieces[path])) for path, spec in specs.items()
         }
-        self.outer_axes = {
-            path: len(spec.shape) - 1 if spec.is_transposed else int(spec.is_stacked)
-            for path, spec in specs.items()
-            if spec.is_matrix
-        }
+        self.outer_axes = {path: _outer_axis(spec) for path, spec in specs.items() if spec.is_matrix}
+        head = stored.pop(self.naming.head + _HEAD_TENSOR, None)
+        self.spare = {name: tensor for name, tensor in stored.items() if self._is_spare(name, architecture)}
+        """The tensors that are no part of the decoder, such as a vision tower."""
         # Old exports store the rotary frequencies; they follow from the config.
-        if unused := [name for name in stored if name != _HEAD_TENSOR and not name.endswith(".inv_freq")]:
+        if unused := [name for name in stored if name not in self.spare and not name.endswith(".inv_freq")]:
             raise UserError(f"{folder} has tensors that its config.json has no place for, such as {unused[0]}.")
         is_tied = architecture.head_path == EMBEDDING
-        if is_tied and _HEAD_TENSOR in stored and not self._is_the_embedding(stored[_HEAD_TENSOR]):
+        if is_tied and head and not self._is_the_embedding(head):
             raise UserError(
                 f"The config.json of {folder} ties the head to the embedding, but a different lm_head.weight is "
                 "stored. Set tie_word_embeddings to false there."
             )
 
     def read(self, path: str, index: Index) -> np.ndarray:
-        return read_pieces(self._pieces[path], self.types[path], index)
+        pieces, array = self._pieces[path], self.types[path]
+        if (each := len(pieces) // array.shape[0]) > 1:  # of a stack of experts, only the wanted layers are searched
+            rows = box_of(index, array.shape)[0]
+            pieces = pieces[each * rows.start : each * rows.stop]
+        return read_pieces(pieces, array, index)
+
+    def _is_spare(self, name: str, architecture: Architecture) -> bool:
+        is_of_a_tower = self.naming.decoder != NAMINGS[0].decoder and not name.startswith(self.naming.decoder)
+        return is_of_a_tower or bool(re.search(architecture.family.spare_tensors or "(?!)", name))
 
     def _is_the_embedding(self, head: StoredTensor) -> bool:
         array, (piece,) = self.types[EMBEDDING], self._pieces[EMBEDDING]
@@ -92,11 +103,17 @@ class SafetensorsWeights:
 
 
 def _piece_of(part: Tensor, stored: StoredTensor) -> Piece:
-    """One layer's tensor, as a piece of our parameter."""
+    """One layer's or one expert's tensor, as a piece of our parameter."""
     dtype = FLOATS[stored.code]
     strides = row_major_strides(part.shape, dtype)[:: -1 if part.spec.is_transposed else 1]
     box = box_of(part.selection, part.spec.shape)
-    return Piece(stored.file, stored.offset, box, (0,) * part.spec.is_stacked + strides, dtype)
+    return Piece(stored.file, stored.offset, box, (0,) * part.spec.stacking_axes + strides, dtype)
+
+
+def _outer_axis(spec: ParameterSpec) -> int:
+    if "expert" in spec.axes:
+        return spec.axes.index("expert")
+    return len(spec.shape) - 1 if spec.is_transposed else int(spec.is_stacked)
 
 
 def _dtype(pieces: list[Piece]) -> Any:

@@ -31,6 +31,18 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     code: str
 
+    def read(self) -> np.ndarray:
+        """Whole, in its own type."""
+        array = self.type
+        content = self.file.read_range(self.offset, self.offset + byte_size(array)) if array.size else b""
+        return np.frombuffer(content, array.dtype).reshape(self.shape)
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        if (dtype := next((dtype for dtype, code in _CODES.items() if code == self.code), None)) is None:
+            raise UserError(f"{self.file} has a tensor of type {self.code}. Use weights that are not quantised.")
+        return jax.ShapeDtypeStruct(self.shape, dtype)
+
 
 def byte_size(array: jax.ShapeDtypeStruct) -> int:
     return array.size * array.dtype.itemsize

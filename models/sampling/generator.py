@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from models.attention.cache import SLOT_AXES, Groups, KeysValues
+from models.attention.cache import Groups
 from models.decoder import Decoder, Params
+from models.sampling.caches import Cache, cache_types, slot_axes, split
 from models.sampling.drawing import Drawn
+from models.sampling.long_context import across_the_switch
 from models.sampling.programs import BURST, CACHE, OWN, Answers, Prompts, Row, SamplerPrograms
-from sharding.mesh import TENSOR
 
 _FEWEST_SLOTS = 32
 _shared_programs = functools.lru_cache(16)(SamplerPrograms)  # they hold what has been compiled
@@ -75,21 +76,11 @@ class Generator:
     ) -> Iterator[dict[int, Drawn]]:
         """Up to `burst` new tokens at a time for each unfinished answer, by its index."""
         if not prompts:
-            return
-        rows, seats = self.programs.rows, len(keys) // len(prompts)
-        copies = seats // self.seats_for(len(prompts), seats)
-        prompts, seats = [prompt for prompt in prompts for _ in range(copies)], seats // copies
-        weights = params | _converted({path: params[path] for path in self.copies}, tuple(self.copies.items()))
-        # Prompts of like length share a wave, so that their cache has few empty slots.
-        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        waves = math.ceil(len(prompts) / rows / self.largest_wave.prompts) if self.largest_wave else 1
-        size = rows * math.ceil(len(prompts) / waves / rows)
-        for first in range(0, len(prompts), size):
-            # [devices, prompts], with -1 where there is none. The last wave is as large, so it needs no compiling.
-            dealt = np.array([*order[first : first + size], *[-1] * size][:size]).reshape(-1, rows).T
-            own: list[list[Any]] = [[prompts[index] if index >= 0 else [] for index in indices] for indices in dealt]
-            numbers = np.where(dealt[..., None] < 0, -1, dealt[..., None] * seats + np.arange(seats)).reshape(rows, -1)
-            yield from self._answer(weights, own, numbers, keys[numbers], burst)
+            return iter(())
+        answer = functools.partial(self._in_waves, params, burst)
+        if (switch := self.model.architecture.rope.long_from) is None:
+            return answer(prompts, keys)
+        return across_the_switch(answer, prompts, keys, switch, self.stop_ids, self.sampling.max_tokens)
 
     def seats_for(self, prompts: int, answers: int) -> int:
         """A group is cut, and its prompt repeated, where devices would be idle or it does not fit one."""
@@ -106,7 +97,8 @@ class Generator:
             return self._typed((rows * shape[0], *shape[1:]), dtype, OWN)
 
         weights, number = {**self.stored, **self.copies}, self._typed((), np.int32, PartitionSpec())
-        row = Row(*[own(self._row_tokens(wave.prompts * wave.prompt_tokens, wave.prompt_tokens))] * 3)
+        tokens = own(self._row_tokens(wave.prompts * wave.prompt_tokens, wave.prompt_tokens))
+        row = Row(tokens, tokens, tokens, own(self._owners_for(wave.prompts)))
         groups = Groups(own(wave.prompts), own(answers), own(answers))
         live = Answers(own(answers), own(answers, dtype=bool), own(answers, 2, dtype=np.uint32))
         prompts, cache = self.cache_types(wave)
@@ -115,7 +107,7 @@ class Generator:
             "decode": (self.programs.decode, (weights, prompts, groups, cache, live, number, number, number)),
         }
 
-    def cache_types(self, wave: Wave) -> tuple[KeysValues, KeysValues]:
+    def cache_types(self, wave: Wave) -> tuple[Cache, Cache]:
         """Of the prompts, and of the answers at their longest."""
         answers = self._cache_type(wave.prompts * wave.seats, self._slots_for(self.sampling.max_tokens))
         return self._cache_type(wave.prompts, _rounded_up(wave.prompt_tokens, 2)), answers
@@ -125,12 +117,11 @@ class Generator:
         """The weights that are gathered or cast for the time of a call."""
         copies = {}
         for path, spec in self.model.architecture.parameters.items() if self.copies_weights else ():
-            axes: list[str | None] = [None] * len(spec.shape)
-            if spec.tensor_axis is not None:
-                axes[spec.tensor_axis] = TENSOR
+            axes = [spec.shared_axes.get(axis) for axis in range(-len(spec.shape), 0)]
             stored = self.stored[path]
-            wanted = self._typed(spec.shape, self.model.dtype, PartitionSpec(*axes))
-            if spec.is_matrix and (wanted.dtype != stored.dtype or _shard_size(wanted) > _shard_size(stored)):
+            wanted = self._typed(spec.shape, spec.dtype or self.model.dtype, PartitionSpec(*axes))
+            is_large = spec.is_matrix or spec.role == "quantized"
+            if is_large and (wanted.dtype != stored.dtype or _shard_size(wanted) > _shard_size(stored)):
                 copies[path] = wanted
         return copies
 
@@ -141,6 +132,24 @@ class Generator:
         _, temperature, top_p, _ = self.sampling
         return _shared_programs(self.model, self.mesh, specs, tuple(self.stop_ids), temperature, top_p, options)
 
+    def _in_waves(
+        self, params: Params, burst: int, prompts: Sequence[Sequence[int]], keys: np.ndarray
+    ) -> Iterator[dict[int, Drawn]]:
+        rows, seats = self.programs.rows, len(keys) // len(prompts)
+        copies = seats // self.seats_for(len(prompts), seats)
+        prompts, seats = [prompt for prompt in prompts for _ in range(copies)], seats // copies
+        weights = params | _converted({path: params[path] for path in self.copies}, tuple(self.copies.items()))
+        # Prompts of like length share a wave, so that their cache has few empty slots.
+        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        waves = math.ceil(len(prompts) / rows / self.largest_wave.prompts) if self.largest_wave else 1
+        size = rows * math.ceil(len(prompts) / waves / rows)
+        for first in range(0, len(prompts), size):
+            # [devices, prompts], with -1 where there is none. The last wave is as large, so it needs no compiling.
+            dealt = np.array([*order[first : first + size], *[-1] * size][:size]).reshape(-1, rows).T
+            own: list[list[Any]] = [[prompts[index] if index >= 0 else [] for index in indices] for indices in dealt]
+            numbers = np.where(dealt[..., None] < 0, -1, dealt[..., None] * seats + np.arange(seats)).reshape(rows, -1)
+            yield from self._answer(weights, own, numbers, keys[numbers], burst)
+
     def _answer(
         self, weights: Params, prompts: list[list[Sequence[int]]], numbers: np.ndarray, keys: np.ndarray, burst: int
     ) -> Iterator[dict[int, Drawn]]:
@@ -149,7 +158,7 @@ class Generator:
         stored = self._read_prompts(weights, prompts, lengths)
         drawn = jax.device_get(self.programs.begin(weights, stored.hidden, self._place(keys)))
         seats, is_live = np.tile(np.arange(numbers.shape[1]), (len(numbers), 1)), numbers >= 0
-        widths, cache, length = self._widths(numbers.shape[1]), None, 0
+        widths, size, length = self._widths(numbers.shape[1]), None, 0
         while True:
             drawn = Drawn(*(array.reshape(*seats.shape, -1) for array in drawn))  # [devices, answers, new tokens]
             stops = np.isin(drawn.tokens, list(self.stop_ids))
@@ -169,34 +178,44 @@ class Generator:
                 min(each for each in widths if each >= is_live.sum(axis=1).max()),
                 self._slots_for(length + 1),
             )
-            if cache is None or (width, slots) != (seats.shape[1], cache[0].shape[SLOT_AXES.keys]):
+            if (width, slots) != size:
                 kept = np.argsort(~is_live, axis=1, kind="stable")[:, :width]
                 seats, is_live, newest = seats[devices, kept], is_live[devices, kept], newest[devices, kept]
-                if cache is None:
-                    cache = list(_zeros(self._cache_type(width, slots)))
+                if size is None:  # an answer begins with its prompt's recurrent states
+                    owners = seats // (numbers.shape[1] // lengths.shape[1])
+                    cache = _zeros(split(self._cache_type(width, slots))[0])
+                    cache |= self._resize(split(stored.cache)[1], owners, slots)
                 else:
-                    for index, axis in enumerate(SLOT_AXES):  # one after the other, to hold less at once
-                        cache[index] = self.programs.resize(cache[index], self._place(kept), slots, axis)
+                    cache = self._resize(cache, kept, slots)
+                size = width, slots
             occupants = np.zeros_like(numbers)
             occupants[devices, seats] = np.arange(width)
             steps, few = (
                 min(burst, slots + 1 - length, self.sampling.max_tokens - length),
                 widths[widths.index(width) + 1],
             )
-            (*cache,), found, taken = self.programs.decode(
+            cache, found, taken = self.programs.decode(
                 weights,
                 stored.cache,
                 self._place(Groups(lengths, seats, occupants)),
-                KeysValues(*cache),
+                cache,
                 self._place(Answers(newest, is_live, keys[devices, seats])),
                 *map(np.int32, (length - 1, steps, few)),
             )
             drawn = Drawn(*(array[:, : int(taken)] for array in jax.device_get(found)))
 
+    def _resize(self, cache: Cache, kept: np.ndarray, slots: int) -> Cache:
+        """It empties `cache`, and takes one array after the other, to hold less at once."""
+        axes, (arrays, structure) = jax.tree.leaves(slot_axes(cache)), jax.tree.flatten(cache)
+        cache.clear()
+        for index, axis in enumerate(axes):
+            arrays[index] = self.programs.resize(arrays[index], self._place(kept), slots if axis else 0, axis)
+        return jax.tree.unflatten(structure, arrays)
+
     def _read_prompts(self, weights: Params, prompts: list[list[Sequence[int]]], lengths: np.ndarray) -> Prompts:
         """Each device's prompts are packed into rows, longest first, each into the first row that has room."""
         room = self._row_tokens(lengths.sum(axis=1).max(), lengths.max())
-        rows = np.zeros((lengths.shape[1], len(Row._fields), len(prompts), room), np.int32)
+        rows = np.zeros((lengths.shape[1], 3, len(prompts), room), np.int32)
         used = np.zeros((len(rows), len(prompts)), int)
         for (device, index), length in np.ndenumerate(lengths):
             start = used[row := (used[:, device] + length <= room).argmax(), device]
@@ -206,11 +225,22 @@ class Generator:
         stored = _zeros(Prompts(self._cache_type(lengths.shape[1], _rounded_up(lengths.max(), 2)), hidden))
         for fields, tokens in zip(rows, used.max(axis=1), strict=True):
             if tokens:
-                packed = self._place(Row(*fields[..., : _rounded_up(tokens, 4)]))
+                ids, positions, segments = fields[..., : _rounded_up(tokens, 4)]
+                packed = self._place(Row(ids, positions, segments, self._owners(segments, len(rows))))
                 stored = self.programs.store(
                     stored, self._place(lengths), packed, *self.programs.prefill(weights, packed)
                 )
         return stored
+
+    def _owners(self, segments: np.ndarray, prompts: int) -> np.ndarray:
+        """`[devices, tokens]` -> each device's `Row.owners`"""
+        present = [np.unique(own[own > 0]) - 1 for own in segments]
+        room = self._owners_for(max(map(len, present)))
+        return np.array([[*own, *[prompts] * room][:room] for own in present], np.int32)
+
+    def _owners_for(self, prompts: int) -> int:
+        """Each number is a program to compile."""
+        return 1 << (prompts - 1).bit_length() if split(self._cache_type(1, 1))[1] else 1
 
     def _row_tokens(self, total: int, longest: int) -> int:
         return _rounded_up(max(longest, min(total, self.model.platform.efficient_row)), 4)
@@ -228,11 +258,10 @@ class Generator:
             widths.append(narrower)
         return [*widths, 0]
 
-    def _cache_type(self, count: int, slots: int) -> KeysValues:
-        shape, stored = self.model.architecture, self.model.platform.as_bits(cast(Any, np.zeros(0, self.model.dtype)))
-        sizes = shape.num_hidden_layers, self.programs.rows * count, shape.num_key_value_heads
-        ends = (shape.head_dim, slots), (slots, shape.head_dim)
-        return KeysValues(*(self._typed((*sizes, *end), stored.dtype, CACHE) for end in ends))
+    def _cache_type(self, count: int, slots: int) -> Cache:
+        stored = self.model.platform.as_bits(cast(Any, np.zeros(0, self.model.dtype)))
+        types = cache_types(self.model.architecture, self.programs.rows * count, slots, stored.dtype)
+        return jax.tree.map(lambda array: self._typed(array.shape, array.dtype, CACHE), types)
 
     def _typed(self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))

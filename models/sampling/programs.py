@@ -1,7 +1,7 @@
 """The sampler's compiled programs, under `shard_map`.
 
 Each device answers prompts of its own. Those along `tensor` answer the same ones, each with its share of the heads.
-Shapes below are one device's. A cache is `KeysValues` with the layers as a further first axis.
+Shapes below are one device's.
 """
 
 import dataclasses
@@ -15,14 +15,19 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from models.attention.cache import SLOT_AXES, Groups, KeysValues, cached_attention
+from models.attention.cache import Groups, KeysValues, cached_attention
+from models.attention.delta_rule import next_token, with_final_states
 from models.attention.layout import Attend, TokenLayout
-from models.decoder import BlockEdges, Context, Decoder, Params
+from models.decoder import Decoder, Params
+from models.layers.attention import AttentionSpec
+from models.layers.block import BlockEdges, Context
 from models.matmul import contract
+from models.sampling.caches import Cache, slot_axes, split
+from models.sampling.caching_pass import CachingPass
 from models.sampling.drawing import Drawn, draw
-from models.stacks import Stack, in_periods
-from sharding.collectives import gather, gather_tensor_part
-from sharding.mesh import AXES, TENSOR
+from models.stacks import Stack
+from sharding.collectives import gather
+from sharding.mesh import AXES, EXPERT, TENSOR
 
 PROMPT_AXES = tuple(axis for axis in AXES if axis != TENSOR)
 OWN, CACHE, SHARED = PartitionSpec(PROMPT_AXES), PartitionSpec(None, PROMPT_AXES, TENSOR), PartitionSpec()
@@ -32,7 +37,7 @@ BURST = 32
 
 class Prompts(NamedTuple):
     cache: Any
-    """`KeysValues`"""
+    """A `Cache`."""
     hidden: Any
     """`[prompts, hidden]`, at each one's last token."""
 
@@ -45,6 +50,8 @@ class Row(NamedTuple):
     positions: Any
     segments: Any
     """The prompt's index plus 1, or 0 for padding."""
+    owners: Any
+    """For recurrent layers: the indices of the row's prompts, filled up with one that is out of range."""
 
 
 class Answers(NamedTuple):
@@ -74,13 +81,22 @@ class SamplerPrograms:
 
     @functools.cached_property
     def prefill(self) -> Any:
-        """`(weights, row) -> (keys and values [layers, tokens, kv_heads, dim], hidden states [tokens, hidden])`"""
+        """`(weights, row) -> (what the caches get, hidden states [tokens, hidden])`
 
-        def prefill(shards: Params, row: Row) -> tuple[KeysValues, jax.Array]:
+        Keys and values are `[layers, tokens, kv_heads, dim]`, and recurrent states are those of the row's owners.
+        """
+
+        def prefill(shards: Params, row: Row) -> tuple[Cache, jax.Array]:
             layout = TokenLayout(row.positions[None], row.segments[None], jnp.zeros_like(row.segments)[None])
-            forward = self._forward(shards, self._top(shards), unroll=False)
-            hidden, new = forward(row.tokens[None], layout, lambda own, *_: own)
-            return jax.tree.map(lambda array: array[:, 0], new), hidden[0]
+
+            def mixing(context: Context, *_: Any) -> Callable[..., tuple[jax.Array, Any]]:
+                if isinstance(context.kind.mixer, AttentionSpec):
+                    return functools.partial(self._attend_and_note, context.mix)
+                return functools.partial(with_final_states, layout, row.owners + 1)
+
+            hidden, new = self._forward(shards, self._top(shards), unroll=False)(row.tokens[None], layout, mixing, {})
+            growing, states = split(new)
+            return jax.tree.map(lambda array: array[:, 0], growing) | states, hidden[0]
 
         return self._jit(prefill, (dict(self.weight_specs), OWN), (CACHE, OWN))
 
@@ -88,12 +104,17 @@ class SamplerPrograms:
     def store(self) -> Any:
         """`(prompts, their lengths, row, what prefill gave) -> prompts`, in place."""
 
-        def store(prompts: Prompts, lengths: jax.Array, row: Row, new: KeysValues, hidden: jax.Array) -> Prompts:
+        def store(prompts: Prompts, lengths: jax.Array, row: Row, new: Cache, hidden: jax.Array) -> Prompts:
             owners = jnp.where(row.segments > 0, row.segments - 1, len(lengths))  # what is out of range is dropped
-            keys = prompts.cache.keys.at[:, owners, :, :, row.positions].set(new.keys.swapaxes(0, 1), mode="drop")
-            values = prompts.cache.values.at[:, owners, :, row.positions].set(new.values.swapaxes(0, 1), mode="drop")
+            (growing, states), (tokens, finals) = split(prompts.cache), split(new)
+            cache = jax.tree.map(lambda old, each: old.at[:, row.owners].set(each, mode="drop"), states, finals)
+            for name, (keys, values) in growing.items():
+                cache[name] = KeysValues(
+                    keys.at[:, owners, :, :, row.positions].set(tokens[name].keys.swapaxes(0, 1), mode="drop"),
+                    values.at[:, owners, :, row.positions].set(tokens[name].values.swapaxes(0, 1), mode="drop"),
+                )
             at_ends = jnp.where(row.positions == lengths[owners] - 1, owners, len(lengths))
-            return Prompts(KeysValues(keys, values), prompts.hidden.at[at_ends].set(hidden, mode="drop"))
+            return Prompts(cache, prompts.hidden.at[at_ends].set(hidden, mode="drop"))
 
         specs = Prompts(CACHE, OWN)
         return self._jit(store, (specs, OWN, OWN, CACHE, OWN), specs, donate_argnums=0)
@@ -116,18 +137,18 @@ class SamplerPrograms:
 
         It ends early once no device has more than `few` unfinished answers.
         """
-        dtype, pattern = self.model.dtype, self.model.architecture.layer_pattern
+        dtype = self.model.dtype
 
         def decode(
             shards: Params,
-            prompts: KeysValues,
+            prompts: Cache,
             groups: Groups,
-            cache: KeysValues,
+            cache: Cache,
             answers: Answers,
             filled: jax.Array,
             steps: jax.Array,
             few: jax.Array,
-        ) -> tuple[KeysValues, Drawn, Any]:
+        ) -> tuple[Cache, Drawn, Any]:
             is_unrolled = self.model.architecture.num_hidden_layers <= self.model.platform.unrolled_layers
             top = self._top(shards)
             forward = self._forward(shards, top, is_unrolled)
@@ -136,17 +157,24 @@ class SamplerPrograms:
             def add_token(state: tuple) -> tuple:
                 step, cache, (newest, is_live, keys), found, _ = state
 
-                def attention(_: Attend, layer: Any, kind: int) -> Attend:
-                    shared, own = jax.tree.map(lambda bits: Stack(bits, dtype)[layer], (prompts, cache))
-                    return functools.partial(cached_attention, shared, own, groups, filled + step, pattern[kind].window)
+                growing, states = split(cache)
+
+                def mixing(context: Context, row: Any, states: Cache) -> Callable[..., tuple[jax.Array, Any]]:
+                    if not isinstance(mixer := context.kind.mixer, AttentionSpec):
+                        return functools.partial(next_token, jax.tree.map(lambda array: array[row], states[mixer.name]))
+                    both = prompts[mixer.name], growing[mixer.name]
+                    shared, own = jax.tree.map(lambda bits: Stack(bits, dtype)[row], both)
+                    attend = functools.partial(cached_attention, shared, own, groups, filled + step, mixer.window)
+                    return functools.partial(self._attend_and_note, attend)
 
                 layout = TokenLayout.unpacked(len(newest), 1)._replace(positions=starts[:, None] + filled + step)
-                hidden, new = forward(newest[:, None], layout, attention)
-                cache = jax.tree.map(
+                hidden, new = forward(newest[:, None], layout, mixing, states)
+                tokens, states = split(new)
+                cache = states | jax.tree.map(
                     lambda old, each, axis: _put(old, each[:, :, 0], filled + step, old.ndim + axis),
-                    cache,
-                    new,
-                    SLOT_AXES,
+                    growing,
+                    tokens,
+                    slot_axes(growing),
                 )
                 logits = self._logits(top, hidden[:, 0])
                 drawn = draw(logits, keys, filled + step + 1, self.temperature, self.top_p)
@@ -164,12 +192,12 @@ class SamplerPrograms:
 
     @functools.cached_property
     def resize(self) -> Any:
-        """`(keys or values, the answers to keep, slots, their axis) -> theirs, with that many slots`"""
+        """`(an array of a cache, the answers to keep, slots, their axis or 0) -> theirs, with that many slots`"""
 
         def resize(array: jax.Array, kept: jax.Array, slots: int, axis: int) -> jax.Array:
             def own(array: jax.Array, kept: jax.Array) -> jax.Array:
                 padding = [(0, 0)] * array.ndim
-                padding[axis] = 0, slots - array.shape[axis]
+                padding[axis] = 0, slots - array.shape[axis] if axis else 0
                 return jnp.pad(array[:, kept], padding)
 
             return jax.shard_map(own, mesh=self.mesh, in_specs=(CACHE, OWN), out_specs=CACHE)(array, kept)
@@ -182,53 +210,22 @@ class SamplerPrograms:
 
     def _logits(self, top: Params, hidden: jax.Array) -> jax.Array:
         """`[answers, hidden]` -> `[answers, vocabulary]`"""
-        if not (self.model.platform.repacks_right_side and self.model.architecture.tie_word_embeddings):
-            return contract("ah,vh->av", hidden, self.model.head(top))
-        barrier = jax.lax.optimization_barrier  # or the compiler would swap the sides back
-        return barrier(contract("vh,ha->va", self.model.head(top), barrier(hidden.T))).T
+        if self.model.platform.repacks_right_side and self.model.architecture.tie_word_embeddings:
+            barrier = jax.lax.optimization_barrier  # or the compiler would swap the sides back
+            logits = barrier(contract("vh,ha->va", self.model.head(top), barrier(hidden.T))).T
+        else:
+            logits = contract("ah,vh->av", hidden, self.model.head(top))
+        return self.model.soft_cap(logits) if self.model.soft_cap else logits
 
-    def _forward(self, shards: Params, top: Params, unroll: bool) -> Callable[..., tuple[jax.Array, KeysValues]]:
-        """`(tokens, layout, attention) -> (final hidden states, the tokens' keys and values in every layer)`
+    def _attend_and_note(self, attend: Attend, *inputs: Any) -> tuple[jax.Array, KeysValues]:
+        return attend(*inputs), KeysValues(*map(self.model.platform.as_bits, inputs[1:3]))
 
-        `attention` gives a layer's from the model's own, the layer's index, and its place in the pattern.
-        """
-        whole, platform, specs = self.model.architecture, self.model.platform, dict(self.weight_specs)
-        edges = BlockEdges(leave=lambda partial_sums: jax.lax.psum(partial_sums, TENSOR))
-        model = self.model
-        if (parts := self.mesh.shape[TENSOR]) > 1:
-            model = dataclasses.replace(model, architecture=whole.part(parts), edges=edges)
-        stacks = {path: Stack.of(platform, shards[path]) for path in whole.stacks}
+    def _forward(self, shards: Params, top: Params, unroll: bool) -> Callable[..., tuple[jax.Array, Cache]]:
+        def leave(partial_sums: jax.Array) -> jax.Array:
+            return jax.lax.psum(partial_sums, TENSOR) if self.mesh.shape[TENSOR] > 1 else partial_sums
 
-        def layer(hidden: jax.Array, index: Any, context: Context, attend: Attend) -> tuple[jax.Array, KeysValues]:
-            new = []
-
-            def note_and_attend(query: jax.Array, key: jax.Array, value: jax.Array, scale: float) -> jax.Array:
-                new.append(KeysValues(platform.as_bits(key), platform.as_bits(value)))
-                return attend(query, key, value, scale)
-
-            weights = {
-                path: gather_tensor_part(stack[index], specs[path][1:], whole.parameters[path].tensor_axis)
-                for path, stack in stacks.items()
-            }
-            return model.layer(weights, hidden, dataclasses.replace(context, attend=note_and_attend)), new[0]
-
-        def forward(tokens: jax.Array, layout: TokenLayout, attention: Callable[..., Attend]) -> tuple[Any, Any]:
-            contexts, hidden, blocks = model.contexts(layout), model.embed(top, tokens), []
-
-            def period(hidden: jax.Array, layers: Any) -> tuple[jax.Array, KeysValues]:
-                news = []
-                for kind, (index, context) in enumerate(zip(layers, contexts, strict=False)):
-                    hidden, new = layer(hidden, index, context, attention(context.attend, index, kind))
-                    news.append(new)
-                return hidden, jax.tree.map(lambda *each: jnp.stack(each), *news)
-
-            for block in in_periods(range(whole.num_hidden_layers), len(contexts)):
-                for layers in block.tolist() if unroll else [None]:
-                    hidden, new = period(hidden, layers) if unroll else jax.lax.scan(period, hidden, block)
-                    blocks.append(jax.tree.map(lambda array: array.reshape(-1, *array.shape[-4:]), new))
-            return model.final_norm(top, hidden), jax.tree.map(lambda *each: jnp.concatenate(each), *blocks)
-
-        return forward
+        model = dataclasses.replace(self.model, edges=BlockEdges(leave=leave, axis=TENSOR, expert_axis=EXPERT))
+        return CachingPass(model, shards, dict(self.weight_specs), top, unroll)
 
     def _jit(self, function: Callable[..., Any], in_specs: Any, out_specs: Any, **options: Any) -> Any:
         mapped = jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

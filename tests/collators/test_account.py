@@ -255,7 +255,7 @@ def test_an_adapter_or_other_weights_beside_a_model_are_named(preview, tiny_mode
     assert "`adapter_config.json`, `adapter_model.safetensors`, `model-00001-of-00002.safetensors`." in error
     assert "Not read  the model file `pytorch_model.bin`\n" in error
     (model / "config.json").unlink()
-    preview([PLAIN], f"initialization={model}").failed_with("PEFT adapter", "merge_and_unload")
+    preview([PLAIN], f"initialization={model}").failed_with("adapter_config.json", "peft_type")
 
 
 def test_a_tokenizer_model_alone_loads(preview, tiny_model, tmp_path):

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from horizonlm_base.errors import UserError
-from collators.chat import template as notices
+from collators.chat import losses
+from collators.chat.calls import NEW_CALL_IDS, SPLIT_CALLS
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import read_conversation
 from collators.chat.template import ChatTemplate
@@ -97,7 +98,7 @@ def test_llama_tool_calls_are_encoded_once_and_parallel_ones_become_turns(name):
         '{"name": "time", "parameters": {}}<|eot_id|>',
         "warm<|eot_id|>",
     ]
-    assert counted == {notices.SPLIT_CALLS: 1}
+    assert counted == {SPLIT_CALLS: 1}
 
 
 def test_a_template_that_takes_parallel_calls_keeps_them_in_one_turn():
@@ -112,8 +113,8 @@ def test_a_template_that_takes_parallel_calls_keeps_them_in_one_turn():
 def test_what_a_template_drops_is_counted():
     messages = [turn("user", "q"), turn("assistant", "let me look", ("find_town", "{}"))]
     _, marked, counted = encode("smollm2", messages, tools=[{"function": {"name": "find_town"}}])
-    assert (marked, counted) == (["let me look<|im_end|>"], {notices.LOST_CALLS: 1, notices.LOST_TOOLS: 1})
-    assert encode("llama3_2", messages)[2] == {notices.LOST_TEXT: 1}
+    assert (marked, counted) == (["let me look<|im_end|>"], {losses.LOST_CALLS: 1, losses.LOST_TOOLS: 1})
+    assert encode("llama3_2", messages)[2] == {losses.LOST_TEXT: 1}
 
 
 def test_a_template_that_rewrites_earlier_turns_is_rendered_whole():
@@ -126,7 +127,7 @@ def test_a_template_that_rewrites_earlier_turns_is_rendered_whole():
     ids, marked, counted = encode("qwen3", messages)
     assert ids == tokenizer_for("qwen3").apply_chat_template(messages, return_dict=False)
     assert marked == ["first<|im_end|>", "<think>\nah\n</think>\n\nsecond<|im_end|>"]
-    assert counted == {notices.LOST_TEXT: 1}
+    assert counted == {losses.LOST_REASONING: 1}
 
 
 def test_a_system_prompt_that_mistral_loses_is_reported():
@@ -139,7 +140,7 @@ def test_a_system_prompt_that_mistral_loses_is_reported():
     ]
     ids, marked, counted = encode("mistral", messages)
     assert [text.strip() for text in marked] == ["a</s>", "b</s>"]
-    assert "zebra" in tokenizer_for("mistral").decode(ids) or counted == {notices.LOST_TEXT: 1}
+    assert "zebra" in tokenizer_for("mistral").decode(ids) or counted == {losses.LOST_TEXT: 1}
 
 
 @pytest.mark.parametrize(
@@ -220,7 +221,7 @@ def test_call_ids_are_rewritten_only_for_a_template_that_refuses_them():
     ids, marked, counted = encode("mistral_with_tools", messages, tools=[{"function": {"name": "a"}}])
     assert marked == ["[TOOL_CALLS] a:call00001 b:call00002</s>", " so</s>", " end</s>"]
     assert "call00002=B[/TOOL_RESULTS][TOOL_RESULTS]call00001=A" in tokenizer_for("mistral").decode(ids)
-    assert counted == {notices.NEW_CALL_IDS: 1, notices.LOST_TEXT: 1}
+    assert counted == {NEW_CALL_IDS: 1, losses.LOST_TEXT: 1}
     assert encode("qwen2_5", messages)[2] == {}
 
 
@@ -237,4 +238,4 @@ def test_a_template_that_moves_text_between_plain_markers_is_refused_and_not_gue
 def test_reasoning_that_a_template_leaves_out_is_counted():
     messages = [turn("user", "q"), turn("assistant", "a") | {"reasoning_content": "because"}]
     assert encode("qwen3", messages)[1:] == (["<think>\nbecause\n</think>\n\na<|im_end|>"], {})
-    assert encode("qwen2_5", messages)[1:] == (["a<|im_end|>"], {notices.LOST_TEXT: 1})
+    assert encode("qwen2_5", messages)[1:] == (["a<|im_end|>"], {losses.LOST_REASONING: 1})

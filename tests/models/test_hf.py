@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 from horizonlm_base.errors import UserError
 from configs.loading import load_config
 from configs.schema import ArchitectureConfig
-from models.architecture import resolve_architecture
 from models.hf.config import architecture_from_hf
+from models.resolution import resolve_architecture
 from models.weights import load_arrays
 from tests.support import tiny
 from tests.support.runs import SHARED
@@ -41,7 +41,7 @@ def test_both_layouts_of_the_rotary_settings_are_read():
         ({"model_type": "gpt2"}, "model_type='gpt2'"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn' rotary"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "'dynamic' rotary"),
         ({"hidden_size": None}, "not a complete Llama config"),
     ],
 )

@@ -107,7 +107,7 @@ def test_prompts_are_computed_once_and_finished_answers_leave_the_batch(tiny_mod
 
     def counted_decode(*arguments):
         result = decode(*arguments)
-        assert arguments[3].keys.is_deleted()  # the cache is updated in place
+        assert arguments[3]["self_attn"].keys.is_deleted()  # the cache is updated in place
         steps.extend([len(arguments[4].newest)] * int(result[2]))
         return result
 

@@ -15,9 +15,9 @@ def shardings(*rules, default=()):
 
 
 def test_the_free_axis_takes_the_remaining_devices():
-    assert make_mesh(MeshConfig(data_axis_size=2)).devices.shape == (2, 4, 1, 1)
+    assert make_mesh(MeshConfig(data_axis_size=2)).devices.shape == (2, 4, 1, 1, 1)
     free_data = MeshConfig(data_axis_size=-1, fsdp_axis_size=1, tensor_axis_size=2)
-    assert dict(make_mesh(free_data).shape) == {"data": 4, "fsdp": 1, "sequence": 1, "tensor": 2}
+    assert dict(make_mesh(free_data).shape) == {"data": 4, "fsdp": 1, "expert": 1, "sequence": 1, "tensor": 2}
     with pytest.raises(UserError, match="do not fit 8 device"):
         make_mesh(MeshConfig(data_axis_size=3))
 

@@ -11,6 +11,25 @@ from transformers import PreTrainedTokenizerFast
 _SPECIAL = {
     "llama": ["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>"],
     "mistral": ["<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"],
+    "gemma3": ["<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>"],
+    "gemma4": [
+        *(
+            "<bos>",
+            "<eos>",
+            "<|turn>",
+            "<turn|>",
+            "<|think|>",
+            "<|channel>",
+            "<channel|>",
+            '<|"|>',
+            "<|tool>",
+            "<tool|>",
+        ),
+        *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+    ],
+    "olmo": ["<|pad|>", "<|endoftext|>", "<|im_end|>", "<|im_start|>"],
+    ("phi3", "phi4_mini"): ["<s>", "<|endoftext|>", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"],
+    "phi4": ["<|endoftext|>", "<|im_end|>", "<|im_start|>", "<|im_sep|>"],
     "": ["<|endoftext|>", "<|im_end|>", "<|im_start|>"],
 }
 _CORPUS = ["system user assistant\n\nthe answer is here.\n\n\nthink of a question, name the parameters"] * 10
@@ -39,7 +58,8 @@ def published(name):
 
 
 @functools.cache
-def tokenizer_for(name):
+def tokenizer_for(name, template=None):
+    """`template` is the text of one that TRL lacks."""
     special = next(tokens for family, tokens in _SPECIAL.items() if name.startswith(family))
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -50,5 +70,7 @@ def tokenizer_for(name):
     # As Llama's does, it adds a start token of its own when asked to.
     backend.post_processor = processors.TemplateProcessing(single=f"{special[0]} $A", special_tokens=[(special[0], 0)])
     names = {"bos_token": special[0], "eos_token": special[1], "pad_token": special[1]}
-    template = _MISTRAL_WITH_TOOLS if name == "mistral_with_tools" else published(name)
+    template = template or (_MISTRAL_WITH_TOOLS if name == "mistral_with_tools" else published(name))
+    if name.startswith("qwen3_"):  # as in Qwen's own, these are tokens and not special ones
+        backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **names)

@@ -101,3 +101,15 @@ def test_the_sampling_peers_get_our_prompts_and_draw_as_many_answers(
     ours, theirs = (results["contenders"][name] for name in ("horizonlm", peer))
     assert results["ratios"] == {peer: ours["tokens_per_second"] / theirs["tokens_per_second"]}
     assert 2.5 < min(ours["mean_answer_tokens"], theirs["mean_answer_tokens"]) <= 3
+
+
+@pytest.mark.peer
+def test_lm_evals_own_back_end_scores_the_same_choices(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
+    choices = json.dumps({"allocator": ["default"], "batch": [4], "precision": ["float32"]})
+    options = "--questions", 3, "--repeats", 0, "--choices", choices, "--json", tmp_path / "results.json"
+    call(tools.benchmark.main, ["choices", "--model", tiny_model, *options]).succeeded()
+    results = json.loads((tmp_path / "results.json").read_text())
+    ours, theirs = (results["contenders"][name] for name in ("horizonlm", "hf"))
+    assert results["ratios"]["hf"] == pytest.approx(ours["questions_per_second"] / theirs["questions_per_second"])
+    assert theirs["largest_difference"] < (1e-4 if ours["setting"]["precision"] == "float32" else 0.02)

@@ -1,13 +1,16 @@
 """`tools.generate` and `tools.evaluate`, on a tiny model that has learnt its rows by heart."""
 
 import json
+from datetime import date
 
 import pytest
 
 import tools.evaluate
 import tools.generate
+from collators.prompt_files import read_prompts
 from tests.support import tiny
 from tests.support.runs import SftRun, call
+from tools.benchmarks.byte_tokenizer import byte_tokenizer
 
 ANSWERS = {"a": "one = 1", "bb": "é = 2", "ccc": "no = 3"}
 
@@ -59,3 +62,42 @@ def test_evaluate_gives_the_runs_held_out_loss_and_counts_matches(learnt):
         ]
         == 1
     )
+
+
+def test_evaluate_writes_its_generations(learnt, tmp_path):
+    call(tools.evaluate.main, [learnt.folder, "--max-tokens", 16, "--generations", tmp_path / "out"]).succeeded()
+    lines = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
+    assert [(line["completion"], line["expected"], line["matches"]) for line in lines] == [
+        ("one = 1", "uno = 1", False),
+        ("é = 2", "é = 2", True),
+        ("no = 3", "no = 4", False),
+    ]
+
+
+FILES = {
+    "lines.txt": "a\r\n\r\nbb\r\nccc",
+    "table.csv": "Question,answer\na,x\nbb,x\nccc,x\n",
+    "forms.jsonl": '{"prompt": "a"}\n{"instruction": "bb", "input": ""}\n'
+    '{"messages": [{"role": "user", "content": "ccc"}, {"role": "assistant", "content": "x"}]}\n',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_of_prompts_is_answered_row_by_row(name, learnt, tmp_path):
+    (tmp_path / name).write_bytes(FILES[name].encode())
+    outcome = call(tools.generate.main, [learnt.folder, "--file", tmp_path / name, "--batch-size", 2]).succeeded()
+    assert (outcome.out, outcome.err) == ("\n\n".join(ANSWERS.values()) + "\n", "")
+
+
+def test_a_files_prompts_have_their_template_their_system_message_or_neither(tiny_model, tmp_path):
+    chat = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user")]
+    file = str(tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": chat[1:]}, {"text": "u"}]))
+    asking = [tiny.START, *b"assistant\n"]
+    assert [each.tokens for each in read_prompts(file, byte_tokenizer(), date.today(), "s")] == [
+        tiny.spell_out(messages)[0] + asking for messages in (chat, chat[:2])
+    ]
+    call(tools.generate.main, [tiny_model, "--file", file, "--raw"]).failed_with("rows.jsonl", "needs a chat template")
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "up"}])
+    assert read_prompts(file, byte_tokenizer(), None)[0].tokens == list(b"up")
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"query": "up"}])
+    call(tools.generate.main, [tiny_model, "--file", file]).failed_with("the row has query", "prompt, question")

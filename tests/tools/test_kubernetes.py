@@ -31,6 +31,13 @@ def parts(document):
     return replicated, job, job["template"]["spec"], job["template"]["spec"]["containers"][0]
 
 
+def test_task_folders_outside_the_volume_are_named():
+    keys = "trainer.tasks={names:a,include_path:[/shared/a,own]}", "--volume", "claim:/shared", "--gpu", "h100-8"
+    warnings = call(tools.kubernetes.main, [*CONFIG, *BUCKET, *keys]).succeeded().err
+    assert "include_path has own" in warnings
+    assert "/shared/a" not in warnings
+
+
 def test_jobsets_fit_the_published_schemas():
     import kubernetes_validate
     from kubeflow_trainer_api.models import JobsetV1alpha2JobSet

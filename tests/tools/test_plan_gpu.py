@@ -26,11 +26,11 @@ def with_shape(recipe, shape, **changes):
 
 @pytest.fixture(scope="module")
 def compile_for(tmp_path_factory):
-    def compile_for(gpus, *overrides):
+    def compile_for(gpus, *overrides, attention="cudnn"):
         file = tmp_path_factory.mktemp("plan") / "program.txt"
         arguments = [*overrides, "initialization=/no/such/folder", "--gpu", gpus, "--json", "--program", file]
         result = json.loads(call(tools.plan.main, arguments).succeeded().out)
-        assert (result["method"], result["attention"], result["fits"]) == ("compiled", "cudnn", True)
+        assert (result["method"], result["attention"], result["fits"]) == ("compiled", attention, True)
         return result, file.read_text()
 
     return compile_for
@@ -69,6 +69,19 @@ def test_lora_on_8b_moves_little(compile_for):
     assert work["moved_bytes"] < 19.7e6
     assert work["product_flops"] < 30.3e9
     assert work["attention_forward_calls"] == 32
+
+
+def test_qlora_on_8b_fits_half_of_a_24_gb_card(compile_for):
+    keys = "model.lora={rank:16}", "model.quantize=nf4", "model.recompute=layer", "trainer.micro_batch_tokens=2048"
+    result, _ = compile_for("h100-1", *with_shape("sft", SHAPE_8B), *keys)
+    assert result["peak_bytes_per_chip"] < 12e9  # the layers' kernels alone are 14 GB in bfloat16
+
+
+def test_the_sampler_makes_no_widened_copy_of_a_quantised_model(compile_for):
+    keys = "model.lora={rank:16}", "model.quantize=nf4", "trainer.rewards=[math]", "trainer.global_batch_size=1"
+    lengths = "data.collator.max_length=256", "data.collator.max_completion_length=64"
+    result, _ = compile_for("h100-1", *with_shape("grpo", SHAPE_1B, num_hidden_layers=8), *keys, *lengths)
+    assert result["sampling"]["bytes_per_chip"] < 3 * 2 * LAYER_WEIGHTS  # three of the eight layers in bfloat16
 
 
 @pytest.mark.parametrize(
@@ -134,3 +147,44 @@ def test_a_sampling_step_copies_neither_weights_nor_cache(compile_for):
     assert work["needed_bytes"] == pytest.approx(cache + 2 * (layers * LAYER_WEIGHTS + 2 * 2048 * VOCABULARY), rel=1e-3)
     logits = answers * VOCABULARY * 4
     assert work["moved_bytes"] < 0.55 * cache + 3.2 * logits
+
+
+def two_layers_of(model_type, first, width, heads, kv_heads, length):
+    """One of each kind at the full width, with LoRA on one example."""
+    shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": 2, "head_dim": 256}
+    shape |= {"model_type": model_type, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    window = ["model.sliding_window=512"] * (first == "sliding_attention")
+    keys = f"model.options.layer_types=[{first},full_attention]", "model.lora.rank=16", "model.recompute=layer"
+    lengths = f"data.collator.max_length={length}", f"trainer.micro_batch_tokens={length}"
+    return [*with_shape("sft", {}, **shape, vocab_size=1024), *window, *keys, *lengths]
+
+
+GEMMA_4 = "gemma4_text", "sliding_attention", 2304, 8, 4
+
+
+@pytest.mark.parametrize("family", [("qwen3_5_text", "linear_attention", 4096, 16, 4), GEMMA_4], ids=lambda f: f[0])
+def test_activations_are_linear_in_the_length(family, compile_for):
+    short, long = (
+        compile_for("h200-1", *two_layers_of(*family, length), attention="blockwise")[0]["bytes_per_chip"][
+            "activations"
+        ]
+        for length in (16384, 65536)
+    )
+    assert 3 * short < long < 4.3 * short
+
+
+def test_only_the_layers_with_wide_heads_leave_the_fused_kernel(compile_for):
+    result, _ = compile_for("h100-1", *two_layers_of(*GEMMA_4, 2048))
+    assert result["attention_summary"] == "cudnn attention (blockwise in the layers with heads of 512)"
+    assert result["work_per_token"]["attention_backward_calls"] == 1
+
+
+def test_experts_stay_on_their_devices_and_cost_by_those_chosen(compile_for):
+    shape = {"model_type": "qwen3_moe", "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 2}
+    overrides = with_shape("sft", shape, head_dim=128, num_key_value_heads=4, vocab_size=1024)
+    result, program = compile_for("h200-8", *overrides, "mesh.expert_axis_size=8", "trainer.micro_batch_tokens=8192")
+    dense, chosen = 2048 * (2 * 4096 + 2 * 512 + 128), 8 * 3 * 2048 * 768
+    # Along an expert axis, the backward pass computes two of an expert's three products again.
+    needed, recomputed = 6 * (2 * (dense + chosen) + 2048 * 1024), 2 * 2 * chosen * 2 / 3
+    assert needed + recomputed < result["work_per_token"]["product_flops"] < 1.1 * (needed + recomputed)
+    assert not [each for each in find_collectives(program, 8) for shape in each.shapes if 768 in shape]

@@ -8,10 +8,10 @@ from jax.sharding import Mesh
 
 from collators.horizon import HorizonCollator
 from configs.loading import load_config
-from models.architecture import resolve_architecture
+from models.resolution import resolve_architecture
 from trainers.inputs import data_workers
 from trainers.step.state import StateLayout
-from trainers.tracking.metrics import DataWait
+from trainers.tracking.metrics import DataWait, Padding
 
 
 @pytest.mark.parametrize(
@@ -50,3 +50,13 @@ def test_a_slow_start_and_short_waits_are_no_news(caplog):
     for _ in range(10):
         wait.note(10, 20)
     assert "Raise data.workers" in caplog.text
+
+
+def test_a_run_says_once_that_its_rows_are_mostly_empty(caplog):
+    full, empty = Padding(), Padding()
+    for fill in (0.1, float("nan"), *[0.9, 0.9, 0.2] * 20):
+        full.note(fill, 60)
+    assert not caplog.text
+    for _ in range(20):
+        empty.note(0.25, 10)
+    assert caplog.text.count("75% of the computed tokens are padding") == 1

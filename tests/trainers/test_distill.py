@@ -7,7 +7,7 @@ import pytest
 
 import tools.evaluate
 from collators.prompts import group_examples
-from tests.support import rollouts, tiny
+from tests.support import families, rollouts, tiny
 from tests.support.models import load_folder
 from tests.support.rollouts import RATE, SGD, GrpoRun, assert_same_change
 from tests.support.runs import SftRun, call
@@ -93,6 +93,16 @@ def test_an_update_is_the_formulas(beta, temperature, on_policy, others, devices
     loss, kl, weights = by_formula(distill.model, teacher, lines, beta, temperature)
     assert (distill.column("loss")[0], distill.column("kl")[0]) == pytest.approx((loss, kl), rel=1e-4)
     assert_same_change(distill.weights(1), weights, load_folder(distill.model)[1])
+
+
+@pytest.mark.slow
+def test_each_model_has_its_own_soft_cap_and_a_teachers_experts_may_have_the_axis(distill, sampled, tmp_path):
+    distill.model = families.write_model(tmp_path / "student", "gemma4_keys_as_values")
+    teacher = families.write_model(tmp_path / "teacher", "mixtral")
+    keys = "trainer={beta:0.5,on_policy:1}", f"trainer.teacher={teacher}", "mesh.expert_axis_size=2"
+    distill.train(*ONE_UPDATE, *OWN_ANSWERS, *keys, devices=2).succeeded()
+    loss, kl, _ = by_formula(distill.model, teacher, sampled, 0.5, 1)
+    assert (distill.column("loss")[0], distill.column("kl")[0]) == pytest.approx((loss, kl), rel=1e-4)
 
 
 @pytest.mark.peer

@@ -163,6 +163,7 @@ def test_metrics_describe_the_logged_answers(finished):
 
 def test_a_prompt_is_computed_once_and_an_answer_without_advantage_never(finished):
     assert any(finished.column("frac_reward_zero_std"))
+    assert "without a signal" not in finished.outcome.err
     for metrics in finished.metrics():
         lines = [line for line in finished.rollouts(metrics["step"]) if line["advantage"]]
         prompts = {line["origin"]: len(line["prompt_ids"]) for line in lines}
@@ -200,7 +201,8 @@ def test_an_answer_without_any_reward_leaves_its_group_alone():
 
 
 def test_an_update_without_signal_computes_nothing_and_changes_nothing(grpo):
-    grpo.train("trainer.rewards=[{name:regex,pattern:never}]", "trainer.max_steps=1").succeeded()
+    outcome = grpo.train("trainer.rewards=[{name:regex,pattern:never}]", "trainer.max_steps=1").succeeded()
+    assert "In update 1, 4 prompts left their whole update without a signal" in outcome.err
     (metrics,) = grpo.metrics()
     assert (metrics["loss"], metrics["grad_norm"], metrics["atom_count"], metrics["frac_reward_zero_std"]) == (
         0,

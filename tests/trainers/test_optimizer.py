@@ -16,11 +16,12 @@ SHAPES = {"layers/mlp/kernel": (3, 6, 4), "layers/norm/scale": (3, 6), "norm/sca
 
 def architecture_of(shapes):
     """A table of its own in place of the decoder's."""
-    architecture = Architecture(1, 1, 1, 1, 1, 1, 2)
+    depth = next(iter(shapes.values()))[0]
+    architecture = Architecture(1, 1, 1, depth, 1, 1, 2)
     vars(architecture)["parameters"] = {
-        path: ParameterSpec(
-            shape, ("layer" if "layers" in path else "hidden", *["mlp"] * len(shape[1:])), "scale", "ones"
-        )
+        path: ParameterSpec(shape[1:], ("mlp",) * len(shape[1:]), "scale", "ones").stacked(tuple(range(depth)))
+        if "layers" in path
+        else ParameterSpec(shape, ("hidden",), "scale", "ones")
         for path, shape in shapes.items()
     }
     return architecture

@@ -198,7 +198,7 @@ def test_accept_changes_takes_the_mended_reading_for_good(under_way):
     train, expected = under_way
     skip = "data.collator.skip_bad_rows=true"
     outcome, _ = train(skip, ACCEPT, "trainer.max_steps=3")
-    assert "the reading of the rows: 1 -> 2" in outcome.err
+    assert "the reading of the rows: 1 -> 3" in outcome.err
     outcome, metrics = train(skip)
     assert "misread" not in outcome.err
     assert sum(line["target_count"] for line in metrics) < sum(expected["target_count"])

@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 
 from configs.loading import load_config
-from models.architecture import resolve_architecture
+from models.resolution import resolve_architecture
 from models.weights import by_path
 from sharding.platforms import TPU
 from tests.support.runs import assert_same_arrays, read_checkpoint

@@ -16,7 +16,7 @@ from configs.loading import load_config
 from models.attention.backends import BACKENDS, backend_for
 from sharding.mesh import count_rows, make_mesh
 from sharding.platforms import CPU, GPU, TPU
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.models import load_folder
 from trainers.horizon_lm_trainer import HorizonLMTrainer
 from trainers.step import planning
@@ -216,17 +216,35 @@ def splash_kernels_in_use(lowered):
                 yield kernel
 
 
-@pytest.mark.parametrize(("recompute", "forward_passes"), [("none", 1), ("mlp", 1), ("layer", 2)])
-@pytest.mark.parametrize("mesh", ["{data_axis_size:2}", "{sequence_axis_size:2,tensor_axis_size:2}"])
-def test_the_step_lowers_for_a_tpu_and_repeats_attention_only_if_planned(
-    mesh, recompute, forward_passes, folders, monkeypatch
-):
+@pytest.fixture
+def lower_for_a_tpu(monkeypatch):
     """Lowering needs no libtpu, and applies Pallas's rules for a TPU, which interpret mode leaves out."""
     monkeypatch.setattr(
         Programs, "_compile", lambda _, jitted, *types: jitted.trace(*types).lower(lowering_platforms=("tpu",))
     )
-    options = {"devices": 8, "plan": (1024, recompute, 256), "backend": "splash", "platform": TPU}
-    programs = make_programs(folders[True], "model.compute_dtype=bfloat16", f"mesh={mesh}", **options)
+
+    def lower(folder, *overrides, recompute="none"):
+        options = {"devices": 8, "plan": (1024, recompute, 256), "backend": "splash", "platform": TPU}
+        return make_programs(folder, "model.compute_dtype=bfloat16", *overrides, **options)
+
+    return lower
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [("gemma4", ["model.lora.dropout=0.1", "model.quantize=nf4"]), ("qwen3_5_moe", ["mesh.expert_axis_size=4"])],
+)
+def test_every_kind_of_layer_lowers_for_a_tpu(name, overrides, lower_for_a_tpu, tmp_path):
+    programs = lower_for_a_tpu(families.write_model(tmp_path, name), *overrides)
+    assert set(splash_kernels_in_use(programs.accumulate)) == {"dkv", "dq", "fwd"}
+
+
+@pytest.mark.parametrize(("recompute", "forward_passes"), [("none", 1), ("mlp", 1), ("layer", 2)])
+@pytest.mark.parametrize("mesh", ["{data_axis_size:2}", "{sequence_axis_size:2,tensor_axis_size:2}"])
+def test_the_step_lowers_for_a_tpu_and_repeats_attention_only_if_planned(
+    mesh, recompute, forward_passes, folders, lower_for_a_tpu
+):
+    programs = lower_for_a_tpu(folders[True], f"mesh={mesh}", recompute=recompute)
     assert sorted(splash_kernels_in_use(programs.accumulate)) == ["dkv", "dq", *["fwd"] * forward_passes]
     # The CPU's variant would cast no layer ahead, and would keep bfloat16 arrays as integers.
     assert "layers/mlp/up_proj/kernel" in programs.layout.casts

@@ -13,7 +13,7 @@ import numpy as np
 from configs.schema import RopeConfig
 from models.architecture import Architecture
 from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
-from models.hf.writer import safetensors_files
+from models.hf.writer import entries_of, safetensors_files
 from models.weights import Index
 from tools.benchmarks.contenders.job import Episode
 from tools.benchmarks.episodes import random_episodes, random_pairs
@@ -55,7 +55,9 @@ class _RandomWeights:
 
 def write_random_model(architecture: Architecture, folder: Location) -> None:
     (folder / "config.json").write(json.dumps(architecture_to_hf(architecture)).encode())
-    for name, content in safetensors_files(_RandomWeights(architecture), architecture, jnp.bfloat16).items():
+    for name, content in safetensors_files(
+        entries_of(_RandomWeights(architecture), architecture, jnp.bfloat16)
+    ).items():
         (folder / name).write_stream(content)
 
 

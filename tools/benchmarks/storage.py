@@ -68,7 +68,7 @@ def _measure(place: Location) -> dict[str, Any]:
     model = open_model(str(place / "model"))
     config = load_config(["name=sft", f"initialization={place / 'model'}"], {"data.": "unused"})
     layout = StateLayout.from_config(config, model.architecture)
-    shape = ArchitectureConfig(**{key: getattr(model.architecture, key) for key in ArchitectureConfig.model_fields})
+    shape = ArchitectureConfig(**model.architecture.keys)
     metadata = {"step": 1, "config": {"model": shape.model_dump(mode="json")}}
 
     before = process.memory_info().rss

@@ -1,8 +1,9 @@
 """Settings that several trainers spell alike."""
 
+import math
 from typing import Any, get_args
 
-from tools.importing.ledger import DEAD, UNSUPPORTED, Ledger
+from tools.importing.ledger import DEAD, OPEN, UNNEEDED, UNSUPPORTED, Ledger
 from trainers.dpo_trainer import LossType
 
 
@@ -38,16 +39,33 @@ def carry_preference_keys(ledger: Ledger) -> None:
 def set_epochs(ledger: Ledger, key: str, default: int) -> None:
     if isinstance(epochs := ledger.number(key, default), int):
         ledger.set("trainer.epochs", epochs, key)
-    elif ledger.rows:
-        updates = -(-ledger.rows // ledger.recipe["trainer.global_batch_size"])
-        ledger.set(
-            "trainer.max_steps",
-            int(-(-round(epochs * updates, 9) // 1)),
-            key,
-            f"{epochs} epochs of {updates:,} updates",
-        )
+    elif updates := ledger.updates_in_an_epoch:
+        steps = math.ceil(round(epochs * updates, 9))
+        ledger.set("trainer.max_steps", steps, key, f"{epochs} epochs of {updates:,} updates")
     else:
         ledger.leave_open("trainer.max_steps", f"the updates in {epochs} epochs; --rows works them out", key)
+
+
+def count_examples_in_packed_batch(ledger: Ledger, keys: str) -> None:
+    """The original's batch is of sequences that are filled with examples, and ours is of the examples."""
+    sequences, length = ledger.recipe["trainer.global_batch_size"], ledger.recipe["data.collator.max_length"]
+    packed = f"{sequences} packed sequences of {length} tokens"
+    if ledger.example_tokens and length != OPEN:
+        examples = round(sequences * max(1, length / ledger.example_tokens))
+        ledger.set("trainer.global_batch_size", examples, keys, f"{packed}, at {ledger.example_tokens} an example")
+    else:
+        ledger.leave_open(
+            "trainer.global_batch_size", f"the examples in {packed}; --example-tokens works them out", keys
+        )
+
+
+def note_own_template(ledger: Ledger, template: str, keys: str) -> None:
+    ledger.mark(keys, UNNEEDED, "the model's own chat template is used")
+    note = (
+        f"The original wrote its rows in its own template, {template}. Here they get the model's, so compare with "
+        "tools.preview. A base model has none, and needs data.collator.chat_template."
+    )
+    ledger.notes += [note] * (note not in ledger.notes)
 
 
 def push_final_model(ledger: Ledger, key: str, private: bool) -> None:

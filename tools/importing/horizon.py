@@ -1,8 +1,5 @@
 """A checkpoint's `metadata.json`. Its config has our keys, and the schema admits only our own `_target_`s."""
 
-import json
-import re
-
 from configs.keys import all_keys, generic_key
 from tools.importing.ledger import CARRIED, UNNEEDED, UNSUPPORTED, Ledger
 
@@ -17,9 +14,5 @@ def translate(ledger: Ledger) -> None:
             ledger.fates[key] = UNNEEDED, "it describes the checkpoint, and not the training"
         elif ledger.source.get(f"own_keys.{own}") is not None:
             ledger.fates[key] = UNSUPPORTED, "it is a key of a class from outside HorizonLM"
-        elif (own + ".").startswith("trainer.rewards.") and (
-            own.endswith(".file") or re.search(r'\.py|"file": "', json.dumps(value))
-        ):
-            ledger.fates[key] = UNSUPPORTED, "it names code, which runs only if you name it yourself in trainer.rewards"
         elif key not in ledger.fates and (generic_key(own) in all_keys() or "*" in generic_key(own)):
             ledger.recipe[own], ledger.fates[key] = value, (CARRIED, own)

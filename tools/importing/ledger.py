@@ -1,10 +1,14 @@
 """A recipe in the making, and what has become of each key of its source."""
 
+import contextlib
 import fnmatch
+import glob
 import math
 import os
 import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from horizonlm_base.errors import UserError
@@ -17,6 +21,8 @@ CARRIED, DEAD, UNNEEDED, UNSUPPORTED = (
     "Not supported",
 )
 GROUP = "trainer.groups.slow"
+OPEN = "???"
+UNKNOWN = "the importer does not know this key"
 _OFF: tuple = (None, False, "", [], {})
 _CACHE_PATH = re.compile(r"models--([^/]+?)--([^/]+)(?:/snapshots/([0-9a-f]{40}))?/?$")
 
@@ -28,6 +34,11 @@ class Ledger:
     source: dict[str, Any]
     devices: int | None
     rows: int | None
+    example_tokens: int | None = None
+    objective: str | None = None
+    dataset_info: Path | None = None
+    folder: Path = Path()
+    """Of the source's file."""
     format_name: str = ""
     recipe: dict[str, Any] = field(default_factory=dict)
     fates: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -35,23 +46,66 @@ class Ledger:
     notes: list[str] = field(default_factory=list)
     prefix: str = ""
     """Of the section that is being read."""
+    spelling: dict[str, str] = field(default_factory=dict)
+    """The source's own names for keys of transformers and TRL, so that one reader serves all trainers built on them."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """Where the source's trainer has others than those two, by their names for the keys."""
 
     @property
     def unsupported(self) -> list[str]:
         return [key for key, (fate, _) in self.fates.items() if fate == UNSUPPORTED]
 
+    @property
+    def updates_in_an_epoch(self) -> int | None:
+        if not self.rows or (batch := self.recipe["trainer.global_batch_size"]) == OPEN:
+            return None
+        batches = self.rows // batch if self.recipe.get("data.last_batch") == "drop" else -(-self.rows // batch)
+        return batches * self.recipe.get("trainer.num_iterations", 1)
+
+    @contextlib.contextmanager
+    def within(self, section: str) -> Iterator[None]:
+        outer, self.prefix = self.prefix, f"{self.prefix}{section}."
+        yield
+        self.prefix = outer
+
+    def name(self, key: str) -> str:
+        """As the source has it."""
+        return self.spelling.get(self.prefix + key, self.prefix + key)
+
+    def has(self, keys: str) -> bool:
+        return bool(self._matching(keys))
+
     def get(self, key: str, default: Any = None) -> Any:
-        return default if (value := self.source.get(self.prefix + key)) in (None, "") else value
+        value = self.source.get(self.name(key))
+        return self.defaults.get(self.prefix + key, default) if value in (None, "") else value
 
     def number(self, key: str, default: float | None = None) -> Any:
         if type(value := self.get(key, default)) not in (int, float) or not math.isfinite(value):
-            raise UserError(f"{self.prefix}{key} is {value!r}, and should be a number. Correct the file.")
+            raise UserError(f"{self.name(key)} is {value!r}, and should be a number. Correct the file.")
         return int(value) if value == int(value) else value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        if not isinstance(value := self.number(key, default), int) or value < 1:
+            raise UserError(f"{self.name(key)} is {value!r}, and should be a whole number from 1 on. Correct the file.")
+        return value
 
     def switch(self, key: str, default: bool = False) -> bool:
         if (value := self.get(key, default)) not in (True, False):
-            raise UserError(f"{self.prefix}{key} is {value!r}, and should be true or false. Correct the file.")
+            raise UserError(f"{self.name(key)} is {value!r}, and should be true or false. Correct the file.")
         return bool(value)
+
+    def words(self, key: str, default: str = "") -> list[str]:
+        """A list, or a text with commas or spaces between its entries."""
+        value = self.get(key, default)
+        return list(map(str, value)) if isinstance(value, list) else str(value).replace(",", " ").split()
+
+    def choice(self, key: str, choices: Collection[str], default: str) -> str:
+        """For what decides the kind of run, so that no recipe can do without it."""
+        if (value := str(self.get(key, default))) not in choices:
+            raise UserError(
+                f"{self.name(key)} is {value}, and only {', '.join(choices)} can be imported. No recipe was written."
+            )
+        return value
 
     def set(self, target: str, value: Any, keys: str = "", comment: str = "") -> None:
         """A value that was worked out from `keys`."""
@@ -64,11 +118,15 @@ class Ledger:
             self.set(target, value, key)
 
     def leave_open(self, target: str, hint: str, keys: str = "") -> None:
-        self.set(target, "???", keys, hint)
+        self.set(target, OPEN, keys, hint)
 
     def mark(self, keys: str, fate: str, reason: str) -> None:
         for key in self._matching(keys):
             self.fates.setdefault(key, (fate, reason))
+
+    def lack(self, key: str, reason: str) -> None:
+        """Also where the file leaves the key at a default that we lack."""
+        self.fates[self.name(key)] = UNSUPPORTED, reason
 
     def must_be(self, keys: str, reason: str, *harmless: Any) -> None:
         """What we lack: fine where it is off or has a `harmless` value."""
@@ -81,7 +139,7 @@ class Ledger:
             raise UserError(
                 "The file does not say how many devices the run had, and its batch depends on that. Add --devices N."
             )
-        rows, steps = self.number(per_device, default), self.number("gradient_accumulation_steps", 1)
+        rows, steps = self.count(per_device, default), self.count("gradient_accumulation_steps", 1)
         method = f"{self.devices} devices x {rows} rows x {steps} micro-batches" + f" x {rows_each} texts" * (
             rows_each > 1
         )
@@ -115,5 +173,7 @@ class Ledger:
             self.set("name", str(name).rstrip("/").rpartition("/")[2], key)
 
     def _matching(self, keys: str) -> list[str]:
-        patterns = [self.prefix + key + ending for key in keys.split() for ending in ("", ".*")]
+        section = glob.escape(self.prefix)  # a data set's name may be part of it
+        names = [self.spelling.get(self.prefix + key, section + key) for key in keys.split()]
+        patterns = [name + ending for name in names for ending in ("", ".*")]
         return [key for key in self.source if any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)]

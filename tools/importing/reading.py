@@ -36,6 +36,11 @@ def read_settings(file: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {file} as JSON or YAML: {' '.join(str(reason).split())}") from error
 
 
+def settings_under(prefix: str, tree: dict[Any, Any]) -> dict[str, Any]:
+    """For a mapping within a list, which `read_settings` leaves whole."""
+    return {key: _typed(value) for key, value in _flatten(tree, f"{prefix}.")}
+
+
 def _parse(text: str) -> Any:
     """A line or two of title may stand above JSON."""
     if start := re.match(r"(?:[^\n{]*\n){0,4}?(?:\A\s*)?(?=\{)", text):  # an indented brace is YAML's

@@ -15,12 +15,12 @@ from horizonlm_base.errors import UserError, redact
 from configs.loading import load_config
 from configs.overrides import escape_interpolation
 from configs.schema import RunConfig
-from tools.importing.ledger import CARRIED, DEAD, UNNEEDED, UNSUPPORTED, Ledger
+from tools.importing.ledger import CARRIED, DEAD, OPEN, UNNEEDED, UNSUPPORTED, Ledger
 from trainers.step.schedule import resolve_schedule
 from trainers.storage.location import locate
 
 _ORDER = ("name", "notes", "seed", "initialization", "model", "data", "trainer", "mesh", "distributed")
-_OPEN = "???"
+_PLACEHOLDERS = {"trainer.rewards": "[math]"}
 
 
 def account(ledger: Ledger) -> str:
@@ -40,11 +40,28 @@ def account(ledger: Ledger) -> str:
     return "\n".join(lines)
 
 
+def withhold_code(ledger: Ledger, out: Path) -> None:
+    """A recipe is the user's own word, so code that only the imported file names must stay out of it."""
+    try:
+        named = _checked(ledger, out).trainer.named_code()
+    except UserError:
+        return  # `write_recipe` then refuses the same values, after the account of the keys
+    for name, code in named.items():
+        if not code:
+            continue
+        section = f"trainer.{name}."
+        ledger.recipe = {key: value for key, value in ledger.recipe.items() if not f"{key}.".startswith(section)}
+        ledger.leave_open(f"trainer.{name}", f"the original's, whose code was {', '.join(code)}")
+        for key, (fate, target) in ledger.fates.items():
+            if fate == CARRIED and f"{target}.".startswith(section):
+                ledger.fates[key] = UNSUPPORTED, f"it names code, which runs only if you name it in trainer.{name}"
+
+
 def write_recipe(ledger: Ledger, out: Path) -> str:
     """Writes it only if it loads. Gives what the user should know."""
-    values = {"name": out.stem} | ledger.recipe
-    config = _checked(_render(values, ledger, []), [f"{key}=2" for key in _open_keys(values) if not _takes_a_path(key)])
-    notes = [*_describe_length(config, ledger.rows), *ledger.notes]
+    values, config = {"name": out.stem} | ledger.recipe, _checked(ledger, out)
+    notes = [*_describe_length(config, ledger.rows)] if values.get("trainer.global_batch_size") != OPEN else []
+    notes += ledger.notes
     notes += [f"Left out, as not supported: {', '.join(ledger.unsupported)}."] * bool(ledger.unsupported)
     locate(out).write(_render(values, ledger, notes).encode())
     to_fill = [f"  {key}: {_one_line(ledger.comments.get(key, ''))}" for key in _open_keys(values)]
@@ -56,14 +73,17 @@ def write_recipe(ledger: Ledger, out: Path) -> str:
 
 
 def _open_keys(values: dict[str, Any]) -> list[str]:
-    return [key for key, value in values.items() if value == _OPEN]
+    return [key for key, value in values.items() if value == OPEN]
 
 
 def _takes_a_path(key: str) -> bool:
     return key.endswith(("initialization", ".path", "tokenizer_url"))
 
 
-def _checked(text: str, overrides: list[str]) -> RunConfig:
+def _checked(ledger: Ledger, out: Path) -> RunConfig:
+    values = {"name": out.stem} | ledger.recipe
+    text = _render(values, ledger, [])
+    overrides = [f"{key}={_PLACEHOLDERS.get(key, 2)}" for key in _open_keys(values) if not _takes_a_path(key)]
     with tempfile.TemporaryDirectory(prefix="horizonlm-") as scratch:
         (file := Path(scratch, "recipe.yaml")).write_text(text, encoding="utf-8")
         try:
@@ -75,7 +95,8 @@ def _checked(text: str, overrides: list[str]) -> RunConfig:
 def _describe_length(config: RunConfig, rows: int | None) -> Iterator[str]:
     trainer = config.trainer
     rounding = math.floor if config.data.last_batch == "drop" else math.ceil
-    in_epochs = rounding(rows / trainer.global_batch_size) * trainer.epochs if rows and trainer.epochs else None
+    batches = rounding(rows / trainer.global_batch_size) * trainer.epochs if rows and trainer.epochs else 0
+    in_epochs = batches * trainer.updates_per_batch
     if (updates := min(filter(None, (in_epochs, trainer.max_steps)), default=None)) is None:
         yield f"{trainer.global_batch_size:,} rows an update. The schedule follows the data's length (--rows N)."
         return
@@ -114,7 +135,7 @@ def _scalar(value: Any) -> str:
     dumped = yaml.safe_dump(
         [plain], default_flow_style=True, default_style=style, allow_unicode=True, width=math.inf, sort_keys=False
     )
-    return _OPEN if value == _OPEN else dumped.strip()[1:-1]
+    return OPEN if value == OPEN else dumped.strip()[1:-1]
 
 
 def _one_line(text: str) -> str:

@@ -1,21 +1,11 @@
-"""`TrainingArguments`, and TRL's `SFTConfig`, `DPOConfig` and script arguments. A missing key has their default."""
+"""transformers' `TrainingArguments`, on which TRL, Axolotl and LLaMA-Factory build. A missing key has its default."""
 
-from typing import get_args
+import re
 
-from tools.importing.common import carry_preference_keys, push_final_model, set_epochs, single
-from tools.importing.ledger import CARRIED, DEAD, GROUP, UNNEEDED, UNSUPPORTED, Ledger
-from trainers.dpo_trainer import LossType
+from tools.importing.common import push_final_model, set_epochs
+from tools.importing.ledger import DEAD, GROUP, UNNEEDED, UNSUPPORTED, Ledger
 
-TELLING_KEYS = ("learning_rate", "per_device_train_batch_size", "num_train_epochs", "model_name_or_path", "output_dir")
-_DPO_KEYS = ("beta", "max_prompt_length", "precompute_ref_log_probs", "sync_ref_model", "reference_free")
-_SFT_KEYS = (
-    "packing",
-    "dataset_text_field",
-    "completion_only_loss",
-    "assistant_only_loss",
-    "dataset_name",
-    "max_length",
-)
+_ADAMW = re.compile(r"(paged_|ao_)?adamw(_torch\w*|_hf|_apex_fused|_bnb_8bit|_32bit|_[48]bit)")
 _SCHEDULES = {"linear": "linear", "constant": "constant", "constant_with_warmup": "constant"} | dict.fromkeys(
     ("cosine", "cosine_with_min_lr"), "cosine"
 )
@@ -26,7 +16,8 @@ _UNNEEDED = {
         fp16_* bf16_full_eval mp_parameters no_cuda use_cpu use_mps_device use_ipex tpu_* attn_implementation dtype
         per_*_eval_batch_size average_tokens_across_devices full_determinism precompute_ref_batch_size padding_value
         model_init_kwargs.attn_implementation model_init_kwargs.device_map model_init_kwargs.*dtype label_pad_token_id
-        model_init_kwargs.low_cpu_mem_usage use_logits_to_keep disable_dropout lora_task_type""",
+        model_init_kwargs.low_cpu_mem_usage use_logits_to_keep disable_dropout lora_task_type torch_dtype
+        ignore_bias_buffers pad_token""",
     "no downloaded code is run": "trust_remote_code model_init_kwargs.trust_remote_code",
     "the data pipeline is our own": """dataloader_* dataset_num_proc dataset_kwargs remove_unused_columns
         label_names length_column_name ignore_data_skip shuffle_dataset data_seed past_index""",
@@ -39,97 +30,23 @@ _UNNEEDED = {
 }
 
 
-def translate(ledger: Ledger) -> None:
-    def has_any(keys: tuple[str, ...]) -> bool:
-        return any(ledger.prefix + key in ledger.source for key in keys)
-
-    is_dpo = has_any(_DPO_KEYS) or single(ledger.get("loss_type")) in get_args(LossType)
-    ledger.set_name("run_name" if ledger.get("run_name") else "output_dir")
-    ledger.carry("seed", "seed")
-    _model_and_data(ledger)
-    (_preferences if is_dpo else _supervised)(ledger)
-    _optimization(ledger, default_rate=1e-6 if is_dpo else 2e-5 if has_any(_SFT_KEYS) else 5e-5)
-    _adapters(ledger)
-    _outputs(ledger)
-    ledger.must_be("packing", "there a batch counts packed rows; here it counts examples, which are always packed")
-    ledger.must_be("group_by_length train_sampling_strategy", "rows are not grouped by length", "random")
-    ledger.must_be("load_best_model_at_end", "the final model is the last one; see trainer.checkpoint.keep_best")
-    ledger.must_be(
-        "accelerator_config.split_batches split_batches", "the batch is taken as each device's; use --devices 1"
-    )
-    own_optimizer = "deepspeed.optimizer.type deepspeed.scheduler.type deepspeed.gradient_clipping"
-    ledger.must_be(own_optimizer, "the optimizer and schedule are read from the trainer's own arguments", "auto")
-    for reason, keys in _UNNEEDED.items():
-        ledger.mark(keys, UNNEEDED, reason)
-    if ledger.get("deepspeed"):
-        ledger.notes.append(
-            "The DeepSpeed config was not read. Check that it sets no optimizer or schedule of its own."
-        )
-
-
-def _model_and_data(ledger: Ledger) -> None:
-    if "initialization" not in ledger.recipe:
-        ledger.set_model("model_name_or_path")
-        ledger.set_place("data.dataset.path", ledger.get("dataset_name"), "dataset_name", "the data")
-    if ledger.get("model_revision", "main") != "main" and "initialization_revision" not in ledger.recipe:
-        ledger.carry("model_revision", "initialization_revision")
-    ledger.mark("model_revision", UNNEEDED, "it is the default, or the cache's path has the commit")
-    for key, target in {"config": "name", "train_split": "split", "streaming": "streaming"}.items():
-        ledger.carry(f"dataset_{key}", f"data.dataset.{target}")
-    ledger.carry("chat_template_path", "data.collator.chat_template")
-    if ledger.get("eos_token") == "<EOS_TOKEN>":
-        ledger.mark("eos_token", DEAD, "transformers hides the real value when it saves")
-    else:
-        ledger.carry("eos_token", "data.collator.end_of_turn")
-    if ledger.switch("dataloader_drop_last"):
-        ledger.set("data.last_batch", "drop", "dataloader_drop_last")
-    if ledger.get("train_sampling_strategy") == "sequential":
-        ledger.set("data.shuffle", False, "train_sampling_strategy")
+def carry_precision(ledger: Ledger) -> None:
     if ledger.switch("bf16") or ledger.switch("fp16"):
         ledger.set("model.compute_dtype", "bfloat16", "bf16 fp16", "in place of float16" * ledger.switch("fp16"))
     elif ledger.get("bf16") is False:
         ledger.set("model.compute_dtype", "float32", "bf16 fp16")
-    if "data.collator.max_length" not in ledger.recipe:
-        limit = ledger.get("max_seq_length", ledger.source.get(f"{ledger.prefix}max_length", 1024))
-        ledger.set(
-            "data.collator.max_length",
-            limit or "???",
-            "max_length max_seq_length",
-            "" if limit else "the original had no limit",
-        )
 
 
-def _supervised(ledger: Ledger) -> None:
-    ledger.set("trainer._target_", "trainers.sft_trainer.SFTTrainer")
-    keys = "assistant_only_loss completion_only_loss"
-    if ledger.switch("assistant_only_loss"):
-        ledger.set("data.collator.loss_on", "assistant", keys)
-    elif ledger.get("completion_only_loss") is not None:
-        ledger.set("data.collator.loss_on", "completion" if ledger.switch("completion_only_loss") else "all", keys)
-    else:
-        ledger.set("data.collator.loss_on", "auto", keys)
-        ledger.notes.append(
-            "If your rows are `messages`, the original trained on all their tokens: data.collator.loss_on=all."
-        )
-    if "data.collator.overlong" not in ledger.recipe:
-        ledger.carry("truncation_mode", "data.collator.overlong", "keep_start")
-    if ledger.get("dataset_text_field", "text") != "text":
-        ledger.carry("dataset_text_field", "data.dataset.columns.text")
-    ledger.must_be("dataset_text_field loss_type", "the loss is the NLL", "text", "nll", "chunked_nll")
-    if ledger.number("label_smoothing_factor", 0):
-        ledger.carry("label_smoothing_factor", "trainer.label_smoothing")
+def carry_order(ledger: Ledger) -> None:
+    ledger.carry("seed", "seed")
+    if ledger.switch("dataloader_drop_last"):
+        ledger.set("data.last_batch", "drop", "dataloader_drop_last")
+    if ledger.get("train_sampling_strategy") == "sequential":
+        ledger.set("data.shuffle", False, "train_sampling_strategy")
 
 
-def _preferences(ledger: Ledger) -> None:
-    ledger.set("trainer._target_", "trainers.dpo_trainer.DPOTrainer")
-    carry_preference_keys(ledger)
-    ledger.must_be("f_divergence_type loss_weights", "there is one loss, on plain log-ratios", "reverse_kl", [1.0])
-    ledger.mark("f_alpha_divergence_coef", DEAD, "it is read only for that divergence")
-    ledger.must_be("truncation_mode", "an over-long pair loses the start of its prompt, not its answers", "keep_end")
-
-
-def _optimization(ledger: Ledger, default_rate: float) -> None:
-    ledger.set_batch("per_device_train_batch_size", 8)
+def carry_optimization(ledger: Ledger, default_rate: float | None) -> None:
+    """After the batch, by which a part of an epoch is counted."""
     if ledger.number("max_steps", -1) > 0:
         ledger.carry("max_steps", "trainer.max_steps")
         ledger.mark("num_train_epochs", DEAD, "max_steps comes first")
@@ -137,14 +54,10 @@ def _optimization(ledger: Ledger, default_rate: float) -> None:
         ledger.mark("max_steps", DEAD, "the epochs decide")
         set_epochs(ledger, "num_train_epochs", 3)
     ledger.set("trainer.max_grad_norm", ledger.number("max_grad_norm", 1) or None, "max_grad_norm")
-    is_adamw = str(ledger.get("optim", "adamw_torch")).startswith(
-        ("adamw_torch", "adamw_hf", "adamw_apex", "paged_adamw_32")
-    )
-    ledger.set(
-        f"{GROUP}._target_",
-        "optax.adamw",
-        "optim" if is_adamw and not str(ledger.get("optim")).endswith(("4bit", "8bit")) else "",
-    )
+    optimizer = str(ledger.get("optim", "adamw_torch"))
+    ledger.set(f"{GROUP}._target_", "optax.adamw", "optim" if _ADAMW.fullmatch(optimizer) else "")
+    if _ADAMW.fullmatch(optimizer) and optimizer.endswith(("4bit", "8bit")):
+        ledger.notes.append(f"AdamW's state is float32 here, so it takes more memory than that of {optimizer}.")
     ledger.mark("optim", UNSUPPORTED, "the recipe has AdamW in float32; trainer.groups takes any Optax optimizer")
     arguments = {"lr": ("learning_rate", default_rate), "b1": ("adam_beta1", 0.9), "b2": ("adam_beta2", 0.999)}
     for name, (key, default) in (
@@ -160,36 +73,20 @@ def _optimization(ledger: Ledger, default_rate: float) -> None:
     if kind == "cosine_with_min_lr":
         ledger.carry("lr_scheduler_kwargs.min_lr", f"{GROUP}.final_lr")
         ledger.carry("lr_scheduler_kwargs.min_lr_rate", f"{GROUP}.min_lr_ratio")
+    ledger.must_be("lr_scheduler_kwargs", "a schedule takes only its final rate")
     key = "warmup_steps" if ledger.number("warmup_steps", 0) else "warmup_ratio"
     if kind != "constant":
         ledger.set(f"{GROUP}.warmup_steps", ledger.number(key, 0), key)
     ledger.mark("warmup_steps warmup_ratio", DEAD, "the other of the two decides, or the schedule has no warm-up")
 
 
-def _adapters(ledger: Ledger) -> None:
-    if not ledger.switch("use_peft"):
-        return ledger.mark("use_peft lora_* use_rslora use_dora", DEAD, "use_peft is off")
-    ledger.set("model.lora.rank", ledger.number("lora_r", 16), "use_peft lora_r")
-    ledger.carry("lora_alpha", "model.lora.alpha", 32)
-    modules = ledger.get("lora_target_modules", ["q_proj", "v_proj"])
-    if single(modules) == "all-linear":
-        ledger.mark("lora_target_modules", CARRIED, "model.lora.modules")
-    else:
-        ledger.set(
-            "model.lora.modules", modules.split() if isinstance(modules, str) else modules, "lora_target_modules"
-        )
-    ledger.must_be("lora_dropout use_rslora use_dora lora_modules_to_save", "LoRA is plain and has no dropout")
+def evaluates(ledger: Ledger) -> bool:
+    return ledger.get("eval_strategy", ledger.get("evaluation_strategy", "no")) not in ("no", False)
 
 
-def _outputs(ledger: Ledger) -> None:
-    held_out = ledger.get("eval_strategy", ledger.get("evaluation_strategy", "no")) not in ("no", False)
-    if held_out and ledger.get("dataset_name"):
-        for key in ("path", "name"):
-            if value := ledger.recipe.get(f"data.dataset.{key}"):
-                ledger.set(f"data.eval_dataset.{key}", value)
-        ledger.carry("dataset_test_split", "data.eval_dataset.split", "test")
-    elif held_out:
-        ledger.leave_open("data.eval_dataset.path", "the held-out data")
+def carry_outputs(ledger: Ledger) -> None:
+    """After the data, since only a run with held-out rows evaluates."""
+    held_out = ledger.recipe.keys() & {"data.eval_dataset.path", "data.held_out"}
     targets = {"save": "trainer.checkpoint.interval", "logging": "trainer.log_interval"}
     for name, target in (targets | ({"eval": "trainer.eval_interval"} if held_out else {})).items():
         strategy = ledger.get(f"{name}_strategy", ledger.get("evaluation_strategy") if name == "eval" else "steps")
@@ -210,3 +107,20 @@ def _outputs(ledger: Ledger) -> None:
     if ledger.switch("push_to_hub"):
         push_final_model(ledger, "push_to_hub", ledger.switch("hub_private_repo"))
         ledger.carry("hub_model_id", "trainer.huggingface.repo_id")
+
+
+def settle_the_rest(ledger: Ledger) -> None:
+    """Last, since its patterns also match keys that are carried over."""
+    ledger.must_be("group_by_length train_sampling_strategy", "rows are not grouped by length", "random")
+    ledger.must_be("load_best_model_at_end", "the final model is the last one; see trainer.checkpoint.keep_best")
+    ledger.must_be(
+        "accelerator_config.split_batches split_batches", "the batch is taken as each device's; use --devices 1"
+    )
+    own_optimizer = "deepspeed.optimizer.type deepspeed.scheduler.type deepspeed.gradient_clipping"
+    ledger.must_be(own_optimizer, "the optimizer and schedule are read from the trainer's own arguments", "auto")
+    for reason, keys in _UNNEEDED.items():
+        ledger.mark(keys, UNNEEDED, reason)
+    if ledger.get("deepspeed"):
+        ledger.notes.append(
+            "The DeepSpeed config was not read. Check that it sets no optimizer or schedule of its own."
+        )

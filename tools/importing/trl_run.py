@@ -2,7 +2,7 @@
 
 import re
 
-from tools.importing import training_arguments
+from tools.importing import trl_arguments
 from tools.importing.common import push_final_model
 from tools.importing.ledger import CARRIED, DEAD, UNNEEDED, Ledger
 
@@ -17,7 +17,7 @@ def translate(ledger: Ledger) -> None:
     _script_settings(ledger)
     ledger.prefix = "trainer_args."
     ledger.mark("max_length truncation_mode", DEAD, "longer rows were dropped beforehand")
-    training_arguments.translate(ledger)
+    trl_arguments.translate(ledger)
     ledger.prefix = ""
     if ledger.recipe.get("trainer.huggingface.push_final"):
         ledger.carry("hub_model_id", "trainer.huggingface.repo_id")

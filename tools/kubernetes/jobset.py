@@ -15,6 +15,7 @@ from tools.launching import (
     config_for_workers,
     is_bucket,
     is_under,
+    task_folders_outside,
 )
 from tools.resource_names import is_dns_label, name_for_run
 from tools.tpu.files import input_keys, is_on_the_hub
@@ -114,6 +115,8 @@ def _check_config(config: RunConfig, nodes: Nodes, mount: str | None) -> None:
         text = section[name]
         if not (is_bucket(text) or text.startswith("builtin:") or is_on_the_hub(text) or is_under(text, mount)):
             log.warning(f"{key}={text} is a local path, and nothing is shipped. The image must hold it.")
+    for folder in task_folders_outside(config, mount):
+        log.warning(f"trainer.tasks.include_path has {folder}, and nothing is shipped. The image must hold it.")
     if nodes.slices > 1 and config.mesh.data_axis_size == 1:
         log.warning(
             f"Weights will cross the slow links between slices; mesh.data_axis_size={nodes.slices} avoids that."

@@ -13,7 +13,7 @@ from configs.registry import objective_class
 from configs.schema import RunConfig
 from models.attention.backends import backend_for
 from models.sampling.generator import Generator
-from sharding.mesh import SEQUENCE
+from sharding.mesh import EXPERT, SEQUENCE, TENSOR
 from tools.planning.gpu_work import COUNTS, count_work
 from tools.planning.hardware import Cluster
 from tools.planning.traffic import find_collectives
@@ -35,7 +35,7 @@ _NO_MACHINE = {
 
 def describe_devices(cluster: Cluster) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None:
-        raise UserError("Compiling for a TPU needs libtpu. Install it with: scripts/setup tpu")
+        raise UserError("Compiling for a TPU needs libtpu. Install it with: pip install 'jax[tpu]'")
     os.environ.update(_NO_MACHINE)
     # Only on a TPU's host does JAX write kernels for the installed libtpu. Elsewhere they can be too new for it.
     cloud_tpu_init.running_in_cloud_tpu_vm = True
@@ -59,9 +59,18 @@ def work_per_token(programs: Programs) -> dict[str, float]:
     """On a GPU, for a full row in which every token is a target. Calls are counted for the whole micro-batch."""
     plan, scoring = programs.plan, [programs.accompany[name] for name in programs.layout.running_companions]
     tokens = plan.row_tokens // programs.layout.mesh.shape[SEQUENCE]
-    counts = [count_work(each.as_text(), tokens / plan.logit_chunk) for each in (programs.accumulate, *scoring)]
+    turns = tokens / plan.logit_chunk, _expert_turns(programs, tokens)
+    counts = [count_work(each.as_text(), *turns) for each in (programs.accumulate, *scoring)]
     totals = {name: sum(each[name] for each in counts) for name in COUNTS}
     return totals | {name: totals[name] / tokens for name in ("product_flops", "moved_bytes")}
+
+
+def _expert_turns(programs: Programs, tokens: int) -> float:
+    """At even load, where each device has `tokens`."""
+    layout, sizes = programs.layout, programs.layout.mesh.shape
+    if (experts := layout.architecture.experts) is None:
+        return 0
+    return experts.blocking(layout.platform, tokens * sizes[TENSOR] * sizes[EXPERT], sizes[EXPERT]).expected_turns
 
 
 def work_per_sampling_step(generator: Generator) -> dict[str, float]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,10 @@ from horizonlm_base.errors import UserError, log
 from collators.packing import Demand
 from configs.registry import objective_class
 from configs.schema import RunConfig
-from models.architecture import Architecture, missing_shape_keys, resolve_architecture
-from models.attention.backends import preferred_backend
+from models.architecture import Architecture
+from models.attention.backends import describe_backend, preferred_backend
+from models.quantization import KERNEL, beside
+from models.resolution import missing_shape_keys, resolve_architecture
 from sharding.chips import published_flops
 from sharding.memory import USABLE_SHARE
 from sharding.mesh import SEQUENCE, count_rows, make_mesh
@@ -32,6 +33,7 @@ from trainers.step.planning import DoesNotFit, memory_by_part
 from trainers.step.policy import describe_sampling, fit_generator
 from trainers.step.state import StateLayout
 from trainers.step.work import Work, necessary_flops
+from trainers.storage.adapters import with_adapters_of
 from trainers.storage.stored_model import StoredModel, open_model
 
 
@@ -40,7 +42,7 @@ def architecture_of(config: RunConfig, opener: Callable[..., StoredModel] = open
     if config.initialization is None:
         return resolve_architecture(config.model)
     try:
-        origin = opener(config.initialization, config.initialization_step, config.initialization_revision)
+        origin = opener(*config.origin)
     except UserError:
         if missing_shape_keys(config.model):
             raise
@@ -48,7 +50,7 @@ def architecture_of(config: RunConfig, opener: Callable[..., StoredModel] = open
             f"Cannot open {config.initialization}, so the shape is the config's, by default with a separate head."
         )
         return resolve_architecture(config.model)
-    return resolve_architecture(config.model, origin.architecture)
+    return with_adapters_of(origin, resolve_architecture(config.model, origin.architecture), config.model.lora)
 
 
 def companions_of(config: RunConfig, opener: Callable[..., StoredModel] = open_model) -> dict[str, Companion]:
@@ -103,6 +105,7 @@ def _forecast(
         "method": "compiled" if is_compiled else "arithmetic estimate",
         "mesh": dict(layout.mesh.shape),
         "attention": backend,
+        "attention_summary": describe_backend(backend, layout.architecture),
         "available_bytes_per_chip": budget,
         "parameters": _parameters(config, layout),
     }
@@ -130,9 +133,9 @@ def _forecast(
         )
     micro_batches = math.ceil(tokens / rows / plan.row_tokens)
     traffic = traffic_of(programs, micro_batches) if programs else None
-    attended = round(
-        statistics.mean(min((length + 1) // 2, window or length) for window in layout.architecture.windows)
-    )
+    windows = layout.architecture.windows
+    attended = sum(n * min((length + 1) // 2, window or length) for window, n in windows.items())
+    attended = round(attended / max(1, windows.total()))
     flops = necessary_flops(Work(tokens, tokens, tokens * attended, tokens), layout)
     seconds = {
         "arithmetic": flops / cluster.chips / (published_flops(cluster.chip.kind) or math.inf),
@@ -168,7 +171,8 @@ def _memory(parts: dict[str, int], fits: bool) -> dict[str, Any]:
 
 def _parameters(config: RunConfig, layout: StateLayout) -> dict[str, dict[str, Any]]:
     def describe(path: str) -> dict[str, Any]:
-        array, rule = layout.params[path], matching_rule(path, config.model.sharding)
+        matched = beside(path, KERNEL) if layout.architecture.parameters[path].role == "quantized" else path
+        array, rule = layout.params[path], matching_rule(matched, config.model.sharding)
         return {
             "shape": array.shape,
             "trained": path in layout.selection,

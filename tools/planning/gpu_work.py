@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from models.layers.dispatch import EXPERT_LOOP
 from tools.planning.hlo import Computation, Instruction, Module
 from trainers.step.cross_entropy import LOGIT_LOOP
 
@@ -13,20 +14,23 @@ _WRITTEN_OPERAND = {"dynamic-update-slice": 1, "scatter": 2}  # these change the
 _PARTIAL_READS = ("slice", "dynamic-slice", "gather")
 
 
-def count_work(program: str, logit_chunks: float) -> dict[str, float]:
-    """The `COUNTS` of one call, in which each loop over the logits has `logit_chunks` turns.
+def count_work(program: str, logit_chunks: float, expert_turns: float = 1) -> dict[str, float]:
+    """The `COUNTS` of one call, in which each loop over the logits has `logit_chunks` turns, and each over the
+    experts `expert_turns`.
 
     Products are cuBLAS's, and moved bytes are what all kernels but the products and cuDNN's attention read and write.
     Any other loop whose length depends on the data, such as `blockwise` attention's, counts once.
     """
     module, counts = Module(program), Counter[str]()
+    turns = {LOGIT_LOOP: logit_chunks, EXPERT_LOOP: expert_turns}
 
     def add(computation: Computation, times: float) -> None:
         for each in computation.values():
             inside = module.callee(each)
             if each.opcode == "while":
                 fixed = re.search(r'"known_trip_count":\{"n":"(\d+)"', each.attributes)
-                add(inside, times * (int(fixed[1]) if fixed else logit_chunks if LOGIT_LOOP in each.attributes else 1))
+                expected = next((n for name, n in turns.items() if name in each.attributes), 1)
+                add(inside, times * (int(fixed[1]) if fixed else expected))
             elif each.opcode == "call" or any(inner.library_call for inner in inside.values()):
                 add(inside, times)
             elif _is_product(each):

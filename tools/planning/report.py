@@ -20,9 +20,7 @@ def describe(forecast: dict[str, Any]) -> str:
 def _update_lines(forecast: dict[str, Any]) -> list[tuple[str, str]]:
     plan, seconds = forecast["micro_batch"], forecast["estimated_seconds"]
     lanes = f" in {plan['lanes']} lanes" if plan["lanes"] > 1 else ""
-    step = (
-        f"{plan['row_tokens']:,} tokens a row{lanes}, {forecast['attention']} attention, recompute={plan['recompute']}"
-    )
+    step = f"{plan['row_tokens']:,} tokens a row{lanes}, {forecast['attention_summary']}, recompute={plan['recompute']}"
     update = (
         f"{forecast['tokens_per_update']:,} tokens in {forecast['micro_batches_per_update']:,} micro-batches, "
         f"if an example has {forecast['example_tokens']:,} (--example-tokens)"

@@ -52,10 +52,10 @@ def check_capacity(job: Job, hardware: Hardware, shipped_bytes: int) -> None:
         )
 
 
-def _open(reference: str, step: int | None = None, revision: str | None = None) -> StoredModel:
-    if is_bucket(reference):
-        raise UserError(f"{reference} is in a bucket, which only the workers read.")
-    return open_model(reference, step, revision)
+def _open(reference: str, step: int | None = None, revision: str | None = None, base: str | None = None) -> StoredModel:
+    for place in filter(is_bucket, (reference, base or "")):
+        raise UserError(f"{place} is in a bucket, which only the workers read.")
+    return open_model(reference, step, revision, base)
 
 
 def _disk_needed(job: Job, layout: StateLayout) -> float:

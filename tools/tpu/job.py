@@ -12,8 +12,8 @@ from horizonlm_base import hub
 from horizonlm_base.buckets import BUCKET_EXTRAS
 from horizonlm_base.errors import UserError, log
 from configs.schema import RunConfig
-from tools.launching import as_recipe, check_devices, config_for_workers, is_bucket, is_under
-from tools.tpu import files
+from tools.launching import as_recipe, check_devices, config_for_workers, is_bucket, is_under, task_folders_outside
+from tools.tpu import files, worker
 from tools.tpu.environment import collect_environment, secrets_in
 from tools.tpu.hardware import Hardware
 
@@ -70,6 +70,11 @@ def prepare_job(
     check_devices(config, hardware.accelerator, hardware.devices, hardware.hosts)
     outlives_slice = is_bucket(trainer.run_dir) or is_under(trainer.run_dir, mount)
     _check_run_folder(trainer.run_dir, outlives_slice, hardware)
+    if folders := task_folders_outside(config, mount, worker.CODE):
+        raise UserError(
+            f"The workers would not find {folders[0]} of trainer.tasks.include_path. Give a folder under --mount, or "
+            f"one of the working tree as {worker.CODE}/FOLDER. The task files must name their data in the same way."
+        )
 
     sources: dict[str, hub.Kind] = {
         section[name]: "dataset" if name == "path" else "model" for _, section, name in files.input_keys(values)
@@ -77,6 +82,7 @@ def prepare_job(
     hub_repos = {source: kind for source, kind in sources.items() if files.is_on_the_hub(source)}
     places = [*sources, trainer.run_dir, trainer.checkpoint.persist_root or ""]
     extras = [extra for scheme, extra in _EXTRAS_BY_PREFIX.items() if any(place.startswith(scheme) for place in places)]
+    extras += ["eval"] if trainer.tasks else []
     uploads = (trainer.huggingface.enabled or trainer.huggingface.push_final) and not trainer.debug
     environment = collect_environment(
         variables,

@@ -17,6 +17,7 @@ from models.hf.names import list_tensors
 from models.weights import StoredArrays, load_arrays
 from trainers.step.companion import Companion
 from trainers.step.layout import CompanionLayout, ModelLayout
+from trainers.storage.adapters import BEGAN_ADAPTED
 from trainers.storage.checkpoints.checkpoint import COMMIT, Checkpoint
 from trainers.storage.checkpoints.resume import newest_intact_state
 from trainers.storage.location import Location
@@ -52,7 +53,7 @@ class Models(NamedTuple):
         for key, (model, _) in self.by_key().items():
             vocabulary, folder = tokenizer.get_vocab(), model.tokenizer_folder()
             differs = has_tokenizer(folder) and load_tokenizer(folder, model.label).get_vocab() != vocabulary
-            if differs or max(vocabulary.values()) >= model.architecture.vocab_size:
+            if differs or model.architecture.rows_needed(vocabulary) > model.architecture.vocab_size:
                 raise UserError(f"{key}={model.label} has another vocabulary. Take a model with this tokenizer.")
 
 
@@ -79,9 +80,10 @@ def open_models(
         return Models(None, companions, others)
     needed_by = next((name for name, each in companions.items() if each.precomputing and not each.model), None)
     is_open_ended = config.initialization_step is None and not config.initialization_revision
+    is_continued = config.trainer.checkpoint.load_state
     try:
         first = as_first_opened(INITIALIZATION, config.initialization) if needed_by and is_open_ended else None
-        origin = first or open_model(config.initialization, config.initialization_step, config.initialization_revision)
+        origin = first or open_model(*config.origin)
     except UserError as error:
         if needed_by:
             raise UserError(f"{error} It is the {needed_by}, so no saved state can stand in for it.") from error
@@ -92,16 +94,20 @@ def open_models(
             f"Taking the model and tokenizer from the saved state, not from `initialization`: {first_line(error)}"
         )
         origin = dataclasses.replace(from_checkpoint(state), commit=state.metadata["fingerprints"].get(COMMIT))
+        is_continued = True
+    if is_continued and origin.checkpoint and origin.checkpoint.metadata.get(BEGAN_ADAPTED):
+        origin = dataclasses.replace(origin, is_adapter=True)  # so that the reference keeps the first adapter
     return Models(origin, companions, others)
 
 
 def original_weights(layout: CompanionLayout, model: StoredModel) -> StoredArrays:
-    return GrownWeights(model.weights(), layout.model.architecture, seed=0)  # it has no adapters to draw
+    wanted = layout.model.architecture
+    return GrownWeights(model.parts() if wanted.adapters else model.weights(), wanted, seed=0)  # no adapter is new
 
 
 def fingerprint_weights(model: StoredModel) -> str:
     if model.commit:
-        return f"{model.label}@{model.commit}"
+        return f"{model.label}@{model.commit}" + (f" on {fingerprint_weights(model.base)}" if model.base else "")
     digest, weights = hashlib.sha256(), model.weights()
     for tensor in list_tensors(model.architecture, weights.types):
         array = np.ascontiguousarray(weights.read(tensor.path, tensor.selection))

@@ -17,12 +17,14 @@ from collators.order import DataOrder
 from collators.packing import Demand
 from collators.pipeline import Pipeline
 from collators.splits import DataRecord, Split, describe_sources, open_splits
-from configs.schema import RunConfig
-from models.architecture import Architecture, resolve_architecture
+from configs.schema import RopeConfig, RunConfig
+from models.architecture import Architecture
+from models.resolution import resolve_architecture
 from trainers.inputs.companions import Models, fingerprint_weights
 from trainers.inputs.data_workers import choose_workers
 from trainers.objective import Objective, RowCollator
 from trainers.step.layout import ModelLayout
+from trainers.storage.adapters import with_adapters_of
 from trainers.storage.checkpoints.checkpoint import COMMIT
 from trainers.storage.export.tokenizer_files import generation_settings
 from trainers.storage.stored_model import StoredModel, find_tokenizer
@@ -191,7 +193,8 @@ def _architecture(
     run: RunConfig, origin: StoredModel | None, tokenizer: Any, under_first_reading: dict[str, Any] | None
 ) -> Architecture:
     config = run.model
-    if under_first_reading and config.rope and under_first_reading["config"]["model"]["rope"] == dict(config.rope):
+    earlier = under_first_reading and under_first_reading["config"]["model"]["rope"]
+    if earlier and config.rope and dict(RopeConfig(**earlier)) == dict(config.rope):
         # Such a run took the defaults, and not the weights' values, for the keys of `model.rope` that it left out.
         config = config.model_copy(update={"rope": config.rope.over(config.rope)})
     if origin and config.extend_vocabulary and config.vocab_size is None:
@@ -199,7 +202,7 @@ def _architecture(
         config = config.model_copy(update={"vocab_size": max(needed, origin.architecture.vocab_size)})
     if run.trainer.needs_reward_head:
         config = config.model_copy(update={"pad_token_id": _reward_pad_token(config.pad_token_id, tokenizer)})
-    return resolve_architecture(config, origin.architecture if origin else None)
+    return with_adapters_of(origin, resolve_architecture(config, origin.architecture if origin else None), config.lora)
 
 
 def _reward_pad_token(given: int | None, tokenizer: Any) -> int:
@@ -221,15 +224,15 @@ def _check_head_suits_objective(origin: StoredModel, architecture: Architecture,
 
 
 def _check_model_suits_data(architecture: Architecture, tokenizer: Any, config: RunConfig) -> None:
-    if (needed := max(tokenizer.get_vocab().values()) + 1) > architecture.vocab_size:
+    if (needed := architecture.rows_needed(tokenizer.get_vocab())) > architecture.vocab_size:
         raise UserError(
             f"The tokenizer has {needed} tokens and the model's vocabulary only {architecture.vocab_size}. "
             "Set data.collator.tokenizer_url to the model's own tokenizer, or set model.extend_vocabulary=true."
         )
-    if config.data.collator.max_length > architecture.max_position_embeddings:
+    if config.data.collator.max_length > architecture.context_length:
         log.warning(
             f"data.collator.max_length ({config.data.collator.max_length}) is beyond the "
-            f"{architecture.max_position_embeddings} positions that the model is meant for."
+            f"{architecture.context_length} positions that the model is meant for."
         )
 
 

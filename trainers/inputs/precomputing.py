@@ -83,6 +83,7 @@ def _precompute(name: str, inputs: Inputs, programs: ForwardPrograms, on_progres
     assert layout.companion.precomputing is not None
     (values, folder), model = layout.companion.precomputing, layout.model
     identity = repr((inputs.companion_fingerprints[name], model.architecture, model.compute_dtype.name))
+    identity += str(model.architecture.options or "") + (model.architecture.quantization or "")
     root = locate(folder) if folder else locate(inputs.config.trainer.run_dir) / f"{name}_scores"
     size = programs.companion_outputs[name].shape[1]
     known, computed = KnownScores(root / hashlib.sha256(identity.encode()).hexdigest()[:32], values, size), 0

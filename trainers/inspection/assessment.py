@@ -2,23 +2,21 @@
 
 import dataclasses
 import functools
-import itertools
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
-
-import numpy as np
 
 from horizonlm_base.errors import UserError, log
 from horizonlm_base.patterns import last_match
 from horizonlm_base.watchdog import Watchdog
-from collators.examples import Example
 from configs.registry import objective_class
 from configs.schema import ArchitectureConfig, CheckpointConfig, RunConfig
+from models.sampling.generator import Sampling
 from models.weights import load_arrays
 from trainers.inputs.companions import Models, load_companions
 from trainers.inputs.held_out import Evaluator
 from trainers.inputs.opening import open_inputs
+from trainers.inspection.querying import QueriedModel
+from trainers.inspection.questions import held_out_questions
 from trainers.step.companion import Companion
 from trainers.step.compilation import compile_run, memory_budget
 from trainers.step.forward import ForwardPrograms
@@ -26,10 +24,9 @@ from trainers.step.layout import ModelLayout
 from trainers.step.learner import Scorer
 from trainers.step.policy import Policy, fit_generator
 from trainers.step.state import TrainState
+from trainers.storage.adapters import as_the_run_held
 from trainers.storage.origins import INITIALIZATION, named_by, open_companion
 from trainers.storage.stored_model import StoredModel, open_model
-
-_ANSWERS_AT_A_TIME = 8
 
 
 class Assessment:
@@ -38,7 +35,8 @@ class Assessment:
         metadata = model.checkpoint.metadata if model.checkpoint else None
         objective = objective_class(config.trainer.target)(config := _for_any_model(config))
         declared = objective.companions()
-        others = {name: _open(name, each, config, metadata, given, named) for name, each in declared.items()}
+        model = model.compact()
+        others = {name: _open(name, each, config, metadata, given, named).compact() for name, each in declared.items()}
         fixed = {name: dataclasses.replace(each, following=None, precomputing=None) for name, each in declared.items()}
         models = Models(model, fixed, others)
         has_own_rows = metadata and _data_paths(metadata["config"]) == _data_paths(config.to_dict())
@@ -62,56 +60,44 @@ class Assessment:
             raise UserError("The rows give no finite loss. See the warnings above, and tools.preview.")
         return metrics
 
-    def exact_match(self, max_tokens: int, pattern: str | None = None) -> dict[str, float]:
-        """Of greedy answers with each example's last answer, or of what `pattern` last finds in both."""
-        inputs, stops = self._evaluator.inputs, self._evaluator.inputs.stop_ids
+    def exact_match(self, max_tokens: int, pattern: str | None = None) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """Of greedy answers with each example's last answer, or of what `pattern` last finds in both.
+
+        Also gives a line for each answer.
+        """
+        inputs, scorer = self._evaluator.inputs, self._evaluator.scorer
         assert inputs.origin is not None
         inputs.origin.require_language_model("write answers")
 
+        def text_of(tokens: list[int]) -> str:
+            return inputs.tokenizer.decode(tokens[:-1] if tokens[-1] in inputs.stop_ids else tokens)
+
         def essence(tokens: list[int]) -> str | None:
-            text = inputs.tokenizer.decode(tokens[:-1] if tokens[-1] in stops else tokens).strip()
-            return last_match(pattern, text) if pattern else text
+            return last_match(pattern, text_of(tokens).strip()) if pattern else text_of(tokens).strip()
 
-        questions, counts = self._questions(), Counter[str]()
-        while batch := list(itertools.islice(questions, _ANSWERS_AT_A_TIME)):
-            answers = self._evaluator.greedy_answers([prompt for prompt, _ in batch], max_tokens)
-            for answer, (_, expected) in zip(answers, batch, strict=True):
-                if essence(expected) is None:
-                    raise UserError(
-                        f"--answer-pattern finds nothing in the answer {inputs.tokenizer.decode(expected)!r}."
-                    )
-                counts.update(right=essence(answer) == essence(expected), all=1, cut=answer[-1] not in stops)
-        if not counts["all"]:
+        if not (questions := [each for each in held_out_questions(self._evaluator.objective, inputs) if each.answer]):
             raise UserError("Exact match needs examples with a prompt and an answer, and the data marks none.")
-        return {"exact_match": counts["right"] / counts["all"], "answers": counts["all"], "answers_cut": counts["cut"]}
-
-    def _questions(self) -> Iterator[tuple[list[int], list[int]]]:
-        objective, inputs = self._evaluator.objective, self._evaluator.inputs
-        config, pipeline = objective.config, inputs.held_out
-        data = config.data.model_copy(update={"collator": config.data.collator.answers_only()})
-        config = config.model_copy(update={"data": data, "trainer": config.trainer.answers_only()})
-        collator = type(objective)(config).make_collator(inputs.tokenizer)
-        assert pipeline is not None
-        for batch in pipeline.order.batches():
-            for first in range(0, len(batch.records), pipeline.records_per_row):
-                examples = collator(batch.records[first : first + pipeline.records_per_row], Counter())
-                yield from filter(None, map(_last_exchange, examples))
-
-
-def _last_exchange(example: Example) -> tuple[list[int], list[int]] | None:
-    """The prompt of the last answer, and that answer; of several, the first. `None` for plain text."""
-    sources = (
-        example.targets.sources[example.targets.groups == 0] if example.branches.any() else example.targets.sources
-    )
-    if len(sources) in (0, len(example.tokens) - 1):
-        return None
-    start = sources[np.flatnonzero(np.diff(sources, prepend=-2) > 1)[-1]] + 1
-    return example.tokens[:start].tolist(), example.tokens[start : sources[-1] + 2].tolist()
+        if unmatched := next((each.answer for each in questions if essence(each.answer) is None), None):
+            raise UserError(f"--answer-pattern finds nothing in the answer {inputs.tokenizer.decode(unmatched)!r}.")
+        model = QueriedModel(inputs.layout, scorer.compute_params, inputs.stop_ids)
+        answers = model.answers([each.prompt for each in questions], Sampling(max_tokens))
+        lines = [
+            {
+                "prompt": inputs.tokenizer.decode(prompt),
+                "completion": text_of(answer),
+                "stopped": answer[-1] in inputs.stop_ids,
+                "expected": text_of(expected),
+                "matches": essence(answer) == essence(expected),
+            }
+            for (prompt, expected), answer in zip(questions, answers, strict=True)
+        ]
+        right, stopped = (sum(line[name] for line in lines) for name in ("matches", "stopped"))
+        return {"exact_match": right / len(lines), "answers": len(lines), "answers_cut": len(lines) - stopped}, lines
 
 
 def _for_any_model(config: RunConfig) -> RunConfig:
     """Without what the config says of the weights that it starts from, or of going on."""
-    cleared = dict.fromkeys([*ArchitectureConfig.model_fields, "lora"]) | {"extend_vocabulary": False}
+    cleared = dict.fromkeys([*ArchitectureConfig.model_fields, "lora", "quantize"]) | {"extend_vocabulary": False}
     trainer = config.trainer.model_copy(update={"checkpoint": CheckpointConfig()})
     return config.model_copy(update={"model": config.model.model_copy(update=cleared), "trainer": trainer})
 
@@ -138,11 +124,12 @@ def _open(
         if companion.following:
             log.warning(f"The run's {name} followed the model. These numbers are against the one that it began with.")
         try:
-            return open_companion(metadata, name, key)
+            first = open_companion(metadata, name, key)
+            return first if own else as_the_run_held(first, metadata)
         except UserError as error:
             raise UserError(f"{error} Name a {name} with {key}=….") from error
     if companion.model:
         return open_model(companion.model)
     if config.initialization is None or (not is_named and config.initialization == assessed):
         raise UserError(f"The model does not say what its {name} was. Add {key}=….")
-    return open_model(config.initialization, config.initialization_step, config.initialization_revision)
+    return open_model(*config.origin)

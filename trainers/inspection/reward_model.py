@@ -21,7 +21,6 @@ from collators.sources.base import BadRow, blamed
 from configs.schema import CollatorConfig, RunConfig, ShardingRule
 from models.parameters import REWARD_HEAD
 from models.weights import load_arrays
-from sharding.hosts import RowShare
 from sharding.mesh import count_rows
 from trainers.step.compilation import compile_run
 from trainers.step.forward import ForwardPrograms
@@ -30,6 +29,7 @@ from trainers.step.learner import Scorer
 from trainers.step.predictions import Predictions, Sums
 from trainers.step.state import TrainState
 from trainers.storage.stored_model import StoredModel, open_model
+from trainers.updates import own_rows
 
 Text = str | list[dict[str, Any]]
 """Plain text, or messages."""
@@ -41,8 +41,8 @@ _SHORTEST_ROW, _LONGEST_USEFUL_ROW = 256, 2048
 class RewardModel:
     """It has its own tokenizer and chat template. Every host makes the same calls, and gets the same results."""
 
-    def __init__(self, location: str, config: RunConfig, mesh: Mesh) -> None:
-        stored = open_model(location)
+    def __init__(self, model: str | StoredModel, config: RunConfig, mesh: Mesh) -> None:
+        stored = _opened(model)
         self.label, self.layout, self._config = stored.label, _lay_out(stored, config, mesh), config
         stored.warn_of_unread_files()
         self._tokenizer = _own_tokenizer(stored)
@@ -79,17 +79,16 @@ class RewardModel:
         return ChatTemplate(self._tokenizer, self._config.data.collator.template_date, self.label)
 
     def _warn_of_length(self, length: int) -> None:
-        if length > (limit := self.layout.architecture.max_position_embeddings) and not self._has_warned_of_length:
+        if length > (limit := self.layout.architecture.context_length) and not self._has_warned_of_length:
             self._has_warned_of_length = True
             log.warning(f"A text of {length:,} tokens is scored whole, though {self.label} is meant for {limit:,}.")
 
     def _score_tokens(self, texts: list[np.ndarray]) -> list[float]:
         rows = count_rows(self.layout.mesh)
         scorer = self._scorer(_row_tokens(list(map(len, texts)), rows))
-        plan, share = scorer.programs.plan, RowShare.of(scorer.programs.rows, rows)
+        plan = scorer.programs.plan
         batches = pack([_example(*each) for each in enumerate(texts)], rows, plan.row_tokens, plan.lanes)
-        own = slice(share.number * share.rows, (share.number + 1) * share.rows)
-        sums = scorer.evaluate(jax.tree.map(lambda field: field[own], batches))
+        sums = scorer.evaluate(own_rows(batches, scorer.programs))
         return sums["rewards"][: len(texts)].tolist()
 
     def _compile(self, row_tokens: int) -> Scorer:
@@ -102,9 +101,13 @@ class RewardModel:
         return Scorer(programs, self._state)
 
 
-def reward_model_layout(location: str, config: RunConfig, mesh: Mesh) -> ModelLayout:
+def reward_model_layout(model: str | StoredModel, config: RunConfig, mesh: Mesh) -> ModelLayout:
     """How a `RewardModel` lies on the mesh. No weights are read."""
-    return _lay_out(open_model(location), config, mesh)
+    return _lay_out(_opened(model), config, mesh)
+
+
+def _opened(model: str | StoredModel) -> StoredModel:
+    return model if isinstance(model, StoredModel) else open_model(model)
 
 
 def _lay_out(stored: StoredModel, config: RunConfig, mesh: Mesh) -> ModelLayout:
@@ -127,7 +130,7 @@ def _own_tokenizer(stored: StoredModel) -> Any:
     if not has_tokenizer(folder := stored.tokenizer_folder()):
         raise UserError(f"The reward model {stored.label} has no tokenizer. Put its tokenizer's files beside it.")
     tokenizer = load_tokenizer(folder, stored.label)
-    if (needed := max(tokenizer.get_vocab().values()) + 1) > stored.architecture.vocab_size:
+    if (needed := stored.architecture.rows_needed(tokenizer.get_vocab())) > stored.architecture.vocab_size:
         raise UserError(
             f"The tokenizer of the reward model {stored.label} has {needed} tokens, and its vocabulary only "
             f"{stored.architecture.vocab_size}. Check that the files belong together."

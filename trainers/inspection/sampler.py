@@ -1,20 +1,23 @@
 """A stored model that answers text."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from horizonlm_base.errors import UserError, log
+from collators.chat.arguments import check_arguments
 from collators.chat.messages import Message
 from collators.chat.prompts import encode_prompt
 from collators.chat.template import ChatTemplate
 from collators.chat.tokenizer import load_tokenizer
-from configs.schema import CollatorConfig
+from collators.prompt_files import read_prompts
+from collators.prompts import Prompt
 from models.decoder import Decoder
 from models.generation import Sampling, generate, stream_tokens
 from models.weights import load_arrays
+from trainers.inspection.querying import QueriedModel
 from trainers.step.layout import ModelLayout
 from trainers.storage.export.tokenizer_files import generation_settings
 from trainers.storage.stored_model import StoredModel
@@ -23,25 +26,46 @@ from trainers.storage.stored_model import StoredModel
 class Sampler:
     """On this host's devices. `dtype` is by default float32 on a CPU, and bfloat16 elsewhere.
 
-    With `raw`, or without a chat template, a prompt is text to continue.
+    With `raw`, or without a chat template, a prompt is text to continue. `template_arguments` go over those of
+    the model's training.
     """
 
-    def __init__(self, stored: StoredModel, dtype: Any = None, raw: bool = False) -> None:
+    def __init__(
+        self,
+        stored: StoredModel,
+        dtype: Any = None,
+        raw: bool = False,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
         stored.require_language_model("write answers")
         stored.warn_of_unread_files()
         folder = stored.tokenizer_folder()
         self.tokenizer = load_tokenizer(folder, stored.label)
-        trained = stored.checkpoint.metadata["config"]["data"]["collator"] if stored.checkpoint else {}
-        today = CollatorConfig(**{key: trained[key] for key in trained.keys() & {"template_date"}}).template_date
+        check_arguments(self.tokenizer, template_arguments or {}, "The request")
+        if raw and template_arguments:
+            raise UserError("Template arguments have no effect on a raw prompt. Leave out one of the two.")
+        self._today, self._template_arguments = stored.template_date, template_arguments
         self.template = (
-            ChatTemplate(self.tokenizer, today, stored.label) if self.tokenizer.chat_template and not raw else None
+            ChatTemplate(self.tokenizer, self._today, stored.label, template_arguments)
+            if self.tokenizer.chat_template and not raw
+            else None
         )
         end_of_turn = self.template.end_of_turn if self.template else None
         settings = generation_settings([*stored.settings_folders(), folder], self.tokenizer, end_of_turn)
         self.stop_ids: list[int] = settings.get("eos_token_id", [])
         dtype = jnp.dtype(dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
+        stored = stored.compact()
         self.model = Decoder(stored.architecture, dtype)
-        self.params = load_arrays(stored.weights(), ModelLayout.on_this_host(stored.architecture, dtype).params)
+        self._layout = ModelLayout.on_this_host(stored.architecture, dtype)
+        self.params = load_arrays(stored.weights(), self._layout.params)
+
+    def queried(self) -> QueriedModel:
+        return QueriedModel(self._layout, lambda: self.params, self.stop_ids)
+
+    def read(self, file: str, system: str | None = None) -> list[Prompt]:
+        return read_prompts(
+            file, self.tokenizer, self._today if self.template else None, system, self._template_arguments
+        )
 
     def encode(self, text: str | list[Message], system: str | None = None) -> list[int]:
         return encode_prompt(self.tokenizer, self.template, text, system)
@@ -52,7 +76,7 @@ class Sampler:
     def stream(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, first_number: int = 0
     ) -> Iterator[tuple[int, int]]:
-        if max(map(len, prompts)) + sampling.max_tokens > (limit := self.model.architecture.max_position_embeddings):
+        if max(map(len, prompts)) + sampling.max_tokens > (limit := self.model.architecture.context_length):
             log.warning(f"A prompt and its answer may pass the {limit:,} positions that the model is meant for.")
         return stream_tokens(self.model, self.params, prompts, self.stop_ids, sampling, first_number)
 

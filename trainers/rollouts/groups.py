@@ -24,6 +24,10 @@ from trainers.updates import Bookmark, OfflineUpdates, Update, update_of
 EXTRAS = ("advantage", "share", "sampled_log_prob", "is_stale")
 """For each target. `share` weighs it in the loss, and it is stale once the weights that sampled it have changed."""
 UNSCORED = "answers got None from every reward, so they teach nothing"
+NO_SIGNAL = (
+    "prompts left their whole update without a signal, since each one's answers had equal rewards. If that goes on, "
+    f"see in {SAMPLES_FILE} whether the reward fits the answers, or the task is too hard or too easy"
+)
 _STD_FLOOR = 1e-4
 
 
@@ -90,6 +94,7 @@ class GroupUpdates:
             step = next(steps)
             answers, scores, sums, seconds = self._roll_out(batch, keys.num_generations, step, step - 1)
             advantages = advantages_of(scores.totals.reshape(-1, keys.num_generations), keys.scale_rewards).ravel()
+            batch.notices += Counter({NO_SIGNAL: 0 if advantages.any() else len(batch.beside)})
             lesson = self._lesson(batch, answers, advantages, sums)
             records = self._records(answers, scores, advantages)
             yield self._update(lesson, batch, 0)._replace(seconds=seconds, records=records)
@@ -140,6 +145,9 @@ class GroupUpdates:
     def _update(self, lesson: _Lesson, batch: UpdateBatch, iteration: int) -> Update:
         keys: Any = self.config.trainer
         programs, examples = self.offline.learner.programs, []
+        # LongRoPE and the balancing loss go by the example, so a group's cuts must then not depend on the plan.
+        is_by_example = programs.layout.architecture.rope.long_from or keys.router_aux_loss_weight
+        room = self.config.data.collator.longest_example if is_by_example else programs.plan.lane_tokens
         for prompt, answers in lesson.groups:
             extras = [
                 dict(
@@ -151,7 +159,7 @@ class GroupUpdates:
                 )
                 for ids, log_probs, advantage in answers
             ]
-            examples += group_examples(prompt, [ids for ids, *_ in answers], extras, programs.plan.lane_tokens)
+            examples += group_examples(prompt, [ids for ids, *_ in answers], extras, room)
         is_final = iteration + 1 == keys.num_iterations
         batch = dataclasses.replace(batch, is_last=batch.is_last and is_final, ends_epoch=batch.ends_epoch and is_final)
         state = None if is_final else {"iterations_done": iteration + 1, "lesson": list(lesson)}

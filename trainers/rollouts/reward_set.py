@@ -29,6 +29,39 @@ def with_functions(config: RunConfig, functions: Sequence[Callable[..., Any]]) -
     return config.model_copy(update={"trainer": config.trainer.model_copy(update={"rewards": entries})})
 
 
+class RewardModels:
+    """Each is opened once, so the one that is planned for and fingerprinted is the one that scores.
+
+    The imports wait until they are needed, since with them comes the Hub client.
+    """
+
+    def __init__(self, entries: Sequence[RewardConfig]) -> None:
+        from trainers.storage.stored_model import open_model
+
+        self._entries = [(each.label, each.model) for each in entries if each.model]
+        self._open = functools.cache(open_model)
+
+    def reserved_bytes(self, config: RunConfig, mesh: Mesh) -> dict[str, int]:
+        """Of their weights on one device, as a part of the memory plan."""
+        if not self._entries:
+            return {}
+        from trainers.inspection.reward_model import reward_model_layout
+
+        layouts = (reward_model_layout(self._open(model), config, mesh) for _, model in self._entries)
+        return {"reward models": sum(each.bytes_per_device()["weights"] for each in layouts)}
+
+    def fingerprints(self) -> dict[str, str]:
+        """No saved state holds a reward model, so a resume must find the same one."""
+        from trainers.inputs.companions import fingerprint_weights
+
+        return {f"reward model {label}": fingerprint_weights(self._open(model)) for label, model in self._entries}
+
+    def load(self, model: str, config: RunConfig, mesh: Mesh) -> Any:
+        from trainers.inspection.reward_model import RewardModel
+
+        return RewardModel(self._open(model), config, mesh)
+
+
 class RewardSet:
     """The user's files run when it is made, so that a mistake in them shows before anything is compiled."""
 
@@ -54,7 +87,7 @@ class RewardSet:
         self.reference_columns = [each.column for each in entries if each.needs_reference]
         self.has_functions = any(map(callable, self._sources))
 
-    def on(self, mesh: Mesh, config: RunConfig) -> list[Reward]:
+    def on(self, mesh: Mesh, config: RunConfig, models: RewardModels) -> list[Reward]:
         """With the reward models loaded, once."""
         rewards = []
         for name, weight, source in zip(self._names, self._weights, self._sources, strict=True):
@@ -64,30 +97,9 @@ class RewardSet:
                 rewards.append(Reward(name, weight, lambda answers, _, own=source: score_built_in(own, answers)))  # type: ignore[misc]
             else:
                 if name not in self._models:
-                    from trainers.inspection.reward_model import RewardModel  # with it comes the Hub client
-
-                    self._models[name] = RewardModel(source.model, config, mesh)
+                    self._models[name] = models.load(source.model, config, mesh)
                 rewards.append(Reward(name, weight, functools.partial(_ask, self._models[name]), is_collective=True))
         return rewards
-
-
-def reward_model_bytes(entries: Sequence[RewardConfig], config: RunConfig, mesh: Mesh) -> dict[str, int]:
-    """Of their weights on one device, as a part of the memory plan."""
-    if not (models := [each.model for each in entries if each.model]):
-        return {}
-    from trainers.inspection.reward_model import reward_model_layout
-
-    return {
-        "reward models": sum(reward_model_layout(each, config, mesh).bytes_per_device()["weights"] for each in models)
-    }
-
-
-def reward_model_fingerprints(entries: Sequence[RewardConfig]) -> dict[str, str]:
-    """No saved state holds a reward model, so a resume must find the same one."""
-    from trainers.inputs.companions import fingerprint_weights
-    from trainers.storage.stored_model import open_model
-
-    return {f"reward model {each.label}": fingerprint_weights(open_model(each.model)) for each in entries if each.model}
 
 
 def _ask(model: Any, answers: Sequence[Answer], _: dict[str, Any]) -> list[float]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from horizonlm_base.errors import UserError
+from horizonlm_base.errors import UserError, first_few
 from horizonlm_base.watchdog import TimeIsUp, time_limit
 from sharding import hosts
 from trainers.rollouts.answers import Answer
@@ -144,7 +144,7 @@ def _checked(result: Any, count: int) -> list[float | None]:
 
 def _message(reward: Reward, failure: _Failure, suspects: Sequence[Answer]) -> str:
     origins = list(dict.fromkeys(answer.prompt.origin for answer in suspects))
-    rows = "; ".join(origins[:_ROWS_NAMED]) + "; …" * (len(origins) > _ROWS_NAMED)
+    rows = first_few(origins, _ROWS_NAMED)
     place = f"for {rows}" if len(origins) == 1 else f"for these rows together, and for none alone: {rows}"
     return f"The reward {reward.name} {failure.what} {place}. Correct it, and the same command goes on."
 

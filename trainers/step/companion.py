@@ -29,7 +29,7 @@ class Companion:
     outputs: Callable[[Predictions], jax.Array] | None = None
     """What the objective gets of the companion's predictions for a row. By default it gets those themselves."""
     model: str | None = None
-    """Anything that `initialization` takes. By default the weights that the run starts from, without its adapters."""
+    """Anything that `initialization` takes. By default the weights that the run starts from, without new adapters."""
     key: str | None = None
     """The config key that gives `model`, for messages."""
     following: Following | None = None

@@ -11,7 +11,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from collators.examples import MicroBatch
 from configs.schema import Recompute
-from models.attention.lanes import in_lanes
 from models.attention.layout import Backend
 from models.decoder import Params
 from sharding.mesh import AXES, ROW_AXES, SEQUENCE, count_rows
@@ -50,7 +49,7 @@ class ForwardPrograms:
 
         def evaluate(shards: Params, batch: MicroBatch) -> Sums:
             row = self._row(self.layout, shards, batch)
-            return jax.lax.psum(self._loss(row, {}, row.forward())[1], AXES)
+            return jax.lax.psum(self._loss(row, {}, row.forward()[0].hidden)[1], AXES)
 
         arguments = self._weight_types, self._batch_types
         return self._compile(jax.jit(self._per_device(evaluate, arguments, PartitionSpec())), *arguments)
@@ -97,7 +96,7 @@ class ForwardPrograms:
         return jax.tree.map(place_field, own_rows)
 
     def _row(self, layout: ModelLayout, shards: Params, batch: MicroBatch) -> DeviceRow:
-        return DeviceRow(layout, in_lanes(self.attention, self.plan.lanes), shards, batch)
+        return DeviceRow(layout, self.attention, self.plan.lanes, shards, batch)
 
     def _loss(self, row: DeviceRow, trainable: Params, hidden: jax.Array) -> tuple[jax.Array, Sums]:
         sums = self.row_sums(row.predictions(trainable, hidden, self.plan.logit_chunk))
@@ -110,7 +109,7 @@ class ForwardPrograms:
         def accompany(name: str, shards: Params, batch: MicroBatch) -> jax.Array:
             companion, model, _ = self.layout.companions[name]
             row = self._row(model, shards, batch)
-            predictions = row.predictions({}, row.forward(), self.plan.logit_chunk)
+            predictions = row.predictions({}, row.forward()[0].hidden, self.plan.logit_chunk)
             return (companion.outputs(predictions) if companion.outputs else predictions.hidden)[None]
 
         programs = {}

@@ -6,93 +6,77 @@ every layer of a stack even where only some are trained. Each turn of a loop tak
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from configs.schema import Recompute
-from models.decoder import Context, Params
-from models.stacks import Stack, add_at, in_periods
+from models.decoder import Params
+from models.layers.block import Stream
+from models.stacks import Stack, add_at, in_periods, rows_in
 from sharding.platforms import Platform
-from trainers.step.layer_loop import Backward, LayerFunction, in_context, recomputing, separate
-from trainers.step.selection import Selection
+from trainers.step.layer_loop import Backward, LayerFunction, Layers, in_context, recomputing, separate
 
 
 def scan_layers(
-    layer: LayerFunction,
-    stacks: Params,
-    hidden: jax.Array,
-    contexts: Sequence[Context],
-    selection: Selection,
-    recompute: Recompute,
-    platform: Platform,
-) -> tuple[jax.Array, Backward]:
-    """`layer` takes this device's shards, and gathers them itself."""
-    layer, depth = recomputing(layer, recompute), len(next(iter(stacks.values())))
-    stored = {path: Stack.of(platform, stack) for path, stack in stacks.items()}
-    lowest = selection.lowest_layer(depth)
-    rebuilders = {}  # tracing `forward` leaves here how to turn its results back into each kind's pullback
+    layer: LayerFunction, layers: Layers, stream: Stream, recompute: Recompute, platform: Platform
+) -> tuple[Stream, Backward]:
+    """`layer` takes this device's shards, and gathers them itself. Below, `period` is a block's first one."""
+    layer, contexts = recomputing(layer, recompute), layers.contexts
+    stored = {path: Stack.of(platform, stack) for path, stack in layers.stacks.items()}
+    kinds = [context.kind for context in contexts]
+    rebuilders = {}  # tracing `forward` leaves here how to turn its results back into each layer's pullback
 
-    def weights_of(index: jax.Array) -> Params:
-        return {path: stack[index] for path, stack in stored.items()}
+    def weights_of(rows: Params) -> Params:
+        return {path: stored[path][row] for path, row in rows.items()}
 
-    def forward_only(kinds: list[int], hidden: jax.Array, indices: jax.Array) -> tuple[jax.Array, None]:
-        for kind, index in zip(kinds, indices, strict=True):
-            hidden = layer(weights_of(index), hidden, contexts[kind])
-        return hidden, None
+    def forward_only(period: np.ndarray, stream: Stream, rows: list[Params]) -> tuple[Stream, None]:
+        for index, own in zip(period, rows, strict=True):
+            stream = layer(weights_of(own), stream, contexts[index])
+        return stream, None
 
-    def forward(kinds: list[int], hidden: jax.Array, indices: jax.Array) -> tuple[jax.Array, list]:
+    def forward(period: np.ndarray, stream: Stream, rows: list[Params]) -> tuple[Stream, list]:
         kept = []
-        for kind, index in zip(kinds, indices, strict=True):
-            weights, context = weights_of(index), contexts[kind]
-            hidden, pullback = jax.vjp(functools.partial(in_context, layer, context), weights, hidden)
-            activations, rebuilders[kind] = separate(pullback, (weights, context))
+        for index, own in zip(period, rows, strict=True):
+            weights, context = weights_of(own), contexts[index]
+            stream, pullback = jax.vjp(functools.partial(in_context, layer, context), weights, stream)
+            activations, rebuilders[index] = separate(pullback, (weights, context))
             kept.append(list(map(platform.as_bits, activations)))
-        return hidden, kept
+        return stream, kept
 
-    def kinds_in(block: np.ndarray) -> list[int]:
-        return (block[0] % len(contexts)).tolist()
-
-    for block in in_periods(range(lowest), len(contexts)):
-        hidden, _ = jax.lax.scan(functools.partial(forward_only, kinds_in(block)), hidden, block)
+    for block in in_periods(kinds[: layers.lowest]):
+        stream, _ = jax.lax.scan(functools.partial(forward_only, block[0]), stream, rows_in(layers.stored, block))
     blocks = []
-    for block in in_periods(range(lowest, depth), len(contexts)):
-        hidden, activations = jax.lax.scan(functools.partial(forward, kinds_in(block)), hidden, block)
+    for block in in_periods(kinds, layers.lowest):
+        stream, activations = jax.lax.scan(functools.partial(forward, block[0]), stream, rows_in(layers.stored, block))
         blocks.append((block, activations))
 
-    def backward_step(kinds: list[int], activations: list, carry: tuple, period: tuple) -> tuple[tuple, None]:
-        (d_hidden, totals), (turn, indices, rows) = carry, period
-        for slot, kind in reversed(list(enumerate(kinds))):
+    def backward_step(period: np.ndarray, activations: list, carry: tuple, places: tuple) -> tuple[tuple, None]:
+        (d_stream, totals), (turn, rows, trained) = carry, places
+        for slot, index in reversed(list(enumerate(period))):
             kept = [Stack.of(platform, stack)[turn] for stack in activations[slot]]
-            d_weights, d_hidden = rebuilders[kind](kept, (weights_of(indices[slot]), contexts[kind]))(d_hidden)
-            totals = totals | {path: add_at(totals[path], row, d_weights[path], 1) for path, row in rows[slot].items()}
-        return (d_hidden, totals), None
+            d_weights, d_stream = rebuilders[index](kept, (weights_of(rows[slot]), contexts[index]))(d_stream)
+            totals = totals | {path: add_at(totals[path], at, d_weights[path], 1) for path, at in trained[slot].items()}
+        return (d_stream, totals), None
 
-    def backward(d_hidden: jax.Array, totals: Params) -> tuple[jax.Array, Params]:
+    def backward(d_stream: Stream, totals: Params) -> tuple[Stream, Params]:
         # One loop for each run of periods that train the same parameters. The compiler drops the unused gradients.
         for block, activations in reversed(blocks):
-            step = functools.partial(backward_step, kinds_in(block), activations)
-            for periods in reversed(list(_uniform_runs(selection, list(totals), block, depth))):
-                (d_hidden, totals), _ = jax.lax.scan(step, (d_hidden, totals), periods, reverse=True)
-        return d_hidden, totals
+            step = functools.partial(backward_step, block[0], activations)
+            for turns in reversed(list(_uniform_runs(layers.trained, block))):
+                places = turns, rows_in(layers.stored, block[turns]), rows_in(layers.trained, block[turns])
+                (d_stream, totals), _ = jax.lax.scan(step, (d_stream, totals), places, reverse=True)
+        return d_stream, totals
 
-    return hidden, backward
+    return stream, backward
 
 
-def _uniform_runs(selection: Selection, paths: list[str], block: np.ndarray, depth: int) -> Iterator[tuple[Any, ...]]:
-    """Consecutive periods of `block` that train the same stacks: their turns, their layers, and for each layer of a
-    period its rows in the totals of those stacks."""
-    trained = {path: selection.trained_layers(path, depth) for path in paths}
+def _uniform_runs(trained: Mapping[str, Sequence[int]], block: np.ndarray) -> Iterator[Any]:
+    """The turns of consecutive periods of `block` that train the same stacks."""
 
     def trained_in(turn: int) -> list[list[str]]:
-        return [[path for path in paths if layer in trained[path]] for layer in block[turn].tolist()]
+        return [[path for path, layers in trained.items() if layer in layers] for layer in block[turn]]
 
-    for own, run in itertools.groupby(range(len(block)), trained_in):
-        layers = block[turns := np.array(list(run))]
-        rows = [
-            {path: np.array([trained[path].index(layer) for layer in column.tolist()]) for path in own[slot]}
-            for slot, column in enumerate(layers.T)
-        ]
-        yield turns, layers, rows
+    return (np.array(list(run)) for _, run in itertools.groupby(range(len(block)), trained_in))

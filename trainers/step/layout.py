@@ -8,19 +8,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from horizonlm_base.errors import UserError
 from configs.schema import RunConfig
 from models.architecture import Architecture
-from models.parameters import ParameterSpec
-from sharding.memory import device_memory
-from sharding.mesh import AXES, SEQUENCE, TENSOR, make_mesh
+from sharding.mesh import EXPERT, make_mesh
 from sharding.platforms import Platform, cpu_multiplies_bfloat16, local_platform, platform_of
-from sharding.rules import parameter_shardings
 from trainers.step.companion import Companion
 from trainers.step.selection import Selection
+from trainers.step.shardings import shard_by_config, shard_on_this_host
 
 Types = dict[str, jax.ShapeDtypeStruct]
 
@@ -29,7 +26,7 @@ class CompanionLayout(NamedTuple):
     companion: Companion
     model: "ModelLayout"
     own: Types
-    """It shares the rest of its weights with the main model, where they are frozen. Under LoRA that is all of them."""
+    """It shares the rest of its weights with the main model, where they are frozen. Under LoRA that is the base."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +39,8 @@ class ModelLayout:
     is_deterministic: bool = False
     selection: Selection = field(default_factory=lambda: Selection({}))
     """What is trained."""
+    starts_adapted: bool = False
+    """The adapters were trained before the run, so they are part of the model that it starts from."""
     named_companions: Mapping[str, tuple[Companion, dict[str, NamedSharding]]] = field(default_factory=dict)
     """With their shardings."""
     reserved: Mapping[str, int] = field(default_factory=dict)
@@ -59,14 +58,16 @@ class ModelLayout:
         """`platform` is by default that of the mesh's devices."""
         mesh, dtype = mesh or make_mesh(config.mesh), config.model.compute_dtype
         platform = platform or platform_of(mesh.devices.flat[0])
+        if experts := architecture.experts:
+            platform = platform.for_experts(experts.chosen * mesh.shape[EXPERT] / experts.count)
         if dtype == "auto":
             dtype = "bfloat16" if platform.name != "cpu" or cpu_multiplies_bfloat16() else "float32"
-        shardings, named = _shard(architecture, config, mesh), {}
+        shardings, named = shard_by_config(architecture, config, mesh), {}
         for name, companion in (companions or {}).items():
             other = companion.architecture
             if other and companion.following and other.parameters != architecture.with_adapters(None).parameters:
                 raise UserError(f"The {name} has another shape than the model, so it cannot follow it.")
-            named[name] = companion, _shard(other, config, mesh) if other else shardings
+            named[name] = companion, shard_by_config(other, config, mesh) if other else shardings
         return ModelLayout(
             architecture=architecture,
             mesh=mesh,
@@ -79,22 +80,8 @@ class ModelLayout:
 
     @classmethod
     def on_this_host(cls, architecture: Architecture, dtype: Any) -> "ModelLayout":
-        """With no config, for sampling. The devices share each layer's heads, so a model may be larger than one."""
-        devices = jax.local_devices()
-        sharing = math.gcd(len(devices), architecture.num_key_value_heads, architecture.intermediate_size)
-        mesh = Mesh(np.reshape(devices, (1, -1, 1, sharing)), AXES)
-        # What is left of the devices holds copies, or further shards if those would not fit.
-        size = architecture.parameter_count * jnp.dtype(dtype).itemsize / sharing
-        axes = (TENSOR,) if size < device_memory(devices[0], len(devices)) / 2 else (TENSOR, "fsdp")
-
-        def sharding(spec: ParameterSpec) -> NamedSharding:
-            entries: list[Any] = [None] * len(spec.shape)
-            if spec.tensor_axis is not None:
-                divides = spec.shape[spec.tensor_axis] % math.prod(mesh.shape[axis] for axis in axes) == 0
-                entries[spec.tensor_axis] = axes if divides else TENSOR
-            return NamedSharding(mesh, PartitionSpec(*entries))
-
-        shardings = {path: sharding(spec) for path, spec in architecture.parameters.items()}
+        """With no config, for sampling."""
+        mesh, shardings = shard_on_this_host(architecture, dtype)
         return ModelLayout(
             architecture=architecture, mesh=mesh, platform=local_platform(), shardings=shardings, compute_dtype=dtype
         )
@@ -110,7 +97,7 @@ class ModelLayout:
     @functools.cached_property
     def params(self) -> Types:
         return {
-            path: self._typed(path, spec.shape, self.compute_dtype if spec.is_matrix else jnp.float32)
+            path: self._typed(path, spec.shape, spec.dtype or (self.compute_dtype if spec.is_matrix else jnp.float32))
             for path, spec in self.architecture.parameters.items()
         }
 
@@ -138,9 +125,9 @@ class ModelLayout:
         return {"weights": self.params}
 
     def _lay_out(self, companion: Companion, shardings: dict[str, NamedSharding]) -> CompanionLayout:
-        architecture = companion.architecture or self.architecture.with_adapters(None)
+        at_the_start = self.architecture if self.starts_adapted else self.architecture.with_adapters(None)
         model = ModelLayout(
-            architecture=architecture,
+            architecture=companion.architecture or at_the_start,
             mesh=self.mesh,
             platform=self.platform,
             shardings=shardings,
@@ -162,22 +149,3 @@ def shardings_of(types: Any) -> Any:
 
 def shard_bytes(array: jax.ShapeDtypeStruct) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-
-
-def _shard(architecture: Architecture, config: RunConfig, mesh: Mesh) -> dict[str, NamedSharding]:
-    _check_heads_divide(architecture, mesh)
-    specs = architecture.parameters
-    vocabulary_axes = {path: spec.axes.index("vocabulary") for path, spec in specs.items() if "vocabulary" in spec.axes}
-    shardings = parameter_shardings(architecture.parameter_shapes(), config.model.sharding, mesh, vocabulary_axes)
-    for path in architecture.stacks:
-        if any(shardings[path].spec[:1]):
-            raise UserError(f"Cannot shard {path} along axis 0, which runs over the layers. Start its spec with null.")
-    return shardings
-
-
-def _check_heads_divide(architecture: Architecture, mesh: Mesh) -> None:
-    if architecture.part(mesh.shape[TENSOR]).num_attention_heads % mesh.shape[SEQUENCE]:
-        raise UserError(
-            f"mesh.sequence_axis_size ({mesh.shape[SEQUENCE]}) times mesh.tensor_axis_size ({mesh.shape[TENSOR]}) must "
-            f"divide model.num_attention_heads ({architecture.num_attention_heads}). Change the mesh."
-        )

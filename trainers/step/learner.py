@@ -9,8 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from horizonlm_base.errors import UserError
 from collators.examples import MicroBatch
 from models.decoder import Params
+from models.dropout import token_keys
+from trainers.step import balancing
+from trainers.step.balancing import Balance
 from trainers.step.forward import ForwardPrograms
 from trainers.step.layout import shardings_of
 from trainers.step.predictions import Sums
@@ -28,6 +32,8 @@ class UpdateResult(NamedTuple):
     grad_norm: float
     applied: bool
     """False if the loss or the gradient was not finite. The state is then unchanged."""
+    routing: Mapping[str, float] = {}
+    """The metrics of a model with experts."""
 
 
 def divisor_of(sums: Sums) -> float:
@@ -113,13 +119,21 @@ class Learner(Scorer):
         rates: Mapping[str, float],
         max_grad_norm: float | None,
         known: Mapping[str, Any] | None = None,
+        randomness: tuple[int, int] = (0, 0),
     ) -> UpdateResult:
-        """`known` is added to the rows' sums."""
-        sums = added(self._add_up(self._accumulate(micro_batches)), known or {})
+        """`known` is added to the rows' sums. `randomness` is the seed and the update's number, for dropout."""
+        micro_batches, known = list(micro_batches), known or {}
+        balance = self._balance(micro_batches, known)
+        sums = added(self._add_up(self._accumulate(micro_batches, randomness, balance)), known)
+        routing = balancing.take_routing_metrics(sums, self.programs.layout.architecture)
+        if balance:
+            if not np.isclose(balance.divisor, divisor_of(sums)):
+                raise UserError("This objective's divisor depends on the model. Set trainer.router_aux_loss_weight=0.")
+            sums["loss"] += self.programs.layout.balancing_weight * routing[balancing.AUX_LOSS] * balance.divisor
         self.gradient_sums, norm_of_sum = self.programs.reduce(self.gradient_sums)
         norm = float(norm_of_sum) / divisor_of(sums)
         if not np.isfinite([sums["loss"], norm]).all():
-            return UpdateResult(sums, norm, applied=False)
+            return UpdateResult(sums, norm, False, routing)
         clipping = max_grad_norm / norm if max_grad_norm and norm > max_grad_norm else 1.0
         params, optimizer, companions = self.state
         trained, optimizer = self.programs.apply(
@@ -130,7 +144,7 @@ class Learner(Scorer):
             {name: np.float32(rate) for name, rate in rates.items()},
         )
         self.state = TrainState(params | jax.block_until_ready(trained), optimizer, companions)
-        return UpdateResult(sums, norm, applied=True)
+        return UpdateResult(sums, norm, True, routing)
 
     def let_companions_follow(self, step: int) -> None:
         for name, each in self.programs.layout.running_companions.items():
@@ -145,10 +159,25 @@ class Learner(Scorer):
             self._prepared_from = params
         return params | self._casts
 
-    def _accumulate(self, micro_batches: Iterable[MicroBatch]) -> Iterator[Sums]:
+    def _balance(self, micro_batches: list[MicroBatch], known: Mapping[str, Any]) -> Balance | None:
+        """The balancing loss is a mean over tokens, whose gradient shares the other's divisor. So that comes first."""
+        if not (weight := self.programs.layout.balancing_weight) or not micro_batches:
+            return None
+        weights = self._weights()
+        sums = added(
+            self._add_up(self.programs.tally(weights, self.programs.place(each)) for each in micro_batches), known
+        )
+        return Balance(divisor_of(sums), np.float32(weight * divisor_of(sums) / max(sums["tokens"], 1)))
+
+    def _accumulate(
+        self, micro_batches: Iterable[MicroBatch], randomness: tuple[int, int], balance: Balance | None
+    ) -> Iterator[Sums]:
         weights, self._prepared_from = self._weights(), None  # the gradients are no longer zero
+        weights |= {balancing.WEIGHT: balance.of_a_token} if balance else {}
         for batch in micro_batches:
             placed = self._place(batch, weights)
+            if self.programs.layout.architecture.adapter_dropout:
+                placed = placed._replace(dropout_keys=self.programs.place(token_keys(batch, *randomness)))
             self.gradient_sums, sums = self.programs.accumulate(weights, self.gradient_sums, placed)
             yield sums
 

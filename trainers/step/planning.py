@@ -6,7 +6,9 @@ from typing import TypeVar
 import jax
 
 from horizonlm_base.errors import UserError, first_line
-from sharding.mesh import SEQUENCE
+from models.layers.experts import ExpertsSpec
+from models.layers.layer import LayerKind
+from sharding.mesh import EXPERT, SEQUENCE
 from trainers.step.forward import ForwardPrograms, Plan
 from trainers.step.layout import ModelLayout
 
@@ -28,13 +30,19 @@ def memory_by_part(programs: ForwardPrograms) -> dict[str, int]:
 def kept_activation_bytes(layout: ModelLayout, plan: Plan) -> int:
     """What the layers keep for the backward pass. It is known without compiling, and a step needs more."""
     shape = layout.architecture
-    attention = shape.hidden_size + 2 * shape.head_dim * (shape.num_attention_heads + shape.num_key_value_heads)
-    kept = {"none": attention + 2 * shape.intermediate_size, "mlp": attention, "layer": 0}[plan.recompute]
-    if plan.recompute == "none" and layout.is_unrolled:  # then the inputs of the projections stay too
-        kept += 2 * shape.hidden_size + shape.intermediate_size
-    layers = shape.num_hidden_layers - layout.selection.lowest_layer(shape.num_hidden_layers)
-    tokens = plan.row_tokens // layout.mesh.shape[SEQUENCE]
-    return layers * tokens * (shape.hidden_size + kept) * layout.compute_dtype.itemsize
+
+    def kept(kind: LayerKind) -> int:
+        mixer = shape.hidden_size + kind.mixer.kept_features
+        features = {"none": mixer + 2 * kind.mlp.kept_width, "mlp": mixer, "layer": 0}[plan.recompute]
+        if plan.recompute == "none" and layout.is_unrolled and not kind.is_always_recomputed:
+            # Then the inputs of the projections stay too.
+            features += 2 * shape.hidden_size + kind.mlp.kept_width
+        if plan.recompute == "none" and isinstance(kind.mlp, ExpertsSpec) and layout.mesh.shape[EXPERT] == 1:
+            features += 2 * kind.mlp.chosen * kind.mlp.width
+        return shape.hidden_size + features
+
+    layers = shape.layers[layout.selection.lowest_layer(shape.num_hidden_layers) :]
+    return sum(map(kept, layers)) * (plan.row_tokens // layout.mesh.shape[SEQUENCE]) * layout.compute_dtype.itemsize
 
 
 def fit_into_memory(layout: ModelLayout, plans: list[Plan], build: Callable[[Plan], P], budget: int) -> P:

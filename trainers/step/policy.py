@@ -58,8 +58,9 @@ def fit_generator(
     most = math.ceil(answering.prompts * answering.answers / seats / generator.programs.rows)
     while True:
         wave = Wave(most, answering.prompt_tokens, seats)
-        prompts, answers = map(_size, generator.cache_types(wave))
-        held, scratch = _size(generator.copies) + prompts + answers, answers // 2  # keys, then values, are resized
+        prompts, answers = generator.cache_types(wave)
+        held = _size((generator.copies, prompts, answers))
+        scratch = max(map(shard_bytes, jax.tree.leaves(answers)))  # the arrays are resized one after the other
         if compiles and sum(resident.values()) + held + scratch <= budget:
             for program, arguments in generator.fullest_calls(wave).values():
                 compiled = program.lower(*arguments).compile()

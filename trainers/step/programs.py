@@ -15,8 +15,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from collators.examples import MicroBatch
 from models.decoder import Params
-from models.parameters import EMBEDDING
-from sharding.mesh import AXES
+from sharding.collectives import own_part
+from sharding.mesh import AXES, SEQUENCE
+from trainers.step import balancing
 from trainers.step.forward import ForwardPrograms, specs_of, temporary_bytes
 from trainers.step.layout import shardings_of
 from trainers.step.predictions import Sums
@@ -45,19 +46,36 @@ class Programs(ForwardPrograms):
 
         def accumulate(shards: Params, gradients: Params, batch: MicroBatch) -> tuple[Params, Sums]:
             row = self._row(self.layout, shards, batch)
-            hidden, layers_backward = row.layers(row.embed(), self.plan.recompute)
+            stream, backward = row.forward(self.plan.recompute)
             top = {path: shards[path] for path in row.top_paths if path in gradients}
-            (d_top, d_hidden), sums = jax.grad(self._loss, argnums=(1, 2), has_aux=True)(row, top, hidden)
-            stacks = {path: total for path, total in gradients.items() if path in self.layout.selection.stacks}
-            d_hidden, stacks = layers_backward(d_hidden, stacks)
-            totals = gradients | stacks | {path: gradients[path] + d_top[path] for path in top}
-            if EMBEDDING in totals:
-                totals[EMBEDDING] = row.add_embedding_gradient(totals[EMBEDDING], d_hidden)
-            return totals, jax.lax.psum(sums, AXES)
+            (d_top, d_hidden), sums = jax.grad(self._loss, argnums=(1, 2), has_aux=True)(row, top, stream.hidden)
+            totals = backward(d_hidden, gradients | {path: gradients[path] + d_top[path] for path in top})
+            return totals, jax.lax.psum(sums | row.routing_sums(stream), AXES)
 
         out_specs = specs_of(self.layout.gradients), PartitionSpec()
-        arguments = self._weight_types, self.layout.gradients, self._batch_types
+        weights = self._weight_types | ({balancing.WEIGHT: self._scalar} if self.layout.balancing_weight else {})
+        batch = self._batch_types
+        if self.layout.architecture.adapter_dropout:
+            batch = batch._replace(dropout_keys=batch.tokens.update(dtype=jnp.uint32))
+        arguments = weights, self.layout.gradients, batch
         return self._compile(jax.jit(self._per_device(accumulate, arguments, out_specs), donate_argnums=1), *arguments)
+
+    @functools.cached_property
+    def tally(self) -> Any:
+        """`(weights, micro-batch) -> its divisor and its tokens`. No layer runs, since neither depends on the model."""
+
+        def tally(shards: Params, batch: MicroBatch) -> Sums:
+            outputs = {
+                name: jnp.zeros((1, *each.shape[1:]), each.dtype) for name, each in self.companion_outputs.items()
+            }
+            row = self._row(self.layout, shards, batch._replace(companions=outputs))
+            segments = own_part(batch.segments, 1, SEQUENCE)
+            hidden = jnp.zeros((*segments.shape, self.layout.architecture.hidden_size), self.layout.compute_dtype)
+            sums = {"divisor": self._loss(row, {}, hidden)[1]["divisor"], "tokens": (segments > 0).sum()}
+            return jax.lax.psum(sums, AXES)
+
+        arguments = self._weight_types, self._plain_batch_types
+        return self._compile(jax.jit(self._per_device(tally, arguments, PartitionSpec())), *arguments)
 
     @functools.cached_property
     def reduce(self) -> Any:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -11,28 +11,30 @@ import numpy as np
 from horizonlm_base.errors import UserError
 from configs.schema import FrozenLayers, LoraConfig, TrainedLayers
 from models.architecture import Architecture
-from models.parameters import EMBEDDING, REWARD_HEAD
+from models.parameters import REWARD_HEAD
 
 
 @dataclass(frozen=True)
 class Selection:
     layers: dict[str, tuple[int, ...] | None]
-    """For each trainable path, its trainable layers, or `None` for the whole array."""
-    stacks: Collection[str] = ()
-    """The paths whose axis 0 runs over the layers."""
+    """For each trainable path, the trainable rows of its stack, or `None` for the whole array."""
+    stacks: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The layers of each path whose axis 0 runs over layers."""
+    trains_inputs: bool = False
+    """Whether anything before the first layer is trained, such as the embedding."""
 
     def __contains__(self, path: str) -> bool:
         return path in self.layers
 
-    def trained_layers(self, path: str, depth: int) -> Sequence[int]:
-        """Of a trainable stack."""
-        return self.layers[path] or range(depth)
+    @property
+    def trained_layers(self) -> dict[str, Sequence[int]]:
+        """Of each trainable stack."""
+        stacks = {path: layers for path, layers in self.stacks.items() if path in self}
+        return {path: [own[row] for row in self.layers[path] or range(len(own))] for path, own in stacks.items()}
 
     def lowest_layer(self, depth: int) -> int:
         """The backward pass ends with this layer, since nothing below it is trained."""
-        if EMBEDDING in self:
-            return 0
-        return min((rows[0] if rows else 0 for path, rows in self.layers.items() if path in self.stacks), default=depth)
+        return 0 if self.trains_inputs else min((layers[0] for layers in self.trained_layers.values()), default=depth)
 
     def take(self, arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         """The trainable part of each array."""
@@ -63,33 +65,33 @@ def select_trainable(
     lora: LoraConfig | None = None,
 ) -> Selection:
     """A parameter is trained unless one of the three freezes it."""
-    specs, shapes, stacks = architecture.parameters, architecture.parameter_shapes(), architecture.stacks
-    paths = list(specs)
+    specs, stacks, depth = architecture.parameters, architecture.stacks, architecture.num_hidden_layers
+    paths = [path for path, spec in specs.items() if spec.role != "constant"]
+    trainable_stacks = [path for path in paths if path in stacks]
     layers: dict[str, tuple[int, ...] | None] = dict.fromkeys(paths)
 
     def keep(path: str, kept: Collection[int]) -> None:
-        remaining = layers[path]
-        layers[path] = tuple(i for i in (range(shapes[path][0]) if remaining is None else remaining) if i in kept)
+        rows = range(len(stacks[path])) if (remaining := layers[path]) is None else remaining
+        layers[path] = tuple(row for row in rows if stacks[path][row] in kept)
 
     if lora:
         also = [path for pattern in lora.also_train for path in _matching(pattern, paths, "model.lora.also_train")]
         also.append(REWARD_HEAD)  # it is usually new, and too small for an adapter
         layers |= {path: () for path in paths if specs[path].role != "adapter" and path not in also}
     if trained_layers:
-        for path in stacks:
-            keep(path, _chosen_layers(trained_layers, shapes[path][0]))
+        for path in trainable_stacks:
+            keep(path, _chosen_layers(trained_layers, depth))
     for rule in frozen:
         if isinstance(rule, str):
             layers |= dict.fromkeys(_matching(rule, paths, "trainer.frozen"), ())
             continue
-        for path in _matching(rule.pattern, stacks, "trainer.frozen"):
-            depth = shapes[path][0]
+        for path in _matching(rule.pattern, trainable_stacks, "trainer.frozen"):
             if outside := [layer for layer in rule.layers if not -depth <= layer < depth]:
                 raise UserError(f"trainer.frozen names layer {outside[0]}, and the model has layers 0 to {depth - 1}.")
             keep(path, set(range(depth)) - {layer % depth for layer in rule.layers})
     if not (trainable := {path: rows for path, rows in layers.items() if rows != ()}):
         raise UserError("trainer.frozen leaves nothing to train. Remove or narrow one of its patterns.")
-    return Selection(trainable, stacks)
+    return Selection(trainable, stacks, any(path in trainable for path in architecture.input_paths))
 
 
 def _chosen_layers(choice: TrainedLayers, depth: int) -> Collection[int]:

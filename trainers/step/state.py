@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from horizonlm_base.errors import log
+from horizonlm_base.errors import UserError, log
 from configs.schema import RunConfig
 from models.architecture import Architecture
 from models.decoder import Decoder, Params
 from models.hf.safetensors_header import byte_size
 from models.weights import StoredArrays, by_path, load_arrays
 from sharding.collectives import per_replica
+from sharding.mesh import EXPERT
 from sharding.platforms import Platform
 from sharding.rules import split_among_replicas
 from trainers.step.companion import Companion
@@ -41,6 +42,7 @@ class StateLayout(ModelLayout):
     """The types that the weights come in. Frozen ones stay so: they are saved unchanged and need no float32 copy."""
     shards_optimizer: bool = False
     offloads_optimizer: bool = False
+    balancing_weight: float = 0.0
 
     @classmethod
     def from_config(
@@ -51,12 +53,29 @@ class StateLayout(ModelLayout):
         companions: Mapping[str, Companion] | None = None,
         platform: Platform | None = None,
     ) -> "StateLayout":
-        architecture, trainer = architecture.with_adapters(config.model.lora), config.trainer
+        """An `architecture` that has adapters keeps them."""
+        trainer, lora, given = config.trainer, config.model.lora, architecture.adapters
+        architecture = architecture.with_adapters(lora)
+        architecture = dataclasses.replace(
+            architecture, adapters=given or architecture.adapters, quantization=config.model.quantize
+        )
         if trainer.needs_reward_head:
             architecture = dataclasses.replace(architecture, has_reward_head=True)
         model = ModelLayout.from_config(config, architecture, mesh, companions, platform)
-        selection = select_trainable(architecture, trainer.frozen, trainer.trained_layers, config.model.lora)
-        model = dataclasses.replace(model, selection=selection)
+        others = (each.architecture for each in (companions or {}).values() if each.architecture)
+        for key, is_set, shapes in (
+            ("trainer.router_aux_loss_weight", trainer.router_aux_loss_weight, [architecture]),
+            ("mesh.expert_axis_size", model.mesh.shape[EXPERT] > 1, [architecture, *others]),
+        ):
+            if is_set and not any(shape.experts for shape in shapes):
+                raise UserError(f"This {architecture.model_type} model has no experts. Leave {key} out.")
+        selection = select_trainable(architecture.unquantized, trainer.frozen, trainer.trained_layers, lora)
+        if trained := [path for path in architecture.quantized_kernels if path in selection]:
+            raise UserError(
+                f"model.lora.also_train matches {trained[0]}, which model.quantize freezes in a few bits. Narrow the "
+                "pattern, or leave model.quantize out."
+            )
+        model = dataclasses.replace(model, selection=selection, starts_adapted=bool(given))
         return cls(
             **vars(model),
             optimizer=GroupedOptimizer(
@@ -64,12 +83,14 @@ class StateLayout(ModelLayout):
             ),
             shards_optimizer=trainer.shard_optimizer,
             offloads_optimizer=trainer.offload_optimizer,
+            balancing_weight=trainer.router_aux_loss_weight,
         )
 
     @functools.cached_property
     def params(self) -> Types:
         def dtype(path: str) -> Any:
-            return jnp.float32 if path in self.selection else self.stored_dtypes.get(path, self.compute_dtype)
+            frozen = self.architecture.parameters[path].dtype or self.stored_dtypes.get(path, self.compute_dtype)
+            return jnp.float32 if path in self.selection else frozen
 
         shapes = self.architecture.parameter_shapes()
         return {path: self._typed(path, shape, dtype(path)) for path, shape in shapes.items()}

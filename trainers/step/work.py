@@ -3,10 +3,11 @@
 import functools
 import math
 import resource
+import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +16,14 @@ import numpy as np
 
 from collators.examples import MicroBatch
 from models.architecture import Architecture
+from models.layers.attention import AttentionSpec
+from models.layers.layer import LayerKind
 from models.matmul import contract
+from models.parameters import ParameterSpec
 from sharding.chips import published_flops
 from trainers.step.layout import ModelLayout
+
+_MULTIPLIED = ("projection", "router", "adapter")
 
 
 class Work(NamedTuple):
@@ -29,46 +35,57 @@ class Work(NamedTuple):
     """Tokens and padding."""
 
     @classmethod
-    def of(cls, micro_batches: Sequence[MicroBatch], windows: Sequence[int | None] = (None,)) -> "Work":
-        """`windows` has each layer's."""
-        counts = np.zeros(4, np.int64)
+    def of(cls, micro_batches: Sequence[MicroBatch], windows: Iterable[int | None] = (None,)) -> "Work":
+        """`windows` has each layer's, or is a `Counter` of their weights."""
+        counts, weights = np.zeros(4, np.int64), Counter(windows)
         for batch in micro_batches:
             real = batch.segments > 0
-            seen = sum(
-                n * np.clip(batch.positions[real] + 1, 1, window).sum() for window, n in Counter(windows).items()
-            )
-            counts += np.array([real.sum(), np.count_nonzero(batch.targets.weights), seen // len(windows), real.size])
+            seen = sum(n * np.clip(batch.positions[real] + 1, 1, window).sum() for window, n in weights.items())
+            seen //= max(1, weights.total())
+            counts += np.array([real.sum(), np.count_nonzero(batch.targets.weights), seen, real.size])
         return cls(*map(int, counts))
 
 
 def necessary_flops(work: Work, layout: ModelLayout) -> float:
     """The products that the update needs: no padding, no recomputation, and no gradient that nothing uses."""
-    shape = layout.architecture
-
-    def matrix_size(shapes: dict[str, tuple[int, ...]]) -> int:
-        return sum(math.prod(sizes) for path, sizes in shapes.items() if path in _layer_matrices(shape))
-
-    backward_share = 1 - layout.selection.lowest_layer(shape.num_hidden_layers) / shape.num_hidden_layers
-    layers = 2 * (1 + backward_share) * sum(_layer_matrices(shape).values()) + 2 * matrix_size(
-        layout.selection.shapes(shape.parameter_shapes())
-    )
-    head = (6 if shape.head_path in layout.selection else 4) * shape.parameters[shape.head_path].size
-    attention = (4 + 8 * backward_share) * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
-    total = work.tokens * layers + work.targets * head + work.attended_pairs * attention
-    return float(
-        total + sum(_forward_flops(work, each.model.architecture) for each in layout.running_companions.values())
-    )
+    shape, selection = layout.architecture.unquantized, layout.selection
+    lowest, specs = selection.lowest_layer(shape.num_hidden_layers), shape.parameters
+    trained = selection.shapes(shape.parameter_shapes())
+    weight_gradients = sum(math.prod(sizes) * _share_used(shape, specs[path]) for path, sizes in trained.items())
+    head = (1 + (shape.head_path in selection)) * specs[shape.head_path].size
+    backward = work.tokens * (_projections(shape, lowest) + weight_gradients) + work.targets * head
+    backward += 2 * _mixing(work, shape.layers[lowest:])
+    companions = (each.model.architecture.unquantized for each in layout.running_companions.values())
+    return 2.0 * (backward + sum(_forward_products(work, each) for each in (shape, *companions)))
 
 
-def _layer_matrices(shape: Architecture) -> dict[str, int]:
-    return {path: spec.size for path, spec in shape.parameters.items() if spec.is_stacked and spec.is_matrix}
-
-
-def _forward_flops(work: Work, shape: Architecture) -> int:
-    matrices = sum(_layer_matrices(shape).values())
-    attention = 2 * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
+def _forward_products(work: Work, shape: Architecture) -> float:
     head = shape.parameters[shape.head_path].size
-    return 2 * (work.tokens * matrices + work.targets * head + work.attended_pairs * attention)
+    return work.tokens * _projections(shape) + work.targets * head + _mixing(work, shape.layers)
+
+
+def _projections(shape: Architecture, lowest: int = 0) -> float:
+    """The multiplications for one token, from layer `lowest` on. A matrix that is in no layer comes before them all."""
+    return sum(
+        spec.size * _share_used(shape, spec) * statistics.fmean(layer >= lowest for layer in spec.layers or [0])
+        for spec in shape.parameters.values()
+    )
+
+
+def _share_used(shape: Architecture, spec: ParameterSpec) -> float:
+    """Of a parameter, that each token is multiplied with."""
+    share = shape.experts.chosen / shape.experts.count if shape.experts and "expert" in spec.axes else 1
+    return share * (spec.role in _MULTIPLIED)
+
+
+def _mixing(work: Work, layers: Sequence[LayerKind]) -> int:
+    """Attention takes two products for a pair. The delta rule, token by token, takes three with its state."""
+    return sum(
+        2 * work.attended_pairs * mixer.heads * mixer.head_dim
+        if isinstance(mixer, AttentionSpec)
+        else 3 * work.tokens * mixer.state_size
+        for mixer in (kind.mixer for kind in layers)
+    )
 
 
 def peak_flops(devices: Sequence[Any], dtype: Any) -> float:

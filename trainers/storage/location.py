@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import fsspec
 
-from horizonlm_base.buckets import BUCKET_EXTRAS
+from horizonlm_base.buckets import BUCKET_EXTRAS, missing_client
 from horizonlm_base.errors import UserError, first_line
 from horizonlm_base.parallel import in_parallel
 
@@ -276,7 +276,7 @@ class BucketLocation(Location):
         try:
             yield _filesystem(self._scheme)
         except ImportError as error:
-            raise UserError(f"{self} needs an extra: pip install -e '.[{BUCKET_EXTRAS[self._scheme]}]'") from error
+            raise UserError(f"{self} {missing_client(self._scheme)}") from error
         except Exception as error:  # each cloud's client has its own exceptions, with no common base
             raise UserError(
                 f"Cannot reach {self}: {first_line(error)}. Check the bucket's name, your credentials and the network. "

@@ -12,6 +12,7 @@ from horizonlm_base.errors import log
 from trainers.storage.location import Location, disk_errors, sync
 
 METRICS_FILE, SAMPLES_FILE, ROLLOUTS_FILE = "metrics.jsonl", "samples.jsonl", "rollouts.jsonl"
+EVAL_SAMPLES_FILE = "eval_samples.jsonl"
 
 
 class MetricsFile:

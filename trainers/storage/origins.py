@@ -1,6 +1,5 @@
 """The models that a run started from: recorded when it begins, and found again by every later use."""
 
-import dataclasses
 import hashlib
 from typing import Any
 
@@ -12,12 +11,17 @@ from trainers.storage.checkpoints.checkpoint import COMMIT
 from trainers.storage.stored_model import StoredModel, open_model
 
 INITIALIZATION = "initialization"
+SURROUNDINGS, TOWERS = "surroundings", "towers"
+"""In an origin's record: what its files held beside the decoder, if anything, and the value for a whole model's."""
+BASE = "base"
+"""In the record of a PEFT adapter."""
 _VALUES_SAMPLED = 64
 
 
 def describe_origin(model: StoredModel, name: str | None) -> dict[str, Any]:
     step = model.checkpoint.step if model.checkpoint else None
-    return {"name": name, "step": step, "commit": model.commit, "sample": _sample(model)}
+    record = {"name": name, "step": step, "commit": model.commit, "sample": _sample(model)} | _surroundings_of(model)
+    return record | ({BASE: model.base.label} if model.base else {})
 
 
 def named_by(metadata: dict[str, Any], key: str) -> str | None:
@@ -30,14 +34,14 @@ def open_origin(metadata: dict[str, Any], key: str = INITIALIZATION, check_weigh
     config, record = metadata["config"], metadata.get("origins", {}).get(key)
     if not (reference := record["name"] if record else named_by(metadata, key)):
         raise UserError("The run was trained from scratch.")
-    step, revision = None, None
+    step, revision, base = None, None, None
     if key == INITIALIZATION:
-        step = config.get("initialization_step")
+        step, base = config.get("initialization_step"), config.get("initialization_base")
         revision = metadata.get("fingerprints", {}).get(COMMIT) or config.get("initialization_revision")
     if record:
         step, revision = record["step"], record["commit"] or revision
     try:
-        model = open_model(reference, step, revision)
+        model = open_model(reference, step, revision, base)
     except UserError as error:
         raise UserError(f"What the run began with as its {key} is gone: {error}") from error
     if record and check_weights and _sample(model) != record["sample"]:
@@ -58,10 +62,24 @@ def open_companion(metadata: dict[str, Any], name: str, key: str) -> StoredModel
     return model
 
 
+def _surroundings_of(model: StoredModel) -> dict[str, str]:
+    if model.base:
+        return _surroundings_of(model.base)
+    if model.checkpoint:
+        earlier = model.checkpoint.metadata.get("origins", {}).get(INITIALIZATION, {})
+        return {key: value for key, value in earlier.items() if key == SURROUNDINGS}
+    found = model.surroundings()
+    return (
+        {SURROUNDINGS: TOWERS if found.config else "spare tensors" if found.tensors else "fused layout"}
+        if found
+        else {}
+    )
+
+
 def _sample(model: StoredModel) -> str:
     """A hash of a few values of each parameter, in the first and the last layer."""
-    arrays, digest = model.checkpoint.arrays("params") if model.checkpoint else model.weights(), hashlib.sha256()
-    stacks = dataclasses.replace(model.architecture, adapters=model.adapters).stacks
+    arrays, digest = model.checkpoint.arrays("params") if model.checkpoint else model.parts(), hashlib.sha256()
+    stacks = model.held_architecture.stacks
     for path, array in sorted(arrays.types.items()):
         corner = (*[slice(1)] * (array.ndim - 1), slice(min(_VALUES_SAMPLED, array.shape[-1])))
         for first in (0, array.shape[0] - 1) if path in stacks else [None]:

@@ -14,6 +14,7 @@ from trainers.tracking.progress import Progress
 from trainers.updates import Update
 
 _NOTABLE_WAIT_S, _NOTABLE_WAIT_SHARE, _WAIT_WINDOW_S = 2, 0.1, 300
+_NOTABLE_PADDING_S, _NOTABLE_PADDING_SHARE = 20, 0.6
 
 
 class DataWait:
@@ -37,6 +38,26 @@ class DataWait:
             self._waited = self._seconds = 0.0
 
 
+class Padding:
+    """Says once that most of the time goes to empty slots. The first update is left out, since it may compile."""
+
+    def __init__(self) -> None:
+        self._updates, self._lost, self._seconds, self._has_warned = 0, 0.0, 0.0, False
+
+    def note(self, fill: float, seconds: float) -> None:
+        self._updates += 1
+        if self._updates == 1 or self._has_warned or math.isnan(fill):
+            return
+        self._lost, self._seconds = self._lost + (1 - fill) * seconds, self._seconds + seconds
+        if self._lost > max(_NOTABLE_PADDING_S, _NOTABLE_PADDING_SHARE * self._seconds):
+            self._has_warned = True
+            log.warning(
+                f"{self._lost / self._seconds:.0%} of the computed tokens are padding, since an update does not fill "
+                "the devices' rows. A new run is faster with data.collator.max_length no higher than the data needs "
+                "(see tools.preview), or with a larger trainer.global_batch_size."
+            )
+
+
 class Meter:
     """Times each update, moves `progress` on by it, and gives its metrics."""
 
@@ -45,7 +66,7 @@ class Meter:
         self._peak_flops = peak_flops(list(layout.mesh.devices.flat), layout.compute_dtype)
         self._update_start = self._data_ready = time.monotonic()
         self._run_start = self._update_start - progress.seconds
-        self._data_wait = DataWait()
+        self._data_wait, self._padding = DataWait(), Padding()
 
     def start_update(self) -> None:
         self._update_start = time.monotonic()
@@ -58,7 +79,9 @@ class Meter:
         seconds = now - self._update_start
         waited = self._data_ready - self._update_start - sum(update.seconds.values())
         times = {**update.seconds, "training": now - self._data_ready} if update.seconds else {}
+        fill = work.tokens / work.slots if work.slots else math.nan
         self._data_wait.note(waited, seconds)
+        self._padding.note(fill, now - self._data_ready)
         progress.advance(update, result.applied, now - self._run_start)
         metrics = {
             "step": progress.step,
@@ -73,11 +96,12 @@ class Meter:
             "hours_elapsed": progress.seconds / 3600,
             "tokens_per_second": work.tokens / seconds,
             "mfu": necessary_flops(work, self._layout) / seconds / self._peak_flops,
-            "packing_fill": work.tokens / work.slots if work.slots else math.nan,
+            "packing_fill": fill,
             "data_wait_s": waited,
             **{f"time/{activity}_s": spent for activity, spent in times.items()},
             "peak_memory_gb": peak_memory_bytes(self._layout.mesh.local_devices) / 1e9,
             **self._objective.detailed_metrics(result.sums),
+            **result.routing,
         }
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         return finite if result.applied else finite | {"skipped": True, "skipped_rows": batch.origins}

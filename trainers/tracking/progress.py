@@ -39,6 +39,13 @@ class Progress:
     notices: Counter[str] = field(default_factory=Counter)
     metrics: dict[str, Any] = field(default_factory=dict)
     """Those of the last update."""
+    owes_samples: bool = False
+    """An evaluation was due after the last update, and the run stopped before it had the samples."""
+
+    @property
+    def awaits_samples(self) -> bool:
+        """Whether a start from here begins by answering the sample prompts."""
+        return self.owes_samples or not self.metrics
 
     def advance(self, update: Update, applied: bool, seconds: float) -> None:
         self.step += 1

@@ -3,17 +3,24 @@
 import contextlib
 import json
 import tempfile
+import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
 from horizonlm_base.errors import first_line, log
 from trainers.storage.location import Location, disk_errors, locate
 
+Samples = Sequence[dict[str, Any]]
+"""Each has a `prompt`, its `completion`, whether that `stopped`, and the `expected` one or `None`."""
+
 
 class Tracker(Protocol):
     def log(self, metrics: dict[str, Any]) -> None: ...
+
+    def log_samples(self, step: int, samples: Samples) -> None:
+        """Called before that step's metrics are logged."""
 
     def flush(self) -> None:
         """Called with each save, from its thread."""
@@ -31,6 +38,10 @@ class Expendable:
     def log(self, metrics: dict[str, Any]) -> None:
         if tracker := self.tracker:
             self._attempt(lambda: tracker.log(metrics))
+
+    def log_samples(self, step: int, samples: Samples) -> None:
+        if tracker := self.tracker:
+            self._attempt(lambda: tracker.log_samples(step, samples))
 
     def flush(self) -> None:
         if self.tracker:
@@ -58,6 +69,9 @@ class JsonLines:
         with contextlib.suppress(BrokenPipeError):  # Ctrl-C has ended the reader, and the run has yet to save
             print(json.dumps(metrics), file=self._stream, flush=True)
 
+    def log_samples(self, step: int, samples: Samples) -> None:
+        """The stream has only metrics."""
+
     def flush(self) -> None:
         """Each line is flushed as it is printed."""
 
@@ -83,6 +97,13 @@ class TensorBoard:
         for name, value in metrics.items():
             if name != "step" and isinstance(value, int | float):
                 self._writer.add_scalar(name, value, metrics["step"])
+
+    def log_samples(self, step: int, samples: Samples) -> None:
+        for number, sample in enumerate(samples, 1):
+            parts = (name for name in ("prompt", "completion", "expected") if sample[name] is not None)
+            # TensorBoard renders Markdown, and leaves an indented block as it is.
+            text = "\n\n".join(f"**{name}**\n\n{textwrap.indent(sample[name], '    ')}" for name in parts)
+            self._writer.add_text(f"samples/{number}", text, step)
 
     def flush(self) -> None:
         self._writer.flush()

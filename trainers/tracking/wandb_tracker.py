@@ -7,6 +7,7 @@ from typing import Any
 from horizonlm_base.errors import first_line, log
 from configs.loading import public_config
 from configs.schema import RunConfig
+from trainers.tracking.trackers import Samples
 
 _SECONDS_TO_FINISH = 120  # by default the client waits out any outage
 
@@ -56,6 +57,13 @@ class WandbTracker:
         # After a restart wandb already has the first few steps, and would warn about each.
         if metrics["step"] >= self._first_new_step:
             self._run.log(metrics, step=metrics["step"], commit=True)
+
+    def log_samples(self, step: int, samples: Samples) -> None:
+        import wandb
+
+        if step >= self._first_new_step:
+            table = wandb.Table(["step", *samples[0]], [[step, *sample.values()] for sample in samples])
+            self._run.log({"samples": table}, step=step, commit=False)
 
     def flush(self) -> None:
         """The client sends as it goes."""

@@ -20,6 +20,7 @@ from trainers.inputs.companions import open_models
 from trainers.inputs.held_out import Evaluator
 from trainers.inputs.opening import Inputs, open_inputs
 from trainers.inputs.precomputing import precompute
+from trainers.inspection.querying import QueriedModel
 from trainers.objective import Objective
 from trainers.step.compilation import compile_run, enable_compilation_cache, memory_budget
 from trainers.step.forward import Plan
@@ -32,12 +33,14 @@ from trainers.storage.checkpoints.retention import require_free_space
 from trainers.storage.finished import FINISHED, has_finished
 from trainers.storage.lease import hold_folder
 from trainers.storage.location import locate
+from trainers.storage.metrics_file import EVAL_SAMPLES_FILE
 from trainers.tracking.console import ConsoleProgress
 from trainers.tracking.metrics import Meter
 from trainers.tracking.weight_stats import watched_paths
 from trainers.training.agreement import check_folder_is_shared, check_same_training
 from trainers.training.callbacks import Callbacks
 from trainers.training.destinations import Destinations
+from trainers.training.examiner import Examiner
 from trainers.training.finishing import export_final, write_report
 from trainers.training.loop import Loop
 from trainers.training.outputs import open_outputs
@@ -122,6 +125,8 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
         with hosts.together("preparing"):
             require_free_space(places.folder, config.trainer.checkpoint)
             inputs = open_as(newest_metadata(places.folders))
+            with watchdog.watching("opening the tasks and the sample prompts"):
+                examiner = Examiner(objective, inputs)
             check_lease = stack.enter_context(hold_folder(places.folder)) if hosts.is_leader() else lambda: None
             check_folder_is_shared(places.folder)
             start = find_starting_point(config, inputs, places.folders)
@@ -137,8 +142,9 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
             answering, budget = objective.answering(), memory_budget(start.layout)
             sampler = fit_generator(start.layout, inputs.stop_ids, answering, budget) if answering else None
             stop_if_asked()
+            record_files = [*objective.record_files(), *[EVAL_SAMPLES_FILE] * bool(examiner.prompts)]
             outputs, saver = stack.enter_context(
-                open_outputs(places, inputs, start, check_lease, request.stdout, objective.record_files())
+                open_outputs(places, inputs, start, check_lease, request.stdout, record_files)
             )
             print_summary(config, inputs, start, programs, backend, outputs, sampler and describe_sampling(*sampler))
             if hosts.is_leader():
@@ -155,6 +161,8 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
             learner=learner,
             schedules=start.schedules,
             evaluator=Evaluator(objective, inputs, learner, policy),
+            examiner=examiner,
+            queried=QueriedModel(start.layout, learner.compute_params, inputs.stop_ids, config),
             meter=Meter(objective, start.layout, start.progress),
             console=ConsoleProgress(start.progress.step, start.total_steps, config.trainer, objective.headline),
             outputs=outputs,
@@ -181,7 +189,9 @@ def _run(loop: Loop, source: UpdateSource, stop_if_asked: Callable[[], None], en
         )
         if not progress.metrics:
             before = loop.evaluate("before training", stop_if_asked)
-            loop.evaluator.show_samples("before training")
+            loop.examiner.show_samples("before training", progress.step)
+        elif progress.owes_samples:
+            loop.take_samples(stop_if_asked)
         end_start_up()
         with loop.stop.training(), loop.console:
             finished = loop.run(updates, {f"initial_{name}": value for name, value in before.items()})
@@ -195,7 +205,7 @@ def _finish(loop: Loop, finished: bool) -> None:
     for notice, count in loop.progress.notices.items():
         log.info(f"In all, {count:,} {notice}.")
     if finished:
-        loop.evaluator.show_samples("after training")
+        loop.examiner.show_samples("after training", step)
     with loop.watchdog.watching("waiting for the other hosts"):
         distributed.leave()
     if not hosts.is_leader():

@@ -1,16 +1,18 @@
 """The training loop."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from horizonlm_base.errors import UserError, log
+from horizonlm_base.errors import UserError, first_few, log
 from horizonlm_base.watchdog import Watchdog
 from configs.schema import RunConfig
 from sharding import hosts
 from trainers.inputs.held_out import Evaluator
+from trainers.inspection.querying import QueriedModel
 from trainers.step.learner import Learner, divisor_of
 from trainers.step.schedule import Schedule
 from trainers.storage.checkpoints.checkpoint import step_name
@@ -20,12 +22,12 @@ from trainers.tracking.profiler import traced
 from trainers.tracking.progress import Milestone, Progress
 from trainers.tracking.weight_stats import weight_statistics
 from trainers.training.callbacks import Callbacks, Running
+from trainers.training.examiner import Examiner
 from trainers.training.outputs import Outputs
 from trainers.training.saver import Saver
 from trainers.training.stopping import StopRequest
 from trainers.updates import Update
 
-_ROWS_NAMED = 8
 _ON_DIVERGING = "Look at their rows, or start from an earlier checkpoint with a lower learning rate."
 
 
@@ -36,6 +38,9 @@ class Loop:
     learner: Learner
     schedules: dict[str, Schedule]
     evaluator: Evaluator
+    examiner: Examiner
+    queried: QueriedModel
+    """The learner's current weights."""
     meter: Meter
     console: ConsoleProgress
     outputs: Outputs
@@ -59,7 +64,8 @@ class Loop:
             is_stopping = self._agree_on_stopping()
             milestone = Milestone(self.progress.step, update.batch.ends_epoch, finished or is_stopping)
             self.console.log(metrics, milestone)
-            is_evaluated = finished or (self._is_evaluation_due(milestone) and not is_stopping)
+            is_due = self.progress.owes_samples = finished or self._is_evaluation_due(milestone)
+            is_evaluated = finished or (is_due and not is_stopping)
             with self._saving_on_failure():
                 self._record(metrics, milestone, is_evaluated)
                 self._stop_if_diverged()
@@ -76,7 +82,22 @@ class Loop:
     def evaluate(self, when: str, before_batch: Callable[[], None] = lambda: None) -> dict[str, Any]:
         with self.watchdog.watching("evaluating"):
             metrics = self.evaluator.evaluate(when, before_batch, self.progress.step)
+            metrics |= self.examiner.score_tasks(self._queried(before_batch), when)
+        self.take_samples(before_batch)
         return metrics | self.callbacks.after_evaluation(self._running, metrics)
+
+    def take_samples(self, before_batch: Callable[[], None]) -> None:
+        with self.watchdog.watching("answering the sample prompts"):
+            if samples := self.examiner.answer_prompts(self._queried(before_batch), self.progress.step):
+                self.outputs.log_samples(self.progress.step, samples)
+        self.progress.owes_samples = False
+
+    def _queried(self, before_batch: Callable[[], None]) -> QueriedModel:
+        def on_progress() -> None:
+            self.watchdog.note_progress()
+            before_batch()
+
+        return dataclasses.replace(self.queried, on_progress=on_progress)  # the copy shares the compiled programs
 
     @property
     def _running(self) -> Running:
@@ -111,10 +132,12 @@ class Loop:
         trace_folder = self.outputs.places.folder / "profile" / step_name(step)
         trace = traced(trace_folder) if step in trainer.profile and hosts.is_leader() else nullcontext()
         with self.watchdog.watching("computing an update"), trace:
-            result = self.learner.update(batch.micro_batches, rates, trainer.max_grad_norm, update.sums)
+            result = self.learner.update(
+                batch.micro_batches, rates, trainer.max_grad_norm, update.sums, (self.config.seed, step)
+            )
         self.learner.let_companions_follow(step)
         if not result.applied:
-            rows = "; ".join(batch.origins[:_ROWS_NAMED]) + ("; …" if len(batch.origins) > _ROWS_NAMED else "")
+            rows = first_few(batch.origins)
             log.warning(f"Update {step} is skipped: its loss or gradient is not finite. Rows: {rows}")
         if batch.position != self.progress.position:  # a source may give several updates for one batch
             self.progress.batches_skipped = self.config.data.skip_batches

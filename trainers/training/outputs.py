@@ -12,13 +12,14 @@ from configs.schema import RunConfig
 from sharding import hosts
 from trainers.inputs.opening import Inputs
 from trainers.inspection.spectra.follower import SPECTRA, analyse_checkpoint
+from trainers.inspection.tasks import TASK_METRICS
 from trainers.storage.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints
 from trainers.storage.checkpoints.copies import Copier, mirror_newest
 from trainers.storage.export.tokenizer_files import write_tokenizer_files
 from trainers.storage.location import Location, disk_errors
-from trainers.storage.metrics_file import METRICS_FILE, MetricsFile
+from trainers.storage.metrics_file import EVAL_SAMPLES_FILE, METRICS_FILE, MetricsFile
 from trainers.tracking.progress import Milestone
-from trainers.tracking.trackers import Expendable, JsonLines, TensorBoard, Tracker
+from trainers.tracking.trackers import Expendable, JsonLines, Samples, TensorBoard, Tracker
 from trainers.tracking.wandb_tracker import WandbTracker
 from trainers.training.destinations import Destinations
 from trainers.training.saver import Saver
@@ -52,7 +53,7 @@ class Outputs:
             self._files[METRICS_FILE].log(metrics)
         self.last_step = milestone.step
         is_notable = milestone.is_last or bool(metrics.keys() & {"eval_loss", "initial_eval_loss", "skipped"})
-        is_notable |= any(name.startswith("weights/") for name in metrics)
+        is_notable |= any(name.removeprefix("initial_").startswith(("weights/", TASK_METRICS)) for name in metrics)
         if is_notable or milestone.completes(self.config.trainer.log_interval):
             for tracker in self.trackers:
                 tracker.log(metrics)
@@ -60,6 +61,11 @@ class Outputs:
     def record(self, step: int, records: Mapping[str, Sequence[dict[str, Any]]]) -> None:
         for name, lines in records.items() if self._files else ():
             self._files[name].log(*({"step": step} | line for line in lines))
+
+    def log_samples(self, step: int, samples: Samples) -> None:
+        self.record(step, {EVAL_SAMPLES_FILE: samples})
+        for tracker in self.trackers:
+            tracker.log_samples(step, samples)
 
     def flush(self) -> None:
         for file in self._files.values():
@@ -116,8 +122,9 @@ def open_outputs(
         files, trackers = {}, []
         if hosts.is_leader():
             for name in (METRICS_FILE, *record_files):
+                is_redone = name == EVAL_SAMPLES_FILE and start.progress.awaits_samples
                 files[name] = MetricsFile(
-                    folder, step, places.mirror if start.resumed and not resumed_here else None, name
+                    folder, step - is_redone, places.mirror if start.resumed and not resumed_here else None, name
                 )
                 stack.callback(files[name].close)
             for tracker in _open_trackers(config, folder, start, stdout):

@@ -12,16 +12,18 @@ import jax.numpy as jnp
 from horizonlm_base import ROOT
 from horizonlm_base.errors import UserError, log
 from configs.loading import public_config
-from configs.schema import ArchitectureConfig, RunConfig
-from models.architecture import resolve_architecture
+from configs.schema import RunConfig
+from models.architecture import Architecture
 from models.growth import GrownWeights
 from models.parameters import EMBEDDING
+from models.resolution import resolve_architecture
 from models.weights import StoredArrays
 from sharding import hosts
 from trainers.inputs.companions import load_companions
 from trainers.inputs.opening import Inputs
 from trainers.step.schedule import Schedule, resolve_schedule
 from trainers.step.state import StateLayout, TrainState
+from trainers.storage.adapters import BEGAN_ADAPTED, describe_adapters, lora_keys
 from trainers.storage.checkpoints.checkpoint import REWARD_MODEL, Checkpoint
 from trainers.storage.checkpoints.identity import listed, training_changes
 from trainers.storage.checkpoints.resume import (
@@ -31,7 +33,7 @@ from trainers.storage.checkpoints.resume import (
 )
 from trainers.storage.location import Location
 from trainers.storage.origins import INITIALIZATION, describe_origin, named_by
-from trainers.storage.stored_model import from_checkpoint
+from trainers.storage.stored_model import StoredModel, from_checkpoint
 from trainers.tracking.progress import Progress
 from trainers.training.learnability import warn_of_unlearnable_targets
 
@@ -112,7 +114,10 @@ def _resumed_progress(state: Checkpoint, current: dict[str, Any], accept_changes
 
 
 def _first_weights(inputs: Inputs, continued: Checkpoint | None) -> StoredArrays | None:
-    """A training that goes on keeps its adapters apart from their base. A new one starts from the two merged."""
+    """A training that goes on keeps its adapters apart from their base. So does LoRA from a PEFT adapter.
+
+    Any other starts from the two merged.
+    """
     wanted, model = inputs.layout.architecture, from_checkpoint(continued) if continued else inputs.origin
     if model is None:
         return None
@@ -121,13 +126,30 @@ def _first_weights(inputs: Inputs, continued: Checkpoint | None) -> StoredArrays
             f"{continued.location} was trained with another model.lora, so its state cannot be continued. Restore "
             "those keys, or start a run with another name from its weights alone."
         )
+    if continued and model.quantization not in (None, wanted.quantization):
+        raise UserError(
+            f"{continued.location} holds its base only in {model.quantization}, so its state cannot be continued "
+            f"without model.quantize={model.quantization}. Restore that, or start another run from its weights alone."
+        )
+    if not continued and model.is_adapter:
+        _say_what_becomes_of(model, wanted)
     if not wanted.has_reward_head:
         model.require_language_model("be trained as a language model")
     elif not model.architecture.has_reward_head:
         log.info(f"{model.label} is a language model, so it gets a new reward head, drawn from the seed.")
     if continued:
         resolve_architecture(inputs.config.model, model.architecture)  # refuses another shape
-    return GrownWeights(continued.arrays("params") if continued else model.weights(), wanted, inputs.config.seed)
+        return GrownWeights(continued.arrays("params"), wanted, inputs.config.seed)
+    return GrownWeights(model.parts() if inputs.layout.starts_adapted else model.weights(), wanted, inputs.config.seed)
+
+
+def _say_what_becomes_of(adapter: StoredModel, wanted: Architecture) -> None:
+    if not wanted.adapters:
+        log.info(f"{adapter.label} is merged into its base. With 'model.lora={{}}', the run would train the adapter.")
+        return
+    log.info(f"The run goes on training {adapter.label}: {describe_adapters(adapter.adapters)}.")
+    if (earlier := adapter.held_architecture.adapter_dropout) and earlier != wanted.adapter_dropout:
+        log.warning(f"It was trained with dropout {earlier:g}, and model.lora.dropout is {wanted.adapter_dropout:g}.")
 
 
 def _checkpoint_to_continue(config: RunConfig, inputs: Inputs) -> Checkpoint | None:
@@ -166,12 +188,16 @@ def _total_steps(config: RunConfig, inputs: Inputs, first_step: int) -> int | No
 
 
 def _describe(config: RunConfig, inputs: Inputs, schedules: dict[str, Schedule]) -> dict[str, Any]:
-    architecture = {key: getattr(inputs.layout.architecture, key) for key in ArchitectureConfig.model_fields}
+    architecture, adapted = inputs.layout.architecture.keys, {}
+    if inputs.layout.starts_adapted and config.model.lora:
+        architecture["lora"] = config.model.lora.model_copy(update=lora_keys(inputs.layout.architecture.adapters))
+        adapted[BEGAN_ADAPTED] = True
     return {
         "git_commit": _git_commit(),
         "config": public_config(config.model_copy(update={"model": config.model.model_copy(update=architecture)})),
         "trained_layers": {path: list(layers) for path, layers in inputs.layout.selection.layers.items() if layers},
         **({REWARD_MODEL: True} if inputs.layout.architecture.has_reward_head else {}),
+        **adapted,
         **inputs.describe(),
         "schedules": {name: schedule._asdict() for name, schedule in schedules.items()},
     }
@@ -209,6 +235,12 @@ def _warn_about_likely_mistakes(
     if is_extended and EMBEDDING not in inputs.layout.selection:
         log.warning(
             "The new tokens' rows are frozen, so they stay alike. See trainer.frozen and model.lora.also_train."
+        )
+    is_compared = any(not each.companion.model for each in inputs.layout.companions.values())
+    if inputs.layout.architecture.adapter_dropout and is_compared:
+        log.warning(
+            "model.lora.dropout applies to the trained model and not to its reference, so it adds noise to their "
+            "difference. 0 is usual with a reference."
         )
     if first_step and not config.data.skip_batches:
         batches = first_step // config.trainer.updates_per_batch

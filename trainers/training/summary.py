@@ -2,6 +2,7 @@
 
 from horizonlm_base.errors import log
 from configs.schema import RunConfig
+from models.attention.backends import describe_backend
 from sharding import hosts
 from trainers.inputs.opening import Inputs
 from trainers.step.planning import describe_memory, memory_by_part
@@ -36,10 +37,12 @@ def print_summary(
         ),
         "Model": f"{inputs.origin.label if inputs.origin else 'from scratch'}, computed in {layout.compute_dtype.name}",
         "Parameters": f"{trainable:,} trainable of {shape.parameter_count:,}"
-        + (", with LoRA" if shape.adapters else ""),
+        + (", with LoRA" if shape.adapters else "")
+        + (f" on a base in {shape.quantization}" if shape.quantization else "")
+        + (f", dropout {shape.adapter_dropout:g}" if shape.adapter_dropout else ""),
         "Data": inputs.describe_data(),
         "Not read": inputs.account.report() if hosts.is_leader() else None,
-        "Step": f"{row}, {backend} attention, recompute={plan.recompute}",
+        "Step": f"{row}, {describe_backend(backend, shape)}, recompute={plan.recompute}",
         "Memory": f"{describe_memory(memory_by_part(programs))} a device",
         "Sampling": sampling,
         "Results": places.folder,

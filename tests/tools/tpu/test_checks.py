@@ -46,6 +46,7 @@ LLAMA_8B = (  # 8.03e9 parameters, and a full state has 12 bytes for each
         ([*POD, "data.dataset.path=missing.jsonl"], ["missing.jsonl matches no file"]),
         ([*POD, "data.dataset.path=ftp://data/a.jsonl"], ["Cannot read data.dataset.path=ftp://"]),
         ([*POD, "data.dataset.path=trainers", "data.dataset.data_files=../*.toml"], ["outside"]),
+        ([*POD, "trainer.tasks={names:a,include_path:[shipped/code/a,own]}"], ["not find own of", "--mount"]),
         ([*POD, "notes=https://me:hunter22@example.com"], ["credential", "--env"]),
         ([*POD, "--max-upload-gb", "1e-9"], ["largest file", "--max-upload-gb"]),
     ],

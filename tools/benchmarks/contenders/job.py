@@ -14,8 +14,9 @@ LR, B1, B2, EPS, MAX_GRAD_NORM = 3e-5, 0.9, 0.95, 1e-6, 1.0
 RL_LR = 1e-6
 """So small that the answers stay those of the first model."""
 LORA_RANK, LORA_ALPHA, BETA = 16, 32, 0.1
-Task = Literal["horizon", "sft", "lora", "dpo", "generate", "grpo"]
-"""`horizon` freezes the embedding and the head, `lora` adapts all projections, and the others train everything."""
+Task = Literal["horizon", "sft", "lora", "dpo", "generate", "grpo", "choices", "passes"]
+"""`horizon` freezes the embedding and the head, `lora` adapts all projections, and the others train everything.
+`passes` adds up the gradients of `sft`, with no optimizer."""
 
 
 class Episode(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from collators.examples import Example
+from collators.examples import Example, MicroBatch
 from collators.packing import Demand, pack
 from collators.preference import pair_example
 from configs.schema import RunConfig
@@ -22,13 +22,16 @@ from trainers.dpo_trainer import DPOTrainer
 from trainers.horizon_lm_trainer import HorizonLMTrainer
 from trainers.sft_trainer import SFTTrainer
 from trainers.step.compilation import compile_run
-from trainers.step.learner import Learner, divisor_of
+from trainers.step.learner import Learner, added, divisor_of
+from trainers.step.predictions import Sums
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
 from trainers.step.work import Work, measured_matmul_flops, necessary_flops, peak_memory_bytes
 from trainers.storage.location import locate
 
-_TRAINERS: dict[str, Any] = {"horizon": HorizonLMTrainer, "sft": SFTTrainer, "lora": SFTTrainer, "dpo": DPOTrainer}
+_TRAINERS: dict[str, Any] = {"horizon": HorizonLMTrainer, "sft": SFTTrainer, "dpo": DPOTrainer} | dict.fromkeys(
+    ("lora", "passes"), SFTTrainer
+)
 _OWN_KEYS: dict[str, dict] = {"horizon": {"aux_loss_weight": 0}, "dpo": {"beta": common.BETA}}
 _ALMOST_NOTHING = 1e-20  # has the logits computed, and leaves the loss as it is
 
@@ -64,6 +67,16 @@ def as_example(episode: common.Episode, padded: bool) -> Example:
     return Example.from_sequence(tokens, weights, np.zeros_like(tokens))
 
 
+def _passes(learner: Learner, batches: list[MicroBatch]) -> Sums:
+    programs, weights, total = learner.programs, learner.compute_params(), Sums()
+    for batch in batches:
+        learner.gradient_sums, sums = programs.accumulate(
+            weights, learner.gradient_sums, programs.place(batch._replace(companions={}))
+        )
+        total = added(total, sums)
+    return total
+
+
 def train(job: common.Job) -> None:
     config, architecture = _config_for(job), architecture_from_hf(job.model_config(), job.model)
     stored = SafetensorsWeights(locate(job.model), architecture)
@@ -81,7 +94,10 @@ def train(job: common.Job) -> None:
     del companions
     for examples in updates:
         batches = pack(examples, count_rows(layout.mesh), programs.plan.row_tokens, programs.plan.lanes)
-        sums = learner.update(batches, {"slow": common.LR}, common.MAX_GRAD_NORM).sums
+        if job.task == "passes":
+            sums = _passes(learner, batches)
+        else:
+            sums = learner.update(batches, {"slow": common.LR}, common.MAX_GRAD_NORM).sums
         facts = {
             "flops": necessary_flops(Work.of(batches), layout),
             "slots": sum(batch.tokens.size for batch in batches),

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from configs.registry import OBJECTIVES, objective_class
 from trainers.inspection.report.runs import Run
+from trainers.inspection.tasks import TASK_METRICS
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _STYLES = ("solid", "dashed", "dotted", "dashdot")
@@ -54,8 +55,10 @@ def draw_charts(runs: Sequence[Run]) -> list[Chart]:
         return [_Line(number, *line) for number, run in enumerate(runs) for line in of_run(run, *arguments)]
 
     of_objectives = [each for target in OBJECTIVES for each in objective_class(target).report_charts.items()]
+    scores = (name for run in runs for name in run.curves if name.startswith(TASK_METRICS))
+    of_tasks = {name.removeprefix(TASK_METRICS): f"(initial_)?{re.escape(name)}" for name in scores}
     wanted = []
-    for title, pattern in (_OVER_TIME | dict(of_objectives)).items():
+    for title, pattern in (_OVER_TIME | dict(of_objectives) | of_tasks).items():
         if index := next(iter(re.compile(pattern).groupindex), None):
             wanted.append((title, index, "Mean of the last tenth of the run", lines(_by_index, pattern, index)))
         else:

@@ -12,7 +12,7 @@ from trainers.inspection.spectra.follower import SPECTRA
 from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, DamagedCheckpoint, list_checkpoints
 from trainers.storage.finished import FINISHED
 from trainers.storage.location import Location
-from trainers.storage.metrics_file import METRICS_FILE, SAMPLES_FILE, read_metrics
+from trainers.storage.metrics_file import EVAL_SAMPLES_FILE, METRICS_FILE, SAMPLES_FILE, read_metrics
 
 _UPDATES_SHOWN = 8
 
@@ -28,6 +28,8 @@ class Run:
     """The newest."""
     samples: Sequence[dict[str, Any]] = ()
     """The model's own answers, at some updates spread over the run."""
+    eval_samples: Sequence[dict[str, Any]] = ()
+    """The same for its answers to the sample prompts."""
 
     @property
     def name(self) -> str:
@@ -43,11 +45,12 @@ def read_run(folder: Location) -> Run:
                 curves[name][1].append(value)
     if not curves:
         raise UserError(f"{folder} has no {METRICS_FILE} with an update in it. Give a run's folder.")
-    return Run(folder, _config(folder), dict(curves), _spectra(folder), _samples(folder))
+    samples = (_samples(folder, name) for name in (SAMPLES_FILE, EVAL_SAMPLES_FILE))
+    return Run(folder, _config(folder), dict(curves), _spectra(folder), *samples)
 
 
-def _samples(folder: Location) -> list[dict[str, Any]]:
-    lines = list(read_metrics(folder, SAMPLES_FILE))
+def _samples(folder: Location, name: str) -> list[dict[str, Any]]:
+    lines = list(read_metrics(folder, name))
     steps = sorted({line["step"] for line in lines})
     shown = {steps[round(n * (len(steps) - 1) / (_UPDATES_SHOWN - 1))] for n in range(_UPDATES_SHOWN) if steps}
     return [line for line in lines if line["step"] in shown]

@@ -8,6 +8,7 @@ from horizonlm_base.errors import UserError, log
 from models.growth import GrownWeights
 from models.hf.names import Tensor, list_tensors
 from trainers.inspection.spectra.measures import describe_spectrum, singular_values
+from trainers.storage.adapters import as_the_run_held
 from trainers.storage.origins import open_origin
 from trainers.storage.stored_model import StoredModel
 
@@ -20,7 +21,7 @@ def initial_model(model: StoredModel) -> StoredModel | None:
         log.warning(f"{model.label} names no initial weights, so its change is left out. --initial names them.")
         return None
     try:
-        return open_origin(metadata)
+        return as_the_run_held(open_origin(metadata), metadata)
     except UserError as error:
         log.warning(f"The change from the initial weights is left out; --initial names them. {error}")
         return None
@@ -34,13 +35,13 @@ def analyse(model: StoredModel, initial: StoredModel | None, full: bool, workers
             array = source.read(tensor.path, tensor.selection)
             return array.reshape(array.shape[-2:])
 
-        matrix, layer = read(weights), tensor.selection[0].start if tensor.spec.is_stacked else None
+        matrix = read(weights)
         try:
             spectra = {"weights": singular_values(matrix)}
             spectra |= {"change": singular_values(matrix, read(before))} if before else {}
         except FloatingPointError:
             raise UserError(f"{tensor.name} is not finite, so it has no spectrum. Choose an earlier step.") from None
-        place = {"name": tensor.name, "path": tensor.path, "layer": layer, "shape": matrix.shape}
+        place = {"name": tensor.name, "path": tensor.path, "layer": tensor.layer, "shape": matrix.shape}
         return place | {kind: describe_spectrum(values, full) for kind, values in spectra.items()}
 
     with ThreadPoolExecutor(workers) as threads:

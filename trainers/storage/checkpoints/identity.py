@@ -5,8 +5,7 @@ from typing import Any
 
 from configs.keys import flatten
 from configs.loading import stored_config
-from configs.schema import ArchitectureConfig
-from models.architecture import missing_shape_keys, resolve_architecture
+from models.resolution import missing_shape_keys, resolve_architecture
 
 READING = "the reading of the rows"
 
@@ -31,8 +30,7 @@ def _identity(metadata: dict[str, Any]) -> dict[str, Any]:
     # Parsed and resolved again, so that a key added since the checkpoint was written is the same on both sides.
     config = stored_config(metadata)
     if not missing_shape_keys(config.model):
-        architecture = resolve_architecture(config.model)
-        resolved = {key: getattr(architecture, key) for key in ArchitectureConfig.model_fields}
+        resolved = resolve_architecture(config.model).keys
         config = config.model_copy(update={"model": config.model.model_copy(update=resolved)})
     keys, own = flatten(config.without_harmless_keys()), flatten(metadata["config"])
     if config.initialization_step is None:

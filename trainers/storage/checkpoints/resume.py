@@ -15,7 +15,7 @@ from trainers.storage.checkpoints.checkpoint import (
 )
 from trainers.storage.checkpoints.identity import READING, training_changes
 from trainers.storage.location import Location
-from trainers.storage.metrics_file import METRICS_FILE, ROLLOUTS_FILE, SAMPLES_FILE
+from trainers.storage.metrics_file import EVAL_SAMPLES_FILE, METRICS_FILE, ROLLOUTS_FILE, SAMPLES_FILE
 
 
 def verify_together(state: Checkpoint) -> None:
@@ -63,7 +63,7 @@ def check_fresh_start(folder: Location, current: dict[str, Any], accept_changes:
             f"initialization={folder} starts from those weights."
         )
     log.warning(f"{folder} has checkpoints but no state in {RESUME}/, so training starts from the beginning.")
-    for name in (METRICS_FILE, SAMPLES_FILE, ROLLOUTS_FILE):
+    for name in (METRICS_FILE, SAMPLES_FILE, ROLLOUTS_FILE, EVAL_SAMPLES_FILE):
         if hosts.is_leader() and name in folder.children():
             (folder / name).copy_to(aside := superseded(folder, name))
             log.warning(f"The earlier {name.partition('.')[0]} are in {aside}.")

@@ -1,4 +1,4 @@
-"""Writing a checkpoint's adapters as a folder that PEFT loads onto the base model."""
+"""Writing a checkpoint's adapters as a folder that PEFT loads onto the base model, and choosing that base."""
 
 import dataclasses
 import shlex
@@ -9,16 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from horizonlm_base.errors import UserError, log
-from models.hf.names import FileTensor, list_file_tensors, list_tensors
+from models.hf.peft import PEFT_CONFIG, PEFT_WEIGHTS, peft_config, peft_entries
 from models.hf.safetensors_header import read_header
 from models.hf.writer import file_content
-from models.lora import PEFT_CONFIG, PEFT_WEIGHTS, AtOneScale, peft_config
+from models.weights import Combined
+from trainers.storage.adapters import BEGAN_ADAPTED, keeps_adapters_apart
 from trainers.storage.checkpoints.checkpoint import COMMIT, Checkpoint
 from trainers.storage.export.model_folder import write_companions
 from trainers.storage.export.staging import staged
+from trainers.storage.export.surroundings import began_with_towers, find_surroundings
 from trainers.storage.export.tokenizer_files import write_json
 from trainers.storage.location import Location, locate
-from trainers.storage.origins import open_origin
+from trainers.storage.origins import BASE, INITIALIZATION, open_origin
 from trainers.storage.stored_model import StoredModel
 
 
@@ -33,27 +35,27 @@ def export_adapter(
             "This run changed its base too (model.lora.also_train or model.extend_vocabulary), and an adapter would "
             "lose that. Leave --adapter out, to get the merged model."
         )
-    architecture = dataclasses.replace(model.architecture, adapters=model.adapters)
-    tensors = [tensor for tensor in list_file_tensors(architecture) if tensor.parts[0].spec.role == "adapter"]
-    if fused := [tensor.name for tensor in tensors if tensor.name != tensor.parts[0].name]:
-        raise UserError(f"PEFT would take {fused[0]} for one adapter. Leave --adapter out, to get the merged model.")
-    if architecture.has_reward_head:  # PEFT keeps it whole, under its name in the model that PEFT wraps
-        (head,) = list_tensors(architecture, [architecture.head_path])
-        tensors.append(FileTensor(f"base_model.model.{head.name}", (head,)))
+    architecture, codec = model.held_architecture.unquantized, model.quantization
+    note = (
+        codec
+        and f"The adapter was trained on its base in {codec}. On the original weights its results differ a little."
+    )
     base, advice = _find_base(model, checkpoint.metadata, locate(out))
-    weights = AtOneScale(arrays, architecture)
+    is_inside = began_with_towers(checkpoint.metadata)
+    entries = peft_entries(arrays, architecture, dtype, is_inside)
     with staged(locate(out), overwrite, marker=PEFT_CONFIG) as staging:
-        write_companions(model, staging.local)
-        write_json(staging.local / PEFT_CONFIG, peft_config(architecture, *base))
-        (file := staging.weights / PEFT_WEIGHTS).write_stream(file_content(tensors, weights, dtype))
-        found = read_header(file)
-        for tensor in tensors:
-            expected, start = tensor.read(weights).astype(dtype), found[tensor.name].offset
-            if not np.isfinite(expected).all() or file.read_range(start, start + expected.nbytes) != expected.tobytes():
-                raise UserError(f"{tensor.name} is not finite or reads back changed, so nothing was exported.")
+        write_companions(dataclasses.replace(model, note=note), staging.local)
+        write_json(staging.local / PEFT_CONFIG, peft_config(architecture, *base, is_inside))
+        (file := staging.weights / PEFT_WEIGHTS).write_stream(file_content(entries))
+        for name, found in read_header(file).items():
+            expected = entries[name].read().astype(dtype)
+            if not np.isfinite(expected).all() or not np.array_equal(found.read(), expected):
+                raise UserError(f"{name} is not finite or reads back changed, so nothing was exported.")
     log.info(f"Exported the adapter of {model.label} to {out} in {dtype.name}, and verified every tensor.")
     if architecture.has_reward_head:
         log.info(f"Load its base as a classifier, with num_labels=1 and pad_token_id={architecture.pad_token_id}.")
+    elif is_inside:
+        log.info("Load its base with AutoModelForImageTextToText, since the adapter names the whole model's modules.")
     if advice:
         log.warning(advice)
     return staging.names
@@ -61,15 +63,36 @@ def export_adapter(
 
 def without_adapter(model: StoredModel) -> StoredModel:
     """The frozen weights that a checkpoint's adapter goes on, in the type that the run held them in."""
-    arrays = _with_adapter(model, "--base").arrays("params")
-    arrays.types = {path: array for path, array in arrays.types.items() if path in model.architecture.parameters}
+    _with_adapter(model, "--base")
+    assert model.held is not None
+    arrays, codec = Combined(model.architecture.parameters, model.held.widened()), model.quantization
     return dataclasses.replace(
         model,
         label=f"the base of {model.label}",
         weights=lambda: arrays,
+        surroundings=lambda: find_surroundings(model),
         checkpoint=None,
-        adapters=(),
+        held=None,
+        note=codec and f"This is the {codec} base that training saw, widened, and not the original.",
     )
+
+
+def merged_into(model: StoredModel, base: str) -> StoredModel:
+    """A quantised run's model, on the `quantized` base that training saw or on the `original` kernels."""
+    if not (model.checkpoint and model.quantization):
+        raise UserError(
+            f"{model.label} was not trained with model.quantize, so it has one base. Leave --merge-into out."
+        )
+    if base == "quantized":
+        return model
+    origin = open_origin(metadata := model.checkpoint.metadata)
+    while keeps_adapters_apart(metadata) and origin.checkpoint and origin.quantization:  # it took over that state
+        origin = open_origin(metadata := origin.checkpoint.metadata)
+    kernels, held = origin.parts() if keeps_adapters_apart(metadata) else origin.weights(), model.held_architecture
+    parts = Combined(held.unquantized.parameters, model.parts(), kernels)
+    name = (origin.base if origin.base and keeps_adapters_apart(metadata) else origin).label
+    note = f"The adapters are merged into the original weights of {name}. Training saw them in {held.quantization}."
+    return dataclasses.replace(model.holding(held.unquantized, lambda: parts), note=note)
 
 
 def _with_adapter(model: StoredModel, flag: str) -> Checkpoint:
@@ -83,11 +106,16 @@ def _find_base(
 ) -> tuple[tuple[str, str | None], str | None]:
     """The name and revision under which PEFT loads the base, and what the user has to do first, if anything."""
     named, commit = metadata["config"]["initialization"], metadata["fingerprints"].get(COMMIT)
+    began_adapted = metadata.get(BEGAN_ADAPTED, False)
+    is_pinned = commit and BASE not in metadata.get("origins", {}).get(INITIALIZATION, {})
     try:
-        origin = open_origin(metadata, check_weights=commit is None)
+        origin = open_origin(metadata, check_weights=not is_pinned)
     except UserError as error:
-        cause = None if commit else str(error)  # the Hub keeps a commit, and is only out of reach
+        cause = None if is_pinned else str(error)  # the Hub keeps a commit, and is only out of reach
     else:
+        if origin.base and began_adapted:
+            origin = origin.base
+            named, commit = origin.label, origin.commit
         now = model.architecture
         same = dataclasses.replace(
             origin.architecture, pad_token_id=now.pad_token_id, has_reward_head=now.has_reward_head

@@ -1,5 +1,6 @@
 """The README of an export: where the model came from, its final metrics and its recipe."""
 
+import json
 import re
 from typing import Any
 
@@ -10,9 +11,13 @@ from horizonlm_base.errors import redact
 from trainers.storage.checkpoints.checkpoint import COMMIT
 
 _METRICS = ("loss", "total_loss", "total_aux_loss", "eval_loss", "eval_total_loss", "atoms_seen", "hours_elapsed")
+_ARGUMENTS = (
+    "The model was trained with these arguments, which are the defaults of its chat template. If a server uses a "
+    "template or defaults of its own, pass them as `chat_template_kwargs`:"
+)
 
 
-def model_card(metadata: dict[str, Any] | None, has_reward_head: bool = False) -> str:
+def model_card(metadata: dict[str, Any] | None, has_reward_head: bool = False, note: str | None = None) -> str:
     """`metadata` is a checkpoint's, or `None` for weights that HorizonLM did not train."""
     config = (metadata or {}).get("config", {})
     was_on_the_hub = (metadata or {}).get("fingerprints", {}).get(COMMIT)
@@ -23,12 +28,15 @@ def model_card(metadata: dict[str, Any] | None, has_reward_head: bool = False) -
         base_model=config["initialization"] if was_on_the_hub else None,
     )
     parts = [f"---\n{header.to_yaml()}\n---", f"# {_as_text(str(config.get('name', 'Model')))}"]
+    parts += [_as_text(note)] if note else []
     if metadata is None:
-        return "\n\n".join([*parts, "Exported with HorizonLM.\n"])
+        return redact("\n\n".join([*parts, "Exported with HorizonLM.\n"]))
     parts.append(f"Trained with HorizonLM for {int(metadata['step']):,} updates.")
     metrics = metadata.get("progress", {}).get("metrics", {})
     if rows := [f"| `{name}` | {metrics[name]:,.6g} |" for name in _METRICS if metrics.get(name) is not None]:
         parts += ["## Final metrics", "\n".join(["| Metric | Value |", "| --- | --- |", *rows])]
+    if arguments := config.get("data", {}).get("collator", {}).get("template_arguments"):
+        parts += ["## Chat template", _ARGUMENTS, f"    {json.dumps(arguments, ensure_ascii=False)}"]
     recipe = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))])
     parts += ["## Recipe", f"{fence}yaml\n{recipe}{fence}\n"]

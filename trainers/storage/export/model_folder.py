@@ -1,5 +1,6 @@
 """Writing a stored model as a folder that `transformers` loads, on the host alone, and checking the result."""
 
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,16 +11,17 @@ from horizonlm_base.errors import UserError, log
 from collators.chat.template import ChatTemplate
 from collators.chat.tokenizer import fingerprint_tokenizer, has_tokenizer, load_tokenizer
 from configs.schema import CollatorConfig
-from models.hf.config import architecture_from_hf, architecture_to_hf, read_json
-from models.hf.names import list_tensors
+from models.hf.config import architecture_from_hf, architecture_to_hf, read_json, with_text_model
+from models.hf.names import Naming, list_tensors
 from models.hf.reader import SafetensorsWeights
-from models.hf.writer import MAX_FILE_BYTES, safetensors_files
+from models.hf.writer import MAX_FILE_BYTES, Entry, entries_of, safetensors_files
 from trainers.storage.export.model_card import model_card
 from trainers.storage.export.rounding import warn_of_rounding
 from trainers.storage.export.staging import Staging, staged
+from trainers.storage.export.surroundings import find_surroundings
 from trainers.storage.export.tokenizer_files import generation_settings, write_json, write_tokenizer_files
 from trainers.storage.location import Location, locate
-from trainers.storage.stored_model import StoredModel
+from trainers.storage.stored_model import StoredModel, Surroundings
 
 
 def export_model(
@@ -44,11 +46,14 @@ def write_model(
 ) -> Export:
     dtype = jnp.dtype(dtype or model.natural_dtype())
     model.warn_of_unread_files()
+    around = find_surroundings(model) or Surroundings(None, Naming(), {}, [])
+    entries = entries_of(model.weights(), model.architecture, dtype, around.naming)
+    entries |= {name: Entry(tensor.type, tensor.read) for name, tensor in around.tensors.items()}
     with staged(out, overwrite, marker="config.json") as staging:
-        _write_small_files(model, staging.local, dtype)
-        for name, content in safetensors_files(model.weights(), model.architecture, dtype, max_file_bytes).items():
+        _write_small_files(model, staging.local, dtype, around)
+        for name, content in safetensors_files(entries, max_file_bytes).items():
             (staging.weights / name).write_stream(content)
-        _verify_weights(model, staging, dtype)
+        _verify_weights(model, staging, around)
     log.info(f"Exported {model.label} to {out} in {dtype.name}, and verified every tensor.")
     return Export(staging.names, warn_of_rounding(model, dtype))
 
@@ -68,15 +73,21 @@ def write_companions(model: StoredModel, folder: Path) -> dict[str, Any]:
         tokenizer
     ):
         raise UserError(f"The tokenizer of {model.label} changes when it is saved and loaded, so nothing was exported.")
-    card = model_card(model.checkpoint.metadata if model.checkpoint else None, model.architecture.has_reward_head)
+    metadata = model.checkpoint.metadata if model.checkpoint else None
+    card = model_card(metadata, model.architecture.has_reward_head, model.note)
+    if model.note:
+        log.info(model.note)
     (folder / "README.md").write_text(card, encoding="utf-8")
     return generation
 
 
-def _write_small_files(model: StoredModel, folder: Path, dtype: Any) -> None:
+def _write_small_files(model: StoredModel, folder: Path, dtype: Any, around: Surroundings) -> None:
     generation = write_companions(model, folder)
     ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
-    write_json(folder / "config.json", architecture_to_hf(model.architecture) | ids | {"torch_dtype": dtype.name})
+    config = architecture_to_hf(model.architecture) | ids | {"torch_dtype": dtype.name}
+    write_json(folder / "config.json", with_text_model(around.config, config) if around.config else config)
+    for file in around.files:
+        shutil.copyfile(file, folder / file.name)
     _warn_if_the_config_changes_the_tokenizer(model, folder)
 
 
@@ -90,12 +101,17 @@ def _warn_if_the_config_changes_the_tokenizer(model: StoredModel, folder: Path) 
             log.warning("AutoTokenizer takes this tokenizer for another kind. Load it with PreTrainedTokenizerFast.")
 
 
-def _verify_weights(model: StoredModel, staging: Staging, dtype: Any) -> None:
+def _verify_weights(model: StoredModel, staging: Staging, around: Surroundings) -> None:
     architecture = architecture_from_hf(read_json(staging.local / "config.json"), "the export")
     written = SafetensorsWeights(staging.weights, architecture)
     for tensor in list_tensors(model.architecture):
         array = written.read(tensor.path, tensor.selection)
         if not np.isfinite(array).all():
-            raise UserError(f"{tensor.name} is not finite in {dtype.name}. Export an earlier step, or in float32.")
-        if not np.array_equal(array, model.weights().read(tensor.path, tensor.selection).astype(dtype, copy=False)):
+            raise UserError(f"{tensor.name} is not finite in {array.dtype}. Export an earlier step, or in float32.")
+        if not np.array_equal(
+            array, model.weights().read(tensor.path, tensor.selection).astype(array.dtype, copy=False)
+        ):
             raise UserError(f"{tensor.name} reads back changed, so nothing was exported. Check the disk.")
+    for name, spare in around.tensors.items():
+        if written.spare[name].read().tobytes() != spare.read().tobytes():
+            raise UserError(f"{name} reads back changed, so nothing was exported. Check the disk.")

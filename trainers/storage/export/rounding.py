@@ -10,6 +10,7 @@ from horizonlm_base.errors import UserError, log
 from models.growth import GrownWeights
 from models.hf.names import list_tensors
 from models.weights import StoredArrays
+from trainers.storage.adapters import as_the_run_held
 from trainers.storage.origins import open_origin
 from trainers.storage.stored_model import StoredModel
 
@@ -51,9 +52,9 @@ def warn_of_rounding(model: StoredModel, dtype: Any) -> float:
 
 def _initial_weights(model: StoredModel, metadata: dict[str, Any]) -> StoredArrays:
     lora = metadata["config"]["model"].get("lora")
-    if model.checkpoint and lora and not lora["also_train"]:
-        return model.checkpoint.arrays("params")  # the base is frozen
-    origin = open_origin(metadata)
+    if model.held and lora and not lora["also_train"]:
+        return model.held.widened()  # the base is frozen
+    origin = as_the_run_held(open_origin(metadata), metadata)
     now, before = model.architecture.parameters, origin.architecture.parameters
     if any(now.get(path) != before[path] for path in origin.architecture.stacks):
         raise UserError(f"{origin.label} now has another shape.")

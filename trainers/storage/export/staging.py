@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from horizonlm_base.errors import UserError
 from horizonlm_base.parallel import in_parallel
+from models.hf.peft import PEFT_CONFIG, PEFT_WEIGHTS
 from models.hf.writer import WEIGHT_FILE
-from models.lora import PEFT_CONFIG, PEFT_WEIGHTS
 from trainers.storage.location import Location, disk_errors, locate, sync_tree
 from trainers.storage.scratch import Scratch
 

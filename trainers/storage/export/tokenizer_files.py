@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from horizonlm_base.errors import first_line
-from models.hf.config import read_json
+from collators.chat.template import ChatTemplate
+from configs.schema import CollatorConfig
+from models.hf.config import TEXT_CONFIG, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 _TOKEN_ID_KEYS = {"bos_token_id", "pad_token_id"}
@@ -15,18 +17,21 @@ _NOT_SETTINGS = {"_from_model_config", "transformers_version"}
 
 
 def generation_settings(sources: Sequence[Path], tokenizer: Any, end_of_turn: str | None) -> dict[str, Any]:
-    """The settings in the model's and the tokenizer's folders, with all their stop tokens and the end of a turn."""
+    """The settings in the model's and the tokenizer's folders, with all their stop tokens and those that end a turn."""
     settings: dict[str, Any] = {}
     stops: list[int] = []
     for file in (source / name for source in sources for name in (GENERATION_CONFIG, "config.json")):
         found = read_json(file) if file.exists() else {}
-        stops += _as_list(found.get("eos_token_id"))
+        stops += _as_list(found.get("eos_token_id")) + _as_list((found.get(TEXT_CONFIG) or {}).get("eos_token_id"))
         names = found.keys() - _NOT_SETTINGS if file.name == GENERATION_CONFIG else _TOKEN_ID_KEYS
         settings = {name: found[name] for name in sorted(names) if found.get(name) is not None} | settings
     if tokenizer is not None:
         stops += _as_list(tokenizer.eos_token_id)
     if end_of_turn is not None:
         stops += _as_list(tokenizer.convert_tokens_to_ids(end_of_turn))
+    if end_of_turn is not None and tokenizer.chat_template:
+        template = ChatTemplate(tokenizer, CollatorConfig().template_date, tokenizer.name_or_path)
+        stops += tokenizer.convert_tokens_to_ids(template.stop_tokens)
     return settings | ({"eos_token_id": list(dict.fromkeys(stops))} if stops else {})
 
 

@@ -1,29 +1,28 @@
-"""A `MODEL`: a run folder, a checkpoint folder, a Hugging Face folder or a Hub id."""
+"""Finding out what a name stands for, and opening that."""
 
 import dataclasses
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import jax.numpy as jnp
 from pydantic import ValidationError
 
 from horizonlm_base import hub
 from horizonlm_base.errors import UserError
 from horizonlm_base.parallel import in_parallel
-from collators.account import MODEL_FILE, Account
-from collators.chat.tokenizer import TOKENIZER_FILES
+from collators.chat.tokenizer import TOKENIZER_FILES, has_tokenizer
 from configs.schema import ArchitectureConfig, LoraConfig
-from models.architecture import Adapter, Architecture, resolve_architecture
-from models.hf.config import architecture_from_hf, read_json
-from models.hf.reader import INDEX_FILE, SafetensorsWeights, weight_files
-from models.lora import PEFT_CONFIG, MergedWeights
+from models.hf.config import TEXT_CONFIG, architecture_from_hf, read_json
+from models.hf.peft import PEFT_CONFIG, PEFT_WEIGHTS
+from models.hf.peft_reader import MERGE_IN_PEFT, PeftSettings, PeftWeights
+from models.hf.reader import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, weight_files
+from models.hf.safetensors_header import read_header
 from models.parameters import HEAD
-from models.weights import StoredArrays, check_shapes
+from models.resolution import resolve_architecture
+from models.weights import Combined, StoredArrays, check_shapes
 from trainers.storage.checkpoints.checkpoint import (
     METADATA,
     NUMBERED,
@@ -36,52 +35,38 @@ from trainers.storage.checkpoints.checkpoint import (
 from trainers.storage.hub_location import HubLocation, is_cached, place_of_weights
 from trainers.storage.location import Location, locate
 from trainers.storage.scratch import Scratch
+from trainers.storage.stored_model.model import StoredModel, Surroundings
 
-_SMALL_FILES = (*TOKENIZER_FILES, "generation_config.json", INDEX_FILE)
+PROCESSOR_FILES = "*processor_config.json"
+_SMALL_FILES = (*TOKENIZER_FILES, "generation_config.json", INDEX_FILE, PROCESSOR_FILES, PEFT_CONFIG)
 _BEARS_ON_THE_MODEL = re.compile(
     r"(?!training_args|optimizer|scheduler|rng_state|scaler)[^/]*\.(safetensors|bin|pth?|gguf|onnx|h5|msgpack)|"
     r"(modeling|tokenization|configuration)_[^/]*\.py|adapter_config\.json|chat_template\.json|(?!chat_template\.)[^/]*\.jinja"
 )
 
 
-@dataclass(frozen=True)
-class StoredModel:
-    """Opening one reads only its config. The rest is fetched when it is asked for."""
+class _Adapter(NamedTuple):
+    """A PEFT adapter whose base is not open yet."""
 
     label: str
-    architecture: Architecture
-    weights: Callable[[], StoredArrays]
-    tokenizer_folder: Callable[[], Path]
-    settings_folders: Callable[[], list[Path]]
-    """Where the model's own `generation_config.json` is, if it has one."""
+    location: Location
+    weights: Callable[[], Location]
+    """The folder that has them."""
     commit: str | None = None
-    checkpoint: Checkpoint | None = None
-    adapters: tuple[Adapter, ...] = ()
-    """Those that the checkpoint holds. `weights` has them merged."""
-    unread_files: tuple[str, ...] = ()
-    """Those of a Hugging Face folder that hold weights, a template or code, and have no effect here."""
-
-    def warn_of_unread_files(self) -> None:
-        account = Account()
-        account.add(self.label, MODEL_FILE, self.unread_files)
-        account.report()
-
-    def require_language_model(self, use: str) -> None:
-        """`use` completes "it cannot …"."""
-        if self.architecture.has_reward_head:
-            raise UserError(
-                f"{self.label} is a reward model, which scores a text and predicts no tokens, so it cannot {use}. "
-                "Take a language model; the recipe `reward` trains and evaluates a reward model."
-            )
-
-    def natural_dtype(self) -> Any:
-        """What an export is written in by default."""
-        if self.checkpoint and "export_dtype" in (metadata := self.checkpoint.metadata):
-            return jnp.dtype("float32" if metadata["compute_dtype"] == "float32" else metadata["export_dtype"])
-        return jnp.result_type(*(array.dtype for array in self.weights().types.values()))
 
 
-def open_model(reference: str | Path, step: int | None = None, revision: str | None = None) -> StoredModel:
+def open_model(
+    reference: str | Path, step: int | None = None, revision: str | None = None, base: str | None = None
+) -> StoredModel:
+    """`base` is what a PEFT adapter goes on, in place of the model that its config names."""
+    if isinstance(found := _find(reference, step, revision), _Adapter):
+        return _open_adapter(found, base)
+    if base is not None:
+        raise UserError(f"{reference} is no PEFT adapter, so it goes on no base. Leave {base} out.")
+    return found
+
+
+def _find(reference: str | Path, step: int | None, revision: str | None) -> StoredModel | _Adapter:
     if isinstance(reference, str) and hub.is_hub_id(reference):
         return _open_hub(reference, step, revision)
     reference = str(reference)
@@ -89,17 +74,17 @@ def open_model(reference: str | Path, step: int | None = None, revision: str | N
         raise UserError(f"A revision selects within a Hub repository, and {reference} is a folder. Leave it out.")
     location = locate(reference)
     names = location.children()
+    if _is_an_adapter(names) and step is None:
+        return _Adapter(reference, location, lambda: location)
     if "config.json" in names and step is None:
         return _open_hf_folder(reference, location)
     if checkpoint := _find_checkpoint(location, names, step):
         return from_checkpoint(checkpoint)
     if "export" in names:
         return _open_hf_folder(reference, location / "export")
-    if PEFT_CONFIG in names:
-        raise _only_an_adapter(reference)
     raise UserError(
         f"There is no model in {reference}. Give a Hub id, a folder with config.json and safetensors weights, "
-        "a run folder with a complete checkpoint, or a checkpoint's folder."
+        "a PEFT adapter, a run folder with a complete checkpoint, or a checkpoint's folder."
     )
 
 
@@ -115,15 +100,57 @@ def find_tokenizer(reference: str) -> Path:
     return open_model(reference).tokenizer_folder()
 
 
-def _only_an_adapter(reference: str) -> UserError:
-    return UserError(
-        f"{reference} holds a PEFT adapter and no model. Merge it into its base with PEFT's merge_and_unload(), and "
-        "give the folder that you save that to."
+def _is_an_adapter(names: Collection[str]) -> bool:
+    """Some have a copy of their base's config.json, which makes no model without its weights."""
+    return PEFT_CONFIG in names and not ("config.json" in names and {SINGLE_FILE, INDEX_FILE} & set(names))
+
+
+def _open_adapter(adapter: _Adapter, other_base: str | None) -> StoredModel:
+    label, fetch = adapter.label, _fetcher(adapter.location)
+    settings = PeftSettings.of(read_json(fetch([PEFT_CONFIG]) / PEFT_CONFIG), label)
+    base = _open_base(
+        label, *((other_base, None) if other_base else (settings.base_model_name_or_path, settings.revision))
     )
+    if PEFT_WEIGHTS not in (place := adapter.weights()).children():
+        raise UserError(
+            f"The PEFT adapter {label} has no {PEFT_WEIGHTS}. Save it again with a newer PEFT. Or: {MERGE_IN_PEFT}"
+        )
+    own = PeftWeights(settings, read_header(place / PEFT_WEIGHTS), base.architecture, label)
+    held = dataclasses.replace(own.architecture, adapter_dropout=settings.lora_dropout or 0.0)
+    folder = functools.cache(lambda: fetch(_SMALL_FILES))
+    model = StoredModel(
+        label,
+        held.with_adapters(None),
+        base.weights,
+        lambda: folder() if has_tokenizer(folder()) else base.tokenizer_folder(),
+        lambda: [folder(), *base.settings_folders()],
+        adapter.commit,
+        unread_files=base.unread_files,
+        surroundings=base.surroundings,
+        is_adapter=True,
+        base=base,
+        note=f"The adapter {label} is merged into {base.label}.",
+    )
+    return model.holding(held, functools.cache(lambda: Combined(held.parameters, own, base.weights())))
 
 
-def _open_hf_folder(label: str, location: Location, place: Callable[[], Location] | None = None) -> StoredModel:
-    """`place` finds the weights, where they are not in `location`."""
+def _open_base(adapter: str, name: str | None, revision: str | None) -> StoredModel:
+    advice = "Name its base with initialization_base=…, or with --base-model in a command that takes a MODEL."
+    if not name:
+        raise UserError(f"The PEFT adapter {adapter} does not say which model it goes on. {advice}")
+    try:
+        base = _find(name, None, revision if hub.is_hub_id(name) else None)
+    except UserError as error:
+        raise UserError(
+            f"The PEFT adapter {adapter} goes on {name}, which cannot be opened: {error} {advice}"
+        ) from error
+    if isinstance(base, _Adapter):
+        raise UserError(f"The PEFT adapter {adapter} goes on {name}, which is an adapter too. {advice}")
+    return base
+
+
+def _fetcher(location: Location) -> Callable[[Iterable[str]], Path]:
+    """From patterns of names to a local folder that has those files."""
     scratch = None if location.path else Scratch()
 
     def fetch(patterns: Iterable[str]) -> Path:
@@ -133,20 +160,37 @@ def _open_hf_folder(label: str, location: Location, place: Callable[[], Location
         in_parallel(lambda name: (location / name).download(scratch.path / name), wanted)
         return scratch.path
 
-    architecture = architecture_from_hf(read_json(fetch(["config.json"]) / "config.json"), label)
+    return fetch
+
+
+def _open_hf_folder(label: str, location: Location, place: Callable[[], Location] | None = None) -> StoredModel:
+    """`place` finds the weights, where they are not in `location`."""
+    fetch = _fetcher(location)
+    architecture = architecture_from_hf(config := read_json(fetch(["config.json"]) / "config.json"), label)
     folder = functools.cache(lambda: fetch(_SMALL_FILES))
     weights = functools.cache(lambda: SafetensorsWeights(place() if place else location, architecture))
     unread = _unread_files(location.children(), location)
-    return StoredModel(label, architecture, weights, folder, lambda: [folder()], unread_files=unread)
+
+    def surroundings() -> Surroundings | None:
+        if TEXT_CONFIG not in config and not weights().spare and not weights().naming.fuses_experts:
+            return None
+        whole = config if TEXT_CONFIG in config else None
+        return Surroundings(whole, weights().naming, weights().spare, sorted(folder().glob(PROCESSOR_FILES)))
+
+    return StoredModel(
+        label, architecture, weights, folder, lambda: [folder()], unread_files=unread, surroundings=surroundings
+    )
 
 
 def _unread_files(names: Iterable[str], folder: Location) -> tuple[str, ...]:
     return tuple(sorted(set(filter(_BEARS_ON_THE_MODEL.fullmatch, names)) - set(weight_files(folder))))
 
 
-def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredModel:
+def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredModel | _Adapter:
     folder = hub.download(repo_id, _SMALL_FILES, revision)
     commit, cached = folder.name, locate(folder)
+    if step is None and (folder / PEFT_CONFIG).exists() and _is_an_adapter(hub.list_files(repo_id, commit)):
+        return _Adapter(repo_id, cached, lambda: place_of_weights(repo_id, folder, [PEFT_WEIGHTS]), commit)
     if step is None and (folder / "config.json").exists():
         model = _open_hf_folder(repo_id, cached, lambda: place_of_weights(repo_id, folder, weight_files(cached)))
         names = hub.cached_listing(repo_id, commit) or {}
@@ -154,8 +198,6 @@ def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredMod
             model, commit=commit, unread_files=_unread_files(names, cached) or model.unread_files
         )
     parts = [name.partition("/") for name in hub.list_files(repo_id, commit)]
-    if (PEFT_CONFIG, "", "") in parts:
-        raise _only_an_adapter(repo_id)
     steps = {int(name): name for name, _, rest in parts if name.isdecimal() and rest == METADATA}
     if not steps and step is None:
         raise UserError(f"{repo_id} has neither a config.json nor folders of checkpoints. Check the name.")
@@ -192,14 +234,15 @@ def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
         architecture = dataclasses.replace(architecture, has_reward_head=checkpoint.metadata.get(REWARD_MODEL, False))
         lora = config["model"].get("lora")
         adapted = architecture.with_adapters(LoraConfig.model_validate(lora) if lora else None)
+        adapted = dataclasses.replace(adapted, quantization=config["model"].get("quantize"))
     except (KeyError, ValidationError) as error:
         raise UserError(f"The {METADATA} of {label} does not describe a model: {error}") from error
 
     @functools.cache
-    def weights() -> StoredArrays:
+    def parts() -> StoredArrays:
         arrays = checkpoint.arrays("params")
         check_shapes(arrays, adapted, label)
-        return MergedWeights(arrays, adapted)
+        return arrays
 
     def own_files() -> list[Path]:
         return [checkpoint.fetch("tokenizer")] if "format_version" in checkpoint.metadata else []
@@ -207,4 +250,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     def tokenizer_folder() -> Path:
         return next(iter(own_files()), None) or find_tokenizer(config["data"]["collator"]["tokenizer_url"])
 
-    return StoredModel(label, architecture, weights, tokenizer_folder, own_files, None, checkpoint, adapted.adapters)
+    codec = adapted.quantization
+    note = codec and f"The adapters are merged into the {codec} base that training saw, widened, not into the original."
+    model = StoredModel(label, architecture, parts, tokenizer_folder, own_files, None, checkpoint, note=note)
+    return model.holding(adapted, parts, checkpoint.metadata.get("compute_dtype"))

@@ -1,0 +1,82 @@
+"""An assistant's reasoning: where a message holds it, and the part of it that a prompt writes ahead."""
+
+import re
+
+from collators.chat.messages import Message
+
+FIELDS = ("reasoning_content", "reasoning", "thinking")
+MARKS = ("<think>", "</think>", "<|channel>", "<channel|>")
+
+_CLOSING = {"<think>": "</think>", "<|channel>thought": "<channel|>"}
+_OPENS, _CLOSES = ("|".join(map(re.escape, marks)) for marks in (_CLOSING, _CLOSING.values()))
+_INLINE = re.compile(rf"\s*(?:{_OPENS})(.*?)(?:{_CLOSES})\s*", re.DOTALL)
+_PREFILL = re.compile(rf"({_OPENS})\s*({_CLOSES})?\s*\Z")
+_LONGEST_PREFILL = 64
+
+
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """The reasoning, from a field or else from a block at the start of `content`, and the rest of `content`."""
+    for field in FIELDS:
+        if text := str(message.get(field, "")).strip():
+            return text, message["content"]
+    if block := _INLINE.match(message["content"]):
+        return block[1].strip(), message["content"][block.end() :]
+    return "", message["content"]
+
+
+def has_reasoning(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(split_reasoning(message)[0])
+
+
+def with_reasoning_in(message: Message, field: str | None) -> Message:
+    """With its reasoning in that field, or for `None` in a block at the start of `content`."""
+    is_inline = not any(str(message.get(name, "")).strip() for name in FIELDS)
+    if message["role"] != "assistant" or (is_inline and (field is None or not _INLINE.match(message["content"]))):
+        return message
+    reasoning, content = split_reasoning(message)
+    rest = {name: value for name, value in message.items() if name not in FIELDS}
+    if field is None:
+        return rest | {"content": f"<think>\n{reasoning}\n</think>\n\n{content}"}
+    return rest | {"content": content, field: reasoning}
+
+
+def with_tracer(message: Message, tracer: str) -> Message:
+    """With `tracer` inside its reasoning. The reasoning's own words may be in a rendering for other causes."""
+    if fields := [name for name in FIELDS if str(message.get(name, "")).strip()]:
+        return message | dict.fromkeys(fields, tracer)
+    return message | {"content": re.sub(_CLOSES, lambda mark: tracer + mark[0], message["content"], count=1)}
+
+
+def split_prefill(prompt: str) -> tuple[str, str]:
+    """A prompt may end by opening the reasoning, or with an empty one. Gives what is before that, and that."""
+    found = _PREFILL.search(prompt, max(len(prompt) - _LONGEST_PREFILL, 0))
+    return (prompt[: found.start()], found[0]) if found else (prompt, "")
+
+
+def missing_close(prefill: str) -> str:
+    """The mark that ends the reasoning, if `prefill` leaves it open."""
+    found = _PREFILL.match(prefill)
+    return _CLOSING[found[1]] if found and not found[2] else ""
+
+
+def written_length(prefill: str, answer: str) -> int:
+    """How much of `prefill` an answer starts with. A mark counts whole or not at all, as `<b>` is no part of one."""
+    length = 0
+    for piece in re.findall(rf"{_OPENS}|{_CLOSES}|\s", prefill):
+        if not answer.startswith(piece, length):
+            break
+        length += len(piece)
+    return length
+
+
+def after_prefill(prefill: str, answer: str) -> str | None:
+    """What the model writes of `answer` once it is given `prefill`. `None` if that leaves no place for reasoning."""
+    close, block = missing_close(prefill), _INLINE.match(answer)
+    if prefill and block and not block[1].strip() and _INLINE.match(answer, block.end()):
+        return None  # the template has put an empty block before the message's own
+    if answer.startswith(prefill):
+        return answer[len(prefill) :]
+    if not close:
+        return answer if not block else None if block[1].strip() else answer[block.end() :]
+    rest = answer[written_length(prefill, answer) :]
+    return rest if close in rest else close + rest

@@ -1,0 +1,115 @@
+"""Finding the assistant's turns in a rendered conversation.
+
+A turn starts where the prompt for it ends, and ends with its end-of-turn token. Both places are found by rendering
+prefixes of the conversation, so the template needs no generation tags and the text of a message cannot move them.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from collators.chat.messages import Conversation, Message
+from collators.chat.reasoning import split_prefill
+from collators.sources.base import BadRow
+
+
+class Turn(NamedTuple):
+    start: int
+    end: int
+    prefill: str
+    """The start of the reasoning that the prompt writes from `start` on. The conversation's text may lack it."""
+
+
+@dataclass(frozen=True)
+class TurnFinder:
+    render: Callable[[Conversation, bool], str]
+    special: re.Pattern[str]
+    header: str
+    separator: str
+    ends: tuple[str, str]
+    """The token that ends the last answer, and the one that ends an earlier one."""
+    defers_text: bool
+    origin: str
+
+    def find(self, conversation: Conversation, turns: list[int], text: str) -> list[Turn]:
+        """`turns` are places of the assistant's messages, and `text` is the whole rendering."""
+        prefixes = self._prefixes(conversation, turns, text)
+        found = [
+            (len(each), prefill) for each, prefill in itertools.takewhile(lambda p: text.startswith(p[0]), prefixes)
+        ]
+        if len(found) < 2 * len(turns):
+            found = self._align(conversation, turns, len(text))
+        bounds = [bound for bound, _ in found]
+        spans = [Turn(start, end, prefill) for (start, prefill), end in zip(found[::2], bounds[1::2], strict=True)]
+        if bounds != sorted(bounds) or any(span.start == span.end for span in spans):
+            raise self._cannot_find_turns()
+        return spans
+
+    def _prefixes(self, conversation: Conversation, turns: list[int], text: str) -> Iterator[tuple[str, str]]:
+        """For each turn, the rendering up to its start, with the prefill, and the rendering up to its end."""
+        messages = conversation.messages
+        for turn in turns:
+            if turn > 0:
+                before = _without_deferred_text(messages[:turn]) if self.defers_text else messages[:turn]
+                yield split_prefill(self.render(conversation._replace(messages=before), True))
+            else:  # templates cannot render an empty conversation
+                header, prefill = split_prefill(self.header)
+                yield "".join(text.partition(header)[:2]) if header else "", prefill
+            is_last = turn == len(messages) - 1
+            through = text if is_last else self.render(conversation._replace(messages=messages[: turn + 1]), False)
+            through = through.removesuffix(self.separator)
+            if not is_last and through.endswith(self.ends[0]):
+                through = through.removesuffix(self.ends[0]) + self.ends[1]
+            yield through, ""
+
+    def _align(self, conversation: Conversation, turns: list[int], length: int) -> list[tuple[int, str]]:
+        """Place prefixes that the template rewrites as the chat goes on, as Qwen3's does with reasoning.
+
+        The special tokens stay: a prefix whose last one is the third `<|im_start|>` ends just after the third
+        `<|im_start|>` of the whole. Their spellings inside messages are blanked out first, at equal length.
+        """
+        blanked = Conversation(*self._blank(list(conversation)))
+        text = self.render(blanked, False)
+        if len(text) != length:
+            raise self._cannot_find_turns()
+        bounds = []
+        for prefix, prefill in self._prefixes(blanked, turns, text):
+            specials = list(self.special.finditer(prefix))
+            tokens = [match.group() for match in specials]
+            same = [match for match in self.special.finditer(text) if [match.group()] == tokens[-1:]]
+            if not specials or len(same) < tokens.count(tokens[-1]):
+                raise self._cannot_find_turns()
+            anchor, tail = same[tokens.count(tokens[-1]) - 1].end(), prefix[specials[-1].end() :]
+            shared = shared_length(tail, text[anchor : anchor + len(tail)])
+            if len(tail) - shared > len(self.header):  # the template has moved text that no special token follows
+                raise self._cannot_find_turns()
+            bounds.append((anchor + shared, prefill))
+        return bounds
+
+    def _blank(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._blank(key): self._blank(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._blank(item) for item in value]
+        return self.special.sub(lambda match: "_" * len(match.group()), value) if isinstance(value, str) else value
+
+    def _cannot_find_turns(self) -> BadRow:
+        return BadRow(
+            f"cannot find the assistant's turns in what the chat template of {self.origin} renders. "
+            "Set another data.collator.chat_template."
+        )
+
+
+def shared_length(first: str, second: str) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _without_deferred_text(messages: list[Message]) -> list[Message]:
+    """Where the text of a call comes after the replies, the model writes it then, as the start of its next turn."""
+    last = max((n for n, message in enumerate(messages) if message["role"] != "tool"), default=0)
+    if messages[-1]["role"] != "tool" or not messages[last].get("tool_calls"):
+        return messages
+    return [*messages[:last], messages[last] | {"content": ""}, *messages[last + 1 :]]

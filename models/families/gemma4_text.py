@@ -1,0 +1,149 @@
+"""Gemma 4, dense: Gemma 3's layout with wider heads in the full layers, per-layer embeddings, and last layers that
+borrow their keys and values."""
+
+from typing import Any, Literal
+
+import flax.linen as nn
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from horizonlm_base.errors import UserError
+from configs.schema.base import Section
+from models.families import (
+    FULL,
+    Config,
+    Family,
+    LayerTypes,
+    attention,
+    gemma3_text,
+    layer_types,
+    local_attention,
+    read_two_ropes,
+    write_two_ropes,
+)
+from models.layers.layer import NORMS_AROUND, LayerKind
+from models.layers.layer_inputs import LayerInputSpec
+from models.layers.mlp import MLPSpec
+from models.rope import Rotary
+
+_INTERVAL = 6
+
+
+class Options(Section):
+    layer_types: LayerTypes = None
+    global_head_dim: PositiveInt = 512
+    num_global_key_value_heads: PositiveInt | None = None
+    attention_k_eq_v: bool = False
+    num_kv_shared_layers: NonNegativeInt = 0
+    use_double_wide_mlp: bool = False
+    hidden_size_per_layer_input: NonNegativeInt | None = 256
+    vocab_size_per_layer_input: NonNegativeInt = 262144
+    rope_local_base_freq: PositiveFloat = 10000.0
+    partial_rotary_factor: float = Field(default=0.25, gt=0, le=1)
+    final_logit_softcapping: PositiveFloat | None = None
+    use_bidirectional_attention: Literal["vision"] | None = None
+
+
+def layers(shape: Any) -> list[LayerKind]:
+    options, types = shape.options, [*layer_types(shape, _INTERVAL)[:-1], FULL]
+    first_borrower = max(0, len(types) - options.num_kv_shared_layers)
+    last_of_type = {kind: layer for layer, kind in enumerate(types[:first_borrower])}
+    if last_of_type.keys() != set(types):
+        raise UserError("model.options.num_kv_shared_layers leaves a type of layer with no keys to share. Lower it.")
+    if options.num_global_key_value_heads and not options.attention_k_eq_v:
+        raise UserError("model.options.num_global_key_value_heads has no effect without attention_k_eq_v.")
+    full = {
+        "name": "global_attn",
+        "window": None,
+        "head_dim": options.global_head_dim,
+        "kv_heads": options.num_global_key_value_heads or shape.num_key_value_heads,
+        "keys_are_values": options.attention_k_eq_v,
+        "rotary": Rotary(shape.rope, options.global_head_dim, options.partial_rotary_factor),
+    }
+    own_input = _own_input(shape)
+
+    def kind_of(layer: int, kind: str) -> LayerKind:
+        borrows, lends = layer >= first_borrower, layer == last_of_type[kind] and kind in types[first_borrower:]
+        sharing = "borrows" if borrows else "lends" if lends else None
+        own = {"scale": 1.0, "qk_norm": "head", "has_value_norm": True, "sharing": sharing}
+        mixer = attention(shape, **own, **full) if kind == FULL else local_attention(shape, **own)
+        mlp = MLPSpec(shape.intermediate_size, nn.gelu)
+        if borrows and options.use_double_wide_mlp:
+            mlp = MLPSpec(2 * shape.intermediate_size, nn.gelu, "wide_mlp")
+        return LayerKind(mixer, mlp, NORMS_AROUND, own_input, has_output_scale=True)
+
+    return [kind_of(layer, kind) for layer, kind in enumerate(types)]
+
+
+def _own_input(shape: Any) -> LayerInputSpec | None:
+    tokens, width = shape.options.vocab_size_per_layer_input, shape.options.hidden_size_per_layer_input
+    if width and tokens < shape.vocab_size:
+        raise UserError(
+            f"The per-layer embeddings have {tokens} rows, so the vocabulary cannot have {shape.vocab_size}. Rename "
+            "unused tokens in place of adding new ones."
+        )
+    return LayerInputSpec(tokens, width, nn.gelu) if width else None
+
+
+def read_config(config: Config) -> Config:
+    if config.get("rope_parameters"):  # without them, transformers takes its defaults, whatever the older keys say
+        config = read_two_ropes(config | {"rope_scaling": None})
+        full = config["rope_parameters"]
+        is_proportional = full.get("rope_type") == "proportional"
+        # A proportional rotation is a linear one in which the slowest pairs stand still.
+        rope_type = (
+            ("linear" if full.get("factor", 1) != 1 else "default") if is_proportional else full.get("rope_type")
+        )
+        share = full.get("partial_rotary_factor", 1.0) if is_proportional else 1.0
+        config["rope_parameters"] = full | {"rope_type": rope_type, "partial_rotary_factor": share}
+    else:
+        config = config | {"rope_theta": 1e6, "rope_scaling": None, "partial_rotary_factor": 0.25}
+    if "per_layer_config" in config:
+        config |= _read_full_layers(config)
+    elif not config.get("attention_k_eq_v"):
+        config["num_global_key_value_heads"] = None
+    return config
+
+
+def _read_full_layers(config: Config) -> Config:
+    """Newer files repeat the full layers' sizes for each of them."""
+    given, depth = (
+        {int(layer): own for layer, own in (config["per_layer_config"] or {}).items()},
+        config["num_hidden_layers"],
+    )
+    types = config.get("layer_types") or [FULL * (layer % _INTERVAL == 0) for layer in range(1, depth + 1)]
+    sizes = given.get(depth - 1, {})
+    expected = {layer: sizes for layer, kind in enumerate([*types[:-1], FULL]) if kind == FULL and sizes}
+    if given != expected or sizes.keys() - {"head_dim", "num_key_value_heads"}:
+        raise ValueError("per_layer_config may only give all full layers one head_dim and one num_key_value_heads")
+    return {
+        "global_head_dim": sizes.get("head_dim", config["head_dim"]),
+        "num_global_key_value_heads": sizes.get("num_key_value_heads"),
+    }
+
+
+def write_config(config: Config) -> Config:
+    config = write_two_ropes(config)
+    config["rope_parameters"][FULL] |= {
+        "rope_type": "proportional",
+        "partial_rotary_factor": config["partial_rotary_factor"],
+    }
+    older = ("rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor")
+    return {key: value for key, value in config.items() if key not in older}
+
+
+FAMILY = Family(
+    "Gemma4ForCausalLM",
+    layers,
+    Options,
+    defaults={**gemma3_text.FAMILY.defaults, "vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512},
+    fixed={"hidden_activation": "gelu_pytorch_tanh", "enable_moe_block": False},
+    read_config=read_config,
+    write_config=write_config,
+    stored_modules={"self_attn": ("global_attn",), "mlp": ("wide_mlp",)},
+    spare_tensors=r"\.self_attn\.(k|v)_(proj|norm)\.",  # of the layers that borrow
+    reward_class_suffix=None,
+    has_window=True,
+    rope_types=("linear",),
+    scales_embedding=True,
+    logit_cap=lambda shape: shape.options.final_logit_softcapping,
+)

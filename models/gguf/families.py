@@ -1,0 +1,191 @@
+"""For each family, the architecture that llama.cpp runs it as: its own keys, and what it has built in."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from horizonlm_base.errors import UserError
+from models.architecture import Architecture
+from models.layers.attention import AttentionSpec
+from models.layers.delta_net import DeltaNetSpec
+from models.layers.experts import ExpertsSpec
+
+Keys = dict[str, Any]
+"""Of a GGUF file. The type of a value decides how it is stored."""
+
+
+def require(holds: object, fact: str, fix: str = "Export it with --out, and serve that folder.") -> None:
+    """`fact` says what llama.cpp does."""
+    if not holds:
+        raise UserError(f"llama.cpp would compute this model differently: {fact}. {fix}")
+
+
+def _without_window(shape: Architecture) -> Keys:
+    window = min(spec.window or shape.max_position_embeddings for spec in shape.attentions)
+    require(
+        window >= shape.max_position_embeddings,
+        f"it ignores a {shape.model_type} model's sliding_window of {window}",
+        f"To use it on texts up to that length, export it with --out, set max_position_embeddings to {window} in "
+        "that config.json, and export that folder with --gguf.",
+    )
+    return {}
+
+
+def _every(interval: int, marked: list[bool]) -> bool:
+    return marked == [number % interval == 0 for number in range(1, len(marked) + 1)]
+
+
+def _with_windows(shape: Architecture, interval: int) -> Keys:
+    if not any(spec.window for spec in shape.attentions):
+        return {}
+    require(
+        _every(interval, [spec.window is None for spec in shape.attentions]),
+        f"it gives full attention to every {interval}th layer, whatever layer_types says",
+    )
+    return {"attention.sliding_window": shape.sliding_window, "rope.freq_base_swa": shape.options.rope_local_base_freq}
+
+
+def _smollm3(shape: Architecture) -> Keys:
+    require(
+        _every(4, [spec.rotary is None for spec in shape.attentions]),
+        "it leaves out the rotation in every 4th layer, whatever no_rope_layers says",
+    )
+    return _without_window(shape)
+
+
+def _olmo3(shape: Architecture) -> Keys:
+    keys = _with_windows(shape, 4)
+    require(
+        not keys or shape.options.rope_local_base_freq == shape.rope.theta,
+        "it takes rope_theta for the sliding layers too, in place of rope_local_base_freq",
+    )
+    return keys
+
+
+def _phi3(shape: Architecture) -> Keys:
+    require(
+        shape.head_dim * shape.num_attention_heads == shape.hidden_size,
+        "it takes head_dim to be hidden_size / num_attention_heads",
+    )
+    return _without_window(shape) | {"attention.sliding_window": 0}
+
+
+def _gemma3(shape: Architecture) -> Keys:
+    # It knows the 27B model, whose scale is another, by its depth.
+    scalar = shape.hidden_size // shape.num_attention_heads if shape.num_hidden_layers == 62 else shape.head_dim
+    require(shape.options.query_pre_attn_scalar == scalar, f"it takes query_pre_attn_scalar to be {scalar}")
+    return _with_windows(shape, 6) | {"rope.local.freq_base": shape.options.rope_local_base_freq}  # Ollama's name
+
+
+def _gemma4(shape: Architecture) -> Keys:
+    options, slides = shape.options, [spec.window is not None for spec in shape.attentions]
+    lenders = slides[: len(slides) - options.num_kv_shared_layers]
+    require(
+        not options.num_kv_shared_layers or lenders[-2:] == [True, False],
+        "it needs a sliding layer and then a full one just before the num_kv_shared_layers",
+    )
+    return {
+        "attention.sliding_window": shape.sliding_window or 0,
+        "attention.sliding_window_pattern": slides,
+        "attention.shared_kv_layers": options.num_kv_shared_layers,
+        "attention.head_count_kv": [spec.kv_heads for spec in shape.attentions],
+        "attention.key_length_swa": shape.head_dim,
+        "attention.value_length_swa": shape.head_dim,
+        "rope.dimension_count_swa": shape.head_dim,
+        "rope.freq_base_swa": options.rope_local_base_freq,
+        "feed_forward_length": [kind.mlp.width for kind in shape.layers],
+        "embedding_length_per_layer_input": options.hidden_size_per_layer_input or 0,
+    }
+
+
+def _qwen3_5(shape: Architecture) -> Keys:
+    is_full = [isinstance(kind.mixer, AttentionSpec) for kind in shape.layers]
+    interval = is_full.index(True) + 1 if any(is_full) else 0
+    require(interval > 1 and _every(interval, is_full), "it needs layer_types with full attention at one interval")
+    linear = next(kind.mixer for kind in shape.layers if isinstance(kind.mixer, DeltaNetSpec))
+    require(linear.key_dim == linear.value_dim, "it takes linear_value_head_dim to be linear_key_head_dim")
+    pairs = int(shape.head_dim * shape.options.partial_rotary_factor) // 2
+    return {
+        "full_attention_interval": interval,
+        "ssm.conv_kernel": linear.taps,
+        "ssm.state_size": linear.key_dim,
+        "ssm.group_count": linear.kv_heads,
+        "ssm.time_step_rank": linear.heads,
+        "ssm.inner_size": linear.heads * linear.value_dim,
+        # Pairs take turns between an image's three axes, and one that gets no axis would stand still.
+        "rope.dimension_sections": [*(math.ceil((pairs - axis) / 3) for axis in range(3)), 0],
+    }
+
+
+def _qwen3_moe(shape: Architecture) -> Keys:
+    require(
+        all(isinstance(kind.mlp, ExpertsSpec) for kind in shape.layers),
+        "it has experts in every layer, whatever mlp_only_layers and decoder_sparse_step say",
+    )
+    require(shape.options.norm_topk_prob, "it takes norm_topk_prob to be true")
+    return {}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    """In llama.cpp."""
+    keys: Callable[[Architecture], Keys] = _without_window
+    """Its own, without the name in front. This refuses what they cannot say."""
+    rope_types: tuple[str, ...] = ("linear", "yarn")
+    turns_neighbours: bool = False
+    """Its rotation pairs feature `2i` with `2i + 1`."""
+    needs_divisors: bool = False
+    """Of the rotary frequencies, even without scaling."""
+    fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """A layer's modules that it wants joined along their outputs."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """A layer's modules that it calls otherwise than most."""
+    takes_merges: bool = False
+    """Its SentencePiece tokenizer goes by merges, not by scores."""
+    shown_tokens: tuple[str, ...] = ()
+    """Special ones that a server must see in an answer, to find the reasoning and the calls."""
+    has_ollamas_prompt: bool = False
+    """Ollama writes it by itself, whatever the Modelfile says."""
+
+
+_LLAMA = Target("llama", rope_types=("llama3", "linear", "yarn"), turns_neighbours=True)
+_QWEN3_5 = Target("qwen35", _qwen3_5, renamed={"ffn_norm": "post_attention_norm"})
+TARGETS = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "mixtral": _LLAMA,
+    "qwen2": Target("qwen2"),
+    "qwen3": Target("qwen3"),
+    "qwen3_moe": Target("qwen3moe", _qwen3_moe),
+    "smollm3": Target("smollm3", _smollm3, turns_neighbours=True),
+    "olmo2": Target("olmo2"),
+    "olmo3": Target("olmo2", _olmo3),
+    "phi3": Target(
+        "phi3",
+        _phi3,
+        ("longrope",),
+        fused={"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_up": ("ffn_gate", "ffn_up")},
+    ),
+    "gemma3_text": Target("gemma3", _gemma3, ("linear",)),
+    "gemma4_text": Target(
+        "gemma4",
+        _gemma4,
+        ("linear",),
+        needs_divisors=True,
+        takes_merges=True,
+        has_ollamas_prompt=True,
+        shown_tokens=("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'),
+    ),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": replace(_QWEN3_5, name="qwen35moe"),
+}
+
+
+def target_of(shape: Architecture) -> Target:
+    if shape.model_type not in TARGETS:
+        raise UserError(
+            f"A {shape.model_type} model cannot be written as GGUF, only {', '.join(TARGETS)}. Export it with --out."
+        )
+    return TARGETS[shape.model_type]

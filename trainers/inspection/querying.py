@@ -1,0 +1,176 @@
+"""Weights on their devices, asked how likely continuations are and how they would go on."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from collators.examples import Example
+from collators.packing import Demand, pack
+from collators.prompts import group_examples
+from configs.schema import CollatorConfig, RunConfig
+from models.decoder import Params
+from models.sampling.drawing import random_keys
+from models.sampling.generator import Generator, Sampling
+from sharding import hosts
+from sharding.mesh import count_rows
+from trainers.step.compilation import compile_run, memory_budget
+from trainers.step.forward import ForwardPrograms
+from trainers.step.layout import ModelLayout
+from trainers.step.learner import Scorer
+from trainers.step.planning import DoesNotFit, describe_memory
+from trainers.step.policy import Answering, fit_generator
+from trainers.step.predictions import Predictions, Sums
+from trainers.step.state import TrainState
+from trainers.updates import own_rows
+
+Tokens = Sequence[int]
+_NUMBER = "number"
+_PAIRS_AT_A_TIME = 2**14
+_ANSWERS_A_DEVICE = 32
+_SHORTEST_LANE = 128
+
+
+class Likelihood(NamedTuple):
+    log_prob: float
+    is_greedy: bool
+    """Whether each of its tokens is the likeliest."""
+
+
+@dataclass
+class QueriedModel:
+    """Every host makes the same calls, and gets the same results. The weights are only read."""
+
+    layout: ModelLayout
+    weights: Callable[[], Params]
+    stop_ids: Collection[int]
+    config: RunConfig | None = None
+    """The run's, for its choice of attention."""
+    on_progress: Callable[[], None] = lambda: None
+    _programs: dict[tuple[int, int], ForwardPrograms] = field(default_factory=dict)
+    _generators: dict[Answering, Generator] = field(default_factory=dict)
+
+    def likelihoods(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[Likelihood]:
+        """Of each `(context, continuation)`. Equal contexts are computed once, with a branch for each continuation."""
+        order = sorted(range(len(pairs)), key=lambda index: tuple(pairs[index][0]))
+        sums = np.zeros((len(pairs), 2))
+        for first in range(0, len(order), _PAIRS_AT_A_TIME):
+            part = order[first : first + _PAIRS_AT_A_TIME]
+            sums[part] = self._score(list(self._branched([pairs[index] for index in part])))[: len(part)]
+        _require_finite(sums)
+        return [Likelihood(log_prob, not misses) for log_prob, misses in sums.tolist()]
+
+    def answers(
+        self, prompts: Sequence[Tokens], sampling: Sampling, is_whole: Callable[[list[int]], bool] = lambda _: False
+    ) -> list[list[int]]:
+        """One for each prompt, with its stop token if it has one. It may go on a little after it `is_whole`."""
+        if not prompts:
+            return []
+        generator = self._generator(len(prompts), max(map(len, prompts)), sampling)
+        assert generator.largest_wave
+        size = generator.largest_wave.prompts * generator.programs.rows
+        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        answers: list[list[int]] = [[] for _ in prompts]
+        # One wave a call, so that it can be left as soon as all of its answers are whole.
+        for wave in (order[first : first + size] for first in range(0, len(order), size)):
+            keys, unfinished = random_keys((sampling.seed, index) for index in wave), set(wave)
+            for news in generator.stream(self.weights(), [prompts[index] for index in wave], keys):
+                self.on_progress()
+                for index, piece in ((wave[at], piece) for at, piece in news.items() if wave[at] in unfinished):
+                    _require_finite(piece.log_probs)
+                    answers[index] += piece.tokens.tolist()
+                    if answers[index][-1] in self.stop_ids or is_whole(answers[index]):
+                        unfinished.remove(index)
+                if not unfinished:
+                    break
+        return answers
+
+    def _branched(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> Iterator[Example]:
+        """Of pairs in the order of their contexts. Each target has its pair's number."""
+        for context, group in itertools.groupby(range(len(pairs)), lambda number: pairs[number][0]):
+            numbers = list(group)
+            continuations = [pairs[number][1] for number in numbers]
+            room = len(context) + max(self.layout.platform.efficient_row, *map(len, continuations))
+            yield from group_examples(context, continuations, [{_NUMBER: number} for number in numbers], room)
+
+    def _score(self, examples: list[Example]) -> np.ndarray:
+        programs, rows = self._programs_for([len(each.tokens) for each in examples]), count_rows(self.layout.mesh)
+        batches = pack(examples, rows, programs.plan.row_tokens, programs.plan.lanes)
+        scorer = Scorer(programs, TrainState(self.weights(), {}, {}), self.on_progress)
+        return scorer.evaluate(own_rows(batches, programs))["pairs"]
+
+    def _programs_for(self, lengths: list[int]) -> ForwardPrograms:
+        """Work of about the same size shares its programs."""
+        longest, total = _power_of_two(max(_SHORTEST_LANE, *lengths)), _power_of_two(sum(lengths))
+        if (longest, total) not in self._programs:
+            # The companions do not run, and still take their memory.
+            held = self.layout.bytes_per_device()
+            reserved = {name: held[name] for name in held if name in (*self.layout.reserved, *self.layout.companions)}
+            layout = dataclasses.replace(self.layout, named_companions={}, reserved=reserved)
+            make_programs = functools.partial(ForwardPrograms, layout, _sums_by_pair, target_extras=(_NUMBER,))
+            try:
+                config, demand = _forward_config(self.config, longest), Demand(lengths, len(lengths))
+                self._programs[longest, total] = compile_run(config, layout, make_programs, demand)[0]
+            except DoesNotFit as error:
+                raise _too_long(f"Scoring {max(lengths):,} tokens", error) from error
+        return self._programs[longest, total]
+
+    def _generator(self, prompts: int, longest: int, sampling: Sampling) -> Generator:
+        asked = Answering(min(prompts, _ANSWERS_A_DEVICE * count_rows(self.layout.mesh)), 1, longest, sampling)
+        if asked not in self._generators:
+            try:
+                budget = memory_budget(self.layout)
+                self._generators[asked], _ = fit_generator(self.layout, self.stop_ids, asked, budget)
+            except DoesNotFit as error:
+                raise _too_long(
+                    f"An answer of {sampling.max_tokens:,} tokens to a prompt of {longest:,}", error
+                ) from error
+        return self._generators[asked]
+
+
+def _sums_by_pair(predictions: Predictions) -> Sums:
+    """`pairs` is `[pairs, 2]`: the log-probability, and the count of tokens that are not the likeliest."""
+
+    def score(logits: jax.Array, ids: jax.Array) -> jax.Array:
+        own = jnp.take_along_axis(logits, ids[:, None], axis=-1)[:, 0]
+        return jnp.stack([own - jax.nn.logsumexp(logits, axis=-1), own < logits.max(axis=-1)], axis=-1)
+
+    values, numbers = predictions.map_logits(score, predictions.targets.ids), predictions.targets.extras[_NUMBER]
+    return {"loss": 0.0, "pairs": jax.ops.segment_sum(values, numbers.astype(jnp.int32), _PAIRS_AT_A_TIME)}
+
+
+def _forward_config(run: RunConfig | None, longest: int) -> RunConfig:
+    """What the planner reads. No activations are kept, which it knows as recomputing each layer."""
+    trainer = {"run_dir": "unused", "global_batch_size": 1, "groups": {"unused": {"lr": 1.0}}}
+    data = {"dataset": {"path": "unused"}}
+    run = run or RunConfig.model_validate(
+        {"name": "unused", "initialization": "unused", "data": data, "trainer": trainer}
+    )
+    sections = {
+        "model": run.model.model_copy(update={"recompute": "layer"}),
+        "data": run.data.model_copy(update={"collator": CollatorConfig(max_length=longest)}),
+        "trainer": run.trainer.model_copy(update={"micro_batch_tokens": "auto"}),
+    }
+    return run.model_copy(update=sections)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _require_finite(log_probs: np.ndarray) -> None:
+    if not np.isfinite(log_probs).all():
+        raise hosts.SharedError("The model's probabilities are not finite. Take an earlier checkpoint.")
+
+
+def _too_long(work: str, error: DoesNotFit) -> hosts.SharedError:
+    return hosts.SharedError(
+        f"{work} does not fit a device, where it needs {describe_memory(error.needed)}. Use more devices or shorter "
+        "texts. For tasks, --context-length or trainer.tasks.context_length sets a limit."
+    )

@@ -1,0 +1,163 @@
+"""Our decoder as a model of lm-eval-harness. It tokenises, cuts and stops where the `hf` back end does."""
+
+import bisect
+import hashlib
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from horizonlm_base.errors import UserError, log
+from collators.chat.messages import Conversation, Message
+from collators.chat.template import ChatTemplate
+from collators.sources.base import blamed
+from models.sampling.generator import Sampling
+from sharding import hosts
+from trainers.inspection.querying import Likelihood, QueriedModel
+
+_WITHOUT_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0, "min_p": 0}
+_HERE = "\ue000"  # a character for private use, which no template writes
+_RAISE_LENGTH = "--context-length or trainer.tasks.context_length sets that"
+
+
+def read_generation_settings(settings: dict[str, Any]) -> tuple[Sampling, tuple[str, ...]]:
+    """A task's `generation_kwargs`, as a way to sample and the texts that end an answer."""
+    rest = dict(normalize_gen_kwargs(settings))
+    until, max_tokens, _ = rest.pop("until"), rest.pop("max_gen_toks"), rest.pop("do_sample")
+    temperature, top_p = float(rest.pop("temperature", 0)), float(rest.pop("top_p", 1))
+    if not temperature:  # the likeliest token passes every filter
+        rest, top_p = {name: rest[name] for name in rest.keys() - {"top_k", "min_p"}}, 1.0
+    if unknown := sorted(name for name in rest if rest[name] not in (None, _WITHOUT_EFFECT.get(name))):
+        raise UserError(f"the sampler has no {', '.join(unknown)}. Remove that from the task's generation_kwargs")
+    if max_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
+        raise UserError("max_gen_toks must be at least 1, temperature at least 0, and top_p above 0 and at most 1")
+    return Sampling(max_tokens, temperature, top_p), tuple(filter(None, until))
+
+
+class Backend(TemplateLM):
+    """To lm-eval each host is alone, and asks everything. `max_length` is the most tokens that the model reads."""
+
+    def __init__(
+        self, model: QueriedModel, tokenizer: Any, template: ChatTemplate | None = None, max_length: int | None = None
+    ) -> None:
+        super().__init__()
+        self._model, self.tokenizer, self._template = model, tokenizer, template
+        positions = model.layout.architecture.max_position_embeddings
+        self.max_length = max_length or positions
+        if self.max_length > positions:
+            log.warning(f"The tasks may pass the {positions:,} positions that the model is meant for.")
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        """What a text without a context is predicted from."""
+        if (token := self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id) is None:
+            raise UserError("The task needs a token to start a text with. Give the tokenizer a bos_token or eos_token.")
+        return token
+
+    @property
+    def tokenizer_name(self) -> str:
+        return "horizonlm"  # it names lm-eval's cache of requests, which is off
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:  # a chat template has written the start token itself
+            start = self.tokenizer.bos_token or self.tokenizer.eos_token
+            add_special_tokens = not (start and string.startswith(start))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
+        """Without a generation prompt, the last message is the start of the answer, and stays open."""
+        assert self._template is not None
+        with blamed("A task's prompt"):
+            if add_generation_prompt:
+                return self._template.text(Conversation(chat_history), prompt=True)
+            marked = chat_history[-1] | {"content": f"{chat_history[-1]['content']}{_HERE} "}
+            text, _, closing = self._template.text(Conversation([*chat_history[:-1], marked])).rpartition(_HERE)
+        return text if closing.startswith(" ") else text.rstrip()  # as the template trims a message
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[Likelihood]:
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def _loglikelihood_tokens(self, requests: list[tuple[Any, list[int], list[int]]], **_: Any) -> list[Likelihood]:
+        pairs, cut = [], 0
+        for texts, context, continuation in requests:
+            if not context or not continuation:
+                raise UserError(f"A context or its choice has no token of its own: {texts!r:.200}. Correct the task.")
+            if (room := self.max_length + 1 - len(continuation)) < 1:  # the last token is predicted and not read
+                raise UserError(
+                    f"A choice has {len(continuation):,} tokens, and the model reads {self.max_length:,}. "
+                    f"{_RAISE_LENGTH}."
+                )
+            pairs.append((context[-room:], continuation))
+            cut += len(context) > room
+        self._warn_of_cuts(cut, len(pairs))
+        _check_hosts_agree(pairs)
+        return self._model.likelihoods(pairs)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
+        windows = [
+            list(get_rolling_token_windows(self.tok_encode(each.args[0]), self.prefix_token_id, self.max_length, 1))
+            for each in requests
+        ]
+        pairs = (make_disjoint_window(window) for own in windows for window in own)
+        scores = iter(self._loglikelihood_tokens([(None, context, continuation) for context, continuation in pairs]))
+        return [sum(score.log_prob for score in itertools.islice(scores, len(own))) for own in windows]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
+        by_settings, answers = defaultdict(list), dict[int, str]()
+        for number, request in enumerate(requests):
+            by_settings[read_generation_settings(request.args[1])].append(number)
+        for (sampling, until), numbers in by_settings.items():
+            texts = [requests[number].args[0] for number in numbers]
+            answers.update(zip(numbers, self._generate(texts, sampling, until), strict=True))
+        return [answers[number] for number in range(len(requests))]
+
+    def _generate(self, texts: list[str], sampling: Sampling, until: Sequence[str]) -> list[str]:
+        if (room := self.max_length - sampling.max_tokens) < 1:
+            raise UserError(
+                f"An answer of {sampling.max_tokens:,} tokens leaves a prompt no room in the {self.max_length:,} that "
+                f"the model reads. {_RAISE_LENGTH}, and --max-tokens or the task's max_gen_toks the answer's length."
+            )
+        prompts = [self.tok_encode(text) or [self.prefix_token_id] for text in texts]
+        self._warn_of_cuts(sum(len(prompt) > room for prompt in prompts), len(prompts))
+        _check_hosts_agree([prompts, sampling, until])
+        until = [*until, *filter(None, [self.tokenizer.eos_token])]
+
+        def has_ended(tokens: list[int]) -> bool:
+            text = self.tokenizer.decode(tokens)  # with special tokens, since a task may stop at one
+            return any(end in text for end in until)
+
+        def text_of(tokens: list[int]) -> str:
+            length = bisect.bisect_left(range(len(tokens)), True, key=lambda count: has_ended(tokens[:count]))
+            return postprocess_generated_text(
+                self.tokenizer.decode(tokens[:length], skip_special_tokens=True), until, None
+            )
+
+        answers = self._model.answers([prompt[-room:] for prompt in prompts], sampling, has_ended)
+        if cut := sum(answer[-1] not in self._model.stop_ids and not has_ended(answer) for answer in answers):
+            log.warning(
+                f"{cut:,} of {len(answers):,} answers were cut at their limit of {sampling.max_tokens:,} tokens."
+            )
+        return list(map(text_of, answers))
+
+    def _warn_of_cuts(self, cut: int, count: int) -> None:
+        if cut:
+            log.warning(
+                f"{cut:,} of {count:,} prompts lost their start, since the model reads {self.max_length:,} tokens. "
+                f"{_RAISE_LENGTH}."
+            )
+
+
+def _check_hosts_agree(work: Any) -> None:
+    if hosts.count() > 1:
+        digests = hosts.exchange("the tasks' requests", hashlib.sha256(json.dumps(work).encode()).hexdigest())
+        if len(set(digests)) > 1:
+            raise hosts.SharedError("The tasks ask other things on some hosts. Give all the same task files and data.")
