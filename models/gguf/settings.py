@@ -7,7 +7,6 @@ import numpy as np
 from configs.schema import RopeConfig
 from models.architecture import Architecture
 from models.gguf.families import Keys, Target, require
-from models.layers.experts import ExpertsSpec
 from models.rope import Rotary, amplitude, inverse_frequencies, yarn_amplitude
 
 _STANDING_STILL = 1e30
@@ -36,7 +35,7 @@ def model_settings(shape: Architecture, target: Target) -> Settings:
         "attention.layer_norm_rms_epsilon": float(shape.rms_norm_eps),
         "final_logit_softcapping": float(shape.family.logit_cap(shape) or 0),
     }
-    if isinstance(experts := shape.layers[-1].mlp, ExpertsSpec):
+    if experts := shape.experts:
         keys |= {
             "expert_count": experts.count,
             "expert_used_count": experts.chosen,

@@ -12,7 +12,7 @@ import numpy as np
 from collators.chat.tokenizer import load_tokenizer
 from tools.benchmarks.contenders.job import Episode
 from tools.benchmarks.cpu import PRECISIONS, peers_folder
-from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Lap, Race
+from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Lap, Race, markdown_table, speed_and_range
 
 _WORDS = "the of a which water energy plant light most likely is in from cell heat earth animal change best air"
 _CHOICES = 4
@@ -78,18 +78,14 @@ class ChoiceRace(Race):
         del ratios[OURS]
         astray = ", ".join(name for name, row in rows.items() if not row["largest_difference"] <= _TOLERANCE)
         failure = f"The log-probabilities of {astray} are not ours, so the work differs." if astray else None
-        lines = [
-            "",
-            "| Contender | Questions/s | Tokens/s (range) | Our speed over it | Peak memory |",
-            "| --- " * 5 + "|",
+        cells = [
+            {
+                "Contender": name,
+                "Questions/s": f"{row['questions_per_second']:,.2f}",
+                "Tokens/s (range)": speed_and_range(row),
+                "Our speed over it": f"{ratios[name]:.2f}x" if name in ratios else "",
+                "Peak memory": f"{row['peak_memory_gb']:.2f} GB",
+            }
+            for name, row in rows.items()
         ]
-        for name, row in rows.items():
-            cells = (
-                name,
-                f"{row['questions_per_second']:,.2f}",
-                f"{row['tokens_per_second']:,.0f} ({min(row['repeats']):,.0f} to {max(row['repeats']):,.0f})",
-                f"{ratios[name]:.2f}x" if name in ratios else "",
-                f"{row['peak_memory_gb']:.2f} GB",
-            )
-            lines.append(f"| {' | '.join(cells)} |")
-        return {"contenders": rows, "ratios": ratios, "failure": failure}, "\n".join(lines)
+        return {"contenders": rows, "ratios": ratios, "failure": failure}, f"\n{markdown_table(cells)}"

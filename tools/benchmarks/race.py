@@ -7,6 +7,7 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -186,22 +187,29 @@ def _marked(output: str, mark: str) -> list[dict[str, Any]]:
     return [json.loads(line.removeprefix(mark)) for line in whole_lines if line.startswith(mark)]
 
 
+def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Each row has its cells by their headings."""
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def speed_and_range(row: Mapping[str, Any], decimals: int = 0) -> str:
+    speeds = row["tokens_per_second"], min(row["repeats"]), max(row["repeats"])
+    return "{} ({} to {})".format(*(f"{speed:,.{decimals}f}" for speed in speeds))
+
+
 def _table(results: dict[str, Any]) -> str:
-    lines = [
-        f"\nOn {results['device']}, which multiplies matrices at {results['matmul_gflops']:,.0f} GFLOP/s:\n",
-        "| Contender | Useful tokens/s (range) | Our speed over it | Utilisation "
-        "| Peak memory | First update (cached) | First loss |",
-        "| --- " * 7 + "|",
+    cells = [
+        {
+            "Contender": name,
+            "Useful tokens/s (range)": speed_and_range(row),
+            "Our speed over it": f"{results['ratios'][name]:.2f}x" if name in results["ratios"] else "",
+            "Utilisation": f"{row['utilisation']:.0%}",
+            "Peak memory": f"{row['peak_memory_gb']:.2f} GB",
+            "First update (cached)": f"{row['first_update_s']:.0f} s ({row['first_update_cached_s']:.0f} s)",
+            "First loss": f"{row['first_loss']:.4f}",
+        }
+        for name, row in results["contenders"].items()
     ]
-    for name, row in results["contenders"].items():
-        cells = (
-            name,
-            f"{row['tokens_per_second']:,.0f} ({min(row['repeats']):,.0f} to {max(row['repeats']):,.0f})",
-            f"{results['ratios'][name]:.2f}x" if name in results["ratios"] else "",
-            f"{row['utilisation']:.0%}",
-            f"{row['peak_memory_gb']:.2f} GB",
-            f"{row['first_update_s']:.0f} s ({row['first_update_cached_s']:.0f} s)",
-            f"{row['first_loss']:.4f}",
-        )
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+    title = f"On {results['device']}, which multiplies matrices at {results['matmul_gflops']:,.0f} GFLOP/s:"
+    return f"\n{title}\n\n{markdown_table(cells)}"

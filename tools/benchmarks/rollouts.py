@@ -12,7 +12,7 @@ from collators.chat.tokenizer import load_tokenizer
 from collators.sources.sums import generate_sums
 from tools.benchmarks.contenders.job import Episode
 from tools.benchmarks.cpu import PRECISIONS, peers_folder
-from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Lap, Race
+from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Lap, Race, markdown_table, speed_and_range
 
 _WORKED = "There are {first} at first, and {second} are added. {first} + {second} = {total}, so the answer is {total}."
 
@@ -95,19 +95,15 @@ class SamplingRace(Race):
             "our_seconds": laps[OURS][-1].updates[-1]["seconds"],
             "failure": f"{', '.join(astray)} had other prompts, so the work differs." if astray else None,
         }
-        lines = [
-            "| Contender | Sampled tokens/s (range) | Our speed over it "
-            "| Seconds a batch | Tokens an answer | Peak memory |",
-            "| --- " * 6 + "|",
+        cells = [
+            {
+                "Contender": name,
+                "Sampled tokens/s (range)": speed_and_range(row, decimals=1),
+                "Our speed over it": f"{ratios[name]:.2f}x" if name in ratios else "",
+                "Seconds a batch": f"{row['seconds']:.1f}",
+                "Tokens an answer": f"{row['mean_answer_tokens']:.0f}",
+                "Peak memory": f"{row['peak_memory_gb']:.2f} GB",
+            }
+            for name, row in rows.items()
         ]
-        for name, row in rows.items():
-            cells = (
-                name,
-                f"{row['tokens_per_second']:,.1f} ({min(row['repeats']):,.1f} to {max(row['repeats']):,.1f})",
-                f"{ratios[name]:.2f}x" if name in ratios else "",
-                f"{row['seconds']:.1f}",
-                f"{row['mean_answer_tokens']:.0f}",
-                f"{row['peak_memory_gb']:.2f} GB",
-            )
-            lines.append(f"| {' | '.join(cells)} |")
-        return results, "\n".join(["", *lines])
+        return results, f"\n{markdown_table(cells)}"

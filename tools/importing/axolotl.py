@@ -6,7 +6,7 @@ from horizonlm_base.errors import UserError
 from configs.schema.model import LoraConfig
 from tools.importing import objectives, rollouts, training_arguments
 from tools.importing.adapters import carry_lora
-from tools.importing.axolotl_data import carry_data
+from tools.importing.axolotl_data import carry_data, pretrains
 from tools.importing.common import count_examples_in_packed_batch, push_final_model
 from tools.importing.ledger import CARRIED, DEAD, GROUP, UNNEEDED, Ledger
 
@@ -98,7 +98,7 @@ def _batch(ledger: Ledger) -> None:
         ledger.devices //= each
     ledger.mark(sharing, CARRIED, "trainer.global_batch_size")
     ledger.set_batch("micro_batch_size", 1)
-    if ledger.switch("sample_packing") or ledger.has("pretraining_dataset.*") or ledger.get("pretraining_dataset"):
+    if ledger.switch("sample_packing") or pretrains(ledger):
         count_examples_in_packed_batch(ledger, "sample_packing")
 
 

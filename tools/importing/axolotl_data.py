@@ -29,15 +29,14 @@ _COLUMNS_OF_TYPES = {
     ("kto", "intel"): {"prompt": "question"},
 }
 _ROLES = {"system": {"system"}, "user": {"user", "human"}, "assistant": {"assistant", "gpt", "model"}, "tool": {"tool"}}
-_RECOGNISED = "a row's form is told by its columns"
+
+
+def pretrains(ledger: Ledger) -> bool:
+    return ledger.has("pretraining_dataset.*") or bool(ledger.get("pretraining_dataset"))
 
 
 def carry_data(ledger: Ledger) -> None:
-    key = (
-        "pretraining_dataset"
-        if ledger.has("pretraining_dataset.*") or ledger.get("pretraining_dataset")
-        else "datasets"
-    )
+    key = "pretraining_dataset" if pretrains(ledger) else "datasets"
     if not (entries := _entries(ledger, key)):
         raise UserError("datasets is empty, so there is nothing to train on. Correct the file.")
     sections = sources.sections_for([PurePath(str(ledger.get(f"{entry}.path"))).stem for entry in entries])
@@ -95,7 +94,7 @@ def _source(ledger: Ledger, entry: str, section: str) -> None:
             for ours, theirs in _COLUMNS_OF_TYPES.get((method, kind.rpartition(".")[2]), {}).items():
                 ledger.set(f"{section}.columns.{ours}", theirs)
         elif kind in ("completion", "pretrain") or _IN_THE_CHAT_TEMPLATE.fullmatch(kind):
-            ledger.mark("type", UNNEEDED, _RECOGNISED)
+            ledger.mark("type", UNNEEDED, sources.RECOGNISED)
         elif kind:
             ledger.lack("type", "it names code that formats the rows, which is never run here")
         elif ledger.has("type.*"):
@@ -125,13 +124,11 @@ def _messages(ledger: Ledger) -> None:
         "roles_to_train": (["assistant"], ["gpt"], ["assistant", "gpt"], ["gpt", "assistant"]),
     }
     for keys, values in usual.items():
-        for key in keys.split():
-            if ledger.get(key) in values:
-                ledger.mark(key, UNNEEDED, _RECOGNISED)
+        sources.recognise(ledger, keys, values)
         ledger.must_be(keys, "messages have the usual fields, and the loss is on each of the assistant's turns")
     for role, names in _ROLES.items():
         if set(ledger.words(f"roles.{role}")) <= names:
-            ledger.mark(f"roles.{role}", UNNEEDED, _RECOGNISED)
+            ledger.mark(f"roles.{role}", UNNEEDED, sources.RECOGNISED)
     ledger.must_be("roles", "the roles have their usual names")
 
 

@@ -22,7 +22,6 @@ _USUAL_TAGS = {
     "observation_tag": ("observation", "tool", "function"),
     "function_tag": ("function_call",),
 }
-_RECOGNISED = "a row's form is told by its columns"
 
 
 def carry_data(ledger: Ledger, stage: str) -> None:
@@ -93,7 +92,7 @@ def _place(ledger: Ledger, section: str, folder: Path) -> None:
 
 def _columns(ledger: Ledger, section: str, stage: str) -> None:
     ledger.choice("formatting", ("alpaca", "sharegpt", "openai"), "alpaca")
-    ledger.mark("formatting ranking", UNNEEDED, _RECOGNISED)
+    ledger.mark("formatting ranking", UNNEEDED, sources.RECOGNISED)
     if stage == "pt":
         return ledger.carry("columns.prompt", f"{section}.columns.text", "instruction")
     for theirs, ours in _COLUMNS.items():
@@ -104,8 +103,7 @@ def _columns(ledger: Ledger, section: str, stage: str) -> None:
     ledger.set(f"{section}.ignore_columns", [column for column in unread if column not in named], comment=comment)
     ledger.must_be("columns.images columns.videos columns.audios", "only text is trained on")
     for tag, usual in _USUAL_TAGS.items():
-        if ledger.get(f"tags.{tag}") in usual:
-            ledger.mark(f"tags.{tag}", UNNEEDED, _RECOGNISED)
+        sources.recognise(ledger, f"tags.{tag}", usual)
     ledger.must_be("tags", "messages and roles have their usual names")
 
 

@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pydantic import ValidationError
 
 from horizonlm_base.errors import UserError
 from collators.sources.opening import open_source
 from configs.schema import DatasetConfig
-from tools.importing.ledger import Ledger
+from tools.importing.ledger import UNNEEDED, Ledger
+
+RECOGNISED = "a row's form is told by its columns"
 
 
 def sections_for(names: Sequence[str]) -> list[str]:
@@ -24,6 +26,13 @@ def set_path(ledger: Ledger, section: str, path: object, keys: str) -> None:
     ledger.set_place(f"{section}.path", path, keys, "the data")
     if str(path).endswith(".txt"):
         ledger.set(f"{section}.text_rows", "line")
+
+
+def recognise(ledger: Ledger, keys: str, usual: Collection[object]) -> None:
+    """Those of `keys` that have a `usual` value need not be carried over."""
+    for key in keys.split():
+        if ledger.get(key) in usual:
+            ledger.mark(key, UNNEEDED, RECOGNISED)
 
 
 def carry_held_out(ledger: Ledger, key: str) -> None:

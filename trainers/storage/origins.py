@@ -20,7 +20,9 @@ _VALUES_SAMPLED = 64
 
 def describe_origin(model: StoredModel, name: str | None) -> dict[str, Any]:
     step = model.checkpoint.step if model.checkpoint else None
-    record = {"name": name, "step": step, "commit": model.commit, "sample": _sample(model)} | _surroundings_of(model)
+    record = {"name": name, "step": step, "commit": model.commit, "sample": _sample(model)}
+    if surroundings := _surroundings_of(model):
+        record[SURROUNDINGS] = surroundings
     return record | ({BASE: model.base.label} if model.base else {})
 
 
@@ -62,18 +64,18 @@ def open_companion(metadata: dict[str, Any], name: str, key: str) -> StoredModel
     return model
 
 
-def _surroundings_of(model: StoredModel) -> dict[str, str]:
+def recorded_surroundings(metadata: dict[str, Any]) -> str | None:
+    return metadata.get("origins", {}).get(INITIALIZATION, {}).get(SURROUNDINGS)
+
+
+def _surroundings_of(model: StoredModel) -> str | None:
     if model.base:
         return _surroundings_of(model.base)
     if model.checkpoint:
-        earlier = model.checkpoint.metadata.get("origins", {}).get(INITIALIZATION, {})
-        return {key: value for key, value in earlier.items() if key == SURROUNDINGS}
-    found = model.surroundings()
-    return (
-        {SURROUNDINGS: TOWERS if found.config else "spare tensors" if found.tensors else "fused layout"}
-        if found
-        else {}
-    )
+        return recorded_surroundings(model.checkpoint.metadata)
+    if (found := model.surroundings()) is None:
+        return None
+    return TOWERS if found.config else "spare tensors" if found.tensors else "fused layout"
 
 
 def _sample(model: StoredModel) -> str:

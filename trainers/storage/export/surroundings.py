@@ -3,12 +3,12 @@
 from typing import Any
 
 from horizonlm_base.errors import UserError, log
-from trainers.storage.origins import INITIALIZATION, SURROUNDINGS, TOWERS, open_origin
+from trainers.storage.origins import TOWERS, open_origin, recorded_surroundings
 from trainers.storage.stored_model import StoredModel, Surroundings
 
 
 def began_with_towers(metadata: dict[str, Any]) -> bool:
-    return _recorded(metadata) == TOWERS
+    return recorded_surroundings(metadata) == TOWERS
 
 
 def find_surroundings(model: StoredModel) -> Surroundings | None:
@@ -16,7 +16,7 @@ def find_surroundings(model: StoredModel) -> Surroundings | None:
     if model.architecture.has_reward_head:
         return None
     model = model.base or model
-    while model.checkpoint and (recorded := _recorded(model.checkpoint.metadata)):
+    while model.checkpoint and (recorded := recorded_surroundings(model.checkpoint.metadata)):
         try:
             origin = open_origin(model.checkpoint.metadata)
         except UserError as error:
@@ -24,7 +24,3 @@ def find_surroundings(model: StoredModel) -> Surroundings | None:
             return None
         model = origin.base or origin
     return model.surroundings()
-
-
-def _recorded(metadata: dict[str, Any]) -> str | None:
-    return metadata.get("origins", {}).get(INITIALIZATION, {}).get(SURROUNDINGS)
