@@ -1,17 +1,24 @@
-"""Which rows of a source are held out. Once they are, they stay so, also where the source changes around them."""
+"""Which rows are held out. Once they are, they stay so: where the source changes around them, and in later stages."""
 
 import hashlib
 import itertools
 import json
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from horizonlm_base.errors import UserError, log
-from collators.sources.base import BadRow, Record, Source, Window, blamed
+from horizonlm_base.errors import UserError
+from collators.dialects import in_common_form
+from collators.rows import READ_COLUMNS, lower_keys
+from collators.sources.base import BadRow, Cells, Record, Source, Window, blamed
 from collators.sources.views import RestOfStream, without_rows
+
+COPIES = "rows were left out of training, since they repeat a held-out row"
+_ROWS_SEARCHED = 100_000
+_NO_PART_OF_THE_TEXT = {"role", "from", "type", "id", "tool_call_id", "weight"}
 
 
 class Choice(NamedTuple):
@@ -23,55 +30,82 @@ class Choice(NamedTuple):
     rows: str
     """`number:digest` of each, with spaces between."""
 
-
-def hold_out(
-    source: Source, count: int, asked: Any, earlier: Choice | None, label: str
-) -> tuple[Source, list[Record], Choice]:
-    """The source less `count` rows, and those: a stream's first, or else one from each of `count` equal stretches."""
-    total = source.num_rows
-    window = source.window(None, count if total is None else total)
-    numbers = list(range(count))
-    if total is not None and count < total:
-        numbers = _again(window, count, asked, earlier, label) if earlier else _spread(total, count)
-    if window.next_cursor is None and window.length <= len(numbers):
-        raise UserError(
-            f"{label} has {window.length:,} rows, so holding out {len(numbers):,} leaves none. Lower data.held_out."
-        )
-    records, fingerprint = list(map(window.record, numbers)), f"{source.fingerprint} less {len(numbers)} rows"
-    rows = " ".join(f"{number}:{_digest(record)}" for number, record in zip(numbers, records, strict=True))
-    choice = Choice(total, asked, rows)
-    if total is not None:
-        return without_rows(window, numbers, fingerprint), records, choice
-    if earlier and not set(_digests(earlier).values()) <= set(_digests(choice).values()):
-        log.warning(
-            f"A stream holds out its first rows, and those of {label} have changed. Others were held out before."
-        )
-    return RestOfStream(source, window.next_cursor, fingerprint), records, choice
+    @property
+    def digests(self) -> dict[int, str]:
+        return {int(number): digest for number, digest in (entry.split(":") for entry in self.rows.split())}
 
 
-def _spread(total: int, count: int) -> list[int]:
-    edges = np.arange(count + 1) * total // count
+def fresh_rows(source: Source, count: int) -> list[int]:
+    """A stream's first, or else one from each of `count` equal stretches."""
+    if source.num_rows is None or count >= source.num_rows:
+        return list(range(count))
+    edges = np.arange(count + 1) * source.num_rows // count
     return np.random.RandomState(0).randint(edges[:-1], edges[1:]).tolist()  # not by `seed`, so that runs compare
 
 
-def _again(window: Window, count: int, asked: Any, earlier: Choice, label: str) -> list[int]:
+def rows_again(source: Source, earlier: Choice, label: str) -> list[int]:
     """The earlier rows wherever they now are. A row that was edited in its place counts as the same."""
-    before, total = _digests(earlier), window.length
-    kept = [number for number, digest in before.items() if number < total and _digest(window.record(number)) == digest]
-    if lost := {number: before[number] for number in before.keys() - set(kept)}:
-        moved = _search(window, lost.values(), set(kept))
-        edited = [n for n, digest in lost.items() if digest not in moved.values() and total == earlier.source_rows]
-        kept = list(dict.fromkeys([*kept, *moved, *edited]))
-    if asked != earlier.asked:
-        kept = kept[:count]
-    elif len(kept) == len(before):
-        return sorted(kept)
-    if not kept:
-        return _spread(total, count)
-    others = dict.fromkeys(itertools.chain(kept, _spread(total, count)))
-    if len(kept) < count:
-        log.warning(f"{count - len(kept):,} more rows of {label} are held out, and may have been trained on so far.")
-    return sorted(itertools.islice(others, max(count, len(kept))))
+    before = earlier.digests
+    if source.num_rows is None:
+        if Counter(map(_digest, itertools.islice(source, len(before)))) != Counter(before.values()):
+            raise UserError(
+                f"A stream holds out its first rows, and those of {label} are not the ones that were held out so "
+                "far, so they may have been trained on. With streaming=false the same rows are found again."
+            )
+        return list(range(len(before)))
+    window = source.window(None, source.num_rows)
+    kept = [n for n, digest in before.items() if n < window.length and _digest(window.record(n)) == digest]
+    lost = {number: before[number] for number in before.keys() - set(kept)}
+    moved = _search(window, lost.values(), set(kept)) if lost else {}
+    is_as_long = window.length == earlier.source_rows
+    return sorted({*kept, *moved, *(n for n, digest in lost.items() if digest not in moved.values() and is_as_long)})
+
+
+def rows_among(source: Source, keys: Collection[str]) -> list[int]:
+    """The first row of the source for each of these `example_key`s."""
+    found: dict[str | None, int] = {}
+    for number, record in enumerate(itertools.islice(source, _ROWS_SEARCHED if source.num_rows else len(keys))):
+        if (key := example_key(record)) in keys:
+            found.setdefault(key, number)
+    return list(found.values())
+
+
+def hold_out(source: Source, numbers: list[int], asked: Any, label: str) -> tuple[Source, list[Record], Choice]:
+    """The source less those rows, and the rows."""
+    total = source.num_rows
+    window = source.window(None, len(numbers) if total is None else total)
+    if window.next_cursor is None and window.length <= len(numbers):
+        raise UserError(
+            f"{label} has {window.length:,} rows, so holding out {len(numbers):,} leaves none. Lower data.held_out; "
+            "0 also trains on those that `initialization` held out."
+        )
+    records, fingerprint = list(map(window.record, numbers)), f"{source.fingerprint} less {len(numbers)} rows"
+    rows = " ".join(f"{number}:{_digest(record)}" for number, record in zip(numbers, records, strict=True))
+    rest = (
+        without_rows(window, numbers, fingerprint) if total else RestOfStream(source, window.next_cursor, fingerprint)
+    )
+    return rest, records, Choice(total, asked, rows)
+
+
+def example_key(record: Record) -> str | None:
+    """The same for rows with the same texts, whatever their form, spacing, ids and tags. `None` for a bad row."""
+    with blamed(record.origin):
+        try:
+            row = in_common_form(lower_keys(raw := record.load()), isinstance(raw, Cells))
+            read = [value for name, value in row.items() if name in READ_COLUMNS or re.match(r"episode_\d", name)]
+            return _hash(json.dumps(sorted(_texts(read or row))), 8)
+        except (BadRow, RecursionError):  # the collator reports or counts it
+            return None
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [item for name, item in value.items() if str(name).lower() not in _NO_PART_OF_THE_TEXT]
+    if isinstance(value, list) and not (len(value) > 1 and all(isinstance(item, int | float) for item in value)):
+        for item in value:
+            yield from _texts(item)
+    elif value is not None and (text := " ".join(str(value).split())):  # token ids count in their order
+        yield text
 
 
 def _search(window: Window, digests: Iterable[str], taken: set[int]) -> dict[int, str]:
@@ -83,14 +117,13 @@ def _search(window: Window, digests: Iterable[str], taken: set[int]) -> dict[int
     return found
 
 
-def _digests(choice: Choice) -> dict[int, str]:
-    return {int(number): digest for number, digest in (entry.split(":") for entry in choice.rows.split())}
-
-
 def _digest(record: Record) -> str:
     with blamed(record.origin):
         try:
-            text = json.dumps(record.load(), sort_keys=True, default=str)
-        except (BadRow, RecursionError):  # the collator reports or counts it
-            text = ""
-    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+            return _hash(json.dumps(record.load(), sort_keys=True, default=str), 6)
+        except (BadRow, RecursionError):
+            return _hash("", 6)
+
+
+def _hash(text: str, size: int) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=size).hexdigest()

@@ -1,6 +1,7 @@
 """Horizons to examples: each episode is rendered, cut, and weighted by whose tokens they are."""
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -13,12 +14,15 @@ from horizonlm_base.errors import UserError
 from collators.account import Account
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import Conversation, find_conversations, read_conversation
-from collators.chat.template import ChatTemplate
+from collators.chat.template import template_of
+from collators.chat.turns import shared_length
 from collators.examples import Example
 from collators.fields import Fields, parse_row
-from collators.rows import CONVERSATION_COLUMNS, RowGuard, missing_columns
+from collators.lengths import refuse_past_context
+from collators.rows import CONVERSATION_COLUMNS, RowGuard, lower_keys, missing_columns
 from collators.sources.base import BadRow, Record, Row, Source
 from configs.schema import CollatorConfig
+from configs.schema.data import Sizes
 
 ASSISTANT, AUXILIARY = 0, 1
 """The targets of episode `e` are in the groups `2 * e + ASSISTANT` and `2 * e + AUXILIARY`."""
@@ -28,21 +32,35 @@ NO_ANSWER = "episodes have no assistant token"
 UNUSED_EPISODES = "episodes beyond data.collator.cluster_length were left out"
 
 _EPISODE_COLUMN = re.compile(r"episode_(\d+)")
-_EPISODES_CHECKED = 10_000
+_EPISODES_CHECKED, _TOKENS_CHECKED, _PLAIN_EPISODES = 10_000, 1_000_000, 8
 
 
 class EpisodeKeys(CollatorConfig):
-    cluster_length: PositiveInt = 1
-    """The conversations, called episodes, in one row, which is called a horizon."""
+    cluster_length: PositiveInt | None = None
+    """The conversations, called episodes, in one row, which is called a horizon. By default all that a row has, or 8
+    plain conversations."""
+
+    @property
+    def follows_data(self) -> bool:
+        return self.is_length_open or self.cluster_length is None
+
+    def sizes_of(self, example: Example) -> Sizes:
+        length = len(example.tokens) if self.is_length_open else self.length_limit
+        return length, self.cluster_length or int(example.targets.groups.max(initial=0)) // 2 + 1
+
+    def with_margin(self, sizes: Sizes) -> Sizes:
+        return super().with_margin(sizes[:1]) + sizes[1:]
+
+    def tokens_for(self, sizes: Sizes) -> int:
+        return sizes[0]
 
     @property
     def examples_in_a_row(self) -> int:
-        return self.cluster_length
+        return self.cluster_length or (self.sizes[1] if self.sizes else _PLAIN_EPISODES)
 
     def describe_rows(self, count: int) -> str:
-        return (
-            f"{count:,} x {self.cluster_length} episodes" if self.cluster_length > 1 else super().describe_rows(count)
-        )
+        episodes = self.examples_in_a_row
+        return f"{count:,} x {episodes} episodes" if episodes > 1 else super().describe_rows(count)
 
 
 class HorizonCollator:
@@ -51,31 +69,39 @@ class HorizonCollator:
     def __init__(self, config: EpisodeKeys, tokenizer: Any, aux_loss_weight: float) -> None:
         self.config, self.aux_loss_weight = config, aux_loss_weight
         self.account = Account()
-        origin = str(config.chat_template or config.tokenizer_url)
-        self.template = ChatTemplate(tokenizer, config.template_date, origin, config.template_arguments)
+        self.template = template_of(tokenizer, config)
         self._encode = ChatEncoder(tokenizer)
 
     def __call__(self, records: Sequence[Record], notices: Counter[str]) -> list[Example]:
         """One horizon's examples, from one row of episodes or up to `cluster_length` plain conversations."""
         examples: list[Example] = []
+        episodes, most = 0, self.config.cluster_length or (_PLAIN_EPISODES if len(records) > 1 else math.inf)
         for record in records:
             with RowGuard(self.config).around(record, notices) as own:
                 conversations = self._read(record, own)
-                if len(examples) + len(conversations) > self.config.cluster_length:
+                if episodes + len(conversations) > most:
                     raise BadRow("the data mixes horizons and plain conversations. Keep them in separate sources.")
-                examples += [self._example(each, n, own) for n, each in enumerate(conversations, len(examples))]
+                own_examples = [self._examples(each, n, own) for n, each in enumerate(conversations, episodes)]
+                examples += itertools.chain(*own_examples)
+                episodes += len(conversations)
         return examples
 
     def inspect(self, source: Source, label: str) -> int:
         """Check the start of a source before anything is compiled, and give the records that make one horizon."""
         guard, notices = RowGuard(self.config), Counter[str]()
-        seen, has_answer, episodes_in_a_record = 0, False, 0
+        seen, tokens, has_answer, has_episodes = 0, 0, False, False
         for record in itertools.islice(source, _EPISODES_CHECKED):
             with guard.around(record, notices) as own:
                 conversations = self._read(record, own)
-                self.account.take(own, label, record.origin)
-                has_answer = has_answer or any(self._has_answer(each, own) for each in conversations)
-                seen, episodes_in_a_record = seen + len(conversations), episodes_in_a_record or len(conversations)
+                self.account.take(own, label)
+                for conversation in conversations if tokens < _TOKENS_CHECKED or not has_answer else ():
+                    for example in self._examples(conversation, 0, own):
+                        tokens, has_answer = (
+                            tokens + len(example.tokens),
+                            has_answer or ASSISTANT in example.targets.groups,
+                        )
+                has_episodes = has_episodes if seen else bool(_episode_columns(lower_keys(record.load())))
+                seen += len(conversations)
             if seen >= _EPISODES_CHECKED:
                 break
         guard.report(label, any_is_good=seen > 0)
@@ -84,10 +110,7 @@ class HorizonCollator:
             if notices[CUT]:
                 cause = f"Raise data.collator.max_length: {notices[CUT]} were cut at {self.config.max_length} tokens."
             raise UserError(f"There is no assistant token in the first {seen} episodes of {label}. {cause}")
-        return self.config.cluster_length // episodes_in_a_record
-
-    def _has_answer(self, conversation: Conversation, notices: Counter[str]) -> bool:
-        return ASSISTANT in self._example(conversation, 0, notices).targets.groups
+        return 1 if has_episodes else self.config.cluster_length or _PLAIN_EPISODES
 
     def _read(self, record: Record, notices: Counter[str]) -> list[Conversation]:
         row, conversations = parse_row(record, self._conversations, self.template.renders, notices)
@@ -102,10 +125,10 @@ class HorizonCollator:
                 raise missing_columns(row, f"`episode_00`, `episode_01`, …; {CONVERSATION_COLUMNS}")
             if len(conversations) > 1:
                 raise BadRow("a plain row makes one episode, and this has several `instances`. Give each its own row.")
-            return list(map(self.template.applied_once, conversations)) if row.is_mended else conversations
+            return list(map(self.template.applied_once, conversations))
         # Older data sets count from `episode_1`, without padding.
         first, spelling = (1, "episode_{}") if 0 not in columns and "episode_1" in row else (0, "episode_{:02d}")
-        numbers = range(first, first + wanted)
+        numbers = range(first, first + wanted) if wanted else sorted(columns)
         if missing := [number for number in numbers if number not in columns]:
             raise BadRow(
                 f"the column {spelling.format(missing[0])} is missing or null. The row has {len(columns)} episodes, "
@@ -114,17 +137,24 @@ class HorizonCollator:
         row.taken.update(columns.values())  # those left out are counted
         return [read_conversation(row[columns[number]], row, columns[number]) for number in numbers]
 
-    def _example(self, conversation: Conversation, episode: int, notices: Counter[str]) -> Example:
+    def _examples(self, conversation: Conversation, episode: int, notices: Counter[str]) -> list[Example]:
+        """One, unless each answer needs its own prompt. What two prompts share then carries loss once."""
         if any(message["role"] == "assistant" and message.get("weight") == 0 for message in conversation.messages):
             raise BadRow("a message has a `weight`, and this objective weighs all answers alike. Remove the field.")
-        tokens, is_assistant = self._encode(self.template.render(conversation, notices))
-        if len(tokens) > self.config.max_length:
-            notices[CUT] += 1
-            tokens, is_assistant = tokens[: self.config.max_length], is_assistant[: self.config.max_length]
-        if not is_assistant[1:].any():
-            notices[NO_ANSWER] += 1
-        weights = np.where(is_assistant, 1.0, self.aux_loss_weight)
-        return Example.from_sequence(tokens, weights, 2 * episode + np.where(is_assistant, ASSISTANT, AUXILIARY))
+        examples, limit, before = list[Example](), self.config.length_limit, np.zeros(0, np.int32)
+        for tokens, is_assistant in map(self._encode, self.template.render_as_served(conversation, notices)):
+            refuse_past_context(len(tokens), self.config, "an episode")
+            if len(tokens) > limit:
+                notices[CUT] += 1
+                tokens, is_assistant = tokens[:limit], is_assistant[:limit]
+            if not is_assistant[1:].any():
+                notices[NO_ANSWER] += 1
+            is_new = np.arange(len(tokens)) >= shared_length(before, tokens)
+            weights = np.where(is_assistant, 1.0, self.aux_loss_weight * is_new)
+            groups = 2 * episode + np.where(is_assistant, ASSISTANT, AUXILIARY)
+            examples.append(Example.from_sequence(tokens, weights, groups))
+            before = tokens
+        return examples
 
 
 def _episode_columns(row: Row) -> dict[int, str]:

@@ -9,7 +9,8 @@ from collators.chat.messages import Conversation
 from collators.chat.pairs import is_pair, read_label, read_labelled
 from collators.examples import Example
 from collators.fields import Fields
-from collators.preference import PreferenceCollator, pair_example
+from collators.preference import PairKeys, PreferenceCollator, pair_example
+from configs.schema.data import Sizes
 
 BASELINE = "baseline"
 """The targets' extra that an answer's log-ratio is compared with. It is 0 until an update source sets it."""
@@ -17,7 +18,15 @@ BASELINE = "baseline"
 _NO_ANSWER = np.zeros(0, np.int32), np.zeros(0, bool)
 
 
+class LabelledKeys(PairKeys):
+    def sizes_of(self, example: Example) -> Sizes:
+        """The prompt and the answers apart, since the baseline puts any row's answers under any prompt."""
+        prompt = int(np.count_nonzero(example.branches == 0))
+        return prompt, len(example.tokens) - prompt
+
+
 class LabelledCollator(PreferenceCollator):
+    Keys = LabelledKeys
     branch_names = "desirable", "undesirable"
 
     def _content(self, row: Fields) -> list[Conversation]:

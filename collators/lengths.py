@@ -4,6 +4,9 @@ from collections import Counter
 
 import numpy as np
 
+from collators.sources.base import BadRow
+from configs.schema import CollatorConfig
+
 KEPT_START = "examples were cut to data.collator.max_length, keeping their start"
 KEPT_END = "examples were cut to data.collator.max_length, keeping their end"
 LOST_TARGETS = "target tokens were cut off"
@@ -12,11 +15,23 @@ SPLIT = "examples were split into sequences of data.collator.max_length"
 NO_TARGET = "examples were left out because they have no target token"
 
 
-def fit(is_target: np.ndarray, max_length: int, overlong: str, notices: Counter[str]) -> list[slice]:
+def refuse_past_context(length: int, keys: CollatorConfig, what: str = "the example") -> None:
+    """Only a limit that the user has set cuts or drops."""
+    if keys.is_length_open and length > keys.length_limit:
+        raise BadRow(
+            f"{what} has {length:,} tokens, and the model's context is {keys.length_limit:,}. Set "
+            "data.collator.max_length to cut or drop what is longer, or leave such rows out with "
+            "data.collator.skip_bad_rows=true."
+        )
+
+
+def fit(is_target: np.ndarray, keys: CollatorConfig, overlong: str, notices: Counter[str]) -> list[slice]:
     """The stretches to train on. Each has a target after its first token, which nothing predicts."""
-    length, targets = len(is_target), int(is_target[1:].sum())
+    length, targets, max_length = len(is_target), int(is_target[1:].sum()), keys.length_limit
     parts = [slice(0, length)]
     if length > max_length and targets:
+        if overlong == "auto" and not is_target[1:].all():
+            refuse_past_context(length, keys)
         if overlong == "auto":
             overlong = "split" if is_target[1:].all() else "keep_start" if is_target[1:max_length].any() else "keep_end"
         if overlong == "drop":

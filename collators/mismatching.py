@@ -27,7 +27,7 @@ class MismatchingPipeline(Pipeline):
 
         @functools.cache
         def examples_of(row: int) -> list[Example]:
-            return self.collate([records[row]], Counter())  # its notices are counted where it is trained on
+            return self.examples_of([records[row]], Counter())  # its notices are counted where it is trained on
 
         def before(row: int) -> Example:
             """The last row comes before the first, and a skipped row is passed over."""

@@ -70,13 +70,17 @@ class DataOrder:
             yield current._replace(is_last=following is None, ends_epoch=ends_epoch)
             current = following
 
-    def count_batches(self, num_rows: int | None) -> int | None:
-        """The length of `batches()` for a source of `num_rows`, if it is known and finite."""
+    def count_batches(self, num_rows: int | None, start: Position = START) -> int | None:
+        """The length of `batches(start)` for a source of `num_rows`, if it is known and finite."""
         if num_rows is None or self.epochs is None:
             return None
+        if start.epoch >= self.epochs:
+            return 0
+        first, later = max(0, num_rows - start.row), self.epochs - start.epoch - 1
         if self.last_batch == "wrap":
-            return math.ceil(num_rows * self.epochs / self.batch_records)
-        return self.epochs * (math.floor if self.last_batch == "drop" else math.ceil)(num_rows / self.batch_records)
+            return math.ceil((first + later * num_rows) / self.batch_records)
+        whole = math.floor if self.last_batch == "drop" else math.ceil
+        return whole(first / self.batch_records) + later * whole(num_rows / self.batch_records)
 
     def _cut_into_batches(self, position: Position) -> Iterator[RecordBatch]:
         pending: list[Record] = []

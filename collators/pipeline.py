@@ -1,6 +1,7 @@
 """The Grain pipeline: ordered records -> examples -> packed micro-batches, prepared ahead of the device."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -18,10 +19,13 @@ import numpy as np
 
 from horizonlm_base.errors import UserError, first_line, log
 from collators.examples import Example, MicroBatch
+from collators.held_out import COPIES, example_key
 from collators.order import START, DataOrder, Position, RecordBatch
 from collators.packing import pack
+from collators.sizing import LargerRow, refuse_larger
 from collators.sources.base import Record
 from collators.update_batch import UpdateBatch
+from configs.schema import CollatorConfig
 
 Collate = Callable[[Sequence[Record], Counter[str]], list[Example]]
 """One row's records -> its examples. What was cut, split or lost on the way is counted in the second argument."""
@@ -29,6 +33,7 @@ Collate = Callable[[Sequence[Record], Counter[str]], list[Example]]
 _Content = Callable[[Sequence[Record], Counter[str]], tuple[list[MicroBatch], Sequence[Any]]]
 """An update's records -> its micro-batches, and what it has beside them."""
 
+_Prepared = UpdateBatch | UserError | LargerRow
 _UPDATES_AHEAD = 2
 _ALL = slice(None)
 
@@ -39,6 +44,22 @@ class Pipeline:
     collate: Collate
     records_per_row: int
     workers: int = 0
+    kept_out: frozenset[str] = frozenset()
+    """The `example_key`s of held-out rows."""
+    sized: CollatorConfig | None = None
+    """The keys with the sizes that the programs are made for, where those follow the data."""
+
+    def examples_of(self, records: Sequence[Record], notices: Counter[str]) -> list[Example]:
+        """One row's."""
+        return self._read(self.collate, records, notices)
+
+    def rows(self, notices: Counter[str]) -> Iterator[tuple[int, Sequence[Record], list[Example]]]:
+        """For each row of the first epoch, in the order of training: its batch's number, records and examples."""
+        order = dataclasses.replace(self.order, epochs=1, last_batch="short")
+        for number, batch in enumerate(order.batches()):
+            for first in range(0, len(batch.records), self.records_per_row):
+                records = batch.records[first : first + self.records_per_row]
+                yield number, records, self.examples_of(records, notices)
 
     def updates(
         self, rows: int, row_tokens: int, start: Position = START, skip: int = 0, share: slice = _ALL, lanes: int = 1
@@ -53,13 +74,23 @@ class Pipeline:
         self, read: Callable[[Sequence[Record], Counter[str]], Sequence[Any]], start: Position = START, skip: int = 0
     ) -> contextlib.AbstractContextManager[Iterator[UpdateBatch]]:
         """The same updates, with what `read` gives of all their rows as `beside`, and no micro-batches."""
-        return self._prepared_ahead(lambda *given: ([], read(*given)), start, skip)
+        return self._prepared_ahead(lambda *given: ([], self._read(read, *given)), start, skip)
+
+    def _read(self, read: Callable[..., Any], records: Sequence[Record], notices: Counter[str]) -> Any:
+        if self.kept_out:
+            cached = [record._replace(load=functools.cache(record.load)) for record in records]
+            records = [record for record in cached if example_key(record) not in self.kept_out]
+            notices.update([COPIES] * (len(cached) - len(records)))
+        examples = read(records, notices)
+        if self.sized:
+            refuse_larger(self.sized, examples)
+        return examples
 
     def _packed(
         self, share: slice, rows: int, row_tokens: int, lanes: int, records: Sequence[Record], notices: Counter[str]
     ) -> tuple[list[MicroBatch], Sequence[Any]]:
         firsts = range(0, len(records), self.records_per_row)[share]
-        by_row = (self.collate(records[first : first + self.records_per_row], notices) for first in firsts)
+        by_row = (self.examples_of(records[first : first + self.records_per_row], notices) for first in firsts)
         return pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes), ()
 
     @contextlib.contextmanager
@@ -67,7 +98,7 @@ class Pipeline:
         def prepared(start: Position, skip: int) -> grain.IterDataset:
             return _RecordBatches(self.order, start, skip).map(lambda batch: _prepare(batch, content))
 
-        def in_order(iterator: Iterator[UpdateBatch | UserError]) -> Iterator[UpdateBatch]:
+        def in_order(iterator: Iterator[_Prepared]) -> Iterator[UpdateBatch]:
             place = start, skip
             try:
                 for batch in map(_raise_if_error, iterator):
@@ -90,13 +121,13 @@ class Pipeline:
             yield in_order(stack.enter_context(_prefetched(dataset)))
 
 
-def _prepare(batch: RecordBatch | UserError, content: _Content) -> UpdateBatch | UserError:
+def _prepare(batch: RecordBatch | UserError, content: _Content) -> _Prepared:
     if isinstance(batch, UserError):
         return batch
     notices: Counter[str] = Counter()
     try:
         micro_batches, beside = content(batch.records, notices)
-    except UserError as error:
+    except (UserError, LargerRow) as error:
         return error
     origins = [record.origin for record in batch.records]
     return UpdateBatch(micro_batches, origins, notices, batch.position, batch.is_last, batch.ends_epoch, beside)
@@ -108,9 +139,9 @@ def _prefetched(dataset: grain.IterDataset) -> contextlib.closing[grain.DatasetI
     return contextlib.closing(iterator)
 
 
-def _raise_if_error(batch: UpdateBatch | UserError) -> UpdateBatch:
+def _raise_if_error(batch: _Prepared) -> UpdateBatch:
     # A user's error travels as an element, so that it arrives in its turn and with its message unchanged.
-    if isinstance(batch, UserError):
+    if isinstance(batch, Exception):
         raise batch
     return batch
 

@@ -8,8 +8,10 @@ from pydantic import Field, PositiveInt
 
 from collators.chat.messages import Conversation
 from collators.chat.pairs import is_bare_text, read_pair
+from collators.chat.template import Rendering
 from collators.examples import Example, Targets
 from collators.fields import Fields
+from collators.lengths import refuse_past_context
 from collators.sft import SFTCollator
 from collators.sources.base import BadRow
 from configs.schema import CollatorConfig
@@ -24,22 +26,24 @@ _Sequence = tuple[np.ndarray, np.ndarray]
 
 
 class PairKeys(CollatorConfig):
-    max_length: int = Field(default=1024, ge=2)
-    """The most tokens in a prompt with one answer."""
+    max_length: int | None = Field(default=None, ge=2)
+    """The most tokens in a prompt with one answer. By default none is cut."""
     max_prompt_length: PositiveInt | None = None
     """A prompt keeps its last so many tokens."""
     max_completion_length: PositiveInt | None = None
-    """An answer keeps its first so many tokens. By default what `max_prompt_length` leaves, and at least half."""
+    """An answer keeps its first so many tokens. Under `max_length`, by default what `max_prompt_length` leaves, and at
+    least half."""
 
     @property
     def longest_answer(self) -> int:
-        left_to_the_prompt = min(self.max_prompt_length or 1, self.max_length // 2)
-        return min(self.max_completion_length or self.max_length - left_to_the_prompt, self.max_length - 1)
+        limit = self.length_limit
+        left_to_the_prompt = 1 if self.is_length_open else min(self.max_prompt_length or 1, limit // 2)
+        return min(self.max_completion_length or limit - left_to_the_prompt, limit - 1)
 
     @property
-    def longest_example(self) -> int:
+    def longest_allowed(self) -> int:
         """A pair has a second answer beside its `max_length` tokens."""
-        prompt = min(self.max_prompt_length or self.max_length, self.max_length - self.longest_answer)
+        prompt = min(self.max_prompt_length or self.length_limit, self.length_limit - self.longest_answer)
         return prompt + 2 * self.longest_answer
 
     def answers_only(self) -> Self:
@@ -68,10 +72,12 @@ class PreferenceCollator(SFTCollator):
                 notices[EMPTY] += 1
         prompt, answers = _split_off_prompt(*self._tokenise(pair, row, notices))
 
-        longest = config.longest_answer
+        longest, length = config.longest_answer, max(len(tokens) for tokens, _ in answers)
+        kept = len(prompt[-(config.max_prompt_length or 0) :]) + min(length, config.max_completion_length or length)
+        refuse_past_context(kept, config, "the prompt with its answer")
         notices.update(CUT_ANSWER for tokens, _ in answers if len(tokens) > longest)
         answers = [(tokens[:longest], is_scored[:longest]) for tokens, is_scored in answers]
-        room = min(config.max_prompt_length or len(prompt), config.max_length - max(len(a) for a, _ in answers))
+        room = min(config.max_prompt_length or len(prompt), config.length_limit - max(len(a) for a, _ in answers))
         if len(prompt) > room:
             notices[CUT_PROMPT] += 1
         if len(answers) == 2 and np.array_equal(answers[0][0], answers[1][0]):
@@ -81,7 +87,7 @@ class PreferenceCollator(SFTCollator):
     def _tokenise(self, pair: list[Conversation], row: Fields, notices: Counter[str]) -> list[_Sequence]:
         if self.template is None or is_bare_text(row):
             return [self._joined(conversation) for conversation in pair]
-        renderings = [self.template.render(self._with_weights(conversation), notices) for conversation in pair]
+        renderings = self._render_pair(list(map(self._with_weights, pair)), notices)
         if not all(each.assistant_spans for each in renderings):
             raise BadRow("an answer has no message of the assistant to score. Correct its role or its `weight`.")
         if len({each.text[: each.assistant_spans[0][0]] for each in renderings}) > 1:
@@ -90,6 +96,22 @@ class PreferenceCollator(SFTCollator):
                 "on in data.collator.template_arguments; else set data.collator.chat_template."
             )
         return [self._encode(each) for each in renderings]
+
+    def _render_pair(self, pair: list[Conversation], notices: Counter[str]) -> list[Rendering]:
+        """Each answer as the model would write it after the one prompt."""
+        assert self.template is not None
+        own = Counter[str]()
+        renderings = [self.template.render_as_served(conversation, own) for conversation in pair]
+        if any(each[0].is_served for each in renderings):
+            own.clear()
+            renderings = [self.template.render_turns(conversation, own) for conversation in pair]
+        if any(len(each) > 1 for each in renderings):
+            raise BadRow(
+                "an answer has several messages of the assistant, and the chat template rewrites the earlier ones or "
+                "drops their reasoning. Put all but the last into the prompt, or set data.collator.chat_template."
+            )
+        notices.update(own)
+        return [rendering for (rendering,) in renderings]
 
 
 def pair_example(prompt: np.ndarray, answers: list[_Sequence], keeps_last_tokens: bool = True) -> Example:

@@ -1,6 +1,5 @@
 """A pipeline's examples for people and for scripts, in the order of training."""
 
-import dataclasses
 import itertools
 import json
 import sys
@@ -42,7 +41,9 @@ class _Statistics:
         lines = {"Measured": f"{self.rows:,} rows, which give {self.examples:,} examples"}
         if self.examples:
             setting, total = config.trainer.micro_batch_tokens, lengths.sum()
-            row_tokens = config.data.collator.longest_example if setting == "auto" else setting
+            keys = config.data.collator
+            row_tokens = max(lengths.max(), 0 if keys.is_length_open else keys.longest_example)
+            row_tokens = row_tokens if setting == "auto" else max(lengths.max(), setting)
             slots = row_tokens * sum(len(assign_rows(update, row_tokens)) for update in self.updates.values())
             low, median, high = np.percentile(lengths, [10, 50, 90], method="nearest")
             lines |= {
@@ -92,12 +93,11 @@ def print_preview(pipeline: Pipeline, config: RunConfig, account: Account, rows:
 
 def _rows(pipeline: Pipeline, config: RunConfig, notices: Counter[str]) -> Iterator[tuple[int, str, list[Example]]]:
     """For each row of the first epoch: its update, where it is from, and its examples."""
-    order = dataclasses.replace(pipeline.order, epochs=1, last_batch="short")
-    for update, batch in enumerate(itertools.islice(order.batches(), config.data.skip_batches, None)):
-        for first in range(0, len(batch.records), pipeline.records_per_row):
-            records = batch.records[first : first + pipeline.records_per_row]
-            origin = records[0].origin + (f" and {len(records) - 1} more" if len(records) > 1 else "")
-            yield update, origin, pipeline.collate(records, notices)
+    for update, records, examples in pipeline.rows(notices):
+        if update < config.data.skip_batches:
+            notices.clear()
+            continue
+        yield update, records[0].origin + (f" and {len(records) - 1} more" if len(records) > 1 else ""), examples
 
 
 def _weights(example: Example) -> list[float]:

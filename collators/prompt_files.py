@@ -9,13 +9,14 @@ from typing import Any
 
 from horizonlm_base.errors import UserError, log
 from collators.account import COLUMN, FIELD, unread
-from collators.fields import Fields
+from collators.fields import Fields, NeededColumn
 from collators.prompts import Prompt, PromptCollator, PromptKeys
 from collators.sft import NO_TEMPLATE
-from collators.sources.base import BadRow
+from collators.sources.base import BadRow, Record
 from collators.sources.files import suffix_of
 from collators.sources.finding import FORMATS
 from collators.sources.opening import open_source
+from collators.unread import PARTS_OF_A_TASK
 from configs.schema import DatasetConfig
 
 
@@ -29,9 +30,16 @@ class _Reader(PromptCollator):
         if not row.keys() & set(self.questions):
             found = ", ".join(row)[:300] or "no value"
             raise BadRow(f"the row has {found}. Call its prompt one of: {', '.join(self.questions)}.")
+        row.spare.append(f"(?!(?:{PARTS_OF_A_TASK})$).*")  # a file of prompts has no key to confirm a column with
         if self.system is not None and row.peek("system"):
             raise BadRow("the row has a `system` message of its own. Leave out --system.")
         return super()._content(row if self.system is None else row.overlaid({"system": self.system}))
+
+    def _read(self, record: Record, notices: Counter[str]) -> Any:
+        try:
+            return super()._read(record, notices)
+        except NeededColumn as error:
+            raise BadRow(f"{error.finding}. Write it into the prompt, call it `context`, or remove it.") from error
 
     def _tokens(self, question: Any, notices: Counter[str]) -> list[int]:
         try:

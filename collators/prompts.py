@@ -20,11 +20,13 @@ from collators.chat.messages import (
 from collators.chat.pairs import as_value
 from collators.examples import Example
 from collators.fields import Fields
+from collators.lengths import refuse_past_context
 from collators.packing import assign_rows
 from collators.preference import pair_example
 from collators.rows import HIDDEN, MESSAGE_LISTS, RowGuard, missing_columns, parsed
 from collators.sft import NO_TEMPLATE, UNUSED_ARGUMENTS, SFTCollator
-from collators.sources.base import BadRow, FirstReading, Record
+from collators.sources.base import BadRow, Record
+from collators.unread import WORKINGS
 from configs.schema import CollatorConfig
 
 DROPPED = "prompts were dropped, since data.collator.max_length leaves them no room for max_completion_length"
@@ -33,15 +35,24 @@ _ALPACA = ("instruction", "input", "context", "history", "system", "tools", ARGU
 _REFERENCES = ("answer", "solution", "ground_truth", "completion", "output", "response")
 
 
-class PromptKeys(CollatorConfig):
-    max_length: int = Field(default=1024, ge=2)
-    """The most tokens in a prompt with one answer."""
+class AnswerKeys(CollatorConfig):
+    """For an objective in which the model answers prompts."""
+
     max_completion_length: PositiveInt = 512
-    """The most tokens in a sampled answer. A prompt that leaves it less room is dropped."""
+    """The most tokens in a sampled answer. Under a `max_length`, a prompt that leaves it less room is dropped."""
+
+    @property
+    def length_limit(self) -> int:
+        return self.max_length or max(super().length_limit, 2 * self.max_completion_length)
+
+
+class PromptKeys(AnswerKeys):
+    max_length: int | None = Field(default=None, ge=2)
+    """The most tokens in a prompt with one answer. By default no prompt is dropped."""
 
     @model_validator(mode="after")
     def _check_a_prompt_fits(self) -> Self:
-        if self.max_completion_length >= self.max_length:
+        if self.max_completion_length >= self.length_limit:
             raise ValueError(
                 f"max_completion_length ({self.max_completion_length}) leaves a prompt no room in max_length "
                 f"({self.max_length}). Lower the first, or raise the second"
@@ -91,7 +102,7 @@ class PromptCollator(SFTCollator):
             with guard.around(record, notices) as own:
                 question: Any = self._read(record, own)[1]
                 if tokens := self._tokens(question, own):
-                    row = raw.row if isinstance(raw := record.load(), FirstReading) else raw
+                    row = record.load()
                     # A column that another has displaced comes first, so that the other wins.
                     names = sorted(row, key=lambda name: not name.startswith(HIDDEN))
                     columns = {name.removeprefix(HIDDEN): row[name] for name in names}
@@ -121,6 +132,7 @@ class PromptCollator(SFTCollator):
             own_answer = messages.pop()["content"]
         if not messages or messages[-1]["role"] == "assistant":
             raise BadRow(f"`{column}` must end with a message for the assistant to answer. Correct the row.")
+        row.spare.append(WORKINGS)
         row.taken |= set(row if self._reads_all_columns else () if self._references else _REFERENCES)
         references = {name: _reference(row, name, own_answer) for name in self._references}
         content = messages if isinstance(given, list) else str(given)
@@ -141,7 +153,10 @@ class PromptCollator(SFTCollator):
             tokens = self._framed(self._encode.ids(question.content), ends=False)[0]
         else:
             raise BadRow(NO_TEMPLATE)
-        if len(tokens) + self.config.max_completion_length > self.config.max_length:
+        if (length := len(tokens) + self.config.max_completion_length) > self.config.length_limit:
+            refuse_past_context(
+                length, self.config, "with data.collator.max_completion_length for its answer, the prompt"
+            )
             notices[DROPPED] += 1
             return []
         return tokens.tolist()

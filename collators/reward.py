@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from collators.chat.losses import LOST_REASONING
 from collators.chat.messages import Conversation
+from collators.chat.template import OTHER_START, Rendering
 from collators.examples import Example, Targets
 from collators.fields import Fields
+from collators.lengths import refuse_past_context
 from collators.preference import IDENTICAL, PreferenceCollator, pair_example
 from collators.sources.base import BadRow
 from configs.schema import CollatorConfig
@@ -21,13 +24,14 @@ TOO_LONG = "pairs were dropped, since a text is over data.collator.max_length"
 
 
 class RewardPairKeys(CollatorConfig):
-    max_length: int = Field(default=1024, ge=2)
-    """The most tokens in a prompt with one answer. A longer pair is dropped, since a reward is read at a text's end."""
+    max_length: int | None = Field(default=None, ge=2)
+    """The most tokens in a prompt with one answer. A pair over a limit that you set is dropped, since a reward is read
+    at a text's end."""
 
     @property
-    def longest_example(self) -> int:
+    def longest_allowed(self) -> int:
         """A pair's two texts may share nothing."""
-        return 2 * self.max_length
+        return 2 * self.length_limit
 
 
 class RewardCollator(PreferenceCollator):
@@ -41,9 +45,18 @@ class RewardCollator(PreferenceCollator):
         _read_margin(row)  # a column counts as read only if it is looked up here
         return super()._content(row)
 
+    def _render_pair(self, pair: list[Conversation], notices: Counter[str]) -> list[Rendering]:
+        """A reward model is served whole conversations."""
+        assert self.template is not None
+        own = Counter[str]()
+        renderings = [self.template.render(conversation, own) for conversation in pair]
+        notices.update({notice: count for notice, count in own.items() if notice not in (LOST_REASONING, OTHER_START)})
+        return renderings
+
     def _examples(self, row: Fields, content: Any, notices: Counter[str]) -> list[Example]:
         texts = [tokens for tokens, _ in self._tokenise(content, row, notices)]
-        if max(map(len, texts)) > self.config.max_length:
+        refuse_past_context(longest := max(map(len, texts)), self.config, "the prompt with its answer")
+        if longest > self.config.length_limit:
             notices[TOO_LONG] += 1
             return []
         chosen, rejected = (up_to_reward(tokens, self._pad) for tokens in texts)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -26,7 +27,14 @@ from configs.schema import CollatorConfig
 
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
 INSTRUCTIONS = (("instruction", "output"), ("instruction", "response"))
-EXCHANGES = (("question", "answer"), ("prompt", "completion"), ("prompt", "response"), ("input", "output"))
+EXCHANGES = (
+    ("question", "answer"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("prompt", "output"),
+    ("question", "output"),
+    ("input", "output"),
+)
 MASKS = ("completion_mask", "assistant_masks", "labels")
 PAIR_PROMPTS = (("prompt",), ("instruction", "input"), ("question",), ("input",), *((each,) for each in MESSAGE_LISTS))
 PAIR_ANSWERS = (("chosen", "rejected"), ("output_1", "output_2", "label"))
@@ -37,12 +45,12 @@ SKIPPED = "bad rows were skipped, as data.collator.skip_bad_rows allows"
 HIDDEN = "~"
 """Put before the name of a column that `columns` takes out of use."""
 
-_BESIDE = ("context", "system", "tools")
+_BESIDE = ("input", "context", "reasoning_content", "system", "tools")
 _REFERENCES = {"answer", "solution"}
 """The right answer to a prompt, for a reward."""
 _CONVERSATION_FORMS = [
     *({column, "system", "tools"} for column in MESSAGE_LISTS),
-    *({*pair, "input", "history", *_BESIDE} for pair in (*INSTRUCTIONS, ("instruction", "instances"))),
+    *({*pair, "history", *_BESIDE} for pair in (*INSTRUCTIONS, ("instruction", "instances"))),
     *({*pair, *_BESIDE} for pair in EXCHANGES),
 ]
 _FORMS = [
@@ -52,6 +60,8 @@ _FORMS = [
     *({*prompt, *answers, *_BESIDE} for prompt in PAIR_PROMPTS for answers in PAIR_ANSWERS),
 ]
 """The columns that are read together."""
+READ_COLUMNS = set().union(*_FORMS, _REFERENCES, ["problem", "ground_truth"]) - {"label", *MASKS}
+"""Those that hold an example's texts."""
 _ROWS_SEARCHED = 1000
 _BAD_ROWS_SHOWN = 3
 
@@ -80,30 +90,39 @@ def missing_columns(row: Row, needed: str) -> BadRow:
     )
 
 
-def with_columns(source: Source, columns: Mapping[Any, str], label: str) -> Source:
+def with_columns(source: Source, columns: Mapping[Any, str | list[str]], label: str) -> Source:
     """`columns` gives the source's name for each of ours. Columns that would make the row another form are hidden."""
     labelled = [{*form, "label"} for form in _CONVERSATION_FORMS if "label" in columns]
     checked = [{*form, *_REFERENCES} for form in _CONVERSATION_FORMS if columns.keys() & _REFERENCES]
     if not (forms := [form for form in (*_FORMS, *labelled, *checked) if form >= columns.keys()]):
         raise UserError(f"The `columns` of {label} name {', '.join(columns)}, which no one form of row has together.")
-    theirs = {ours: name.strip().lower() for ours, name in columns.items()}
-    _check_columns_exist(source, set(theirs.values()), label)
+    listed = {ours: [names] if isinstance(names, str) else names for ours, names in columns.items()}
+    theirs = {ours: [name.strip().lower() for name in names] for ours, names in listed.items()}
+    _check_columns_exist(source, set().union(*theirs.values()), label)
     hidden = set().union(*_FORMS).difference(*forms) | theirs.keys()
     return MappedSource(source, functools.partial(_renamed, theirs, hidden))
 
 
 def without_columns(source: Source, names: Collection[str]) -> Source:
+    """Also without such fields in its messages, but for those that make a message."""
     ignored = {name.strip().lower() for name in names}
-    return MappedSource(
-        source, lambda row: type(row)({name: row[name] for name in row if name.strip().lower() not in ignored})
-    )
+    fields = ignored - {"role", "content", "from", "value", "text", "type", "input", "output", "weight"}
+
+    def without(mapping: Any, names: set[str]) -> Any:
+        if not isinstance(mapping, dict):
+            return mapping
+        return type(mapping)({name: mapping[name] for name in mapping if name.strip().lower() not in names})
+
+    def cleaned(row: Row) -> Row:
+        lists = {name: value for name, value in row.items() if isinstance(value, list) and _are_messages(value)}
+        row = type(row)(row | {name: [without(each, fields) for each in value] for name, value in lists.items()})
+        return without(row, ignored)
+
+    return MappedSource(source, cleaned)
 
 
-def with_column_hidden(source: Source, column: str) -> Source:
-    """It is then named as not read."""
-    return MappedSource(
-        source, lambda row: type(row)({HIDDEN * (name.strip().lower() == column) + name: row[name] for name in row})
-    )
+def _are_messages(items: list[Any]) -> bool:
+    return bool(items) and isinstance(items[0], dict) and bool(lower_keys(items[0]).keys() & {"role", "from"})
 
 
 class RowGuard:
@@ -165,9 +184,23 @@ def _check_columns_exist(source: Source, wanted: set[str], label: str) -> None:
         )
 
 
-def _renamed(theirs: dict[str, str], hidden: set[str], raw: Row) -> Row:
+def _renamed(theirs: dict[str, list[str]], hidden: set[str], raw: Row) -> Row:
     row = lower_keys(raw)
+    mapped = {ours: _joined(ours, [row[name] for name in names if name in row]) for ours, names in theirs.items()}
     # A column whose name goes to a null one is left out too, or a reader of hidden columns would take it instead.
-    gone = {*theirs.values(), *(ours for ours, name in theirs.items() if name not in row)}
+    gone = set().union(*theirs.values(), (ours for ours, value in mapped.items() if value is None))
     rest = {HIDDEN * (name in hidden) + name: value for name, value in row.items() if name not in gone}
-    return type(raw)(rest | {ours: row.get(name) for ours, name in theirs.items()})
+    return type(raw)(rest | mapped)
+
+
+def _joined(column: str, values: list[Any]) -> Any:
+    """Several columns as paragraphs, and a context that is a list, such as of choices, as lines."""
+
+    def as_text(value: Any) -> str:
+        if isinstance(value, list):
+            return "\n".join(map(as_text, value))
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+    if len(values) > 1 or (values and column == "context"):
+        return "\n\n".join(map(as_text, values))
+    return next(iter(values), None)

@@ -14,7 +14,7 @@ from collators.chat import reasoning
 from collators.chat.arguments import KEY, check_arguments
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import ARGUMENTS, Conversation, find_conversations, read_content
-from collators.chat.template import BORROW, ChatTemplate, Rendering, without_end
+from collators.chat.template import BORROW, BY_TURN, Rendering, template_of, without_end
 from collators.examples import Example
 from collators.fields import Fields, parse_row
 from collators.lengths import fit
@@ -26,7 +26,7 @@ from configs.schema import CollatorConfig
 
 UNMASKED = "rows mark no answer, so all of their tokens carry loss"
 
-_ROWS_CHECKED = 1000
+_ROWS_CHECKED, _TOKENS_CHECKED = 1000, 2_000_000
 NO_TEMPLATE = f"the row is a conversation, and the tokenizer has no chat template. {BORROW}"
 UNUSED_ARGUMENTS = (
     f"the row has `{ARGUMENTS}`, and no chat template applies to it. Set data.dataset.ignore_columns=[{ARGUMENTS}]."
@@ -38,21 +38,21 @@ _Content = _Masked | list[Conversation] | str
 
 class TextKeys(CollatorConfig):
     overlong: Literal["auto", "keep_start", "keep_end", "drop", "split"] = "auto"
-    """What becomes of an example over `max_length`. `auto` splits one whose tokens all carry loss, and keeps the start
-    of any other, or its end if the start has no target."""
+    """What becomes of an example over `max_length`. `auto` splits one whose tokens all carry loss. Under a limit that
+    you set, any other keeps its start, or its end if the start has no target."""
 
 
 class SFTKeys(TextKeys):
     loss_on: Literal["auto", "assistant", "last_turn", "completion", "all"] = "auto"
     """The targets. `auto` takes the completion or mask if a row has one, else the assistant's turns, else all of a
     text."""
-    example_per_turn: bool = False
-    """Make an example of each assistant's turn, after the prompt that a server builds for it. This trains on the
-    reasoning that a chat template strips from earlier turns."""
+    example_per_turn: Literal["auto"] | bool = "auto"
+    """Make an example of each assistant's turn, after the prompt that a server builds for it. `auto` does so where the
+    chat template would drop an answer's reasoning, or start the answer otherwise than its prompt does."""
 
     @model_validator(mode="after")
     def _check_targets_count_once(self) -> Self:
-        if self.example_per_turn and self.loss_on == "all":
+        if self.example_per_turn is True and self.loss_on == "all":
             raise ValueError(
                 "with example_per_turn, loss_on=all would train on early turns many times. Drop one of them"
             )
@@ -72,13 +72,12 @@ class SFTCollator:
 
     def __init__(self, config: Any, tokenizer: Any) -> None:
         self.config, self.loss_on, self.account = config, getattr(config, "loss_on", "auto"), Account()
-        self._origin = str(config.chat_template or config.tokenizer_url)
-        self._per_turn: bool = getattr(config, "example_per_turn", False)
+        self._per_turn = getattr(config, "example_per_turn", "auto")
         check_arguments(tokenizer, config.template_arguments, KEY)
         self.template = None
         if tokenizer.chat_template:
-            self.template = ChatTemplate(tokenizer, config.template_date, self._origin, config.template_arguments)
-        elif self._per_turn:
+            self.template = template_of(tokenizer, config)
+        elif self._per_turn is True:
             raise UserError(f"data.collator.example_per_turn needs a chat template. {BORROW}")
         self._encode, self._vocabulary = ChatEncoder(tokenizer), max(tokenizer.get_vocab().values()) + 1
         starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
@@ -96,12 +95,14 @@ class SFTCollator:
     def inspect(self, source: Source, label: str) -> int:
         """Check the form of a source's first rows, and that one of them gives an example."""
         guard, notices = RowGuard(self.config), Counter[str]()
-        good, has_example = 0, False
+        good, has_example, tokens = 0, False, 0
         for record in itertools.islice(source, _ROWS_CHECKED):
             with guard.around(record, notices) as own:
                 row, content = self._read(record, own)
-                has_example = has_example or bool(self._examples(row, content, own))
-                self.account.take(own, label, record.origin)
+                if not has_example or tokens < _TOKENS_CHECKED:
+                    tokens += sum(len(example.tokens) for example in self._examples(row, content, own))
+                    has_example = tokens > 0
+                self.account.take(own, label)
                 good += 1
         guard.report(label, any_is_good=good > 0)
         if not has_example:
@@ -133,14 +134,11 @@ class SFTCollator:
 
     def _text(self, row: Fields) -> str:
         text = read_content(row["text"], "`text`")
-        is_ended = (
-            row.is_mended and self._eos_text and not row.get(CONTINUES) and text.rstrip().endswith(self._eos_text)
-        )
+        row.spare.append("title")
+        is_ended = self._eos_text and not row.get(CONTINUES) and text.rstrip().endswith(self._eos_text)
         return text.rstrip() if is_ended else text  # or a second end token would follow the last line break
 
     def _ended_once(self, conversations: list[Conversation], row: Fields, is_bare: bool = False) -> list[Conversation]:
-        if not row.is_mended:
-            return conversations
         if self.template is None or is_bare:
             # An end token that is the last thing in the text is taken as it is.
             return [
@@ -159,7 +157,7 @@ class SFTCollator:
                     f"the row marks no answer, so data.collator.loss_on={self.loss_on} cannot apply. Use auto."
                 )
             is_target = np.ones(len(tokens), bool) if mask is None or self.loss_on == "all" else mask
-            for part in fit(is_target, self.config.max_length, self.config.overlong, notices):
+            for part in fit(is_target, self.config, self.config.overlong, notices):
                 weights = is_target[part].astype(np.float32)
                 examples.append(Example.from_sequence(tokens[part], weights, np.zeros_like(tokens[part])))
         return examples
@@ -175,11 +173,24 @@ class SFTCollator:
             if not isinstance(row.peek("prompt"), str):
                 raise BadRow(NO_TEMPLATE)
             return [self._joined(conversation) for conversation in content]
-        conversations = map(self._with_weights, content)
-        if self._per_turn:
-            turns = (turn for each in conversations for turn in self.template.render_turns(each, notices))
-            return list(map(self._encode.after_prompt, turns))
-        return [self._encode(self.template.render(each, notices)) for each in conversations]
+        renderings = (self._render(self._with_weights(each), notices) for each in content)
+        return list(map(self._encode, itertools.chain(*renderings)))
+
+    def _render(self, conversation: Conversation, notices: Counter[str]) -> list[Rendering]:
+        assert self.template is not None
+        if self._per_turn is True:
+            return self.template.render_turns(conversation, notices)
+        if self._per_turn is False:
+            return [self.template.render(conversation, notices)]
+        if len(renderings := self.template.render_as_served(conversation, notices)) > 1 and self.loss_on == "all":
+            if any(map(reasoning.has_reasoning, conversation.messages)):
+                raise BadRow(
+                    "the chat template drops the reasoning of earlier answers from a whole conversation. Train on each "
+                    "answer by itself, with the recipe sft and data.collator.loss_on=auto."
+                )
+            del notices[BY_TURN]  # early turns would carry loss many times
+            return [self.template.render(conversation, Counter())]
+        return renderings
 
     def _with_weights(self, conversation: Conversation) -> Conversation:
         """Weight 0 on the messages before those that `loss_on` selects."""
@@ -201,6 +212,8 @@ class SFTCollator:
             raise BadRow(NO_TEMPLATE)
         if conversation.arguments:
             raise BadRow(UNUSED_ARGUMENTS)
+        if any(field in conversation.messages[-1] for field in reasoning.FIELDS):
+            raise BadRow(NO_TEMPLATE)
         prompt, completion = (message["content"] for message in conversation.messages)
         tokens, mask = self._encode(Rendering(prompt + completion, [(len(prompt), len(prompt + completion))]))
         framed, before = self._framed(tokens, ends=True)
@@ -225,7 +238,10 @@ class PretrainCollator(SFTCollator):
         self.loss_on = "all"
 
     def _content(self, row: Fields) -> _Content:
-        return self._text(row) if "text" in row and "input_ids" not in row else super()._content(row)
+        if "text" not in row or "input_ids" in row:
+            return super()._content(row)
+        row.spare.append(".*")
+        return self._text(row)
 
 
 def _last_run(mask: np.ndarray) -> np.ndarray:

@@ -1,23 +1,26 @@
-"""From the keys under `data` to the rows that are trained on and the rows that are held out."""
+"""A config's training rows and held-out rows."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from horizonlm_base.errors import UserError, log
 from collators.account import Account
-from collators.chat.messages import ARGUMENTS
-from collators.held_out import Choice, hold_out
-from collators.rows import with_column_hidden, with_columns, without_columns
-from collators.sources.base import FirstReading, Record, Source
+from collators.data_record import DataRecord, find_in_stage
+from collators.held_out import Choice, example_key, fresh_rows, hold_out, rows_again, rows_among
+from collators.rows import with_columns, without_columns
+from collators.sources.base import Record, Source
+from collators.sources.finding import MissingSplit
 from collators.sources.mixture import Mixture
 from collators.sources.opening import open_source
-from collators.sources.views import MappedSource, source_of
+from collators.sources.views import source_of
 from configs.schema import DataConfig, DatasetConfig
+from configs.schema.data import USUAL_LENGTH
 
-READING = 3
-"""Raised whenever the same rows would give other tokens. docs/data.md says what earlier readings took otherwise."""
 Inspect = Callable[[Source, str], int]
 """Checks a source, and gives the number of its records that make one row."""
 
@@ -26,21 +29,8 @@ Inspect = Callable[[Source, str], int]
 class Split:
     source: Source | Mixture
     records_per_row: int
-
-
-@dataclass
-class DataRecord:
-    """What a run keeps of how it took its data, so that it takes them in the same way whenever it goes on."""
-
-    reading: int = READING
-    held_out: dict[str, Any] = field(default_factory=dict)
-    """A `Choice` for each source, by its name in the mixture."""
-
-    @classmethod
-    def of(cls, metadata: dict[str, Any] | None, takes_mended: bool = False) -> "DataRecord":
-        if metadata is None:
-            return cls()
-        return cls(READING if takes_mended else metadata.get("reading", 1), dict(metadata.get("held_out", {})))
+    kept_out: frozenset[str] = frozenset()
+    """The `example_key`s of rows that are passed over."""
 
 
 def open_splits(
@@ -51,40 +41,38 @@ def open_splits(
     in_memory: Mapping[str, Any] | None = None,
 ) -> tuple[Split, Split | None]:
     """The training rows, and the held-out ones if there are any. `record` is brought up to date."""
-    configs, record = data.sources, record or DataRecord()
+    configs, record, keys = data.sources, record or DataRecord(), data.collator
+    passage_tokens = min(USUAL_LENGTH, keys.length_limit) if keys.is_length_open else keys.length_limit
 
     def open_rows(config: DatasetConfig) -> Source:
-        source = open_source(config, data.collator.max_length, account, record.reading > 1, in_memory)
+        source = open_source(config, passage_tokens, account, in_memory)
         source = without_columns(source, config.ignore_columns) if config.ignore_columns else source
-        source = with_columns(source, config.columns, config.path) if config.columns else source
-        source = with_column_hidden(source, ARGUMENTS) if record.reading == 2 else source
-        return source if record.reading > 1 else MappedSource(source, FirstReading)
+        return with_columns(source, config.columns, config.path) if config.columns else source
 
     sources = list(map(open_rows, configs))
     per_row, *others = {inspect(source, config.path) for source, config in zip(sources, configs, strict=True)}
     if others:
         raise UserError("data.mixture has rows of several conversations and rows of one. Mix sources of one kind.")
-    held_out = None
+    sources, records = _take_held_out_rows(data, sources, per_row, record)
+    held_out = Split(source_of(records, "held out"), per_row) if records else None
+    kept_out = frozenset() if data.held_out == 0 else record.earlier_keys
     if data.eval_dataset:
-        source = open_rows(data.eval_dataset)
-        held_out = Split(source, inspect(source, data.eval_dataset.path))
-        if _identity(data.eval_dataset, source) in map(_identity, configs, sources):
-            log.warning(
-                "data.eval_dataset is the training data, so its loss is not held out. Set its split, or its path."
+        config, source = _open_eval_split(data.eval_dataset, open_rows)
+        if stage := next((each for each in record.earlier_stages if find_in_stage(each, config, source)[0]), None):
+            raise UserError(f"The run {stage['name']} has trained on data.eval_dataset. Name rows that it has not.")
+        held_out = Split(source, inspect(source, config.path))
+        most = data.max_eval_rows and data.max_eval_rows * held_out.records_per_row
+        records += itertools.islice(source, most)
+    record.held_out_keys = " ".join(own := sorted(set(filter(None, map(example_key, records)))))
+    kept_out = kept_out.union(own)
+    for config, source in zip(configs, sources, strict=True):
+        if kept_out and all(example_key(each) in kept_out for each in source):
+            raise UserError(
+                f"Every row of {config.path} repeats a held-out one, so none is left to train on. Set "
+                "data.eval_dataset to other rows, or use data.held_out; 0 frees those that `initialization` held out."
             )
-    earlier, record.held_out = record.held_out, {}
-    if data.held_out:
-        records: list[Record] = []
-        for number, (name, config) in enumerate(zip(sorted(data.mixture) or ["dataset"], configs, strict=True)):
-            share = config.weight / sum(each.weight for each in configs)
-            count = _rows_to_hold_out(data, sources[number], share, per_row, config.path)
-            asked, before = [data.held_out, data.max_eval_rows], Choice(**earlier[name]) if name in earlier else None
-            sources[number], own, choice = hold_out(sources[number], count, asked, before, config.path)
-            record.held_out[name] = choice._asdict()
-            records += own
-        held_out = Split(source_of(records, "held out"), per_row)
     training = Mixture(sources, [config.weight for config in configs]) if len(sources) > 1 else sources[0]
-    return Split(training, per_row), held_out
+    return Split(training, per_row, kept_out), held_out
 
 
 def describe_sources(data: DataConfig, source: Source | Mixture) -> str:
@@ -101,8 +89,70 @@ def describe_sources(data: DataConfig, source: Source | Mixture) -> str:
     return " + ".join(parts)
 
 
-def _identity(config: DatasetConfig, source: Source) -> tuple:
-    return config.name, config.data_files, config.split, source.fingerprint
+def _open_eval_split(
+    config: DatasetConfig, open_rows: Callable[[DatasetConfig], Source]
+) -> tuple[DatasetConfig, Source]:
+    *preferred, last = ("test", "validation", "train") if config.split == "auto" else (config.split,)
+    for split in preferred:
+        try:
+            return (own := config.model_copy(update={"split": split})), open_rows(own)
+        except MissingSplit:
+            continue
+    return (own := config.model_copy(update={"split": last})), open_rows(own)
+
+
+def _take_held_out_rows(
+    data: DataConfig, sources: Sequence[Source], per_row: int, record: DataRecord
+) -> tuple[list[Source], list[Record]]:
+    """What is left of each source, and the rows to evaluate on."""
+    choices, record.held_out = record.held_out, {}
+    rests, records, asked = list(sources), list[Record](), [data.held_out, data.max_eval_rows]
+    for number, (name, config) in enumerate(zip(sorted(data.mixture) or ["dataset"], data.sources, strict=True)):
+        if data.held_out == 0:
+            break
+        source, share = sources[number], config.weight / sum(each.weight for each in data.sources)
+        count = _rows_to_hold_out(data, source, share, per_row, config.path) if data.held_out else None
+        own = Choice(**choices[name]) if name in choices else None
+        numbers = rows_again(source, own, config.path) if own else _of_earlier_stages(source, config, count, record)
+        if (
+            numbers
+            and count
+            and len(numbers) < count
+            and (not own or own.asked != asked or len(numbers) < len(own.digests))
+        ):
+            log.info(f"{len(numbers):,} rows of {config.path} are held out, as the others may have been trained on.")
+        if numbers := numbers or (fresh_rows(source, count) if count else []):
+            rests[number], rows, choice = hold_out(source, numbers, asked, config.path)
+            record.held_out[name] = choice._asdict()
+            shown = min(count or len(rows), len(rows)) if isinstance(data.held_out, int) else len(rows)
+            records += [rows[index] for index in np.arange(shown) * len(rows) // shown]
+    return rests, records
+
+
+def _of_earlier_stages(source: Source, config: DatasetConfig, count: int | None, record: DataRecord) -> list[int]:
+    """The only rows of the source that `initialization` has not learnt. None if the source is new to it."""
+    for stage in filter(None, [record.trained_on, *reversed(record.earlier_stages)]):
+        is_trained_on, choice = find_in_stage(stage, config, source)
+        if choice and (numbers := rows_again(source, choice, config.path)):
+            return numbers
+        if is_trained_on and stage["asked"] and not choice:  # the first release did not record its choice
+            asked = stage["asked"]
+            return fresh_rows(
+                source, asked if isinstance(asked, int) else max(1, round(asked * (source.num_rows or 0)))
+            )
+        if is_trained_on and count:
+            raise UserError(
+                f"The run {stage['name']} has trained on {config.path} and held none of it out, so data.held_out would "
+                "measure rows that the model has learnt. Name new rows in data.eval_dataset in its place."
+            )
+        if is_trained_on:
+            return []
+    # The same rows may have been sorted, added to or saved in another form. A few that match are chance.
+    keys = record.earlier_keys
+    numbers = rows_among(source, keys) if keys else []
+    is_first_rows = source.num_rows or numbers == list(range(len(numbers)))
+    fewest = min((len(own) for stage in record.earlier_stages if (own := stage["held_out_keys"].split())), default=0)
+    return numbers if is_first_rows and 2 * len(numbers) >= fewest else []
 
 
 def _rows_to_hold_out(data: DataConfig, source: Source, share: float, per_row: int, label: str) -> int:

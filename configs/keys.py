@@ -2,7 +2,7 @@
 
 import functools
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -66,6 +66,11 @@ def generic_key(key: str) -> str:
         parent = all_keys().get(".".join(parts))
         parts.append("*" if parent and typing.get_origin(parent.annotation) in (list, dict) else part)
     return ".".join(parts)
+
+
+def overlaps(key: str, others: Iterable[str]) -> bool:
+    """Whether any of the dotted `others` is `key`, a section around it or a key within it."""
+    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in others)
 
 
 def takes_text(key: str) -> bool:

@@ -1,5 +1,6 @@
 """From `name=… key=value` arguments to a checked `RunConfig`."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from horizonlm_base.errors import UserError, first_line, log, redact, suggest
+from horizonlm_base.errors import UserError, first_line, redact_within, suggest
+from configs.composition import Layer, plain_keys
 from configs.foreign_keys import advise_on_key
-from configs.keys import all_keys, flatten, generic_key, keys_of, learn_keys
+from configs.keys import all_keys, flatten, generic_key, keys_of, learn_keys, names_an_input, overlaps
 from configs.optimizers import resolve_optimizer
 from configs.overrides import (
     Override,
@@ -23,13 +25,16 @@ from configs.overrides import (
     overrides_in,
     parse_override,
 )
-from configs.recipe_files import is_metadata, read_recipe, shipped_recipes, without_own_keys
+from configs.recipe_files import is_metadata, read_recipe, shipped_recipes
 from configs.registry import OBJECTIVES, objective_class
-from configs.schema import RunConfig
+from configs.schema import ArchitectureConfig, RunConfig
 from configs.schema.data import IN_MEMORY
+from configs.schema.run import Provenance
+from configs.stored_run import idle_keys, shipped_keys, values_as_begun
 
 _ONLY_IN_A_WHOLE_CONFIG = {"model._target_", "trainer._target_", "data.collator._target_", "mesh.data_axis_size"}
 """A dict with these, as `RunConfig.to_dict` gives one, needs no recipe."""
+_MAY_HOLD_ANYTHING = ("notes", "trainer.sample_prompts", "trainer.tasks.system", "data.collator.template_arguments")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -51,33 +56,41 @@ def load_config(
             overrides = overrides_in(arguments)
         else:
             overrides = list(map(parse_override, arguments))
-        values = _compose(overrides, fallbacks or {}, trainer)
+        values, provenance = _compose(overrides, fallbacks or {}, trainer)
     except RecursionError as error:
         raise UserError("The recipe or a value is nested too deeply, or refers to itself. Flatten it.") from error
     for key, value in flatten(values).items():
         if _SURROGATE.search(json.dumps([key, value], ensure_ascii=False, default=str)):
             raise UserError(f"{key!a} is given in bytes that are not UTF-8, so it cannot be saved. Type it anew.")
-    config = parse_config(values, trainer)
+    config = parse_config(values, trainer).with_provenance(provenance)
     _refuse_stored_code(config, flatten({override.key: override.value for override in overrides}))
-    if isinstance(values["data"].get("held_out"), float) and config.data.held_out == 1:
-        log.warning("data.held_out=1.0 holds out one row. A share of the rows is under 1, such as 0.01 for 1%.")
     for name, group in config.trainer.groups.items():
         resolve_optimizer(name, group)
     return config
 
 
-def _compose(overrides: list[Override], fallbacks: Mapping[str, str], trainer: Any) -> dict[str, Any]:
+def _compose(
+    overrides: list[Override], fallbacks: Mapping[str, str], trainer: Any
+) -> tuple[dict[str, Any], Provenance]:
     given = {override.key: override.value for override in overrides}
     is_whole = not given.get("recipe") and given.keys() >= _ONLY_IN_A_WHOLE_CONFIG
-    tree = OmegaConf.create() if is_whole else read_recipe(choose_recipe(given), given, trainer)
-    auto = Override("model", "auto")
+    tree, provenance = (
+        (OmegaConf.create(), Provenance()) if is_whole else read_recipe(choose_recipe(given), given, trainer)
+    )
+    auto, below, idle = Override("model", "auto"), plain_keys(tree), idle_keys(given) if is_whole else []
+    own = [override for override in overrides if override != auto and override.key not in ("recipe", *idle)]
+    keys = [key for override in own for key in flatten({override.key: override.value})]
     if auto in overrides:
         clear_architecture(tree)
-    for override in overrides:
-        if override != auto and override.key != "recipe":
-            apply_override(tree, override)
+    for override in own:
+        apply_override(tree, override)
+    Layer(tree, below, keys, provenance.keys).drop_outlived_values()
     _fill_open_keys(tree, fallbacks)
-    return _resolve(tree)
+    values = _resolve(tree)
+    if values["initialization"] is None and isinstance(values["trainer"], dict):
+        values["trainer"].setdefault("frozen", [])  # what an objective freezes by default would stay random
+    keys += [f"model.{key}" for key in ArchitectureConfig.model_fields if auto in overrides]
+    return values, dataclasses.replace(provenance, in_command=(*provenance.in_command, *keys))
 
 
 def _refuse_stored_code(config: RunConfig, given: Mapping[str, Any]) -> None:
@@ -92,7 +105,16 @@ def _refuse_stored_code(config: RunConfig, given: Mapping[str, Any]) -> None:
 
 def stored_config(metadata: Mapping[str, Any]) -> RunConfig:
     """A checkpoint's, as the shipped objective sees it."""
-    return parse_config(without_own_keys(metadata))
+    return parse_config(shipped_keys(metadata))
+
+
+def config_as_begun(config: RunConfig, metadata: Mapping[str, Any], trainer: Any) -> RunConfig:
+    """For a run that goes on: keys that the user has not set keep their stored values, whatever today's defaults."""
+    try:
+        values = values_as_begun(config, stored_config(metadata), metadata)
+        return config if values is None else parse_config(values, trainer).with_provenance(config.provenance)
+    except UserError:  # the user's keys do not go with the stored ones, which the comparison of the two will say
+        return config
 
 
 def parse_config(values: dict[str, Any], trainer: Any = None) -> RunConfig:
@@ -108,7 +130,15 @@ def parse_config(values: dict[str, Any], trainer: Any = None) -> RunConfig:
 
 def public_config(config: RunConfig) -> dict[str, Any]:
     """The config as it may be printed, stored or sent: plain data without credentials."""
-    return json.loads(redact(json.dumps(config.to_dict(), ensure_ascii=False)))
+    free = (*_MAY_HOLD_ANYTHING, *(key for key in config.own_keys() if not names_an_input(key)))
+
+    def public(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: public(item, f"{key}.{name}".removeprefix(".")) for name, item in value.items()}
+        # A path or a column that happens to spell a password must still be found again.
+        return redact_within(value, of_environment=overlaps(key, free))
+
+    return public(config.to_dict(), "")
 
 
 def config_as_yaml(config: RunConfig) -> str:

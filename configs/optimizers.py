@@ -46,6 +46,11 @@ def resolve_optimizer(name: str, group: GroupConfig) -> Callable[..., Any]:
     return functools.partial(factory, **arguments)
 
 
+def takes_argument(target: object, argument: str) -> bool:
+    factory = _optax_optimizers().get(str(target))
+    return factory is not None and argument in inspect.signature(factory).parameters
+
+
 def _optax_optimizers() -> dict[str, Callable[..., Any]]:
     # Looked up in a table, never imported by name: a `_target_` may come from a downloaded file.
     import optax

@@ -1,14 +1,11 @@
 """Finding and reading a recipe: a shipped one, a YAML file, or a checkpoint's `metadata.json`."""
 
-import copy
-import functools
 import json
-import operator
 import re
 import typing
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -18,11 +15,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from horizonlm_base.errors import UserError, first_line, log, suggest
-from configs import registry
-from configs.keys import all_keys, flatten, generic_key, keys_of
+from configs.composition import Layer, plain_keys
+from configs.keys import all_keys, flatten, generic_key, overlaps
 from configs.overrides import FREE_TEXT_KEYS, clear_architecture, escape_interpolation
+from configs.schema.run import Provenance
+from configs.stored_run import DESTINATIONS, idle_keys, remove_key, shipped_keys
 
 RECIPE_FOLDER = Path(__file__).parent / "recipes"
+PROVENANCE = "_provenance_"
+"""In the recipe that a launcher writes out in full for its workers: which of the keys the user set."""
 
 
 def shipped_recipes() -> list[str]:
@@ -33,10 +34,15 @@ def is_metadata(recipe: str) -> bool:
     return Path(recipe).suffix == ".json"
 
 
-def read_recipe(recipe: str, given: Mapping[str, Any], trainer: Any = None) -> DictConfig:
+class Recipe(NamedTuple):
+    tree: DictConfig
+    provenance: Provenance
+
+
+def read_recipe(recipe: str, given: Mapping[str, Any], trainer: Any = None) -> Recipe:
     """`given` are the overrides that will be applied to it, and `trainer` the user's own class."""
     if recipe in shipped_recipes():
-        return _compose(recipe)
+        return Recipe(_compose(recipe), Provenance(recipe))
     path = Path(recipe).expanduser()
     if not path.is_file():
         raise UserError(
@@ -46,33 +52,11 @@ def read_recipe(recipe: str, given: Mapping[str, Any], trainer: Any = None) -> D
     try:
         text = path.read_text(encoding="utf-8-sig")
         if is_metadata(recipe):
-            return _without_foreign_defaults(_from_metadata(json.loads(text), path, given, trainer))
-        return _without_foreign_defaults(_from_yaml(text, path))
+            return Recipe(_from_metadata(json.loads(text), path, given, trainer), Provenance())
+        return _from_yaml(text, path)
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException, HydraException) as error:
         reason = " ".join(str(error).split()) if isinstance(error, yaml.YAMLError) else first_line(error)
         raise UserError(f"Cannot read the recipe {path}: {reason}") from error
-
-
-def without_own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint's config, less the keys of a trainer from outside the package."""
-    config = copy.deepcopy(metadata["config"])
-    for *sections, name in (key.split(".") for key in metadata.get("own_keys", ())):
-        functools.reduce(operator.getitem, sections, config).pop(name, None)
-    return config
-
-
-def _without_foreign_defaults(config: DictConfig) -> DictConfig:
-    """What the first release printed or stored holds other objectives' keys, which no override may bring into force."""
-    values: Any = OmegaConf.to_container(config)
-    flat = flatten(values)
-    released = {f"trainer.{name}": value for name, value in registry.RELEASED_TRAINER_KEYS.items()}
-    released |= {f"data.collator.{name}": value for name, value in registry.RELEASED_COLLATOR_KEYS.items()}
-    if flat.keys() >= released.keys() and flat.get("trainer._target_") in registry.OBJECTIVES:
-        for key in released.keys() - keys_of(registry.objective_class(flat["trainer._target_"])).keys():
-            if flat[key] == released[key]:
-                section, _, name = key.rpartition(".")
-                del OmegaConf.select(config, section)[name]
-    return config
 
 
 def _compose(name: str) -> DictConfig:
@@ -82,7 +66,7 @@ def _compose(name: str) -> DictConfig:
     return config
 
 
-def _from_yaml(text: str, path: Path) -> DictConfig:
+def _from_yaml(text: str, path: Path) -> Recipe:
     if not isinstance(document := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
         raise UserError(f"The recipe {path} must be a mapping of keys, like the output of --cfg job.")
     _tidy(document, "")
@@ -93,12 +77,24 @@ def _from_yaml(text: str, path: Path) -> DictConfig:
         bases = [bases]
     # Hydra would refuse to merge the word `auto` over a base recipe's mapping.
     model = own.pop("model") if own.get("model") == "auto" else None
+    launched, keys = own.pop(PROVENANCE, None), plain_keys(own)
+    for key in idle_keys(keys):
+        section, _, name = key.rpartition(".")
+        del OmegaConf.select(own, section)[name]
+    below = plain_keys(_compose_own({"defaults": [*(base for base in bases if base != "_self_"), "_self_"]}))
     own.defaults = list(bases) if "_self_" in bases else [*bases, "_self_"]
-    ConfigStore.instance().store("users_recipe", own)
-    config = _compose("users_recipe")
+    tree = _compose_own(own)
     if model:
-        clear_architecture(config)
-    return config
+        clear_architecture(tree)
+    Layer(tree, below, keys).drop_outlived_values()
+    if isinstance(launched, DictConfig):
+        return Recipe(tree, Provenance(launched.recipe, tuple(launched.in_file), tuple(launched.in_command)))
+    return Recipe(tree, Provenance("file", tuple(keys)))
+
+
+def _compose_own(recipe: Any) -> DictConfig:
+    ConfigStore.instance().store("users_recipe", recipe)
+    return _compose("users_recipe")
 
 
 def _tidy(node: yaml.Node, key: str) -> None:
@@ -132,17 +128,31 @@ def _nest_dotted_keys(mapping: yaml.MappingNode) -> None:
 def _from_metadata(metadata: Any, path: Path, given: Mapping[str, Any], trainer: Any) -> DictConfig:
     if not isinstance(metadata, dict) or not isinstance(stored := metadata.get("config"), dict):
         raise UserError(f"{path} has no `config` object, so it is not a checkpoint's metadata.json.")
-    if trainer is None:
-        stored, shipped = without_own_keys(metadata), str(stored.get("trainer", {}).get("_target_")).rpartition(".")[2]
-        if (own := metadata.get("trainer_class", shipped)) != shipped:
-            log.warning(f"{path} is of a run by the class {own}. As a recipe alone, it is one for {shipped}.")
+    stored = shipped_keys(metadata if trainer is None else {"config": stored})
+    shipped = str(flatten(stored).get("trainer._target_")).rpartition(".")[2]
+    if (
+        trainer is None
+        and (own := metadata.get("trainer_class", shipped)) != shipped
+        and "trainer._target_" not in given
+    ):
+        raise UserError(
+            f"{path} is of a run by the class {own}, whose code it does not hold. Give that class to load_config as "
+            f"trainer=…, or train with the shipped one: trainer._target_={stored['trainer']['_target_']}."
+        )
+    if left_out := [key for key, value in flatten(stored).items() if _is_a_destination(key, value, given)]:
+        log.info(f"Not taken from {path.name}, since only you choose where results go: {', '.join(left_out)}.")
+    for key in DESTINATIONS:
+        remove_key(stored, key)
     # The file may have been downloaded: `${oc.env:…}` in it must not read the user's environment.
     config: DictConfig = OmegaConf.create(escape_interpolation(stored))
     step = metadata.get("origins", {}).get("initialization", {}).get("step")
     if step is not None and given.get("initialization", stored.get("initialization")) == stored.get("initialization"):
         config.initialization_step = step
-    if given.get("name") not in (None, stored.get("name")) and "trainer" in config:
-        config.trainer.pop("run_dir", None)
     if OmegaConf.select(config, "data.collator.tokenizer_url") == stored.get("initialization", ""):
         del config.data.collator.tokenizer_url
     return config
+
+
+def _is_a_destination(key: str, value: Any, given: Mapping[str, Any]) -> bool:
+    field = all_keys().get(key)
+    return overlaps(key, DESTINATIONS) and not overlaps(key, given) and value != (field and field.default)

@@ -37,32 +37,27 @@ FAMILIES = (
 
 DECODER = "models.llama.LlamaForCausalLM"
 
-RELEASED_TRAINER_KEYS = {
-    "aux_loss_weight": 0.0,
-    "beta": 0.1,
-    "loss_type": "sigmoid",
-    "discopop_tau": 0.05,
-    "rpo_alpha": None,
-    "use_weighting": False,
-    "reference_free": False,
-    "ref_model": None,
-    "sync_ref_model": False,
-    "ref_model_mixup_alpha": 0.6,
-    "ref_model_sync_steps": 512,
-    "precompute_ref_log_probs": False,
-    "ref_cache_dir": None,
-}
-RELEASED_COLLATOR_KEYS = {
-    "max_prompt_length": None,
-    "max_completion_length": None,
-    "overlong": "auto",
-    "loss_on": "auto",
-    "cluster_length": 1,
+FIRST_RELEASES_KEYS = {
+    "trainer.aux_loss_weight": 0.0,
+    "trainer.beta": 0.1,
+    "trainer.loss_type": "sigmoid",
+    "trainer.discopop_tau": 0.05,
+    "trainer.rpo_alpha": None,
+    "trainer.use_weighting": False,
+    "trainer.reference_free": False,
+    "trainer.ref_model": None,
+    "trainer.sync_ref_model": False,
+    "trainer.ref_model_mixup_alpha": 0.6,
+    "trainer.ref_model_sync_steps": 512,
+    "trainer.precompute_ref_log_probs": False,
+    "trainer.ref_cache_dir": None,
+    "data.collator.max_prompt_length": None,
+    "data.collator.max_completion_length": None,
+    "data.collator.overlong": "auto",
+    "data.collator.loss_on": "auto",
+    "data.collator.cluster_length": 1,
 }
 """In the first release every config had the keys of all objectives, and those of the others at these values."""
-
-RELEASED_TRAINER_PROPERTIES = {"has_reference": lambda _: False}
-RELEASED_COLLATOR_PROPERTIES = {"longest_answer": lambda keys: keys.max_length - 1}
 
 
 def target_of(cls: type) -> str:

@@ -8,9 +8,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)(_|$)")
+_SECRET_NAME = re.compile(
+    r"(?i)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|APIKEY|(^|_)(KEY|PASS|CREDENTIAL)|_PWD)S?(_|\d|$)"
+)
 _SHORTEST_SECRET = 8
+HIDDEN_SECRET = "<hidden>"
 
 log = logging.getLogger("horizonlm")
 
@@ -37,18 +41,44 @@ def first_line(error: BaseException) -> str:
 
 def redact(text: str) -> str:
     """Hide credentials: those in the environment, Hub tokens, and passwords inside URLs."""
-    for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
-            text = text.replace(value, "<hidden>")
-    text = re.sub(r"\bhf_[A-Za-z0-9]{30,}", "<hidden>", text)
-    return re.sub(r"(?<=://)[^/\s:@]+:[^/\s@]+@", "<hidden>@", text)
+    return redact_within(text)
+
+
+def redact_within(value: Any, of_environment: bool = True) -> Any:
+    """The same in every text of a nested value."""
+    variables = os.environ.items() if of_environment else ()
+    secrets = [each for name, each in variables if len(each) >= _SHORTEST_SECRET and _SECRET_NAME.search(name)]
+    # A variable such as SSH_KEY may name the file that holds the secret.
+    secrets = sorted((each for each in secrets if not (os.path.isabs(each) and os.path.exists(each))), key=len)
+
+    def hidden(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {hidden(name): hidden(inner) for name, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(hidden, item))
+        if not isinstance(item, str):
+            return item
+        for secret in reversed(secrets):  # one may be a part of another
+            item = item.replace(secret, HIDDEN_SECRET)
+        item = re.sub(r"\bhf_[A-Za-z0-9]{30,}", HIDDEN_SECRET, item)
+        return re.sub(r"(?<=://)[^/\s:@]+:[^/\s@]+@", f"{HIDDEN_SECRET}@", item)
+
+    return hidden(value)
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_redact_record)  # on the logger, so that it holds for a script's own handlers too
 
 
 class _TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # The streams are looked up on each call because the progress bar swaps them while it is shown.
         is_warning = record.levelno >= logging.WARNING
-        text = redact(f"warning: {record.getMessage()}" if is_warning else record.getMessage())
+        text = f"warning: {record.getMessage()}" if is_warning else record.getMessage()
         stream = sys.stderr if is_warning else sys.stdout
         try:
             print(text, file=stream, flush=True)

@@ -9,7 +9,12 @@ from horizonlm_base.errors import UserError
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face or PEFT folder, or a Hub id")
-    parser.add_argument("--step", type=int, metavar="N", help="the step of a run (default: the newest)")
+    parser.add_argument(
+        "--step",
+        type=_step,
+        metavar="N",
+        help="a run's step, `best` or `last` (default: the best with keep_best, else the last)",
+    )
     parser.add_argument(
         "--base-model", metavar="MODEL", help="what a PEFT adapter goes on (default: the one that its config names)"
     )
@@ -19,6 +24,12 @@ def check_output_file(flag: str, file: Path | None) -> None:
     """Before the long work whose result it is to hold."""
     if file and (file.is_dir() or not file.parent.is_dir()):
         raise UserError(f"Cannot write {flag} {file}. Name a file in a folder that exists.")
+
+
+def _step(text: str) -> int | str:
+    if not (text.isdecimal() or text in ("best", "last")):
+        raise argparse.ArgumentTypeError(f"must be a whole number, best or last, not {text!r}")
+    return int(text) if text.isdecimal() else text
 
 
 def positive(text: str) -> int:

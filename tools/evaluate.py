@@ -14,21 +14,21 @@ from horizonlm_base.errors import UserError, log, run_command
 from horizonlm_base.watchdog import exit_soon
 from tools.arguments import add_model, check_output_file, non_negative, positive
 
-_MAX_TOKENS = 256
 _Results = tuple[dict[str, float], list[dict[str, Any]]]
 """The metrics, and the lines for `--generations`."""
 _HELD_OUT_KEYS = (
     "data.eval_dataset",
     "data.held_out",
     "data.max_eval_rows",
-    "trainer.checkpoint.keep_best",
 )
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.evaluate") -> int:
     parser = argparse.ArgumentParser(prog, description="Evaluate a model on a config's held-out rows, or on tasks.")
     add_model(parser)
-    parser.add_argument("--max-tokens", type=positive, metavar="N", help=f"of an answer ({_MAX_TOKENS}, or the task's)")
+    parser.add_argument(
+        "--max-tokens", type=positive, metavar="N", help="of an answer (by the data's answers, or the task's)"
+    )
     parser.add_argument("--generations", type=Path, metavar="FILE", help="write each answer here, as a line of JSON")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("held-out rows").add_argument
@@ -112,12 +112,15 @@ def _score_tasks(options: argparse.Namespace) -> _Results:
 def _config(options: argparse.Namespace, trained: dict[str, Any], given: set[str]) -> Any:
     """`trained` is the model's own config, and `given` the keys on the command line."""
     from configs.loading import load_config
+    from configs.stored_run import DESTINATIONS, remove_key
 
     overrides = options.overrides
     with tempfile.TemporaryDirectory(prefix="horizonlm-") as scratch:
         if not given & {"name", "recipe"}:
             if not trained:
                 raise UserError(f"{options.model} has no config of its own. Add one: name=sft data.dataset.path=….")
+            for key in DESTINATIONS:
+                remove_key(trained, key)
             (recipe := Path(scratch, "metadata.json")).write_text(json.dumps({"config": trained}))
             has_other_data = any(key.startswith("data.dataset") for key in given)
             cleared = [
@@ -125,13 +128,18 @@ def _config(options: argparse.Namespace, trained: dict[str, Any], given: set[str
                 for key in _HELD_OUT_KEYS
                 if has_other_data and not any(each.startswith(_HELD_OUT_KEYS[:2]) for each in given)
             ]
-            cleared += ["trainer.tasks=null", "trainer.sample_held_out=0", "trainer.eval_interval=null"]
+            cleared += [
+                "trainer.tasks=null",
+                "trainer.sample_held_out=0",
+                "trainer.eval_interval=null",
+                "trainer.early_stopping_patience=null",
+            ]
             overrides = [f"recipe={recipe}", "~mesh", *cleared, *overrides]
         return load_config(overrides, {"initialization": trained.get("initialization") or options.model})
 
 
 def _evaluate(options: argparse.Namespace) -> _Results:
-    from configs.recipe_files import without_own_keys
+    from configs.stored_run import shipped_keys
     from trainers.inspection.assessment import Assessment
     from trainers.step.compilation import enable_compilation_cache
     from trainers.storage.stored_model import open_model
@@ -139,7 +147,7 @@ def _evaluate(options: argparse.Namespace) -> _Results:
     model = open_model(options.model, options.step, base=options.base_model)
     metadata = model.checkpoint.metadata if model.checkpoint else {"config": {}}
     given = {override.lstrip("+~").partition("=")[0] for override in options.overrides}
-    config = _config(options, without_own_keys(metadata), given)
+    config = _config(options, shipped_keys(metadata), given)
     if metadata["config"].get("trainer", {}).get("_target_") == config.trainer.target:
         shipped = config.trainer.target.rpartition(".")[2]
         if (own := metadata.get("trainer_class", shipped)) != shipped:
@@ -151,7 +159,7 @@ def _evaluate(options: argparse.Namespace) -> _Results:
     metrics = assessment.held_out_metrics()
     if not (options.exact_match or options.answer_pattern or options.generations):
         return metrics, []
-    matches, lines = assessment.exact_match(options.max_tokens or _MAX_TOKENS, options.answer_pattern)
+    matches, lines = assessment.exact_match(options.max_tokens, options.answer_pattern)
     return metrics | matches, lines
 
 

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from collators.chat.messages import find_conversations
 from collators.fields import Fields
-from collators.prompts import PromptCollator, group_examples
+from collators.prompts import AnswerKeys, PromptCollator, group_examples
 from collators.rows import MESSAGE_LISTS
 from collators.sft import SFTCollator, SFTKeys
 from collators.sources.base import BadRow, Source
@@ -57,15 +57,14 @@ class DistillKeys(TrainerConfig):
         collator: Any = run.data.collator
         if not self.on_policy:
             collator.refuse_changed(("max_completion_length",), "with trainer.on_policy=0")
-        elif collator.max_completion_length >= collator.max_length:
+        elif collator.max_completion_length >= collator.length_limit:
             raise ValueError("data.collator.max_completion_length leaves a prompt no room in max_length. Lower it")
         if self.on_policy == 1:
             collator.refuse_changed(("loss_on", "overlong", "example_per_turn"), "with trainer.on_policy=1")
 
 
-class LessonKeys(SFTKeys):
-    max_completion_length: PositiveInt = 512
-    """The most tokens in an answer of the student's. A prompt that leaves it less room is dropped."""
+class LessonKeys(SFTKeys, AnswerKeys):
+    """The data's answers are read as in SFT, and the student's own as in GRPO."""
 
 
 class _Questions(PromptCollator):

@@ -63,7 +63,7 @@ class KTOTrainer(Trainer):
         keys: Any = self.config.trainer
         if keys.loss_type == "apo_zero_unpaired":
             return offline
-        return UpdatesWithBaseline(offline, self.config.data.collator.max_length, _kl_estimate)
+        return UpdatesWithBaseline(offline, self.config.data.collator.length_limit, _kl_estimate)
 
     def row_sums(self, predictions: Predictions) -> Sums:
         keys: Any = self.config.trainer

@@ -41,6 +41,8 @@ class Objective(abc.ABC):
 
     headline: ClassVar[str] = "loss"
     """The metric that the terminal shows."""
+    no_change_advice: ClassVar[str] = ""
+    """The likely cause, for a run in which no update has had a gradient."""
 
     def __init__(self, config: RunConfig) -> None:
         self.config = config

@@ -66,4 +66,4 @@ class Trainer(Objective):
             if data.eval_dataset and data.eval_dataset.path != f"{IN_MEMORY}eval_rows":
                 raise UserError(f"The trainer is given eval_rows, and its config names {data.eval_dataset.path}.")
             values["data"]["eval_dataset"] = values["data"]["eval_dataset"] or {"path": f"{IN_MEMORY}eval_rows"}
-        return parse_config(values, type(self))
+        return parse_config(values, type(self)).with_provenance(config.provenance)

@@ -12,7 +12,9 @@ from horizonlm_base.errors import UserError, first_few
 from collators.examples import Example, MicroBatch
 from collators.order import START, Position
 from collators.packing import pack
+from collators.sizing import LargerRow, largest
 from collators.update_batch import UpdateBatch
+from configs.schema.data import Sizes
 from sharding import hosts
 from sharding.mesh import count_rows
 from trainers.step.forward import ForwardPrograms
@@ -61,6 +63,8 @@ class OfflineUpdates(NamedTuple):
     learner: Learner
     policy: Policy | None = None
     """It samples from those weights, if the objective asks for that with `answering`."""
+    total_steps: int | None = None
+    """The updates of the whole run, if that is known."""
 
     def open(self, start: Bookmark) -> contextlib.AbstractContextManager[Iterator[Update]]:
         return feed(self.pipeline, self.learner.programs, start.position, start.skip)
@@ -102,10 +106,16 @@ def _agreed(
     batches: Iterator[UpdateBatch], share: hosts.RowShare, empty: MicroBatch, programs: ForwardPrograms
 ) -> Iterator[Update]:
     while True:
+        batch, larger = None, Sizes()
         with hosts.together("reading data"):
-            batch = next(batches, None)
+            try:
+                batch = next(batches, None)
+            except LargerRow as row:
+                larger = row.sizes
             if batch:
                 _check_tokens(batch, programs.layout.architecture.vocab_size)
+        if larger := largest(hosts.exchange("the rows' sizes", larger)):
+            raise LargerRow(larger)
         if batch is None:
             hosts.exchange("the end of the data", None)
             return

@@ -22,6 +22,9 @@ class ChatEncoder:
 
     def __call__(self, rendering: Rendering) -> tuple[np.ndarray, np.ndarray]:
         """Token ids, and for each whether it holds any of the assistant's text."""
+        return self._after_prompt(rendering) if rendering.is_served else self._whole(rendering)
+
+    def _whole(self, rendering: Rendering) -> tuple[np.ndarray, np.ndarray]:
         ids, masks = [], []
         for tokens, starts, ends in self._in_windows(_checked(rendering.text)):
             ids.append(tokens.astype(np.int32))
@@ -30,9 +33,9 @@ class ChatEncoder:
                 masks[-1] |= (ends > start) & (starts < end)
         return np.concatenate(ids), np.concatenate(masks)
 
-    def after_prompt(self, rendering: Rendering) -> tuple[np.ndarray, np.ndarray]:
+    def _after_prompt(self, rendering: Rendering) -> tuple[np.ndarray, np.ndarray]:
         """For one span at the end. A server tokenises the prompt alone, so no token may reach across its end."""
-        tokens, mask = self(rendering)
+        tokens, mask = self._whole(rendering)
         for start, _ in rendering.assistant_spans:
             prompt = self.ids(rendering.text[:start])
             if not np.array_equal(tokens[: len(prompt)], prompt):

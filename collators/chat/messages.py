@@ -7,6 +7,7 @@ from collators.dialects import as_typed
 from collators.fields import Fields
 from collators.rows import EXCHANGES, INSTRUCTIONS, MESSAGE_LISTS, lower_keys, parsed
 from collators.sources.base import BadRow
+from collators.unread import is_copy_of, repeats
 
 Message = dict[str, Any]
 ARGUMENTS = "chat_template_kwargs"
@@ -40,8 +41,8 @@ class Conversation(NamedTuple):
 
 def find_conversations(row: Fields) -> list[Conversation]:
     """None if the row's columns are of no known form."""
-    if (conversations := _conversations(row)) and row.is_mended:
-        refuse_bad_answer(row)
+    if conversations := _conversations(row):
+        refuse_bad_answer(row, conversations[-1].messages[-1]["content"])
     return conversations
 
 
@@ -54,14 +55,24 @@ def _conversations(row: Fields) -> list[Conversation]:
         cases = [lower_keys(c) if isinstance(c, dict) else {} for c in instances] if isinstance(instances, list) else []
         if not cases or not all("output" in case for case in cases):
             raise BadRow("`instances` must be a list of one or more {input, output} objects.")
-        return [_read_instruction(row.overlaid(as_typed(case) if row.is_mended else case), "output") for case in cases]
+        return [_read_instruction(row.overlaid(as_typed(case)), "output") for case in cases]
     for instruction, answer in INSTRUCTIONS:
         if instruction in row and answer in row:
             return [_read_instruction(row, answer)]
     for question, answer in EXCHANGES:
         if question in row and answer in row:
-            return [read_exchange(with_context(row[question], row), row[answer], row, f"{question}/{answer}")]
+            exchange = read_exchange(with_context(row[question], row), row[answer], row, f"{question}/{answer}")
+            return [_with_reasoning(exchange, row)]
     return []
+
+
+def _with_reasoning(conversation: Conversation, row: Fields) -> Conversation:
+    """The column `reasoning_content` belongs to the last answer."""
+    if "reasoning_content" not in row:
+        return conversation
+    *before, answer = conversation.messages
+    reasoning = read_content(row["reasoning_content"], "`reasoning_content`")
+    return conversation._replace(messages=[*before, {"reasoning_content": reasoning} | answer])
 
 
 def read_exchange(prompt: Any, completion: Any, row: Fields, columns: str) -> Conversation:
@@ -91,7 +102,7 @@ def read_conversation(messages: Any, row: Fields, column: str) -> Conversation:
     if not row.get("tools") or "from" in lower_keys(messages[0]):
         # ShareGPT and OpenAI's older `functions` list bare functions, and a served model is given them wrapped.
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return Conversation(checked, tools or None, arguments=_read_arguments(row) if row.is_mended else None)
+    return Conversation(checked, tools or None, arguments=_read_arguments(row))
 
 
 def _read_arguments(row: Fields) -> dict[str, Any] | None:
@@ -103,10 +114,11 @@ def _read_arguments(row: Fields) -> dict[str, Any] | None:
 
 
 def with_context(prompt: Any, row: Fields) -> Any:
-    """A `context` follows a prompt that is text, as it does an `instruction`, unless the prompt has it already."""
-    if not (row.is_mended and isinstance(prompt, str) and isinstance(row.peek("context"), str)):
-        return prompt
-    return prompt if row["context"].strip() in prompt else "\n\n".join(filter(str.strip, (prompt, row["context"])))
+    """An `input` and a `context` follow a prompt that is text, as they do an `instruction`, unless it has them."""
+    for column in ("input", "context") if isinstance(prompt, str) else ():
+        if isinstance(part := row.peek(column), str) and not (column == "input" and is_copy_of(part, [prompt])):
+            prompt = prompt if repeats(prompt, row[column]) else "\n\n".join(filter(str.strip, (prompt, part)))
+    return prompt
 
 
 def instruction_text(row: Fields) -> str:
@@ -121,7 +133,7 @@ def _read_instruction(row: Fields, answer: str) -> Conversation:
         raise BadRow("`history` must be a list of [question, answer] pairs.")
     pairs = [*history, (instruction_text(row), row[answer])]
     turns = [{"role": role, "content": pair[n]} for pair in pairs for n, role in enumerate(("user", "assistant"))]
-    return read_conversation(turns, row, f"instruction/{answer}")._replace(is_text=not history)
+    return _with_reasoning(read_conversation(turns, row, f"instruction/{answer}")._replace(is_text=not history), row)
 
 
 def _as_turns(value: Any, role: str) -> list[Any]:
@@ -132,7 +144,7 @@ def _as_turns(value: Any, role: str) -> list[Any]:
 def _read_message(raw: Any, row: Fields, place: str) -> Message:
     if not isinstance(raw, dict):
         raise BadRow(f"{place} must be an object with `role` and `content`.")
-    message = as_typed(lower_keys(raw)) if row.is_mended else lower_keys(raw)
+    message = as_typed(lower_keys(raw))
     for ours, sharegpts in (("role", "from"), ("content", "value")):
         if ours not in message and sharegpts in message:
             message[ours] = message.pop(sharegpts)
@@ -152,11 +164,12 @@ def _read_message(raw: Any, row: Fields, place: str) -> Message:
         raise BadRow(f"{place} has no `content`. Give it text, or remove the message.")
     content = read_content(message.get("content", ""), place)
     parts = list(map(lower_keys, message["content"])) if isinstance(message.get("content"), list) else []
-    if row.is_mended:
-        flags_as_weight(message, role, place)
-        refuse_flagged_parts(parts, place)
-    row.message_fields.update((role, name) for name in message.keys() - _OWN_FIELDS)
-    row.message_fields.update((role, f"content.{name}") for part in parts for name in part.keys() - {"type", "text"})
+    flags_as_weight(message, role, place)
+    refuse_flagged_parts(parts, place)
+    row.message_fields += [(role, name, value) for name, value in message.items() if name not in _OWN_FIELDS]
+    row.message_fields += [
+        (role, f"content.{name}", part[name]) for part in parts for name in part.keys() - {"type", "text"}
+    ]
     if message.get("weight", 0) not in (0, 1):
         raise BadRow(f"{place} has the `weight` {message['weight']!r}. It must be 0 or 1.")
     return message | {"role": role, "content": content}

@@ -7,7 +7,7 @@ import contextlib
 import os
 from typing import Any
 
-from collators.chat.flags import as_switch
+from collators.chat.flags import as_switch, verdict_columns
 from collators.chat.messages import (
     Conversation,
     find_conversations,
@@ -19,6 +19,7 @@ from collators.chat.messages import (
 from collators.fields import Fields
 from collators.rows import HIDDEN, MESSAGE_LISTS, PAIR_PROMPTS, missing_columns, parsed
 from collators.sources.base import BadRow
+from collators.unread import WORKINGS
 
 _COLUMNS = "`chosen` and `rejected`; `output_1`, `output_2` and `label`"
 _LABELLED_COLUMNS = f"`prompt`, `completion` and a true or false `label`; `messages` and such a `label`; {_COLUMNS}"
@@ -28,6 +29,7 @@ _LABELS = ("label", "kto_tag", f"{HIDDEN}label")
 
 def read_pair(row: Fields) -> list[Conversation]:
     answers, prompt = _answers(row), _prompt(row)
+    row.spare.append(WORKINGS)  # beside a pair, it is a judge's
     if is_bare_text(row):
         return _split_texts(answers[0], answers[1], row)
     if prompt is not None:
@@ -49,7 +51,7 @@ def read_labelled(row: Fields) -> Conversation:
     """In any form of conversation. Where the row marks no completion, that is what follows the user's last message."""
     read_label(row)
     # Without its label, or an undesirable answer would be refused as one that is not to be learnt.
-    if not (conversations := find_conversations(row.overlaid(dict.fromkeys(_LABELS)))):
+    if not (conversations := find_conversations(row.overlaid(dict.fromkeys([*_LABELS, *verdict_columns(row)])))):
         raise missing_columns(row, _LABELLED_COLUMNS)
     if len(conversations) > 1:
         raise BadRow("the row has several `instances` and one label. Give each a row of its own.")

@@ -21,7 +21,9 @@ def split_reasoning(message: Message) -> tuple[str, str]:
             return text, message["content"]
     if block := _INLINE.match(message["content"]):
         return block[1].strip(), message["content"][block.end() :]
-    return "", message["content"]
+    thought, close, rest = message["content"].partition("</think>")
+    # A model whose prompt opened the reasoning writes only its end.
+    return (thought.strip(), rest.lstrip()) if close and "<think>" not in thought else ("", message["content"])
 
 
 def has_reasoning(message: Message) -> bool:
@@ -36,8 +38,12 @@ def with_reasoning_in(message: Message, field: str | None) -> Message:
     reasoning, content = split_reasoning(message)
     rest = {name: value for name, value in message.items() if name not in FIELDS}
     if field is None:
-        return rest | {"content": f"<think>\n{reasoning}\n</think>\n\n{content}"}
+        return rest | {"content": as_block(reasoning) + content}
     return rest | {"content": content, field: reasoning}
+
+
+def as_block(reasoning: str) -> str:
+    return f"<think>\n{reasoning}\n</think>\n\n"
 
 
 def with_tracer(message: Message, tracer: str) -> Message:

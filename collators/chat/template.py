@@ -14,17 +14,14 @@ from horizonlm_base.errors import UserError, first_line
 from collators.chat import reasoning
 from collators.chat.arguments import KEY, check_arguments
 from collators.chat.calls import one_call_a_turn, with_valid_ids
-from collators.chat.losses import LOST_REASONING, count_losses, lost_reasoning
+from collators.chat.losses import LOST_REASONING, TEXT_BESIDE_CALLS, count_lost_texts, lost_reasoning, refuse_lost_tools
 from collators.chat.messages import ARGUMENTS, Conversation, Message
 from collators.chat.turns import TurnFinder, shared_length
 from collators.sources.base import BadRow
+from configs.schema import CollatorConfig
 
-OTHER_START = (
-    "answers do not start as the chat template's prompt for them does, which opens or skips the reasoning. Check "
-    f"{KEY}; in SFT, data.collator.example_per_turn=true trains each answer after its prompt"
-)
-TWO_ENDS = "answers spell out the end-of-turn token at their end, so it is trained twice"
-
+OTHER_START = "answers do not start as the chat template's prompt for them does, as example_per_turn=false asks"
+BY_TURN = "conversations became an example for each answer, since the chat template writes a whole one otherwise"
 BORROW = "Set data.collator.chat_template to a model that has one, such as the Instruct version, or to a .jinja file."
 
 _DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])(.*?)\1\s*\)""")
@@ -41,9 +38,13 @@ _REPLY: Message = {"role": "tool", "content": "REPLY", "tool_call_id": _CALL["id
 class Rendering(NamedTuple):
     text: str
     assistant_spans: list[tuple[int, int]]
+    is_served: bool = False
+    """It is the prompt that a server builds, and then one answer."""
 
 
 class ChatTemplate:
+    may_drop_text_beside_calls = False
+
     def __init__(self, tokenizer: Any, today: date, origin: str, arguments: Mapping[str, Any] | None = None) -> None:
         """`arguments` go to the template in every rendering, unless a conversation has its own of that name."""
         if not tokenizer.chat_template:
@@ -147,6 +148,23 @@ class ChatTemplate:
                 spans.append((start + written, end))
         return Rendering(text, spans)
 
+    def render_as_served(self, conversation: Conversation, notices: Counter[str]) -> list[Rendering]:
+        """The whole conversation if its answers stand in it as the model would write them, and else `render_turns`."""
+        own = Counter[str]()
+        if conversation.is_rendered or not self._loses_reasoning(conversation):
+            whole = self.render(conversation, own)
+            if not own[OTHER_START]:
+                notices.update(own)
+                return [whole]
+        renderings = self.render_turns(conversation, notices)
+        notices.update([BY_TURN] * (len(renderings) > 1))
+        return renderings
+
+    def _loses_reasoning(self, conversation: Conversation) -> bool:
+        return any(map(reasoning.has_reasoning, conversation.messages)) and bool(
+            lost_reasoning(self._in_accepted_form(conversation, Counter()), self.text)
+        )
+
     def render_turns(self, conversation: Conversation, notices: Counter[str]) -> list[Rendering]:
         """For each answer that is to be learnt: the prompt that a server builds for it, and then that answer."""
         if conversation.is_rendered:
@@ -163,17 +181,24 @@ class ChatTemplate:
 
     def _prepare(self, conversation: Conversation, notices: Counter[str]) -> tuple[Conversation, str, list[int]]:
         """The conversation in a form that the template takes, its text, and the places of the assistant's messages."""
-        if not self._takes_parallel_calls:
-            conversation = conversation._replace(messages=one_call_a_turn(conversation.messages, notices))
-        if self._needs_call_ids:
-            conversation = conversation._replace(messages=with_valid_ids(conversation.messages, notices))
+        conversation = self._in_accepted_form(conversation, notices)
         text = self.text(conversation)
-        count_losses(conversation, text, self._renders_calls, notices)
+        refuse_lost_tools(conversation, text, self._renders_calls)
+        if count := count_lost_texts(conversation, text, self.text, self.may_drop_text_beside_calls):
+            notices[TEXT_BESIDE_CALLS] += count
         turns = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
-        notices.update(
-            TWO_ENDS for n in turns if conversation.messages[n]["content"].rstrip().endswith(self.end_of_turn)
-        )
         return conversation, text, turns
+
+    def _in_accepted_form(self, conversation: Conversation, notices: Counter[str]) -> Conversation:
+        messages = [
+            _without_end(each, self.end_of_turn) if each["role"] == "assistant" else each
+            for each in conversation.messages
+        ]
+        if not self._takes_parallel_calls:
+            messages = one_call_a_turn(messages, notices)
+        if self._needs_call_ids:
+            messages = with_valid_ids(messages, notices)
+        return conversation._replace(messages=messages)
 
     def _as_served(self, conversation: Conversation) -> Rendering:
         """The last message, after its prompt."""
@@ -184,20 +209,29 @@ class ChatTemplate:
                 f"{place} has text beside its tool calls, and the chat template of {self._origin} moves that behind "
                 f"the replies, where it ends the turn. Put the text into `{self._reasoning_field}`, or remove it."
             )
+        block = ""
         if len(before) in lost_reasoning(conversation, self.text):
-            raise BadRow(
-                f"the chat template of {self._origin} does not write the reasoning of {place} even as the last one, "
-                "so it cannot be trained on. Set data.collator.chat_template to a newer one, or remove the reasoning."
+            if self._reasoning_field:
+                raise BadRow(
+                    f"the chat template of {self._origin} does not write the reasoning of {place} even as the last "
+                    "one, so it cannot be trained on. Set data.collator.chat_template to a newer one, or remove the "
+                    "reasoning."
+                )
+            # R1's template cuts the block out of every message, though the model writes one.
+            thought, content = reasoning.split_reasoning(last)
+            block, conversation = (
+                reasoning.as_block(thought),
+                conversation._replace(messages=[*before, last | {"content": content}]),
             )
         text = self.text(conversation)
         ((start, end, prefill),) = self._turns.find(conversation, [len(before)], text)
         prompt = self.prompt(conversation._replace(messages=before)) if before else text[:start] + prefill
-        if (answer := reasoning.after_prefill(prefill, text[start:end])) is None:
+        if (answer := reasoning.after_prefill(prefill, block + text[start:end])) is None:
             raise BadRow(
                 f"{place} has reasoning, and the chat template of {self._origin} asks for an answer without. Switch "
                 f"thinking on, as with {KEY}.enable_thinking=true, or remove the reasoning."
             )
-        return Rendering(prompt + answer, [(len(prompt), len(prompt + answer))])
+        return Rendering(prompt + answer, [(len(prompt), len(prompt + answer))], is_served=True)
 
     def _with_start(self, prompt: str) -> str:
         start = self._tokenizer.bos_token or ""
@@ -223,10 +257,22 @@ class ChatTemplate:
 def without_end(conversation: Conversation, *tokens: str | None) -> Conversation:
     """The last message without an end token that is spelt out, since it gets one."""
     *before, last = conversation.messages
+    return conversation._replace(messages=[*before, _without_end(last, *tokens)])
+
+
+def _without_end(message: Message, *tokens: str | None) -> Message:
     for token in filter(None, tokens):
-        if (text := last["content"].rstrip()).endswith(token):
-            return conversation._replace(messages=[*before, last | {"content": text.removesuffix(token)}])
-    return conversation
+        if (text := message["content"].rstrip()).endswith(token):
+            return message | {"content": text.removesuffix(token)}
+    return message
+
+
+def template_of(tokenizer: Any, keys: CollatorConfig) -> ChatTemplate:
+    """As a run's keys ask for it."""
+    origin = str(keys.chat_template or keys.tokenizer_url)
+    template = ChatTemplate(tokenizer, keys.template_date, origin, keys.template_arguments)
+    template.may_drop_text_beside_calls = keys.drop_text_beside_calls
+    return template
 
 
 def closing_and_header(

@@ -102,7 +102,7 @@ class TurnFinder:
         )
 
 
-def shared_length(first: str, second: str) -> int:
+def shared_length(first: Any, second: Any) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 

@@ -17,20 +17,10 @@ MAX_ROW_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES // 2**20} MiB. Split it into several."
 TOO_DEEP = f"the JSON is nested too deeply; the limit is {MAX_DEPTH} levels. Flatten it."
-MISREAD_BY_READER = "misread_by_reader"
-"""The column that marks a row which reading 1 cuts out of its file wrongly."""
 
 
 class Cells(Row):
     """A row of a table, which cannot tell a list from text."""
-
-
-class FirstReading(Row):
-    """A row of a run that began under reading 1, and goes on with the tokens that this gave."""
-
-    def __init__(self, row: Row) -> None:
-        super().__init__({name: value for name, value in row.items() if name != MISREAD_BY_READER})
-        self.row = row
 
 
 class TypedNumber(float):

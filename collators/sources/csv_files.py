@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from horizonlm_base.errors import UserError
-from collators.sources.base import MAX_ROW_BYTES, MISREAD_BY_READER, TOO_LARGE, BadRow, Cells, Row, blamed
+from collators.sources.base import MAX_ROW_BYTES, TOO_LARGE, BadRow, Cells, Row, blamed
 from collators.sources.files import suffix_of
 from collators.sources.reader import Piece, Reader, decode, lines
 
@@ -17,18 +17,18 @@ _QUOTING = 'Put a cell in quotes if it holds a delimiter, a quote or a line brea
 
 
 class CsvReader(Reader):
-    """`quoted` is `data.dataset.quoted`. Without `is_mended`, rows are cut as under reading 1."""
+    """`quoted` is `data.dataset.quoted`."""
 
-    def __init__(self, file: str, head: bytes, quoted: bool | None = None, is_mended: bool = True) -> None:
+    def __init__(self, file: str, head: bytes, quoted: bool | None = None) -> None:
         super().__init__(file, head)
         offset, line = self.start
         if hint := re.match(rb"sep=.\r?\n", head[offset:]):  # Excel's
             offset, line = offset + hint.end(), line + 1
         first = re.sub(r'"[^"]*"', "x", head[offset:].decode("latin-1")).lstrip().partition("\n")[0].strip()
-        self._is_one_tsv_column = suffix_of(file) == ".tsv" and not set(first) & set(_DELIMITERS)
-        self._delimiter = "\t" if self._is_one_tsv_column and is_mended else max(_DELIMITERS, key=first.count)
+        is_one_tsv_column = suffix_of(file) == ".tsv" and not set(first) & set(_DELIMITERS)
+        self._delimiter = "\t" if is_one_tsv_column else max(_DELIMITERS, key=first.count)
         self._is_spaced = 0 < first.count(f"{self._delimiter} ") == first.count(self._delimiter)
-        self._quoted, self._is_mended, self._names = quoted, is_mended, list[str]()
+        self._quoted, self._names = quoted, list[str]()
         # Some programs quote the cells between tabs, and others write them as they are.
         self._may_be_bare = quoted is None and self._delimiter == "\t"
         if (header := next(self.split(io.BytesIO(head[offset:]), offset, line), None)) is None:
@@ -43,7 +43,7 @@ class CsvReader(Reader):
 
     @property
     def settings(self) -> str:
-        return f"{super().settings} {self._delimiter!r} {self._quoted} {self._is_mended}"
+        return f"{super().settings} {self._delimiter!r} {self._quoted}"
 
     def split(self, stream: IO[bytes], offset: int, line: int) -> Iterator[Piece]:
         source, given_back, taken = lines(stream, offset, line), collections.deque[Piece](), list[Piece]()
@@ -81,12 +81,9 @@ class CsvReader(Reader):
         filled = (
             (n, name, cell) for n, (name, cell) in enumerate(zip(names, cells, strict=False)) if name.strip() or cell
         )
-        row = Cells({name if name.strip() else f"unnamed: {n}": cell or None for n, name, cell in filled})
-        if (doubt := self._doubt(text, cells)) and self._is_mended:
+        if doubt := self._doubt(text, cells):
             raise BadRow(doubt)
-        if doubt or (self._is_one_tsv_column and len(cells) > 1):
-            row[MISREAD_BY_READER] = True
-        return row
+        return Cells({name if name.strip() else f"unnamed: {n}": cell or None for n, name, cell in filled})
 
     def _doubt(self, text: str, cells: list[str]) -> str | None:
         if self._is_header(cells):
@@ -101,7 +98,7 @@ class CsvReader(Reader):
         return None
 
     def _is_header_of_a_joined_file(self, line: bytes) -> bool:
-        if not self._is_mended or len(self._names) < 2 or len(line) > 4 * sum(map(len, self._names)) + 64:
+        if len(self._names) < 2 or len(line) > 4 * sum(map(len, self._names)) + 64:
             return False
         cells = line.decode("utf-8-sig", "replace").split(self._delimiter)
         return self._is_header([cell.strip().strip('"') for cell in cells])

@@ -20,6 +20,10 @@ _ENDINGS = f"must end in {', '.join(FORMATS)}, and then perhaps in {', '.join(CO
 _Split = TypeVar("_Split")
 
 
+class MissingSplit(UserError):
+    """The source has no split of that name."""
+
+
 class Found(NamedTuple):
     files: list[str]
     of_other_splits: Sequence[str] = ()
@@ -50,7 +54,7 @@ def find_files(path: str, data_files: str | list[str] | None, split: str) -> Fou
 
 def choose_split(splits: Mapping[str, _Split], split: str, path: str) -> _Split:
     if split not in splits:
-        raise UserError(f"{path} has no split {split!r}, only {', '.join(splits)}.{suggest(split, splits)}")
+        raise MissingSplit(f"{path} has no split {split!r}, only {', '.join(splits)}.{suggest(split, splits)}")
     return splits[split]
 
 

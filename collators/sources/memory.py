@@ -8,6 +8,7 @@ from typing import Any
 
 from horizonlm_base.errors import UserError
 from collators.sources.base import BadRow, IndexedSource, Record, Row, Source
+from collators.sources.finding import MissingSplit
 from collators.sources.hf_datasets import wrap_dataset
 from configs.schema import DatasetConfig
 
@@ -23,7 +24,9 @@ def open_rows(config: DatasetConfig, rows: Any) -> Source:
         )
     unused = [key for key in _ONLY_FOR_FILES if getattr(config, key) != DatasetConfig.model_fields[key].default]
     if unused or config.split.partition("[")[0] != "train":
-        raise UserError(f"`{[*unused, 'split'][0]}` has no effect on rows in memory. Leave it out.")
+        raise (UserError if unused else MissingSplit)(
+            f"`{[*unused, 'split'][0]}` has no effect on rows in memory. Leave it out."
+        )
     if isinstance(rows, Sequence) and not isinstance(rows, str):
         records = [Record(f"{config.path}, row {n}", functools.partial(_checked, row)) for n, row in enumerate(rows, 1)]
         source: Source = IndexedSource(range(len(records)), records.__getitem__, "")

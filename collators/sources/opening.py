@@ -13,13 +13,13 @@ import httpx2
 import huggingface_hub
 
 from horizonlm_base import hub
-from horizonlm_base.errors import UserError, first_line
-from collators.account import DATA_FILE, OTHER_SPLIT, Account
+from horizonlm_base.errors import UserError, first_few, first_line
+from collators.account import DATA_FILE, Account
 from collators.sources import orders, sums
 from collators.sources.base import MAX_ROW_BYTES, IndexedSource, Source
 from collators.sources.csv_files import CsvReader
 from collators.sources.files import is_compressed, is_remote, local_copy, reading, suffix_of
-from collators.sources.finding import FORMATS, choose_split, find_files, format_of
+from collators.sources.finding import FORMATS, MissingSplit, choose_split, find_files, format_of
 from collators.sources.hf_datasets import wrap_dataset
 from collators.sources.json_files import json_reader
 from collators.sources.memory import open_rows
@@ -30,6 +30,7 @@ from configs.schema import DatasetConfig
 from configs.schema.data import IN_MEMORY
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_DESCRIBES_A_FOLDER = re.compile(r"(?i)(^|/)(readme|licen[cs]e|requirements|dataset_infos?|config|meta(data)?)\.")
 _BYTES_A_TOKEN = 3
 """Low for most text, so that a passage seldom has to be split again."""
 _BUILT_IN = {orders.PATH: orders.generate_orders, sums.PATH: sums.generate_sums}
@@ -39,7 +40,6 @@ def open_source(
     config: DatasetConfig,
     max_length: int = 1024,
     account: Account | None = None,
-    is_mended: bool = True,
     in_memory: Mapping[str, Any] | None = None,
 ) -> Source:
     """`max_length` sizes the passages of a plain text. `account` gets the files of a folder that are not read.
@@ -62,18 +62,23 @@ def open_source(
     elif config.path.startswith(IN_MEMORY):
         source = open_rows(config, (in_memory or {}).get(config.path))
     else:
-        source = _open_files(config, split, max_length, account or Account(), is_mended)
+        source = _open_files(config, split, max_length, account or Account())
     return _slice(source, config.split) if is_sliced else source
 
 
-def _open_files(config: DatasetConfig, split: str, max_length: int, account: Account, is_mended: bool) -> Source:
+def _open_files(config: DatasetConfig, split: str, max_length: int, account: Account) -> Source:
     folder = Path(config.path).expanduser()
     with reading(config.path):
         if config.data_files is None and any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
             return _open_saved(folder, split, config)
     found = find_files(config.path, config.data_files, split)
-    account.add(config.path, OTHER_SPLIT, found.of_other_splits)
-    account.add(config.path, DATA_FILE, found.of_no_split)
+    alike = (name for name in found.of_no_split if suffix_of(name) in map(suffix_of, found.files[:1]))
+    if split == "train" and (stray := [name for name in alike if not _DESCRIBES_A_FOLDER.search(name)]):
+        raise UserError(
+            f"{config.path} has {first_few(stray, separator=', ')}, whose name puts it in no split, so it would not be "
+            "trained on. Choose the files with data.dataset.data_files, or give a glob as the path."
+        )
+    account.add(config.path, DATA_FILE, [*found.of_other_splits, *found.of_no_split])
     kind, pins = format_of(found.files), Pins(found.files, sampled=config.streaming)
     fingerprint = pins.fingerprint
     if kind != "csv":
@@ -87,7 +92,7 @@ def _open_files(config: DatasetConfig, split: str, max_length: int, account: Acc
         _refuse_text_rows(config)
         if kind in ("parquet", "arrow"):
             return _open_columnar(config, kind, pins)
-        read_table = functools.partial(CsvReader, quoted=config.quoted, is_mended=is_mended)
+        read_table = functools.partial(CsvReader, quoted=config.quoted)
         make_reader = read_table if kind == "csv" else json_reader
     if config.streaming:
         return FileStream(pins, make_reader, fingerprint)
@@ -156,7 +161,10 @@ def _load(label: str, path: str, **options: Any) -> Any:
     try:
         return datasets.load_dataset(path, **options)
     except (OSError, ValueError, RuntimeError, httpx2.HTTPError, datasets.exceptions.DatasetsError) as error:
-        raise UserError(f"Cannot load the data set {label}: {first_line(error.__cause__ or error)}") from error
+        is_of_the_split = re.match("(Unknown|Bad) split", str(error))
+        raise (MissingSplit if is_of_the_split else UserError)(
+            f"Cannot load the data set {label}: {first_line(error.__cause__ or error)}"
+        ) from error
 
 
 def _slice(source: Source, split: str) -> Source:

@@ -42,6 +42,7 @@ data:
     _target_: collators.horizon.HorizonCollator
     max_length: 1024
     cluster_length: 64
+    drop_text_beside_calls: true
 
 trainer:
   _target_: trainers.horizon_lm_trainer.HorizonLMTrainer
@@ -60,6 +61,7 @@ trainer:
       eps: 1.0e-6
       weight_decay: 0.0
       warmup_steps: 100
+      initial_lr: 0.0
       stable_steps: 899900
       decay_steps: 100000
       min_lr_ratio: 0.0

@@ -2,10 +2,6 @@
 defaults: [sft, _self_]
 name: dpo
 
-data:
-  collator:
-    max_length: 1024
-    max_completion_length: 512
 
 trainer:
   _target_: trainers.dpo_trainer.DPOTrainer

@@ -4,7 +4,6 @@ name: grpo
 
 data:
   collator:
-    max_length: 1024
     max_completion_length: 512
 
 trainer:

@@ -7,9 +7,6 @@ initialization: ???
 data:
   dataset:
     path: ???
-  collator:
-    max_length: 1024
-    cluster_length: 8
 
 trainer:
   global_batch_size: 8

@@ -52,5 +52,3 @@ trainer:
   offload_optimizer: true
   checkpoint:
     interval: 250
-  wandb:
-    enabled: true

@@ -43,5 +43,3 @@ trainer:
   checkpoint:
     interval: 1000
     keep_last: 5
-  wandb:
-    enabled: true

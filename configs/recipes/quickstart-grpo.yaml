@@ -11,14 +11,12 @@ data:
     path: builtin:sums
     split: test
   collator:
-    max_length: 96
     max_completion_length: 24
 
 trainer:
   rewards: [math]
   max_steps: 10
   num_generations_eval: 2
-  micro_batch_tokens: 256
   groups:
     slow:
       lr: 3.0e-5

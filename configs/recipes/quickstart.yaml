@@ -11,20 +11,15 @@ data:
     path: builtin:orders
     split: test
   max_eval_rows: 6
-  collator:
-    max_length: 256
-    cluster_length: 4
 
 trainer:
   global_batch_size: 3
   max_steps: 20
-  micro_batch_tokens: 512
   groups:
     slow:
       lr: 3.0e-4
       warmup_steps: 2
-      stable_steps: 10
-      decay_steps: 8
+      decay_steps: 0.4
       min_lr_ratio: 0.1
   sample_prompts:
     - Could you send 12 crates of apricots to Tallinn by Friday?

@@ -43,6 +43,7 @@ trainer:
       no_weight_decay: /(bias|scale)$
       schedule: cosine
       warmup_steps: 0.03
+      initial_lr: 0.0
   log_interval: 10
   export_final: true
   spectrum: {enabled: true, workers: 8}
@@ -50,7 +51,3 @@ trainer:
     interval: 390
     keep_last: 2
     min_free_gb: 150
-    remove_after_export: true
-  huggingface:
-    push_final: true
-    private: false

@@ -2,9 +2,6 @@
 defaults: [sft, _self_]
 name: reward
 
-data:
-  collator:
-    max_length: 1024
 
 trainer:
   _target_: trainers.reward_trainer.RewardTrainer

@@ -7,8 +7,6 @@ initialization: ???
 data:
   dataset:
     path: ???
-  collator:
-    max_length: 2048
 
 trainer:
   _target_: trainers.sft_trainer.SFTTrainer

@@ -1,8 +1,8 @@
 """What every section of the config has in common."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -12,7 +12,6 @@ from pydantic import (
     ValidationInfo,
     WrapValidator,
     field_validator,
-    model_validator,
 )
 
 
@@ -76,28 +75,6 @@ class Section(BaseModel):
             if HARMLESS not in field.metadata:
                 values[key] = own(getattr(self, name), plain)
         return values
-
-
-class ObjectiveSection(Section):
-    """A section that each objective extends with keys of its own."""
-
-    _released_keys: ClassVar[Mapping[str, Any]]
-    _released_properties: ClassVar[Mapping[str, Callable[[Any], Any]]]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_released_defaults(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        foreign = {key: value for key, value in cls._released_keys.items() if key not in cls.model_fields}
-        return {key: value for key, value in values.items() if (key, value) not in foreign.items()}
-
-    if not TYPE_CHECKING:  # or a type checker would allow any attribute
-
-        def __getattr__(self, name: str) -> Any:
-            if name in self._released_properties:
-                return self._released_properties[name](self)
-            return self._released_keys[name] if name in self._released_keys else super().__getattr__(name)
 
 
 class Chosen(NamedTuple):

@@ -2,12 +2,21 @@
 
 import re
 from datetime import date
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    field_serializer,
+    model_validator,
+)
 
-from configs import registry
-from configs.schema.base import Harmless, NamesInput, ObjectiveSection, OfObjective, Section
+from configs.schema.base import Harmless, NamesInput, OfObjective, Section
 
 IN_MEMORY = "memory:"
 """Starts the path of rows that a trainer is given from Python."""
@@ -22,6 +31,7 @@ Column = Literal[
     "instruction",
     "input",
     "context",
+    "reasoning_content",
     "output",
     "history",
     "text",
@@ -34,6 +44,10 @@ Column = Literal[
     "output_2",
     "label",
 ]
+Sizes = tuple[int, ...]
+"""What examples ask of the compiled programs. `CollatorConfig.sizes_of` gives each place its meaning."""
+USUAL_LENGTH = 2048
+"""Where a length is needed before the data is read: for a text file's passages, and for a plan."""
 _CREDENTIALS = re.compile(r"://([^/]*@|[^/]*:.*@|.*\?.*=)")
 
 
@@ -52,10 +66,11 @@ class DatasetConfig(Section):
     """The split, which may be sliced (`train[:1000]`) unless it is streamed."""
     streaming: bool = False
     """Read rows as they are needed, without downloading or indexing the source first."""
-    columns: dict[Column, str] = Field(default_factory=dict)
-    """The source's name for each column that it calls otherwise, such as `{prompt: query, completion: reply}`."""
+    columns: dict[Column, str | Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
+    """The source's name for each column that it calls otherwise, such as `{prompt: query, completion: reply}`. The
+    texts of several are joined, as in `{context: [passage, choices]}`."""
     ignore_columns: list[str] = Field(default_factory=list)
-    """Columns that are to have no effect, and need no mention."""
+    """Columns, and fields of messages, that are to have no effect."""
     quoted: bool | None = None
     """Whether quotes enclose cells in a `.csv` or `.tsv` file. By default they do, and between tabs a cell whose
     quotes do not close is plain text."""
@@ -73,15 +88,17 @@ class DatasetConfig(Section):
         return self
 
 
+class EvalDataset(DatasetConfig):
+    split: str = "auto"
+    """`auto` takes `test`, or else `validation`, or else `train`."""
+
+
 class WeightedDataset(DatasetConfig):
     weight: PositiveFloat = 1.0
     """The source's share of the rows, relative to the other weights."""
 
 
-class CollatorConfig(ObjectiveSection):
-    _released_keys = registry.RELEASED_COLLATOR_KEYS
-    _released_properties = registry.RELEASED_COLLATOR_PROPERTIES
-
+class CollatorConfig(Section):
     target: str | None = Field(default=None, alias="_target_")
     """Turns rows into tokens and loss weights. It follows `trainer._target_`."""
     tokenizer_url: Harmless[NamesInput[str | None]] = None
@@ -90,20 +107,80 @@ class CollatorConfig(ObjectiveSection):
     """A Hub id, a folder or a `.jinja` file whose template replaces the tokenizer's own; `none` removes that."""
     end_of_turn: str | None = Field(default=None, min_length=1)
     """The token that ends an answer, in place of the template's. It becomes the end-of-sequence token."""
-    max_length: int = Field(default=1024, ge=2)
-    """The most tokens in an example."""
+    max_length: int | None = Field(default=None, ge=2)
+    """The most tokens in an example. By default none is cut, and one that passes the model's context stops the run."""
     skip_bad_rows: bool = False
     """Count a malformed row and go on, instead of stopping the run."""
+    drop_text_beside_calls: Harmless[bool] = False
+    """Train on a message's tool calls alone where the chat template has no place for its text, as Llama 3's has not."""
     template_date: date = date(2024, 7, 26)
     """The day that a chat template prints in place of today."""
     template_arguments: dict[str, JsonValue] = Field(default_factory=dict)
     """Given to the chat template, such as `{enable_thinking: false}`. They become its defaults in checkpoints and
     exports."""
 
+    _is_context: bool = PrivateAttr(False)
+    """`max_length` is unset, and holds the model's context for the collators."""
+    _sizes: Sizes = PrivateAttr(())
+    """The largest that the programs are made for, where they follow the data."""
+    _answer_tokens: int = PrivateAttr(0)
+
+    @field_serializer("max_length")
+    def _as_the_user_set_it(self, max_length: int | None) -> int | None:
+        return None if self._is_context else max_length
+
+    @property
+    def is_length_open(self) -> bool:
+        return self.max_length is None or self._is_context
+
+    @property
+    def follows_data(self) -> bool:
+        """Whether the programs' sizes are measured, and not set by keys."""
+        return self.is_length_open
+
+    @property
+    def length_limit(self) -> int:
+        return self.max_length or USUAL_LENGTH
+
+    @property
+    def sizes(self) -> Sizes:
+        return self._sizes
+
+    def within(self, context: int) -> Self:
+        """For a model with so many positions."""
+        if not self.is_length_open:
+            return self
+        keys = self.model_copy(update={"max_length": context})
+        keys._is_context = True
+        return keys
+
+    def sized(self, sizes: Sizes, answer_tokens: int = 0) -> Self:
+        """For data of these `sizes`, to which the model may add an answer of `answer_tokens`."""
+        keys = self.model_copy()
+        keys._sizes, keys._answer_tokens = sizes, answer_tokens
+        return keys
+
+    def sizes_of(self, example: Any) -> Sizes:
+        return (len(example.tokens),)
+
+    def with_margin(self, sizes: Sizes) -> Sizes:
+        """For rows that have not been seen. It ends at a power of two, where kernels have their limits."""
+        return tuple(max(128, min(size * 3 // 2, 1 << (size - 1).bit_length())) for size in sizes)
+
+    def tokens_for(self, sizes: Sizes) -> int:
+        return sum(sizes)
+
+    @property
+    def longest_allowed(self) -> int:
+        """The longest example that the keys can give."""
+        return self.length_limit
+
     @property
     def longest_example(self) -> int:
         """What a packed row must hold."""
-        return self.max_length
+        if not (self.is_length_open and self._sizes):
+            return self.longest_allowed
+        return min(self.longest_allowed, max(2, self.tokens_for(self._sizes) + self._answer_tokens))
 
     @property
     def examples_in_a_row(self) -> int:
@@ -114,17 +191,26 @@ class CollatorConfig(ObjectiveSection):
 
     def answers_only(self) -> Self:
         """These keys, changed so that no example is cut and only its answers are targets."""
-        return self.model_copy(update={"max_length": 2**24})
+        return self.model_copy(update={"max_length": 2**24}).sized(())
+
+
+def _refuse_one_as_a_share(value: Any) -> Any:
+    if isinstance(value, float) and value == 1:
+        raise ValueError("write 1 for one row, or a share under 1, such as 0.01 for 1%")
+    return value
 
 
 class DataConfig(Section):
     dataset: DatasetConfig | None = None
     mixture: dict[str, WeightedDataset] = Field(default_factory=dict)
     """In place of `data.dataset`: several sources by name, each with those keys and a `weight`."""
-    eval_dataset: Harmless[DatasetConfig | None] = None
+    eval_dataset: Harmless[EvalDataset | None] = None
     """Held-out rows, with the same keys as `data.dataset`."""
-    held_out: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | None = None
-    """In place of `data.eval_dataset`: this many rows, or this share of them, are taken out of the training data."""
+    held_out: (
+        Annotated[NonNegativeInt | Annotated[float, Field(gt=0, lt=1)], BeforeValidator(_refuse_one_as_a_share)] | None
+    ) = None
+    """In place of `data.eval_dataset`: this many rows, or this share of them, are taken out of the training data.
+    By default those that `initialization` held out; 0 trains on them too."""
     max_eval_rows: Harmless[PositiveInt | None] = None
     """Evaluate on at most so many held-out rows. `data.held_out` takes no more than that from training."""
     collator: OfObjective[CollatorConfig] = CollatorConfig()

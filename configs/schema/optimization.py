@@ -40,13 +40,13 @@ class GroupConfig(Section):
     """What follows the warm-up. `wsd` holds the rate and then falls by a cosine."""
     warmup_steps: Length = 0
     """Updates in which the rate goes linearly from `initial_lr` to `lr`; a fraction is a share of the run."""
-    initial_lr: NonNegativeFloat = 0.0
-    """The rate of the warm-up's first update."""
+    initial_lr: NonNegativeFloat | None = None
+    """The rate of the warm-up's first update; by default `lr / (warmup_steps + 1)`."""
     stable_steps: NonNegativeInt | None = None
     """For `wsd`, updates at `lr`; by default what the other phases leave of the run."""
     decay_steps: Length | None = None
-    """Updates in which the rate goes to its final value; a fraction is a share of the run. By default none for `wsd`,
-    and the rest of the run for `cosine` and `linear`."""
+    """Updates in which the rate goes to its final value; a fraction is a share of the run. By default the rest of the
+    run, but none for a `wsd` that has no `stable_steps` or ends above 0."""
     floor_steps: NonNegativeInt = 0
     """Updates at the final rate that end the run."""
     min_lr_ratio: float = Field(default=0.0, ge=0, le=1)

@@ -1,16 +1,34 @@
 """The top of the config, and the rules that span its sections."""
 
 import inspect
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from configs import registry
 from configs.schema.base import HARMLESS, Chosen, Harmless, NamesInput, OfObjective, Section
-from configs.schema.data import DataConfig
+from configs.schema.data import CollatorConfig, DataConfig
 from configs.schema.devices import DistributedConfig, MeshConfig
 from configs.schema.model import ModelConfig
 from configs.schema.trainer import TrainerConfig
+
+Step = int | Literal["best", "last"]
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a config's values came from. Configs that differ only in this are equal."""
+
+    recipe: str | None = field(default=None, compare=False)
+    """The shipped recipe's name, or `file`. `None` if the config was given whole."""
+    in_file: tuple[str, ...] = field(default=(), compare=False)
+    in_command: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Those that the user set."""
+        return self.in_file + self.in_command
 
 
 class RunConfig(Section):
@@ -24,15 +42,18 @@ class RunConfig(Section):
     """A Hub id, a Hugging Face or PEFT folder, a run folder or a checkpoint folder; `null` trains from scratch."""
     initialization_revision: Harmless[str | None] = None
     """A branch, tag or commit of `initialization` on the Hub."""
-    initialization_step: NonNegativeInt | None = None
-    """The step to take from a run folder or a Hub repository of checkpoints; by default the newest."""
+    initialization_step: NonNegativeInt | Literal["best", "last"] | None = None
+    """The step to take from a run folder or a Hub repository of checkpoints: a number or a word. By default the best
+    of a run with `keep_best`, and else the last."""
     initialization_base: NamesInput[str | None] = None
-    """The model that a PEFT adapter goes on, in place of the one that its config names."""
+    """The model that a PEFT adapter goes on, in place of the one that its config names. Of a folder with both an
+    adapter and a whole model, `none` takes the model."""
     model: ModelConfig = ModelConfig()
     data: DataConfig
     trainer: OfObjective[TrainerConfig]
     mesh: Harmless[MeshConfig] = MeshConfig()
     distributed: Harmless[DistributedConfig] = DistributedConfig()
+    _provenance: Provenance = PrivateAttr(Provenance())
 
     @field_validator("name")
     @classmethod
@@ -63,7 +84,7 @@ class RunConfig(Section):
     def _check_sections_agree(self) -> Self:
         trainer, data = self.trainer, self.data
         tokens, longest = trainer.micro_batch_tokens, data.collator.longest_example
-        if tokens != "auto" and tokens < longest:
+        if tokens != "auto" and tokens < longest and not data.collator.is_length_open:
             raise ValueError(
                 f"trainer.micro_batch_tokens ({tokens}) must be at least {longest}, the longest example that "
                 "data.collator.max_length allows, because an example is never spread over two micro-batches"
@@ -83,14 +104,16 @@ class RunConfig(Section):
                     "model.extend_vocabulary": self.model.extend_vocabulary or None,
                 },
             )
-        if data.eval_dataset is None and data.held_out is None:
+        if data.eval_dataset is None and not data.held_out:
+            ranks_tasks = trainer.checkpoint.ranked_metric != "eval_loss"
             _refuse_set_keys(
                 "data.eval_dataset.path or data.held_out",
                 {
                     "trainer.eval_interval": None if trainer.tasks or trainer.sample_prompts else trainer.eval_interval,
                     "trainer.sample_held_out": trainer.sample_held_out or None,
                     "data.max_eval_rows": data.max_eval_rows,
-                    "trainer.checkpoint.keep_best": trainer.checkpoint.keep_best,
+                    "trainer.checkpoint.keep_best": None if ranks_tasks else trainer.checkpoint.keep_best,
+                    "trainer.early_stopping_patience": None if ranks_tasks else trainer.early_stopping_patience,
                 },
             )
         if not data.shuffle:
@@ -100,10 +123,22 @@ class RunConfig(Section):
         return self
 
     @property
-    def origin(self) -> tuple[str, int | None, str | None, str | None]:
+    def origin(self) -> tuple[str, Step | None, str | None, str | None]:
         """The arguments that open `initialization`."""
         assert self.initialization is not None
         return self.initialization, self.initialization_step, self.initialization_revision, self.initialization_base
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._provenance
+
+    def with_provenance(self, provenance: Provenance) -> Self:
+        config = self.model_copy()
+        config._provenance = provenance
+        return config
+
+    def with_collator(self, collator: CollatorConfig) -> Self:
+        return self.model_copy(update={"data": self.data.model_copy(update={"collator": collator})})
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data with the keys as users write them."""
@@ -116,8 +151,8 @@ class RunConfig(Section):
         for prefix, (section, owner) in sections.items():
             outside = (cls for cls in type(section).__mro__ if not issubclass(owner.Keys, cls))
             names = {name for cls in outside for name in inspect.get_annotations(cls)}
-            fields = {name: field for name, field in type(section).model_fields.items() if name in names}
-            keys |= {f"{prefix}.{name}": HARMLESS in field.metadata for name, field in fields.items()}
+            fields = {name: each for name, each in type(section).model_fields.items() if name in names}
+            keys |= {f"{prefix}.{name}": HARMLESS in each.metadata for name, each in fields.items()}
         return keys
 
 

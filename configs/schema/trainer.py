@@ -14,9 +14,10 @@ from pydantic import (
 )
 
 from configs import registry
-from configs.schema.base import Harmless, ObjectiveSection, Regex, Section
+from configs.schema.base import Harmless, Regex, Section
 from configs.schema.optimization import FrozenLayers, GroupConfig, TrainedLayers
 
+_LOSSES = re.compile(r"(^|[_/])(loss|nll|kl|perplexity|ppl|bits_per_byte|error|ter|wer|cer|mse|mae|brier)([_/]|$)")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -49,13 +50,27 @@ class CheckpointConfig(Section):
     keep_every: PositiveInt | None = None
     """Keep the checkpoints whose step is a multiple of this."""
     keep_best: PositiveInt | None = None
-    """Keep the so many checkpoints with the lowest held-out loss."""
+    """Keep the weights of the so many best evaluations. The run then stands for its best step."""
+    best_metric: str = Field(default="eval_loss", min_length=1)
+    """The metric of an evaluation that tells which is best, such as `eval_tasks/gsm8k/exact_match/strict-match`."""
+    best_is: Literal["auto", "lowest", "highest"] = "auto"
+    """`auto` takes the lowest of a loss, a divergence, a perplexity or an error, and else the highest."""
     remove_after_export: bool = False
     """Delete all checkpoints once the final export is verified. Needs `trainer.export_final`."""
     min_free_gb: NonNegativeFloat = 0.0
     """Do not start with less free disk space than this, and stop after a save that leaves less."""
     persist_root: str | None = None
-    """A second folder or bucket: `<persist_root>/<name>` gets the newest checkpoint and full state."""
+    """A second folder or bucket: `<persist_root>/<name>` gets the newest checkpoint and full state, and the best."""
+
+    @property
+    def ranked_metric(self) -> str:
+        """`best_metric` as an evaluation names it."""
+        return "eval_" + self.best_metric.removeprefix("eval_")
+
+    def badness(self, value: float) -> float:
+        """Sorts values of `best_metric` from the best on."""
+        is_lower_better = self.best_is == "lowest" or (self.best_is == "auto" and _LOSSES.search(self.best_metric))
+        return value if is_lower_better else -value
 
 
 class WandbConfig(Section):
@@ -107,9 +122,7 @@ class TasksConfig(Section):
     """The most tokens that the model reads at once; by default as many as it has positions."""
 
 
-class TrainerConfig(ObjectiveSection):
-    _released_keys = registry.RELEASED_TRAINER_KEYS
-    _released_properties = registry.RELEASED_TRAINER_PROPERTIES
+class TrainerConfig(Section):
     needs_reward_head: ClassVar[bool] = False
     """Whether the objective is that of a reward model, and not of a language model."""
 
@@ -158,6 +171,8 @@ class TrainerConfig(ObjectiveSection):
     """Log to TensorBoard, in `<run_dir>/tensorboard`."""
     eval_interval: Harmless[Interval | None] = None
     """Updates between evaluations, or `epoch`. There is always one before and after training."""
+    early_stopping_patience: Harmless[PositiveInt | None] = None
+    """End the run after so many evaluations in a row that do not improve on `trainer.checkpoint.best_metric`."""
     tasks: Harmless[TasksConfig | None] = None
     sample_prompts: Harmless[list[str]] = Field(default_factory=list)
     """Questions that the model answers, greedily, at each evaluation, into `<run_dir>/eval_samples.jsonl`."""
@@ -187,6 +202,8 @@ class TrainerConfig(ObjectiveSection):
     def _check_export_is_on(self) -> Self:
         if not self.export_final and (self.checkpoint.remove_after_export or self.huggingface.push_final):
             raise ValueError("checkpoint.remove_after_export and huggingface.push_final need trainer.export_final=true")
+        if self.early_stopping_patience and not (self.eval_interval or self.checkpoint.keep_best):
+            raise ValueError("early_stopping_patience counts evaluations, so set trainer.eval_interval too")
         return self
 
     def check_run(self, run: Any) -> None:
@@ -199,6 +216,10 @@ class TrainerConfig(ObjectiveSection):
     def named_code(self) -> dict[str, list[str]]:
         """By key, the user's code that training would run."""
         return {"tasks.include_path": self.tasks.include_path} if self.tasks else {}  # a task's file may name code
+
+    @property
+    def ranks_evaluations(self) -> bool:
+        return bool(self.checkpoint.keep_best or self.early_stopping_patience)
 
     @property
     def updates_per_batch(self) -> int:

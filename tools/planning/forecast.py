@@ -68,6 +68,9 @@ def forecast(
     program_file: Path | None = None,
 ) -> dict[str, Any]:
     """`program_file` gets the optimised text of the program that runs once a micro-batch."""
+    if (keys := config.data.collator).is_length_open and example_tokens:  # the data is not read here
+        longest = min(architecture.context_length, example_tokens * 3 // 2)
+        config = config.with_collator(keys.within(max(keys.length_limit, longest, example_tokens)))
     companions = companions_of(config)
     with contextlib.ExitStack() as stack:
         if cluster.topology:

@@ -79,7 +79,7 @@ def open_models(
     if config.initialization is None:
         return Models(None, companions, others)
     needed_by = next((name for name, each in companions.items() if each.precomputing and not each.model), None)
-    is_open_ended = config.initialization_step is None and not config.initialization_revision
+    is_open_ended = not isinstance(config.initialization_step, int) and not config.initialization_revision
     is_continued = config.trainer.checkpoint.load_state
     try:
         first = as_first_opened(INITIALIZATION, config.initialization) if needed_by and is_open_ended else None

@@ -25,6 +25,9 @@ class Evaluator:
     inputs: Inputs
     scorer: Scorer
     policy: Policy | None = None
+    total_steps: int | None = None
+    is_training_data: bool = False
+    """The model has learnt these rows, so their metrics are not called held-out."""
     _has_reported_notices: bool = False
 
     def evaluate(self, when: str, before_batch: Callable[[], None] = lambda: None, step: int = 0) -> dict[str, float]:
@@ -36,8 +39,9 @@ class Evaluator:
             log.warning(f"There is no held-out loss {when}: the held-out rows have no target.")
             return {}
         metrics = {"loss": float(sums["loss"] / sums["divisor"])} | self.objective.summary_metrics(sums)
-        log.info(f"Held-out {self.objective.headline} {when}: {metrics[self.objective.headline]:.4f}")
-        return {f"eval_{name}": value for name, value in metrics.items() if math.isfinite(value)}
+        kind, prefix = ("Training", "train") if self.is_training_data else ("Held-out", "eval")
+        log.info(f"{kind} {self.objective.headline} {when}: {metrics[self.objective.headline]:.4f}")
+        return {f"{prefix}_{name}": value for name, value in metrics.items() if math.isfinite(value)}
 
     def name_unread(self, notices: Counter[str], place: str) -> None:
         """Takes what the start-up's account lacks out of `notices`."""
@@ -49,7 +53,10 @@ class Evaluator:
         self, pipeline: Pipeline, before_batch: Callable[[], None], step: int, known: Sums
     ) -> Iterator[MicroBatch]:
         """The sums that the source itself knows are added to `known`."""
-        notices, offline = Counter[str](), OfflineUpdates(pipeline, cast(Learner, self.scorer), self.policy)
+        notices, offline = (
+            Counter[str](),
+            OfflineUpdates(pipeline, cast(Learner, self.scorer), self.policy, self.total_steps),
+        )
         with self.objective.held_out_source(offline).open(Bookmark(START, 0, None, step)) as updates:
             for update in updates:
                 before_batch()

@@ -13,15 +13,18 @@ from horizonlm_base.watchdog import Watchdog
 from collators.account import MODEL_FILE, Account
 from collators.chat.borrowing import adapt_tokenizer
 from collators.chat.tokenizer import fingerprint_tokenizer, load_tokenizer
+from collators.data_record import DataRecord
 from collators.order import DataOrder
 from collators.packing import Demand
 from collators.pipeline import Pipeline
-from collators.splits import DataRecord, Split, describe_sources, open_splits
-from configs.schema import RopeConfig, RunConfig
+from collators.splits import Split, describe_sources, open_splits
+from configs.schema import RunConfig
+from configs.schema.data import Sizes
 from models.architecture import Architecture
 from models.resolution import resolve_architecture
 from trainers.inputs.companions import Models, fingerprint_weights
 from trainers.inputs.data_workers import choose_workers
+from trainers.inputs.sizes import held_to, size_keys
 from trainers.objective import Objective, RowCollator
 from trainers.step.layout import ModelLayout
 from trainers.storage.adapters import with_adapters_of
@@ -64,8 +67,9 @@ class Inputs(Generic[Layout]):
             "fingerprints": self._fingerprints(),
             "trainer_class": self.trainer_class,
             "own_keys": self.config.own_keys(),
+            "recipe": self.config.provenance.recipe,
         }
-        return own | dataclasses.asdict(self.data_record)
+        return own | self.data_record.to_dict()
 
     @functools.cached_property
     def companion_fingerprints(self) -> dict[str, str]:
@@ -91,7 +95,9 @@ class Inputs(Generic[Layout]):
             describe_sources(data, self.training.order.source),
             f"an update takes {data.collator.describe_rows(rows)}",
         ]
-        if self.held_out and data.held_out:
+        if data.collator.is_length_open:
+            parts.append(f"room for examples of {data.collator.longest_example:,} tokens")
+        if self.held_out and not data.eval_dataset:
             parts.append(f"{self.held_out.order.source.num_rows:,} more are held out")
         if (template := self.collator.template) is None:
             parts.append("no chat template")
@@ -108,21 +114,25 @@ def open_inputs(
     models: Models,
     lay_out: Callable[[Architecture], Layout],
     watchdog: Watchdog,
-    earlier: dict[str, Any] | None = None,
+    record: DataRecord,
     in_memory: Mapping[str, Any] | None = None,
+    larger: Sizes = (),
 ) -> Inputs[Layout]:
-    """`earlier` is the metadata of the run that goes on, and `in_memory` has the rows given from Python."""
+    """The objective's config gets the lengths that follow from the model and the data.
+
+    `in_memory` has the rows given from Python, and `larger` the sizes of a row that the programs had no room for.
+    """
     config, origin = objective.config, models.origin
-    record = DataRecord.of(earlier, takes_mended=config.trainer.checkpoint.accept_changes)
     tokenizer, folder = open_tokenizer(config, origin)
     for key, (model, _) in models.by_key().items():
         model.require_language_model(f"be {key}")
     models.check_vocabularies(tokenizer)
-    layout = lay_out(_architecture(config, origin, tokenizer, earlier if record.reading == 1 else None))
+    layout = lay_out(open_architecture(config, origin, tokenizer))
     if origin:
         _check_head_suits_objective(origin, layout.architecture, objective)
     layout = dataclasses.replace(layout, reserved=objective.reserved_bytes(layout.mesh))
     _check_model_suits_data(layout.architecture, tokenizer, config)
+    config = objective.config = config.with_collator(config.data.collator.within(layout.architecture.context_length))
     collator = objective.make_collator(tokenizer)
     sources = [*(origin.settings_folders() if origin else []), folder]
     generation = generation_settings(sources, tokenizer, collator.template.end_of_turn if collator.template else None)
@@ -132,6 +142,11 @@ def open_inputs(
             config, collator, [origin, *models.others.values()], record, in_memory
         )
         demand = _sample_demand(training, config.trainer.global_batch_size)
+        if (keys := config.data.collator).follows_data:
+            answer = answering.sampling.max_tokens if (answering := objective.answering()) else 0
+            keys = size_keys(config, (training, held_out), record.sizes, larger, answer, watchdog.note_progress)
+    config, record.sizes = config.with_collator(keys), keys.sizes
+    objective.config = config
     if answering := objective.answering():
         demand = answering.demand(demand, config.data.collator.longest_example)
     workers = choose_workers(layout) if config.data.workers == "auto" else config.data.workers
@@ -142,7 +157,7 @@ def open_inputs(
         tokenizer=tokenizer,
         generation=generation,
         collator=collator,
-        training=dataclasses.replace(training, workers=workers),
+        training=held_to(keys, dataclasses.replace(training, workers=workers)),
         held_out=held_out,
         demand=demand,
         data_record=record,
@@ -179,7 +194,7 @@ def open_pipelines(
 
     def pipeline(split: Split, **options: Any) -> Pipeline:
         order = DataOrder(split.source, config.trainer.global_batch_size * split.records_per_row, **options)
-        return Pipeline(order, collator, split.records_per_row)
+        return Pipeline(order, collator, split.records_per_row, kept_out=split.kept_out)
 
     seed, epochs, cap = config.seed if data.shuffle else None, config.trainer.epoch_limit, data.max_eval_rows
     return (
@@ -189,14 +204,8 @@ def open_pipelines(
     )
 
 
-def _architecture(
-    run: RunConfig, origin: StoredModel | None, tokenizer: Any, under_first_reading: dict[str, Any] | None
-) -> Architecture:
+def open_architecture(run: RunConfig, origin: StoredModel | None, tokenizer: Any) -> Architecture:
     config = run.model
-    earlier = under_first_reading and under_first_reading["config"]["model"]["rope"]
-    if earlier and config.rope and dict(RopeConfig(**earlier)) == dict(config.rope):
-        # Such a run took the defaults, and not the weights' values, for the keys of `model.rope` that it left out.
-        config = config.model_copy(update={"rope": config.rope.over(config.rope)})
     if origin and config.extend_vocabulary and config.vocab_size is None:
         needed = max(tokenizer.get_vocab().values()) + 1
         config = config.model_copy(update={"vocab_size": max(needed, origin.architecture.vocab_size)})
@@ -229,7 +238,7 @@ def _check_model_suits_data(architecture: Architecture, tokenizer: Any, config: 
             f"The tokenizer has {needed} tokens and the model's vocabulary only {architecture.vocab_size}. "
             "Set data.collator.tokenizer_url to the model's own tokenizer, or set model.extend_vocabulary=true."
         )
-    if config.data.collator.max_length > architecture.context_length:
+    if (config.data.collator.max_length or 0) > architecture.context_length:
         log.warning(
             f"data.collator.max_length ({config.data.collator.max_length}) is beyond the "
             f"{architecture.context_length} positions that the model is meant for."

@@ -8,15 +8,20 @@ from typing import Any
 from horizonlm_base.errors import UserError, log
 from horizonlm_base.patterns import last_match
 from horizonlm_base.watchdog import Watchdog
+from collators.data_record import DataRecord, find_in_stage, stage_of
+from collators.sources.base import Source
+from collators.sources.mixture import Mixture
 from configs.registry import objective_class
 from configs.schema import ArchitectureConfig, CheckpointConfig, RunConfig
 from models.sampling.generator import Sampling
 from models.weights import load_arrays
 from trainers.inputs.companions import Models, load_companions
 from trainers.inputs.held_out import Evaluator
-from trainers.inputs.opening import open_inputs
+from trainers.inputs.opening import Inputs, open_inputs
+from trainers.inputs.sizes import size_keys
 from trainers.inspection.querying import QueriedModel
 from trainers.inspection.questions import held_out_questions
+from trainers.objective import Objective
 from trainers.step.companion import Companion
 from trainers.step.compilation import compile_run, memory_budget
 from trainers.step.forward import ForwardPrograms
@@ -27,6 +32,8 @@ from trainers.step.state import TrainState
 from trainers.storage.adapters import as_the_run_held
 from trainers.storage.origins import INITIALIZATION, named_by, open_companion
 from trainers.storage.stored_model import StoredModel, open_model
+
+_LEAST_ANSWER_TOKENS = 256
 
 
 class Assessment:
@@ -41,11 +48,17 @@ class Assessment:
         models = Models(model, fixed, others)
         has_own_rows = metadata and _data_paths(metadata["config"]) == _data_paths(config.to_dict())
         lay_out = functools.partial(ModelLayout.from_config, config, companions=models.companions)
-        inputs = open_inputs(objective, models, lay_out, Watchdog(None), metadata if has_own_rows else None)
+        record = DataRecord.going_on(metadata) if metadata and has_own_rows else DataRecord.following(metadata)
+        stages = DataRecord.following(metadata).earlier_stages
+        if metadata and has_own_rows and not metadata["config"]["data"].get("held_out"):
+            record.trained_on = stage_of(metadata)
+        if not (has_own_rows or config.data.held_out or config.data.eval_dataset):
+            record = DataRecord()  # the data is evaluated whole, also where the run held it out
+        inputs, is_learnt = open_inputs(objective, models, lay_out, Watchdog(None), record), False
         if inputs.held_out is None:
-            log.warning("The config holds no rows out, so this is on data.dataset, up to its end.")
-            once = dataclasses.replace(inputs.training.order, seed=None, window=None, epochs=1, last_batch="short")
-            inputs = dataclasses.replace(inputs, held_out=dataclasses.replace(inputs.training, order=once))
+            is_learnt = _has_trained_on(stages, config, inputs.training.order.source)
+            inputs = _on_all_rows(objective, inputs)
+        config = inputs.config
         layout, extras = inputs.layout, objective.target_extras
         make_programs = functools.partial(ForwardPrograms, layout, objective.row_sums, target_extras=extras)
         programs, _ = compile_run(config, layout, make_programs, inputs.demand)
@@ -53,17 +66,22 @@ class Assessment:
         scorer, policy = Scorer(programs, state), None
         if answering := objective.answering():
             policy = Policy(fit_generator(layout, inputs.stop_ids, answering, memory_budget(layout))[0], scorer)
-        self._label, self._evaluator = model.label, Evaluator(objective, inputs, scorer, policy)
+        self._label, self._evaluator = (
+            model.label,
+            Evaluator(objective, inputs, scorer, policy, is_training_data=is_learnt),
+        )
 
     def held_out_metrics(self) -> dict[str, float]:
         if not (metrics := self._evaluator.evaluate(f"of {self._label}")):
             raise UserError("The rows give no finite loss. See the warnings above, and tools.preview.")
         return metrics
 
-    def exact_match(self, max_tokens: int, pattern: str | None = None) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    def exact_match(
+        self, max_tokens: int | None, pattern: str | None = None
+    ) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Of greedy answers with each example's last answer, or of what `pattern` last finds in both.
 
-        Also gives a line for each answer.
+        Also gives a line for each answer. Without `max_tokens`, an answer has room for twice the longest right one.
         """
         inputs, scorer = self._evaluator.inputs, self._evaluator.scorer
         assert inputs.origin is not None
@@ -80,6 +98,9 @@ class Assessment:
         if unmatched := next((each.answer for each in questions if essence(each.answer) is None), None):
             raise UserError(f"--answer-pattern finds nothing in the answer {inputs.tokenizer.decode(unmatched)!r}.")
         model = QueriedModel(inputs.layout, scorer.compute_params, inputs.stop_ids)
+        room = inputs.layout.architecture.context_length - max(len(each.prompt) for each in questions)
+        longest = max(len(each.answer) for each in questions)
+        max_tokens = max_tokens or max(longest, min(room, max(_LEAST_ANSWER_TOKENS, 2 * longest)))
         answers = model.answers([each.prompt for each in questions], Sampling(max_tokens))
         lines = [
             {
@@ -93,6 +114,21 @@ class Assessment:
         ]
         right, stopped = (sum(line[name] for line in lines) for name in ("matches", "stopped"))
         return {"exact_match": right / len(lines), "answers": len(lines), "answers_cut": len(lines) - stopped}, lines
+
+
+def _on_all_rows(objective: Objective, inputs: Inputs) -> Inputs:
+    """With the training rows in the place of held-out ones, in their own order."""
+    order = dataclasses.replace(inputs.training.order, seed=None, window=None, epochs=1, last_batch="short")
+    rows, config = dataclasses.replace(inputs.training, order=order, sized=None), inputs.config
+    if (keys := config.data.collator).follows_data:
+        answer = answering.sampling.max_tokens if (answering := objective.answering()) else 0
+        config = objective.config = config.with_collator(size_keys(config, (rows, rows), keys.sizes, (), answer))
+    return dataclasses.replace(inputs, config=config, held_out=rows)
+
+
+def _has_trained_on(stages: list[dict[str, Any]], config: RunConfig, source: Source | Mixture) -> bool:
+    sources = zip(config.data.sources, source.sources if isinstance(source, Mixture) else [source], strict=True)
+    return any(find_in_stage(stage, *each)[0] for each in sources for stage in stages)
 
 
 def _for_any_model(config: RunConfig) -> RunConfig:

@@ -48,7 +48,7 @@ def answering_of(config: RunConfig, answers: int, top_p: float = 1.0) -> Answeri
     trainer: Any = config.trainer
     collator: Any = config.data.collator
     sampling = Sampling(collator.max_completion_length, trainer.temperature, top_p)
-    return Answering(trainer.global_batch_size, answers, collator.max_length - sampling.max_tokens, sampling)
+    return Answering(trainer.global_batch_size, answers, collator.longest_example - sampling.max_tokens, sampling)
 
 
 @contextlib.contextmanager

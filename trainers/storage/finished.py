@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from horizonlm_base.errors import UserError, first_line, log
+from collators.data_record import DataRecord
 from configs.keys import flatten, names_an_input
 from configs.loading import public_config
 from configs.schema import RunConfig
@@ -18,21 +19,28 @@ _LENGTH = ("trainer.max_steps", "trainer.epochs")
 def mark_finished(folder: Location, step: int, config: RunConfig, metadata: dict[str, Any]) -> None:
     kept = {
         key: metadata[key]
-        for key in ("fingerprints", "trainer_class", "own_keys", "reading", "held_out")
+        for key in ("fingerprints", "trainer_class", "own_keys", "recipe", *DataRecord().to_dict())
         if key in metadata
     }
     (folder / FINISHED).write(json.dumps({"step": step, "config": public_config(config)} | kept).encode())
 
 
+def read_finished(folder: Location) -> dict[str, Any] | None:
+    if (content := (folder / FINISHED).read()) is None:
+        return None
+    try:
+        flatten((stored := json.loads(content))["config"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder / FINISHED} is damaged. Give this run another name, or remove the file.") from error
+    return stored
+
+
 def has_finished(folder: Location, config: RunConfig, describe: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
     """Raises if another training has. `describe` opens the inputs as the finished run took them."""
-    if (content := (folder / FINISHED).read()) is None:
+    if (stored := read_finished(folder)) is None:
         return False
-    try:
-        stored, current = json.loads(content), {"config": public_config(config), "own_keys": config.own_keys()}
-        before, after = flatten(stored["config"]), flatten(current["config"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder / FINISHED} is damaged. Give this run another name, or remove the file.") from error
+    current: dict[str, Any] = {"config": public_config(config), "own_keys": config.own_keys()}
+    before, after = flatten(stored["config"]), flatten(current["config"])
 
     def differences(keys: Any) -> dict[str, str]:
         return {key: f"{before.get(key)} -> {after.get(key)}" for key in keys if before.get(key) != after.get(key)}

@@ -8,7 +8,7 @@ import numpy as np
 from horizonlm_base.errors import UserError, log
 from configs.keys import flatten
 from trainers.storage.checkpoints.checkpoint import COMMIT
-from trainers.storage.stored_model import StoredModel, open_model
+from trainers.storage.stored_model import NO_ADAPTER, StoredModel, open_model
 
 INITIALIZATION = "initialization"
 SURROUNDINGS, TOWERS = "surroundings", "towers"
@@ -42,6 +42,7 @@ def open_origin(metadata: dict[str, Any], key: str = INITIALIZATION, check_weigh
         revision = metadata.get("fingerprints", {}).get(COMMIT) or config.get("initialization_revision")
     if record:
         step, revision = record["step"], record["commit"] or revision
+        base = base if BASE in record else NO_ADAPTER
     try:
         model = open_model(reference, step, revision, base)
     except UserError as error:

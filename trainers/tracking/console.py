@@ -20,6 +20,7 @@ _SECONDS_BETWEEN_LINES = 1.0
 class ConsoleProgress:
     def __init__(self, steps_done: int, total_steps: int | None, config: TrainerConfig, headline: str = "loss") -> None:
         self._interval, self._headline = config.log_interval, headline
+        self._rates = [f"{name}_lr" for name in config.groups] if len(config.groups) > 1 else ["lr"]
         self._total, self._last_line = total_steps, -_SECONDS_BETWEEN_LINES
         self._step_times: deque[float] = deque(maxlen=50)
         self._bar = Progress(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
@@ -41,7 +42,9 @@ class ConsoleProgress:
         step = metrics["step"]
         self._step_times.append(metrics["step_time_s"])
         value = "not finite" if metrics.get(self._headline) is None else f"{metrics[self._headline]:.4f}"
-        status = f"{self._headline} {value}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        value = value if metrics["atom_count"] or metrics.get(self._headline) is not None else "of no example"
+        rates = "/".join(f"{metrics[name]:.3g}" for name in self._rates)
+        status = f"{self._headline} {value}  lr {rates}  {metrics['tokens_per_second']:,.0f} tokens/s"
         if self._total is not None:
             seconds = max(0, self._total - step) * sum(self._step_times) / len(self._step_times)
             status += f"  {timedelta(seconds=round(seconds))} left"

@@ -53,8 +53,8 @@ class Padding:
             self._has_warned = True
             log.warning(
                 f"{self._lost / self._seconds:.0%} of the computed tokens are padding, since an update does not fill "
-                "the devices' rows. A new run is faster with data.collator.max_length no higher than the data needs "
-                "(see tools.preview), or with a larger trainer.global_batch_size."
+                "the devices' rows. A new run is faster with a larger trainer.global_batch_size, or without a "
+                "data.collator.max_length that is higher than the data needs."
             )
 
 
@@ -80,12 +80,13 @@ class Meter:
         waited = self._data_ready - self._update_start - sum(update.seconds.values())
         times = {**update.seconds, "training": now - self._data_ready} if update.seconds else {}
         fill = work.tokens / work.slots if work.slots else math.nan
+        has_rows = work.tokens or update.sums  # all may have been left out
         self._data_wait.note(waited, seconds)
         self._padding.note(fill, now - self._data_ready)
         progress.advance(update, result.applied, now - self._run_start)
         metrics = {
             "step": progress.step,
-            "loss": float(result.sums["loss"]) / divisor_of(result.sums),
+            "loss": float(result.sums["loss"]) / divisor_of(result.sums) if has_rows else math.nan,
             **self._objective.summary_metrics(result.sums),
             "grad_norm": result.grad_norm,
             **{"lr" if len(rates) == 1 else f"{name}_lr": rate for name, rate in rates.items()},

@@ -41,6 +41,10 @@ class Progress:
     """Those of the last update."""
     owes_samples: bool = False
     """An evaluation was due after the last update, and the run stopped before it had the samples."""
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Under the name of `best_metric`, its value at each evaluation by step, in a run that ranks them."""
+    has_learnt: bool = False
+    """Some update has had both a gradient and a rate."""
 
     @property
     def awaits_samples(self) -> bool:
@@ -54,6 +58,12 @@ class Progress:
         self.non_finite_in_a_row = 0 if applied else self.non_finite_in_a_row + 1
         self.notices += update.batch.notices + Counter({SKIPPED_UPDATES: not applied})
 
+    def ranked_scores(self, metric: str) -> dict[int, float]:
+        return {int(step): score for step, score in self.scores.get(metric, {}).items()}
+
+    def note_score(self, metric: str, score: float) -> None:
+        self.scores = {metric: self.scores.get(metric, {}) | {str(self.step): score}}
+
     def to_dict(self) -> dict[str, Any]:
         own = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
         return own | {"position": self.position._asdict(), "notices": dict(self.notices)}
@@ -61,4 +71,5 @@ class Progress:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Progress":
         typed: dict[str, Any] = {"position": Position(**stored["position"]), "notices": Counter(stored["notices"])}
+        typed["has_learnt"] = stored.get("has_learnt", True)  # a run that did not record it is taken to have
         return cls(**stored | typed)

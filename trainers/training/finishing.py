@@ -2,7 +2,8 @@
 
 from horizonlm_base.errors import UserError, log
 from trainers.inspection.report.runs import read_run
-from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint
+from trainers.storage.checkpoints.checkpoint import NUMBERED, Checkpoint
+from trainers.storage.checkpoints.retention import remove_all
 from trainers.storage.export.model_folder import write_model
 from trainers.storage.export.rounding import NOTABLE_SHARE
 from trainers.storage.finished import mark_finished
@@ -11,7 +12,8 @@ from trainers.training.destinations import REPORT
 from trainers.training.outputs import Outputs
 
 
-def export_final(outputs: Outputs, step: int) -> None:
+def export_final(outputs: Outputs, step: int, last_step: int, may_remove: bool) -> None:
+    """`step` is the one that the run stands for. `may_remove` is false while a checkpoint awaits its copy."""
     folder, trainer = outputs.places.folder, outputs.config.trainer
     checkpoint = Checkpoint.at_step(folder / NUMBERED, step)
     written, rounded_away = write_model(from_checkpoint(checkpoint), folder / "export", overwrite=True)
@@ -19,21 +21,18 @@ def export_final(outputs: Outputs, step: int) -> None:
         try:
             outputs.places.repo.upload(folder / "export", written, f"Final model, step {step}")
         except UserError as error:
-            log.warning(f"The model is in {folder / 'export'}, but was not pushed. {error}")
-            return
+            raise UserError(
+                f"The model is in {folder / 'export'}, but was not pushed. {error} The same command tries again."
+            ) from error
         log.info(f"Pushed the final model to {outputs.places.repo}.")
-    if not trainer.checkpoint.remove_after_export:
+    if not (trainer.checkpoint.remove_after_export and may_remove):
         return
-    if any(copier.pending() for copiers in outputs.copiers.values() for copier in copiers):
-        log.warning("The checkpoints are kept, because some have not been copied yet.")
+    if rounded_away is None or rounded_away > NOTABLE_SHARE:
+        log.warning("The checkpoints are kept, because they may hold training that the export has lost.")
         return
-    if rounded_away > NOTABLE_SHARE:
-        log.warning("The checkpoints are kept, because they hold training that the export has lost.")
-        return
-    mark_finished(folder, step, outputs.config, checkpoint.metadata)
-    for kind in (NUMBERED, RESUME):
-        (folder / kind).remove()
-    log.info("Removed the checkpoints, as trainer.checkpoint.remove_after_export asks.")
+    mark_finished(folder, last_step, outputs.config, checkpoint.metadata)
+    remove_all(folder, outputs.owner)
+    log.info("Removed the run's checkpoints, as trainer.checkpoint.remove_after_export asks.")
 
 
 def write_report(outputs: Outputs) -> None:

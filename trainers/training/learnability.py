@@ -1,13 +1,15 @@
-"""Finding target tokens that a frozen head cannot tell from other tokens, as in a base model's unused rows."""
+"""Refusing tokens that frozen rows cannot tell from others: new ones, and a base model's unused ones."""
 
-import dataclasses
+import contextlib
+import itertools
 from collections import Counter
 
 import numpy as np
 
-from horizonlm_base.errors import UserError, log
+from horizonlm_base.errors import UserError, first_few
 from collators.pipeline import Pipeline
-from models.parameters import HEAD
+from collators.sizing import LargerRow
+from models.parameters import EMBEDDING, HEAD
 from models.weights import StoredArrays
 from trainers.inputs.opening import Inputs
 
@@ -17,25 +19,33 @@ the row of `<|im_end|>` is 0.013 from the nearest in the base model, and 0.14 on
 _TOKENS_SAMPLED, _ROWS_SAMPLED, _TOKENS_AT_A_TIME, _TOKENS_NAMED = 200_000, 1000, 256, 5
 
 
-def warn_of_unlearnable_targets(inputs: Inputs, weights: StoredArrays) -> None:
-    shape, tokenizer = inputs.layout.architecture, inputs.tokenizer
-    if (path := shape.head_path) in inputs.layout.selection:
+def refuse_unlearnable_tokens(inputs: Inputs, weights: StoredArrays) -> None:
+    """Those that were added to the tokenizer, such as the one that ends a turn. A rare word's row stays as it came."""
+    shape, tokenizer, trained = inputs.layout.architecture, inputs.tokenizer, inputs.layout.selection
+    known = inputs.origin.architecture.vocab_size if inputs.origin else shape.vocab_size
+    head_path = None if shape.has_reward_head or shape.head_path in trained else shape.head_path
+    if not head_path and (EMBEDDING in trained or shape.vocab_size == known):
         return
-    index = slice(None), slice(min(_FEATURES, shape.hidden_size))
-    head = np.asarray(weights.read(path, index[::-1]).T if path == HEAD else weights.read(path, index), np.float32)
-    twins = count_twins(head, _sample_targets(inputs.training))
-    if not (stuck := sorted((token for token in twins if twins[token]), key=lambda token: -twins[token])):
+    read, targets = _sample_tokens(inputs.training)
+    stuck = {} if EMBEDDING in trained else {EMBEDDING: [token for token in read if token >= known]}
+    if head_path:
+        index = slice(None), slice(min(_FEATURES, shape.hidden_size))
+        head = weights.read(HEAD, index[::-1]).T if head_path == HEAD else weights.read(head_path, index)
+        added = [token for token in targets if token in tokenizer.added_tokens_decoder or token in inputs.stop_ids]
+        twins = count_twins(np.asarray(head, np.float32), added)
+        stuck[head_path] = stuck.get(head_path, []) + [token for token in targets if twins.get(token) or token >= known]
+    if not (tokens := list(dict.fromkeys(token for each in stuck.values() for token in each))):
         return
-    names = ", ".join(tokenizer.convert_ids_to_tokens(stuck[:_TOKENS_NAMED])) + ", …" * (len(stuck) > _TOKENS_NAMED)
-    module = path.partition("/")[0]
-    remedy = f"Take {module} out of trainer.frozen"
+    modules = [path.partition("/")[0] for path, each in stuck.items() if each]
+    remedy = f"Take {' and '.join(modules)} out of trainer.frozen"
     if inputs.config.model.lora:
-        remedy = f"Train it with 'model.lora.also_train=[{module}]'"
-    if (template := inputs.collator.template) and tokenizer.convert_tokens_to_ids(template.end_of_turn) in stuck:
-        remedy = f"So the model will not learn to stop. {remedy}, or set data.collator.end_of_turn to a trained token"
-    log.warning(
-        f"The targets hold tokens that this run cannot learn: {names}. In {module}, which is frozen, their rows are "
-        f"untrained: the first is like {twins[stuck[0]]:,} others, and shares its probability with them. {remedy}."
+        remedy = f"Train them with 'model.lora.also_train=[{','.join(modules)}]'"
+    if set(tokens) & set(inputs.stop_ids):
+        remedy = f"So the model would not learn to stop. {remedy}, or set data.collator.end_of_turn to a trained token"
+    names = first_few(list(map(str, tokenizer.convert_ids_to_tokens(tokens))), _TOKENS_NAMED, ", ")
+    raise UserError(
+        f"The data holds tokens that this run cannot learn: {names}. Their rows in {' and '.join(modules)} are "
+        f"untrained, alike and frozen. {remedy}."
     )
 
 
@@ -50,18 +60,16 @@ def count_twins(head: np.ndarray, tokens: list[int]) -> dict[int, int]:
     return dict(zip(tokens, counts, strict=True))
 
 
-def _sample_targets(pipeline: Pipeline) -> list[int]:
-    order = dataclasses.replace(
-        pipeline.order, batch_records=pipeline.records_per_row, window=None, epochs=1, last_batch="short"
-    )
-    found, tokens = set[int](), 0
-    try:
-        for rows, batch in enumerate(order.batches(), 1):
-            for example in pipeline.collate(batch.records, Counter()):
-                found.update(example.targets.ids.tolist())
-                tokens += len(example.tokens)
-            if rows == _ROWS_SAMPLED or tokens >= _TOKENS_SAMPLED:
+def _sample_tokens(pipeline: Pipeline) -> tuple[list[int], list[int]]:
+    """Those that the first examples hold, and those among them that are targets."""
+    read, targets, count = set[int](), set[int](), 0
+    # At a bad row training stops, once it has saved what comes before.
+    with contextlib.suppress(UserError, LargerRow):
+        for *_, examples in itertools.islice(pipeline.rows(Counter()), _ROWS_SAMPLED):
+            for example in examples:
+                read.update(example.tokens.tolist())
+                targets.update(example.targets.ids.tolist())
+                count += len(example.tokens)
+            if count >= _TOKENS_SAMPLED:
                 break
-    except UserError:
-        pass  # training stops at that row, once it has saved what comes before
-    return sorted(found)
+    return sorted(read), sorted(targets)

@@ -1,16 +1,22 @@
 """A run from start to end: open the inputs, compile, load, loop, and finish."""
 
 import contextlib
+import dataclasses
 import functools
+import gc
 import shlex
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from horizonlm_base.errors import log, logging_to_terminal
+from horizonlm_base.errors import UserError, log, logging_to_terminal
 from horizonlm_base.interactive import is_interactive
 from horizonlm_base.watchdog import Watchdog
+from collators.data_record import DataRecord, stage_of
+from collators.sizing import LargerRow, largest
+from configs.loading import config_as_begun
+from configs.schema.data import Sizes
 from models.architecture import Architecture
 from sharding import distributed, hosts
 from sharding.allocator import claim_gpu_memory
@@ -28,9 +34,10 @@ from trainers.step.learner import Learner
 from trainers.step.policy import Policy, describe_sampling, fit_generator
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
-from trainers.storage.checkpoints.checkpoint import newest_metadata
+from trainers.storage.checkpoints.checkpoint import NUMBERED, newest_metadata
+from trainers.storage.checkpoints.ranking import best_first, scores_of
 from trainers.storage.checkpoints.retention import require_free_space
-from trainers.storage.finished import FINISHED, has_finished
+from trainers.storage.finished import FINISHED, has_finished, read_finished
 from trainers.storage.lease import hold_folder
 from trainers.storage.location import locate
 from trainers.storage.metrics_file import EVAL_SAMPLES_FILE
@@ -64,6 +71,8 @@ class _Request:
     callbacks: Callbacks
     stop: StopRequest
     stdout: TextIO
+    larger: Sizes = ()
+    """Of a row that the programs had no room for."""
 
 
 def train(
@@ -82,12 +91,26 @@ def train(
         start_up.enter_context(request.stop.abandoning())
         stack.enter_context(distributed.joined(config.distributed))
         try:
-            result = _train(request, start_up.close)
+            result = _train_at_any_size(request, start_up.close)
         except _Stopped as stopped:
             log.info(f"Stopped by {stopped} during start-up. The same command goes on.")
             result = Result(locate(config.trainer.run_dir), str(stopped), None)
         write_outcome(result.stop_reason)
     return result
+
+
+def _train_at_any_size(request: _Request, end_start_up: Callable[[], None]) -> Result:
+    """A row that passes the sizes of the programs has the run save, and go on from there with larger ones."""
+    objective, given = request.objective, request.objective.config
+    while True:
+        try:
+            return _train(request, end_start_up)
+        except LargerRow as row:
+            log.info("A row is larger than any before it, so the run goes on with larger programs.")
+            request = dataclasses.replace(request, larger=largest([request.larger, row.sizes]))
+        finally:
+            objective.config = given
+        gc.collect()  # the devices must let go of the old state first
 
 
 def _open_inputs(request: _Request, places: Destinations, watchdog: Watchdog, earlier: Any) -> Inputs[StateLayout]:
@@ -101,14 +124,26 @@ def _open_inputs(request: _Request, places: Destinations, watchdog: Watchdog, ea
         watched_paths(config.trainer.weight_stats, layout.params)  # refuses a pattern that matches nothing
         return layout
 
-    return open_inputs(objective, models, lay_out, watchdog, earlier, request.in_memory)
+    record = (
+        DataRecord.going_on(earlier)
+        if earlier
+        else DataRecord.following(models.origin.metadata if models.origin else None)
+    )
+    if earlier and not earlier["config"]["data"].get("held_out"):
+        record.trained_on = stage_of(earlier)
+    return open_inputs(objective, models, lay_out, watchdog, record, request.in_memory, request.larger)
 
 
 def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
-    objective, config, stop = request.objective, request.objective.config, request.stop
-    watchdog = Watchdog(config.trainer.watchdog_timeout)
+    objective, stop = request.objective, request.stop
+    watchdog = Watchdog(objective.config.trainer.watchdog_timeout)
     enable_compilation_cache()
-    places = Destinations.from_config(config)
+    places = Destinations.from_config(objective.config)
+    with hosts.together("looking for the run"):
+        stored = newest_metadata(places.folders)
+        if begun := stored or read_finished(places.folder):
+            objective.config = config_as_begun(objective.config, begun, type(objective))
+    config = objective.config
 
     def stop_if_asked() -> None:
         watchdog.note_progress()
@@ -124,9 +159,13 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
     with contextlib.ExitStack() as stack:
         with hosts.together("preparing"):
             require_free_space(places.folder, config.trainer.checkpoint)
-            inputs = open_as(newest_metadata(places.folders))
+            inputs = open_as(stored)
+            config = inputs.config
             with watchdog.watching("opening the tasks and the sample prompts"):
                 examiner = Examiner(objective, inputs)
+            record_files = [*objective.record_files(), *[EVAL_SAMPLES_FILE] * bool(examiner.prompts)]
+            if hosts.is_leader():
+                places.claim(inputs, record_files, has_begun=stored is not None)
             check_lease = stack.enter_context(hold_folder(places.folder)) if hosts.is_leader() else lambda: None
             check_folder_is_shared(places.folder)
             start = find_starting_point(config, inputs, places.folders)
@@ -142,7 +181,6 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
             answering, budget = objective.answering(), memory_budget(start.layout)
             sampler = fit_generator(start.layout, inputs.stop_ids, answering, budget) if answering else None
             stop_if_asked()
-            record_files = [*objective.record_files(), *[EVAL_SAMPLES_FILE] * bool(examiner.prompts)]
             outputs, saver = stack.enter_context(
                 open_outputs(places, inputs, start, check_lease, request.stdout, record_files)
             )
@@ -160,7 +198,7 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
             progress=start.progress,
             learner=learner,
             schedules=start.schedules,
-            evaluator=Evaluator(objective, inputs, learner, policy),
+            evaluator=Evaluator(objective, inputs, learner, policy, start.total_steps),
             examiner=examiner,
             queried=QueriedModel(start.layout, learner.compute_params, inputs.stop_ids, config),
             meter=Meter(objective, start.layout, start.progress),
@@ -171,13 +209,12 @@ def _train(request: _Request, end_start_up: Callable[[], None]) -> Result:
             stop=stop,
             callbacks=request.callbacks,
         )
-        finished = _run(
-            loop, objective.update_source(OfflineUpdates(inputs.training, learner, policy)), stop_if_asked, end_start_up
-        )
+        source = objective.update_source(OfflineUpdates(inputs.training, learner, policy, start.total_steps))
+        finished = _run(loop, source, stop_if_asked, end_start_up)
         with stop.abandoning():
-            _finish(loop, finished)
-    is_kept = FINISHED not in places.folder.children()
-    return Result(places.folder, None if finished else loop.stop_reason, loop.progress.step if is_kept else None)
+            best = _finish(loop, finished)
+    step, best = (loop.progress.step, best) if FINISHED not in places.folder.children() else (None, None)
+    return Result(places.folder, None if finished else loop.stop_reason, step, best)
 
 
 def _run(loop: Loop, source: UpdateSource, stop_if_asked: Callable[[], None], end_start_up: Callable[[], None]) -> bool:
@@ -190,6 +227,8 @@ def _run(loop: Loop, source: UpdateSource, stop_if_asked: Callable[[], None], en
         if not progress.metrics:
             before = loop.evaluate("before training", stop_if_asked)
             loop.examiner.show_samples("before training", progress.step)
+        elif progress.owes_samples and loop.config.trainer.ranks_evaluations:
+            loop.evaluate(f"after update {progress.step}", stop_if_asked)
         elif progress.owes_samples:
             loop.take_samples(stop_if_asked)
         end_start_up()
@@ -200,24 +239,43 @@ def _run(loop: Loop, source: UpdateSource, stop_if_asked: Callable[[], None], en
     return finished
 
 
-def _finish(loop: Loop, finished: bool) -> None:
-    step, folder = loop.progress.step, loop.outputs.places.folder
+def _finish(loop: Loop, finished: bool) -> int | None:
+    """Gives the best step, if the run keeps that."""
+    step, folder, trainer = loop.progress.step, loop.outputs.places.folder, loop.config.trainer
     for notice, count in loop.progress.notices.items():
         log.info(f"In all, {count:,} {notice}.")
     if finished:
         loop.examiner.show_samples("after training", step)
+    if loop.is_out_of_patience:
+        log.info(f"Ended early: {trainer.early_stopping_patience} evaluation(s) in a row were no better.")
+    best = hosts.from_leader("the best step", lambda: _announce_best(loop) if trainer.checkpoint.keep_best else None)
     with loop.watchdog.watching("waiting for the other hosts"):
         distributed.leave()
     if not hosts.is_leader():
-        return
-    loop.outputs.finish_copies(wait_for_uploads=finished)
+        return best
+    not_copied = loop.outputs.finish_copies(wait_for_uploads=finished)
     loop.saver.finish_pruning(step)
-    if finished and loop.config.trainer.report:
-        write_report(loop.outputs)
     if not finished:
+        for line in not_copied:
+            log.warning(line)
         log.info(f"Stopped by {loop.stop_reason} after update {step}. The same command goes on from there.")
-    elif loop.config.trainer.export_final:
-        export_final(loop.outputs, step)
-    else:
+        return best
+    if trainer.report:
+        write_report(loop.outputs)
+    if trainer.export_final:
+        export_final(loop.outputs, best or step, step, may_remove=not not_copied)
+    if not_copied:
+        raise UserError(f"The run has finished, and its results are in {folder}. But {' '.join(not_copied)}")
+    if not trainer.export_final:
         command = shlex.join(["python", "-m", "tools.export", str(folder), "--out", str(folder / "export")])
         log.info(f"Finished after update {step}. To get a Hugging Face model: {command}")
+    return best
+
+
+def _announce_best(loop: Loop) -> int | None:
+    keys, saved = loop.config.trainer.checkpoint, loop.outputs.owner.own(loop.outputs.places.folder / NUMBERED)
+    scores = scores_of([each for each in saved if each.step <= loop.progress.step], keys)
+    for best in best_first(scores, keys)[:1]:
+        log.info(f"The best step is {best}, with {keys.ranked_metric} {scores[best]:.4f}. The run stands for that one.")
+        return best
+    return None

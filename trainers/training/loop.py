@@ -2,20 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from horizonlm_base.errors import UserError, first_few, log
+from horizonlm_base.errors import UserError, first_few, log, suggest
 from horizonlm_base.watchdog import Watchdog
+from collators.sizing import LargerRow
 from configs.schema import RunConfig
 from sharding import hosts
 from trainers.inputs.held_out import Evaluator
 from trainers.inspection.querying import QueriedModel
 from trainers.step.learner import Learner, divisor_of
-from trainers.step.schedule import Schedule
-from trainers.storage.checkpoints.checkpoint import step_name
+from trainers.step.schedule import Schedule, refuse_idle_updates
+from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, step_name
+from trainers.storage.checkpoints.ranking import best_first
 from trainers.tracking.console import ConsoleProgress
 from trainers.tracking.metrics import Meter
 from trainers.tracking.profiler import traced
@@ -53,14 +55,14 @@ class Loop:
 
     def run(self, updates: Iterator[Update], before: dict[str, float]) -> bool:
         """Train, and save the last step. False if it stopped early. `before` goes into the first line of metrics."""
-        finished = self._has_reached_max_steps()
+        finished = self._has_ended()
         while not finished and not self._agree_on_stopping():  # asked again, as evaluating and saving take long
             self.meter.start_update()
             if (update := self._next(updates)) is None:
                 finished = True
                 break
             metrics = self._update(update) | before
-            finished, before = update.batch.is_last or self._has_reached_max_steps(), {}
+            finished, before = update.batch.is_last or self._has_ended(), {}
             is_stopping = self._agree_on_stopping()
             milestone = Milestone(self.progress.step, update.batch.ends_epoch, finished or is_stopping)
             self.console.log(metrics, milestone)
@@ -70,8 +72,9 @@ class Loop:
                 self._record(metrics, milestone, is_evaluated)
                 self._stop_if_diverged()
                 self._announce_saves()
-            if not milestone.is_last:
-                self._save(milestone)
+            finished = finished or self._has_ended()
+            if not (milestone.is_last or finished):
+                self._save(milestone, [NUMBERED] * self._is_among_best())
         self.outputs.final_step = self.progress.step if finished else None
         self._save(Milestone(self.progress.step, is_last=True))
         self._announce_saves()
@@ -84,7 +87,34 @@ class Loop:
             metrics = self.evaluator.evaluate(when, before_batch, self.progress.step)
             metrics |= self.examiner.score_tasks(self._queried(before_batch), when)
         self.take_samples(before_batch)
-        return metrics | self.callbacks.after_evaluation(self._running, metrics)
+        metrics |= self.callbacks.after_evaluation(self._running, metrics)
+        if self.config.trainer.ranks_evaluations:
+            self._rank(metrics)
+        return metrics
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        steps, patience = self._best_first(), self.config.trainer.early_stopping_patience
+        return patience is not None and sum(step > steps[0] for step in steps) >= patience
+
+    def _rank(self, metrics: dict[str, Any]) -> None:
+        keys, is_first = self.config.trainer.checkpoint, self.progress.step == self.saver.description["first_step"]
+        score = hosts.from_leader("the score", lambda: metrics.get(keys.ranked_metric, metrics.get(keys.best_metric)))
+        if score is None and not self._best_first():
+            names = [name for name, value in metrics.items() if isinstance(value, int | float)]
+            raise hosts.SharedError(
+                f"trainer.checkpoint.best_metric is {keys.best_metric}, and an evaluation gives "
+                f"{first_few(names, 20, ', ') or 'no metric'}.{suggest(keys.ranked_metric, names)}"
+            )
+        if score is not None and not is_first:  # the first weights are no checkpoint of this run
+            self.progress.note_score(keys.ranked_metric, score)
+
+    def _best_first(self) -> list[int]:
+        keys = self.config.trainer.checkpoint
+        return best_first(self.progress.ranked_scores(keys.ranked_metric), keys)
+
+    def _is_among_best(self) -> bool:
+        return self.progress.step in self._best_first()[: self.config.trainer.checkpoint.keep_best or 0]
 
     def take_samples(self, before_batch: Callable[[], None]) -> None:
         with self.watchdog.watching("answering the sample prompts"):
@@ -120,6 +150,10 @@ class Loop:
     def _next(self, updates: Iterator[Update]) -> Update | None:
         with self._saving_on_failure(), self.watchdog.watching("waiting for data"):
             update = next(updates, None)
+            if update:  # a stream's length is not known at the start
+                refuse_idle_updates(
+                    self.config, self.schedules, self.progress.step, self.progress.step + 1, hosts.SharedError
+                )
         self.meter.note_data_ready()
         return update
 
@@ -139,6 +173,7 @@ class Loop:
         if not result.applied:
             rows = first_few(batch.origins)
             log.warning(f"Update {step} is skipped: its loss or gradient is not finite. Rows: {rows}")
+        self.progress.has_learnt |= result.applied and result.grad_norm > 0 and any(rates.values())
         if batch.position != self.progress.position:  # a source may give several updates for one batch
             self.progress.batches_skipped = self.config.data.skip_batches
         metrics = self.meter.finish_update(update, result, rates)
@@ -172,11 +207,18 @@ class Loop:
                 f"The run is saved at step {self.progress.step}."
             )
 
-    def _save(self, milestone: Milestone) -> None:
+        if not self.progress.has_learnt and any(group.lr for group in self.config.trainer.groups.values()):
+            advice = (
+                self.evaluator.objective.no_change_advice
+                or "See tools.preview, and `lr` and `grad_norm` in metrics.jsonl."
+            )
+            raise hosts.SharedError(f"The run has learnt nothing: no update had both a gradient and a rate. {advice}")
+
+    def _save(self, milestone: Milestone, also: Collection[str] = ()) -> None:
         if self.progress.metrics:  # else no update has been done
             with self.watchdog.watching("saving"):
-                self.saver.save_if_due(self.learner.state, self.progress, milestone)
-                if milestone.is_last:
+                self.saver.save_if_due(self.learner.state, self.progress, milestone, also)
+                if milestone.is_last or RESUME in also:
                     self.saver.wait()
 
     @contextmanager
@@ -184,6 +226,10 @@ class Loop:
         """Around what may fail while the training state is sound."""
         try:
             yield
+        except LargerRow:
+            self._save(Milestone(self.progress.step), [RESUME])
+            self._announce_saves()
+            raise
         except Exception as error:
             if self.outputs.last_step != self.progress.step or not self.progress.metrics:
                 raise  # no update is done, or a state saved now would lack its line of metrics
@@ -194,5 +240,6 @@ class Loop:
                 raise hosts.SharedError(f"{error} The run is saved at step {self.progress.step}.") from error
             raise
 
-    def _has_reached_max_steps(self) -> bool:
-        return self.config.trainer.max_steps is not None and self.progress.step >= self.config.trainer.max_steps
+    def _has_ended(self) -> bool:
+        most = self.config.trainer.max_steps
+        return (most is not None and self.progress.step >= most) or self.is_out_of_patience

@@ -7,21 +7,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from horizonlm_base.errors import UserError, log
+from horizonlm_base.errors import UserError, log, redact_within
 from configs.schema import RunConfig
 from sharding import hosts
 from trainers.inputs.opening import Inputs
 from trainers.inspection.spectra.follower import SPECTRA, analyse_checkpoint
 from trainers.inspection.tasks import TASK_METRICS
-from trainers.storage.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, list_checkpoints
+from trainers.storage.checkpoints.checkpoint import METADATA, NUMBERED, RESUME, Checkpoint, saved_steps
 from trainers.storage.checkpoints.copies import Copier, mirror_newest
+from trainers.storage.checkpoints.ranking import best_first, scores_of
+from trainers.storage.checkpoints.retention import Owner
 from trainers.storage.export.tokenizer_files import write_tokenizer_files
 from trainers.storage.location import Location, disk_errors
 from trainers.storage.metrics_file import EVAL_SAMPLES_FILE, METRICS_FILE, MetricsFile
 from trainers.tracking.progress import Milestone
 from trainers.tracking.trackers import Expendable, JsonLines, Samples, TensorBoard, Tracker
 from trainers.tracking.wandb_tracker import WandbTracker
-from trainers.training.destinations import Destinations
+from trainers.training.destinations import Destinations, places_read
 from trainers.training.saver import Saver
 from trainers.training.starting_point import StartingPoint
 
@@ -30,15 +32,22 @@ class Outputs:
     """On hosts other than the leader there is no file, no tracker and no copier."""
 
     def __init__(
-        self, config: RunConfig, places: Destinations, step: int, files: dict[str, MetricsFile], trackers: list[Tracker]
+        self,
+        config: RunConfig,
+        places: Destinations,
+        owner: Owner,
+        step: int,
+        files: dict[str, MetricsFile],
+        trackers: list[Tracker],
     ) -> None:
+        self.owner = owner
         self.config, self.places, self.trackers, self._files = config, places, trackers, files
         self.last_step = step
         """The last one that has its line of metrics."""
         self.copiers: dict[str, list[Copier]] = {NUMBERED: [], RESUME: []}
         if files and (mirror := places.mirror):
-            self.copiers[NUMBERED].append(mirror_newest(mirror / NUMBERED))
-            self.copiers[RESUME].append(mirror_newest(mirror / RESUME, before=lambda: self._copy_files(mirror)))
+            self.copiers[NUMBERED].append(mirror_newest(mirror / NUMBERED, owner, config.trainer.checkpoint))
+            self.copiers[RESUME].append(mirror_newest(mirror / RESUME, owner, before=lambda: self._copy_files(mirror)))
         self._slow_copiers = []
         if hosts.is_leader() and places.repo and config.trainer.huggingface.enabled:
             self._slow_copiers.append(Copier(self._upload, places.repo, newest_only=False))
@@ -60,12 +69,12 @@ class Outputs:
 
     def record(self, step: int, records: Mapping[str, Sequence[dict[str, Any]]]) -> None:
         for name, lines in records.items() if self._files else ():
-            self._files[name].log(*({"step": step} | line for line in lines))
+            self._files[name].log(*({"step": step} | redact_within(line) for line in lines))
 
     def log_samples(self, step: int, samples: Samples) -> None:
         self.record(step, {EVAL_SAMPLES_FILE: samples})
         for tracker in self.trackers:
-            tracker.log_samples(step, samples)
+            tracker.log_samples(step, redact_within(samples))
 
     def flush(self) -> None:
         for file in self._files.values():
@@ -75,15 +84,25 @@ class Outputs:
 
     def catch_up(self, step: int) -> None:
         """Hand the copiers what an earlier process saved and may not have copied."""
+        if (mirror := self.places.mirror) and self._files and self.config.trainer.checkpoint.keep_best:
+            self._recover_best(mirror)
         for kind, copiers in self.copiers.items():
-            saved = list_checkpoints(self.places.folder / kind) if copiers else []
+            saved = self.owner.own(self.places.folder / kind) if copiers else []
             complete = [checkpoint for checkpoint in saved if checkpoint.step <= step and checkpoint.is_committed()]
             for copier in copiers:
                 copier.submit(*complete)
 
-    def finish_copies(self, wait_for_uploads: bool) -> None:
-        for copier in (copier for copiers in self.copiers.values() for copier in copiers):
-            copier.finish(wait=wait_for_uploads or copier not in self._slow_copiers)
+    def finish_copies(self, wait_for_uploads: bool) -> list[str]:
+        """Says of each place what has not reached it."""
+        copiers = (copier for copiers in self.copiers.values() for copier in copiers)
+        return list(filter(None, (each.finish(wait_for_uploads or each not in self._slow_copiers) for each in copiers)))
+
+    def _recover_best(self, mirror: Location) -> None:
+        """The run's folder may have been lost."""
+        config, copies = self.config.trainer.checkpoint, self.owner.own(mirror / NUMBERED)
+        for step in best_first(scores_of(copies, config), config)[:1]:
+            if not (target := Checkpoint.at_step(self.places.folder / NUMBERED, step)).is_committed():
+                Checkpoint.at_step(mirror / NUMBERED, step).copy_to(target)
 
     def _copy_files(self, folder: Location) -> None:
         for file in self._files.values():
@@ -118,6 +137,7 @@ def open_outputs(
     resumed_here = (
         start.resumed is not None and start.resumed.location == Checkpoint.at_step(folder / RESUME, step).location
     )
+    owner = Owner(start.description["run_id"], places_read(inputs))
     with contextlib.ExitStack() as stack:
         files, trackers = {}, []
         if hosts.is_leader():
@@ -133,10 +153,8 @@ def open_outputs(
         tokenizer_files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="horizonlm-")))
         with disk_errors(tokenizer_files):
             write_tokenizer_files(tokenizer_files, inputs.tokenizer, inputs.generation)
-        outputs = Outputs(config, places, step, files, trackers)
-        older = [
-            state.step for state in list_checkpoints(folder / RESUME) if state.step <= step and state.is_committed()
-        ]
+        outputs = Outputs(config, places, owner, step, files, trackers)
+        older = [state.step for state in saved_steps(folder / RESUME) if state.step <= step and state.is_committed()]
         saver = Saver(
             folder,
             config.trainer.checkpoint,
@@ -145,6 +163,7 @@ def open_outputs(
             outputs.copiers,
             outputs.flush,
             check_lease,
+            owner,
             intact_states=older if resumed_here else [],
         )
         stack.callback(saver.wait)

@@ -16,6 +16,8 @@ class Result:
     """`None` if the run has reached its end."""
     step: int | None
     """`None` if the run stopped during start-up, or has only its export left. The rest is then the folder's newest."""
+    best_step: int | None = None
+    """In a run with `keep_best`."""
 
     @property
     def finished(self) -> bool:
@@ -33,5 +35,5 @@ class Result:
 
     @functools.cached_property
     def model(self) -> StoredModel:
-        """For `Sampler` and `export_model`."""
-        return open_model(str(self.folder), self.step)
+        """For `Sampler` and `export_model`: that of the best step, or else of the last."""
+        return open_model(str(self.folder), self.best_step or self.step)

@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +16,9 @@ from trainers.step.state import TrainState
 from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint, DamagedCheckpoint, superseded
 from trainers.storage.checkpoints.copies import Copier
 from trainers.storage.checkpoints.identity import training_changes
-from trainers.storage.checkpoints.retention import RESUME_STATES_KEPT, prune, require_free_space
+from trainers.storage.checkpoints.retention import RESUME_STATES_KEPT, Owner, prune, require_free_space
 from trainers.storage.checkpoints.writing import Snapshot, write_checkpoint
+from trainers.storage.guard import claim
 from trainers.storage.location import Location
 from trainers.tracking.progress import Milestone, Progress
 
@@ -36,6 +37,7 @@ class Saver:
     """By kind: `NUMBERED` or `RESUME`."""
     flush_metrics: Callable[[], None]
     check_lease: Callable[[], None]
+    owner: Owner
     intact_states: list[int]
     """The steps in `resume/` that are known to be good, oldest first."""
     committed: deque[Checkpoint] = field(default_factory=deque)
@@ -45,10 +47,19 @@ class Saver:
     _pruning: Future[None] | None = None
     _pruner: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "pruning"))
 
-    def save_if_due(self, state: TrainState, progress: Progress, milestone: Milestone) -> None:
-        """Returns once the arrays have left the devices. Raises if an earlier save has failed."""
+    def save_if_due(
+        self, state: TrainState, progress: Progress, milestone: Milestone, also: Collection[str] = ()
+    ) -> None:
+        """`also` are kinds that are saved in any case.
+
+        Returns once the arrays have left the devices. Raises if an earlier save has failed.
+        """
         intervals = {NUMBERED: self.config.interval, RESUME: self.config.resume_interval or self.config.interval}
-        due = [kind for kind, interval in intervals.items() if milestone.is_last or milestone.completes(interval)]
+        due = [
+            kind
+            for kind, interval in intervals.items()
+            if milestone.is_last or kind in also or milestone.completes(interval)
+        ]
         if due or (self._pending and self._pending.done()):
             self.wait()
         if not due:
@@ -82,9 +93,12 @@ class Saver:
         if kind == NUMBERED and existing.is_committed():
             if _is_same_training(existing, self.description):
                 return False
+            claim(existing.location, "trainer.run_dir", self.owner.inputs, is_own=lambda _: True)  # it is only moved
             aside = Checkpoint(superseded(self.folder, existing.location.name))
             log.warning(f"{existing.location} is damaged or from another training; moving it to {aside.location}.")
             existing.copy_to(aside)
+        else:
+            self.owner.claim(existing)
         existing.remove()
         return True
 
@@ -117,7 +131,7 @@ class Saver:
     def _prune(self, step: int, intact_states: list[int], check_space: bool) -> None:
         in_use = {location for copiers in self.copiers.values() for copier in copiers for location in copier.pending()}
         try:
-            prune(self.folder, self.config, step, intact_states, in_use)
+            prune(self.folder, self.config, self.owner, step, intact_states, in_use)
         except UserError as error:
             log.warning(f"Old checkpoints were not deleted, and the next save tries again. {error}")
         if check_space:

@@ -11,21 +11,23 @@ import jax.numpy as jnp
 
 from horizonlm_base import ROOT
 from horizonlm_base.errors import UserError, log
+from collators.data_record import READING
+from collators.order import START, Position
 from configs.loading import public_config
 from configs.schema import RunConfig
 from models.architecture import Architecture
 from models.growth import GrownWeights
-from models.parameters import EMBEDDING
 from models.resolution import resolve_architecture
 from models.weights import StoredArrays
 from sharding import hosts
 from trainers.inputs.companions import load_companions
 from trainers.inputs.opening import Inputs
-from trainers.step.schedule import Schedule, resolve_schedule
+from trainers.step.schedule import Schedule, refuse_idle_updates, resolve_schedule
 from trainers.step.state import StateLayout, TrainState
 from trainers.storage.adapters import BEGAN_ADAPTED, describe_adapters, lora_keys
 from trainers.storage.checkpoints.checkpoint import REWARD_MODEL, Checkpoint
 from trainers.storage.checkpoints.identity import listed, training_changes
+from trainers.storage.checkpoints.ranking import ranking_keys
 from trainers.storage.checkpoints.resume import (
     check_fresh_start,
     newest_intact_state,
@@ -35,7 +37,7 @@ from trainers.storage.location import Location
 from trainers.storage.origins import INITIALIZATION, describe_origin, named_by
 from trainers.storage.stored_model import StoredModel, from_checkpoint
 from trainers.tracking.progress import Progress
-from trainers.training.learnability import warn_of_unlearnable_targets
+from trainers.training.learnability import refuse_unlearnable_tokens
 
 _CONFIRM = "trainer.checkpoint.accept_changes=true"
 _ROW_ORDER = ("the data", "data.shuffle_window", "data.dataset", "data.mixture", "data.held_out")
@@ -66,27 +68,38 @@ def find_starting_point(config: RunConfig, inputs: Inputs[StateLayout], folders:
     resumed = newest_intact_state(folders, verify_together)
     continued = resumed or _checkpoint_to_continue(config, inputs)
     first_step = resumed.metadata["first_step"] if resumed else continued.step if continued else 0
-    total_steps = _total_steps(config, inputs, first_step)
+    first_position = _first_position(config, inputs, resumed, continued)
+    total_steps = _total_steps(config, inputs, first_step, first_position)
     schedules = {name: resolve_schedule(name, group, total_steps) for name, group in config.trainer.groups.items()}
     dtype = inputs.layout.compute_dtype
     if resumed and config.model.compute_dtype == "auto":
         dtype = jnp.dtype(resumed.metadata["compute_dtype"])
     description = _describe(config, inputs, schedules)
-    description |= {"first_step": first_step, "compute_dtype": dtype.name}
+    description |= {"first_step": first_step, "first_position": list(first_position[:2]), "compute_dtype": dtype.name}
     description["origins"] = _origins(inputs, description["config"], resumed.metadata if resumed else None)
     accept_changes = config.trainer.checkpoint.accept_changes
 
     if resumed:
         progress = _resumed_progress(resumed, description, accept_changes)
         description |= {key: resumed.metadata[key] for key in ("wandb_run_id", "export_dtype")}
+        description["run_id"] = resumed.run_id
+        if inputs.data_record.reading != READING:
+            log.info(
+                "This run began under an earlier reading of rows. From here on they are read as CHANGELOG.md says."
+            )
+        if not ranking_keys(resumed).keep_best and config.trainer.checkpoint.keep_best:
+            progress.scores = {}  # their weights were not kept
     else:
-        check_fresh_start(folders[0], description, accept_changes)
-        _warn_about_likely_mistakes(config, inputs, first_step, total_steps, schedules)
-        progress = Progress(step=first_step)
         description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(inputs).name}
+        description["run_id"] = check_fresh_start(folders[0], description, accept_changes) or secrets.token_hex(8)
+        _check_schedules(first_step, total_steps, schedules)
+        _warn_of_dropout(inputs)
+        progress = Progress(step=first_step, position=first_position)
+    description["run_id"] = hosts.from_leader("the run's id", lambda: description["run_id"])
+    refuse_idle_updates(config, schedules, progress.step, total_steps or 0)
     weights = _first_weights(inputs, continued)
-    if weights and not resumed and hosts.is_leader() and not inputs.layout.architecture.has_reward_head:
-        warn_of_unlearnable_targets(inputs, weights)
+    if weights and not resumed and hosts.is_leader():
+        refuse_unlearnable_tokens(inputs, weights)
     optimizer = _optimizer_arrays(continued, description["trained_layers"]) if continued else None
     dtypes = {path: array.dtype for path, array in weights.types.items()} if weights else {}
     layout = dataclasses.replace(inputs.layout, compute_dtype=dtype, stored_dtypes=dtypes)
@@ -172,9 +185,27 @@ def _optimizer_arrays(checkpoint: Checkpoint, trained_layers: dict[str, list[int
     return arrays
 
 
-def _total_steps(config: RunConfig, inputs: Inputs, first_step: int) -> int | None:
+def _first_position(
+    config: RunConfig, inputs: Inputs, resumed: Checkpoint | None, continued: Checkpoint | None
+) -> Position:
+    """A run that takes over another's state goes on where that stood, if it has the same rows in the same order."""
+    if resumed:
+        return Position(*resumed.metadata.get("first_position", ()))
+    if not continued or config.data.skip_batches or "progress" not in continued.metadata:
+        return START
+    current = {"config": public_config(config)} | inputs.describe()
+    changes = training_changes({key: continued.metadata.get(key, {}) for key in ("config", "fingerprints")}, current)
+    if any(what.startswith((*_ROW_ORDER, "seed", "data.shuffle")) for what in changes):
+        log.info(f"The data or its order is not that of {continued.location}, so it starts from its beginning.")
+        return START
+    return Progress.from_dict(continued.metadata["progress"]).position
+
+
+def _total_steps(config: RunConfig, inputs: Inputs, first_step: int, first_position: Position) -> int | None:
     order, max_steps, skipped = inputs.training.order, config.trainer.max_steps, config.data.skip_batches
-    batches = order.count_batches(order.source.num_rows or config.data.num_rows)
+    batches = order.count_batches(order.source.num_rows or config.data.num_rows, first_position)
+    if batches == 0 and first_position != START:
+        raise UserError(f"The loaded state has been through the data {order.epochs} time(s). Raise trainer.epochs.")
     if max_steps is not None and max_steps <= first_step:
         raise UserError(f"The loaded state is at step {first_step}, so trainer.max_steps must be more than that.")
     if batches is not None and 0 < batches <= skipped:
@@ -221,30 +252,22 @@ def _export_dtype(inputs: Inputs) -> Any:
     return jnp.dtype(inputs.origin.natural_dtype() if inputs.origin else jnp.bfloat16)
 
 
-def _warn_about_likely_mistakes(
-    config: RunConfig, inputs: Inputs, first_step: int, total_steps: int | None, schedules: dict[str, Schedule]
-) -> None:
-    for name, schedule in schedules.items():
-        if total_steps is not None and total_steps <= schedule.warmup:
-            log.warning(
-                f"The run ends within the warm-up of {schedule.warmup} updates; see trainer.groups.{name}.warmup_steps."
-            )
-    if inputs.origin is None and config.trainer.frozen:
-        log.warning("From scratch, what trainer.frozen matches stays random. trainer.frozen=[] trains everything.")
-    is_extended = inputs.origin and inputs.layout.architecture.vocab_size > inputs.origin.architecture.vocab_size
-    if is_extended and EMBEDDING not in inputs.layout.selection:
-        log.warning(
-            "The new tokens' rows are frozen, so they stay alike. See trainer.frozen and model.lora.also_train."
-        )
+def _check_schedules(first_step: int, total_steps: int | None, schedules: dict[str, Schedule]) -> None:
+    for name, schedule in schedules.items() if total_steps is not None else ():
+        key = f"trainer.groups.{name}"
+        if total_steps == first_step + 1 and schedule.peak and not any(each(first_step) for each in schedules.values()):
+            raise UserError(f"The run's only update has the rate 0. Make it longer, or set {key}.initial_lr=null.")
+        if total_steps and total_steps <= schedule.warmup:
+            log.warning(f"The run ends within the warm-up of {schedule.warmup} updates; see {key}.warmup_steps.")
+
+
+def _warn_of_dropout(inputs: Inputs) -> None:
     is_compared = any(not each.companion.model for each in inputs.layout.companions.values())
     if inputs.layout.architecture.adapter_dropout and is_compared:
         log.warning(
             "model.lora.dropout applies to the trained model and not to its reference, so it adds noise to their "
             "difference. 0 is usual with a reference."
         )
-    if first_step and not config.data.skip_batches:
-        batches = first_step // config.trainer.updates_per_batch
-        log.warning(f"The data starts from its beginning; data.skip_batches={batches} goes on where that run was.")
 
 
 def _git_commit() -> str | None:

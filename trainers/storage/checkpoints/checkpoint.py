@@ -7,6 +7,7 @@ and its own.
 import contextlib
 import functools
 import json
+import re
 import time
 import zlib
 from collections.abc import Iterable
@@ -31,6 +32,7 @@ Manifest = dict[str, dict[str, int]]
 """Each file's `bytes` and `crc32`."""
 
 _ALL = slice(None)
+_OWN_ENTRY = re.compile(rf"{STATE}(\.orbax-checkpoint-tmp.*)?|tokenizer|\.{METADATA}\.partial")
 
 
 class DamagedCheckpoint(UserError):
@@ -72,7 +74,10 @@ class Checkpoint:
                 f"{self.location} has format version {metadata['format_version']}, and this HorizonLM reads up to "
                 f"{FORMAT_VERSION}. Upgrade HorizonLM."
             )
-        if "crc32" in metadata and metadata.pop("crc32") != _crc32_of_metadata(metadata):
+        checksum = metadata.pop("crc32", None)
+        if checksum is None and metadata.get("format_version", 0) >= 2:
+            raise DamagedCheckpoint(self.location, f"its {METADATA} has lost its checksum")
+        if checksum not in (None, _crc32_of_metadata(metadata)):
             raise DamagedCheckpoint(self.location, f"its {METADATA} does not match its checksum")
         return metadata
 
@@ -130,8 +135,18 @@ class Checkpoint:
         (self.location / METADATA).copy_to(target.location / METADATA)
 
     def remove(self) -> None:
+        """Only what a save writes. Anything that a user has put beside that stays, and with it the folder."""
         (self.location / METADATA).remove()  # first, so that a half-deleted checkpoint does not count as complete
-        self.location.remove()
+        names = self.location.children()
+        if all(map(_OWN_ENTRY.fullmatch, names)):
+            return self.location.remove()
+        for name in filter(_OWN_ENTRY.fullmatch, names):
+            (self.location / name).remove()
+
+    @property
+    def run_id(self) -> str | None:
+        """The same in all checkpoints of one run."""
+        return self.metadata.get("run_id") or self.metadata.get("wandb_run_id")
 
     @property
     def _is_from_orbax(self) -> bool:
@@ -206,9 +221,14 @@ def list_checkpoints(parent: Location) -> list[Checkpoint]:
     return sorted(found, key=lambda checkpoint: checkpoint.step)
 
 
+def saved_steps(parent: Location) -> list[Checkpoint]:
+    """Those that are named as a run names its own. `checkpoints/2024` is someone else's."""
+    return [each for each in list_checkpoints(parent) if each.location.name == step_name(each.step)]
+
+
 def newest_metadata(folders: Iterable[Location]) -> dict[str, Any] | None:
     """Of the newest full state in any of a run's folders that has it whole."""
-    states = [state for folder in folders for state in list_checkpoints(folder / RESUME)]
+    states = [state for folder in folders for state in saved_steps(folder / RESUME)]
     for state in sorted(states, key=lambda state: -state.step):
         with contextlib.suppress(DamagedCheckpoint):  # resuming reports it
             return state.metadata

@@ -4,7 +4,10 @@ import threading
 from collections.abc import Callable
 
 from horizonlm_base.errors import UserError, log
-from trainers.storage.checkpoints.checkpoint import METADATA, Checkpoint, DamagedCheckpoint, list_checkpoints
+from configs.schema import CheckpointConfig
+from trainers.storage.checkpoints.checkpoint import METADATA, Checkpoint, DamagedCheckpoint
+from trainers.storage.checkpoints.ranking import best_first, scores_of
+from trainers.storage.checkpoints.retention import Owner
 from trainers.storage.location import Location
 
 
@@ -33,11 +36,12 @@ class Copier:
         with self._lock:
             return {checkpoint.location for checkpoint in self._pending}
 
-    def finish(self, wait: bool) -> None:
+    def finish(self, wait: bool) -> str | None:
+        """Says what is still to be copied, if anything is."""
         if wait and (worker := self._worker):
             worker.join()
-        if left := len(self.pending()):
-            log.warning(f"{left} checkpoint(s) have not been {self._done}. The same command catches up.")
+        left = len(self.pending())
+        return f"{left} checkpoint(s) have not been {self._done}. The same command catches up." if left else None
 
     def _work(self) -> None:
         while checkpoint := self._next():
@@ -61,18 +65,27 @@ class Copier:
             return self._pending[0] if self._pending else None
 
 
-def mirror_newest(parent: Location, before: Callable[[], None] = lambda: None) -> Copier:
-    """Keeps the newest checkpoint in `parent`. The one before is removed only once the new one is complete."""
+def mirror_newest(
+    parent: Location, owner: Owner, config: CheckpointConfig | None = None, before: Callable[[], None] = lambda: None
+) -> Copier:
+    """Keeps the newest checkpoint in `parent`, and the best if `config` keeps that.
+
+    The one before is removed only once the new one is complete.
+    """
+    ranking = config if config and config.keep_best else None
 
     def copy(checkpoint: Checkpoint) -> None:
         target = Checkpoint.at_step(parent, checkpoint.step)
         if target.is_committed() and (target.location / METADATA).read() == (checkpoint.location / METADATA).read():
             return
         checkpoint.verify()
+        owner.claim(target, "trainer.checkpoint.persist_root")
         before()
         checkpoint.copy_to(target)
-        for other in list_checkpoints(parent):
-            if other.step < checkpoint.step:
+        own = owner.own(parent)
+        best = best_first(scores_of(own, ranking), ranking)[:1] if ranking else []
+        for other in own:
+            if other.step < checkpoint.step and other.step not in best:
                 other.remove()
 
-    return Copier(copy, parent, newest_only=True)
+    return Copier(copy, parent, newest_only=not ranking)

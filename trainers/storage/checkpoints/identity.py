@@ -7,8 +7,6 @@ from configs.keys import flatten
 from configs.loading import stored_config
 from models.resolution import missing_shape_keys, resolve_architecture
 
-READING = "the reading of the rows"
-
 
 def training_changes(stored: dict[str, Any], current: dict[str, Any]) -> dict[str, str]:
     """The differences between two checkpoints' metadata that alter the training, as `{what: "old -> new"}`."""
@@ -33,13 +31,12 @@ def _identity(metadata: dict[str, Any]) -> dict[str, Any]:
         resolved = resolve_architecture(config.model).keys
         config = config.model_copy(update={"model": config.model.model_copy(update=resolved)})
     keys, own = flatten(config.without_harmless_keys()), flatten(metadata["config"])
-    if config.initialization_step is None:
+    if not isinstance(config.initialization_step, int):
         keys["initialization_step"] = metadata.get("origins", {}).get("initialization", {}).get("step")
     changing = tuple(f"{key}." for key, is_harmless in metadata.get("own_keys", {}).items() if not is_harmless)
     return (
         keys
         | {key: value for key, value in own.items() if f"{key}.".startswith(changing)}
-        | {READING: metadata.get("reading", 1)}
         | {f"the {name}": value for name, value in metadata.get("fingerprints", {}).items()}
         | {f"the schedule of group {name}": value for name, value in metadata.get("schedules", {}).items()}
     )

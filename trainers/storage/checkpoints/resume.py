@@ -10,10 +10,10 @@ from trainers.storage.checkpoints.checkpoint import (
     RESUME,
     Checkpoint,
     DamagedCheckpoint,
-    list_checkpoints,
+    saved_steps,
     superseded,
 )
-from trainers.storage.checkpoints.identity import READING, training_changes
+from trainers.storage.checkpoints.identity import training_changes
 from trainers.storage.location import Location
 from trainers.storage.metrics_file import EVAL_SAMPLES_FILE, METRICS_FILE, ROLLOUTS_FILE, SAMPLES_FILE
 
@@ -32,7 +32,7 @@ def newest_intact_state(
     folders: list[Location], verify: Callable[[Checkpoint], None] = Checkpoint.verify
 ) -> Checkpoint | None:
     """The newest full state in any of the run's folders; at the same step, that of the first folder."""
-    states = [state for folder in folders for state in list_checkpoints(folder / RESUME)]
+    states = [state for folder in folders for state in saved_steps(folder / RESUME)]
     damaged = []
     for state in sorted(states, key=lambda state: -state.step):
         try:
@@ -50,14 +50,17 @@ def newest_intact_state(
     return None
 
 
-def check_fresh_start(folder: Location, current: dict[str, Any], accept_changes: bool) -> None:
-    """With no state to go on from, make sure that starting over does not mix two runs in one folder."""
-    committed = [checkpoint for checkpoint in list_checkpoints(folder / NUMBERED) if checkpoint.is_committed()]
+def check_fresh_start(folder: Location, current: dict[str, Any], accept_changes: bool) -> str | None:
+    """With no state to go on from, make sure that starting over does not mix two runs in one folder.
+
+    Gives the id of the run whose checkpoints are there, if that is this very training.
+    """
+    committed = [each for each in saved_steps(folder / NUMBERED) if each.is_committed()]
     if not committed:
-        return
+        return None
     stored = committed[-1].metadata
     # What an older checkpoint does not record is no sign of another training.
-    if not accept_changes and training_changes(current | stored, current).keys() - {READING}:
+    if (changes := training_changes(current | stored, current)) and not accept_changes:
         raise UserError(
             f"{folder} holds checkpoints of another training, and no state to resume. Give this run another name; "
             f"initialization={folder} starts from those weights."
@@ -67,3 +70,4 @@ def check_fresh_start(folder: Location, current: dict[str, Any], accept_changes:
         if hosts.is_leader() and name in folder.children():
             (folder / name).copy_to(aside := superseded(folder, name))
             log.warning(f"The earlier {name.partition('.')[0]} are in {aside}.")
+    return None if changes else committed[-1].run_id

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from horizonlm_base.errors import UserError
-from collators.account import MODEL_FILE, Account
+from horizonlm_base.errors import UserError, first_few, log
 from configs.schema import CollatorConfig
 from configs.schema.model import Quantization
 from models.architecture import Adapter, Architecture
@@ -69,6 +68,11 @@ class StoredModel:
     """What an export says of its base, in the log and in the model card."""
 
     @property
+    def metadata(self) -> dict[str, Any] | None:
+        """Of the run that made it, if it is a checkpoint."""
+        return self.checkpoint.metadata if self.checkpoint else None
+
+    @property
     def held_architecture(self) -> Architecture:
         return self.held.architecture if self.held else self.architecture
 
@@ -102,15 +106,16 @@ class StoredModel:
         return dataclasses.replace(self, weights=weights, held=Held(architecture, parts, widened))
 
     def compact(self) -> "StoredModel":
-        """For running it: a quantised model stays so, since its merge might not fit the devices that trained it."""
-        if not self.quantization:
+        """For running it as it was trained. A merge would round the adapters away, and widen a quantised base."""
+        if not self.adapters and not self.quantization:
             return self
         return dataclasses.replace(self, architecture=self.held_architecture, weights=self.parts)
 
     def warn_of_unread_files(self) -> None:
-        account = Account()
-        account.add(self.label, MODEL_FILE, self.unread_files)
-        account.report()
+        if self.unread_files:
+            log.warning(
+                f"Not read in {self.label}, nor by transformers: {first_few(self.unread_files, separator=', ')}."
+            )
 
     def require_language_model(self, use: str) -> None:
         """`use` completes "it cannot …"."""

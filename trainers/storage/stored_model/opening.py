@@ -15,6 +15,7 @@ from horizonlm_base.errors import UserError
 from horizonlm_base.parallel import in_parallel
 from collators.chat.tokenizer import TOKENIZER_FILES, has_tokenizer
 from configs.schema import ArchitectureConfig, LoraConfig
+from configs.schema.run import Step
 from models.hf.config import TEXT_CONFIG, architecture_from_hf, read_json
 from models.hf.peft import PEFT_CONFIG, PEFT_WEIGHTS
 from models.hf.peft_reader import MERGE_IN_PEFT, PeftSettings, PeftWeights
@@ -32,11 +33,13 @@ from trainers.storage.checkpoints.checkpoint import (
     list_checkpoints,
     step_name,
 )
+from trainers.storage.checkpoints.ranking import best_step, stands_for_its_best
 from trainers.storage.hub_location import HubLocation, is_cached, place_of_weights
 from trainers.storage.location import Location, locate
 from trainers.storage.scratch import Scratch
 from trainers.storage.stored_model.model import StoredModel, Surroundings
 
+NO_ADAPTER = "none"
 PROCESSOR_FILES = "*processor_config.json"
 _SMALL_FILES = (*TOKENIZER_FILES, "generation_config.json", INDEX_FILE, PROCESSOR_FILES, PEFT_CONFIG)
 _BEARS_ON_THE_MODEL = re.compile(
@@ -56,25 +59,31 @@ class _Adapter(NamedTuple):
 
 
 def open_model(
-    reference: str | Path, step: int | None = None, revision: str | None = None, base: str | None = None
+    reference: str | Path, step: Step | None = None, revision: str | None = None, base: str | None = None
 ) -> StoredModel:
-    """`base` is what a PEFT adapter goes on, in place of the model that its config names."""
-    if isinstance(found := _find(reference, step, revision), _Adapter):
+    """`step` is a number, `best` or `last`; by default the best of a run with `keep_best`, and else the last.
+
+    `base` is what a PEFT adapter goes on, in place of the model that its config names. Of a folder that has both an
+    adapter and a whole model, `none` takes the model.
+    """
+    if not (step in (None, "best", "last") or (isinstance(step, int) and step >= 0)):
+        raise UserError(f"A step is a whole number, `best` or `last`, not {step!r}.")
+    if isinstance(found := _find(reference, step, revision, base), _Adapter):
         return _open_adapter(found, base)
-    if base is not None:
+    if base not in (None, NO_ADAPTER):
         raise UserError(f"{reference} is no PEFT adapter, so it goes on no base. Leave {base} out.")
     return found
 
 
-def _find(reference: str | Path, step: int | None, revision: str | None) -> StoredModel | _Adapter:
+def _find(reference: str | Path, step: Step | None, revision: str | None, base: str | None) -> StoredModel | _Adapter:
     if isinstance(reference, str) and hub.is_hub_id(reference):
-        return _open_hub(reference, step, revision)
+        return _open_hub(reference, step, revision, base)
     reference = str(reference)
     if revision is not None:
         raise UserError(f"A revision selects within a Hub repository, and {reference} is a folder. Leave it out.")
     location = locate(reference)
     names = location.children()
-    if _is_an_adapter(names) and step is None:
+    if step is None and _is_an_adapter(reference, names, base):
         return _Adapter(reference, location, lambda: location)
     if "config.json" in names and step is None:
         return _open_hf_folder(reference, location)
@@ -100,9 +109,17 @@ def find_tokenizer(reference: str) -> Path:
     return open_model(reference).tokenizer_folder()
 
 
-def _is_an_adapter(names: Collection[str]) -> bool:
+def _is_an_adapter(label: str, names: Collection[str], base: str | None) -> bool:
     """Some have a copy of their base's config.json, which makes no model without its weights."""
-    return PEFT_CONFIG in names and not ("config.json" in names and {SINGLE_FILE, INDEX_FILE} & set(names))
+    if PEFT_CONFIG not in names or not ("config.json" in names and {SINGLE_FILE, INDEX_FILE} & set(names)):
+        return PEFT_CONFIG in names
+    if base is None:
+        raise UserError(
+            f"{label} holds both a whole model and a PEFT adapter, which may or may not be merged into it. Say which "
+            f"you mean with initialization_base=…, or with --base-model: `{NO_ADAPTER}` takes the whole model alone, "
+            f"and {label} or another model takes the adapter on that."
+        )
+    return base != NO_ADAPTER
 
 
 def _open_adapter(adapter: _Adapter, other_base: str | None) -> StoredModel:
@@ -139,7 +156,7 @@ def _open_base(adapter: str, name: str | None, revision: str | None) -> StoredMo
     if not name:
         raise UserError(f"The PEFT adapter {adapter} does not say which model it goes on. {advice}")
     try:
-        base = _find(name, None, revision if hub.is_hub_id(name) else None)
+        base = _find(name, None, revision if hub.is_hub_id(name) else None, NO_ADAPTER)
     except UserError as error:
         raise UserError(
             f"The PEFT adapter {adapter} goes on {name}, which cannot be opened: {error} {advice}"
@@ -186,10 +203,14 @@ def _unread_files(names: Iterable[str], folder: Location) -> tuple[str, ...]:
     return tuple(sorted(set(filter(_BEARS_ON_THE_MODEL.fullmatch, names)) - set(weight_files(folder))))
 
 
-def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredModel | _Adapter:
+def _open_hub(repo_id: str, step: Step | None, revision: str | None, base: str | None) -> StoredModel | _Adapter:
     folder = hub.download(repo_id, _SMALL_FILES, revision)
     commit, cached = folder.name, locate(folder)
-    if step is None and (folder / PEFT_CONFIG).exists() and _is_an_adapter(hub.list_files(repo_id, commit)):
+    if (
+        step is None
+        and (folder / PEFT_CONFIG).exists()
+        and _is_an_adapter(repo_id, hub.list_files(repo_id, commit), base)
+    ):
         return _Adapter(repo_id, cached, lambda: place_of_weights(repo_id, folder, [PEFT_WEIGHTS]), commit)
     if step is None and (folder / "config.json").exists():
         model = _open_hf_folder(repo_id, cached, lambda: place_of_weights(repo_id, folder, weight_files(cached)))
@@ -201,27 +222,36 @@ def _open_hub(repo_id: str, step: int | None, revision: str | None) -> StoredMod
     steps = {int(name): name for name, _, rest in parts if name.isdecimal() and rest == METADATA}
     if not steps and step is None:
         raise UserError(f"{repo_id} has neither a config.json nor folders of checkpoints. Check the name.")
-    name = steps[_choose_step(list(steps), step, repo_id)]
-    is_here = is_cached(repo_id, commit, ("".join(part) for part in parts if part[0] == name))
-    model = from_checkpoint(Checkpoint((cached if is_here else HubLocation.of(repo_id, commit)) / name))
-    return dataclasses.replace(model, label=f"{repo_id}/{name}")
+
+    def checkpoint(name: str) -> Checkpoint:
+        is_here = is_cached(repo_id, commit, ("".join(part) for part in parts if part[0] == name))
+        return Checkpoint((cached if is_here else HubLocation.of(repo_id, commit)) / name)
+
+    chosen = _choose(list(map(checkpoint, steps.values())), step, repo_id)
+    return dataclasses.replace(from_checkpoint(chosen), label=f"{repo_id}/{chosen.location.name}")
 
 
-def _find_checkpoint(location: Location, names: list[str], step: int | None) -> Checkpoint | None:
+def _find_checkpoint(location: Location, names: list[str], step: Step | None) -> Checkpoint | None:
     if METADATA in names or "state" in names:
         found = [Checkpoint(location)]
     else:
         parents = (location / RESUME, location / NUMBERED, location)
         found = [each for parent in parents for each in list_checkpoints(parent) if each.is_committed()]
-    by_step = {checkpoint.step: checkpoint for checkpoint in found}
-    return by_step[_choose_step(list(by_step), step, location)] if found or step is not None else None
+    if METADATA in names and step is None:
+        return found[0]
+    return _choose(found, step, location) if found or step is not None else None
 
 
-def _choose_step(steps: list[int], step: int | None, place: object) -> int:
-    if step is not None and step not in steps:
-        saved = ", ".join(map(str, sorted(steps)[-20:])) or "none"
-        raise UserError(f"{place} has no complete checkpoint {step_name(step)}. The newest steps it has: {saved}.")
-    return max(steps) if step is None else step
+def _choose(checkpoints: list[Checkpoint], step: Step | None, place: object) -> Checkpoint:
+    by_step = {checkpoint.step: checkpoint for checkpoint in checkpoints}
+    if by_step and not isinstance(step, int):
+        found = list(by_step.values())
+        is_best = step == "best" or (step is None and stands_for_its_best(found))
+        return by_step[best_step(found, place) if is_best else max(by_step)]
+    if not isinstance(step, int) or step not in by_step:
+        saved, wanted = ", ".join(map(str, sorted(by_step)[-20:])), step_name(step) if isinstance(step, int) else step
+        raise UserError(f"{place} has no complete checkpoint {wanted}. The newest steps it has: {saved or 'none'}.")
+    return by_step[step]
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
