@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from collators.chat.losses import LOST_REASONING
 from collators.chat.messages import Conversation
-from collators.chat.template import OTHER_START, Rendering
+from collators.chat.template import NOT_AS_SERVED, Rendering
 from collators.examples import Example, Targets
 from collators.fields import Fields
 from collators.lengths import refuse_past_context
@@ -50,7 +49,7 @@ class RewardCollator(PreferenceCollator):
         assert self.template is not None
         own = Counter[str]()
         renderings = [self.template.render(conversation, own) for conversation in pair]
-        notices.update({notice: count for notice, count in own.items() if notice not in (LOST_REASONING, OTHER_START)})
+        notices.update({notice: count for notice, count in own.items() if notice not in NOT_AS_SERVED})
         return renderings
 
     def _examples(self, row: Fields, content: Any, notices: Counter[str]) -> list[Example]:

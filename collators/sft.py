@@ -13,8 +13,9 @@ from collators.account import FIELD, Account, unread
 from collators.chat import reasoning
 from collators.chat.arguments import KEY, check_arguments
 from collators.chat.encoder import ChatEncoder
+from collators.chat.losses import LOST_PROMPT, LOST_REASONING
 from collators.chat.messages import ARGUMENTS, Conversation, find_conversations, read_content
-from collators.chat.template import BORROW, BY_TURN, Rendering, template_of, without_end
+from collators.chat.template import BORROW, OTHER_START, Rendering, template_of, without_end
 from collators.examples import Example
 from collators.fields import Fields, parse_row
 from collators.lengths import fit
@@ -182,15 +183,18 @@ class SFTCollator:
             return self.template.render_turns(conversation, notices)
         if self._per_turn is False:
             return [self.template.render(conversation, notices)]
-        if len(renderings := self.template.render_as_served(conversation, notices)) > 1 and self.loss_on == "all":
-            if any(map(reasoning.has_reasoning, conversation.messages)):
-                raise BadRow(
-                    "the chat template drops the reasoning of earlier answers from a whole conversation. Train on each "
-                    "answer by itself, with the recipe sft and data.collator.loss_on=auto."
-                )
-            del notices[BY_TURN]  # early turns would carry loss many times
-            return [self.template.render(conversation, Counter())]
-        return renderings
+        if self.loss_on != "all":
+            return self.template.render_as_served(conversation, notices)
+        # Every token carries loss, so an example for each turn would train on the early ones many times.
+        whole = self.template.render(conversation, own := Counter[str]())
+        if own[LOST_REASONING] or own[LOST_PROMPT]:
+            raise BadRow(
+                "the chat template drops reasoning or a message from a whole conversation. Train on each answer by "
+                "itself, with the recipe sft and data.collator.loss_on=auto."
+            )
+        del own[OTHER_START]
+        notices.update(own)
+        return [whole]
 
     def _with_weights(self, conversation: Conversation) -> Conversation:
         """Weight 0 on the messages before those that `loss_on` selects."""

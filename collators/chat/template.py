@@ -14,13 +14,23 @@ from horizonlm_base.errors import UserError, first_line
 from collators.chat import reasoning
 from collators.chat.arguments import KEY, check_arguments
 from collators.chat.calls import one_call_a_turn, with_valid_ids
-from collators.chat.losses import LOST_REASONING, TEXT_BESIDE_CALLS, count_lost_texts, lost_reasoning, refuse_lost_tools
+from collators.chat.losses import (
+    LOST_PROMPT,
+    LOST_REASONING,
+    TEXT_BESIDE_CALLS,
+    count_lost_answers,
+    lost_prompts,
+    lost_reasoning,
+    not_rendered,
+    refuse_lost_tools,
+)
 from collators.chat.messages import ARGUMENTS, Conversation, Message
 from collators.chat.turns import TurnFinder, shared_length
 from collators.sources.base import BadRow
 from configs.schema import CollatorConfig
 
 OTHER_START = "answers do not start as the chat template's prompt for them does, as example_per_turn=false asks"
+NOT_AS_SERVED = (LOST_PROMPT, LOST_REASONING, OTHER_START)
 BY_TURN = "conversations became an example for each answer, since the chat template writes a whole one otherwise"
 BORROW = "Set data.collator.chat_template to a model that has one, such as the Instruct version, or to a .jinja file."
 
@@ -90,7 +100,9 @@ class ChatTemplate:
 
     @functools.cached_property
     def _reasoning_field(self) -> str | None:
-        return next((field for field in reasoning.FIELDS if self.renders("assistant", field)), None)
+        """`None` for a `<think>` block in the content, which is not for a model that has marks of its own."""
+        otherwise = reasoning.FIELDS[0] if "<channel|>" in str(self._tokenizer.chat_template) else None
+        return next((field for field in reasoning.FIELDS if self.renders("assistant", field)), otherwise)
 
     def text(self, conversation: Conversation, prompt: bool = False) -> str:
         """The template's rendering; with `prompt`, ready for the assistant's next turn."""
@@ -139,6 +151,7 @@ class ChatTemplate:
             return self._complete(*(message["content"] for message in conversation.messages))
         conversation, text, turns = self._prepare(conversation, notices)
         notices.update(LOST_REASONING for _ in lost_reasoning(conversation, self.text))
+        notices.update(LOST_PROMPT for _ in lost_prompts(conversation, text, self.text))
         spans = []
         for turn, (start, end, prefill) in zip(turns, self._turns.find(conversation, turns, text), strict=True):
             if conversation.messages[turn].get("weight", 1):
@@ -153,7 +166,7 @@ class ChatTemplate:
         own = Counter[str]()
         if conversation.is_rendered or not self._loses_reasoning(conversation):
             whole = self.render(conversation, own)
-            if not own[OTHER_START]:
+            if not own[OTHER_START] + own[LOST_PROMPT]:
                 notices.update(own)
                 return [whole]
         renderings = self.render_turns(conversation, notices)
@@ -172,6 +185,11 @@ class ChatTemplate:
         messages = [reasoning.with_reasoning_in(each, self._reasoning_field) for each in conversation.messages]
         conversation, text, turns = self._prepare(conversation._replace(messages=messages), notices)
         messages = conversation.messages
+        for lost in lost_prompts(conversation, text, self.text):
+            # Mistral's writes the system message only into a prompt.
+            prompts = (conversation._replace(messages=messages[:turn]) for turn in turns if turn > lost)
+            if all(lost in lost_prompts(each, self.prompt(each), self.prompt) for each in prompts):
+                raise not_rendered(f"message {lost + 1}, of the {messages[lost]['role']}")
         served = [
             self._as_served(conversation._replace(messages=messages[: turn + 1]))
             for turn in turns
@@ -184,7 +202,7 @@ class ChatTemplate:
         conversation = self._in_accepted_form(conversation, notices)
         text = self.text(conversation)
         refuse_lost_tools(conversation, text, self._renders_calls)
-        if count := count_lost_texts(conversation, text, self.text, self.may_drop_text_beside_calls):
+        if count := count_lost_answers(conversation, text, self.may_drop_text_beside_calls):
             notices[TEXT_BESIDE_CALLS] += count
         turns = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
         return conversation, text, turns
@@ -207,7 +225,8 @@ class ChatTemplate:
         if self._defers_text and last.get("tool_calls") and last["content"].strip():
             raise BadRow(
                 f"{place} has text beside its tool calls, and the chat template of {self._origin} moves that behind "
-                f"the replies, where it ends the turn. Put the text into `{self._reasoning_field}`, or remove it."
+                f"the replies, where it ends the turn. Put the text into `{self._reasoning_field}`, remove it, "
+                "or train on whole conversations with data.collator.example_per_turn=false."
             )
         block = ""
         if len(before) in lost_reasoning(conversation, self.text):

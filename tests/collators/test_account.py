@@ -64,7 +64,19 @@ def test_a_flag_that_cannot_be_honoured_is_refused(preview, messages, cause):
     preview([{"messages": messages}]).failed_with("line 1", cause)
 
 
-@pytest.mark.parametrize("verdict", [{"label": False}, {"label": "False"}, {"label": 0}, {"kto_tag": False}])
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        {"label": False},
+        {"label": "False"},
+        {"label": 0},
+        {"kto_tag": False},
+        {"label": "No"},
+        {"is_correct": False},
+        {"wrong": 1},
+        {"verdict": "incorrect"},
+    ],
+)
 def test_an_answer_labelled_bad_is_refused_with_ways_out(preview, verdict):
     rows, (name,) = [PLAIN | {"label": True}, PLAIN | {"completion": "bad"} | verdict], verdict
     preview(rows).failed_with("line 2", "skip_bad_rows=true", f"ignore_columns=[{name}]")
@@ -81,24 +93,75 @@ def test_a_context_is_part_of_the_prompt(preview):
     assert examples(preview([with_context], recipe="dpo")) == examples(preview([joined], recipe="dpo"))
 
 
+QUESTION = {"question": "Which town is it?", "answer": "Bergen"}
+
+
 @pytest.mark.parametrize(
     ("row", "recipe", "name"),
     [
-        ({"prompt": "Translate", "input": "a", "output": "b"}, "sft", "column `prompt`"),
-        ({"Instructions": "Translate", "Input": "a", "Output": "b"}, "sft", "column `instructions`"),
-        (PLAIN | {"context": ["a", "b"]}, "sft", "column `context`"),
-        (PLAIN | {"Prompt": "other"}, "sft", "column `Prompt`"),
-        ({"text": "a", "title": "b"}, "pretrain", "column `title`"),
-        ({"text": "a", "system": "b"}, "sft", "column `system`"),
-        (PAIR | {"input": "x"}, "dpo", "column `input`"),
-        ({"prompt": "other", "chosen": [USER, ASSISTANT], "rejected": [USER, ASSISTANT]}, "dpo", "column `prompt`"),
-        ({f"episode_0{n}": [USER, ASSISTANT] for n in range(8)} | {"hint": "x"}, "horizon", "column `hint`"),
-        ({"messages": [USER, ASSISTANT | {"thinking": "hm"}]}, "sft", "message field `thinking`"),
+        (QUESTION | {"passage": "Per sails from Bergen."}, "sft", "passage"),
+        (QUESTION | {"choices": ["Bergen", "Bodø"]}, "sft", "choices"),
+        (QUESTION | {"options": [4, 5]}, "sft", "options"),
+        (QUESTION | {"A": "Bergen", "B": "Bodø"}, "sft", "b"),
+        (QUESTION | {"background": "Per sails from Bergen."}, "kto", "background"),
+        (QUESTION | {"背景": "他从卑尔根出发去航海"}, "sft", "背景"),
+        (QUESTION | {"article": "Per sails from Bergen."}, "grpo", "article"),
+        (QUESTION | {"rationale": "it rains"}, "sft", "rationale"),
+        (QUESTION | {"rationale": "it rains"}, "horizon", "rationale"),
+        ({"task": "Name the capital", "input": "Peru", "output": "Lima"}, "sft", "task"),
+        ({"instruction": "Shorten it.", "source": "A very long text.", "output": "Short."}, "sft", "source"),
+        ({"Instructions": "Translate", "Input": "x", "Output": "y"}, "sft", "instructions"),
+        ({"text": "A very long text.", "summary": "It is short."}, "sft", "summary"),
+        (PLAIN | {"context": ["x", "y"]}, "sft", "context"),
+        (PAIR | {"document": "x"}, "dpo", "document"),
     ],
 )
-def test_what_is_not_read_is_named_once(preview, row, recipe, name):
+def test_a_column_that_the_example_needs_stops_the_run_with_the_keys_to_set(preview, row, recipe, name):
+    extra = ["trainer.rewards=[exact]"] * (recipe == "grpo")
+    rows = [row | {"label": True} if recipe == "kto" else row] * 8
+    preview(rows, *extra, recipe=recipe).failed_with("line 1", f"`{name}`", "data.dataset.columns=", "ignore_columns=")
+    assert examples(preview(rows, *extra, f"data.dataset.ignore_columns=['{name}']", recipe=recipe))
+
+
+@pytest.mark.parametrize(
+    ("row", "recipe"),
+    [
+        (
+            QUESTION | {"id": "a b c d e f", "source": "Wall Street Journal", "task": "natural language inference"},
+            "sft",
+        ),
+        (QUESTION | {"tags": ["Towns of the north."], "votes": 3, "page": "https://a.b/c d", "batch": "b-2"}, "sft"),
+        (QUESTION | {"text": "### Which town is it?\n### Bergen", "title": "Which town"}, "sft"),
+        (QUESTION | {"choices": ["Bergen"], "meta": {"note": "This is a remark."}, "is_correct": True}, "sft"),
+        (PLAIN | {"chosen": "A polite answer.", "rejected": "A rude answer."}, "sft"),
+        (PAIR | {"output": "The first answer.", "rationale": "The first is better."}, "dpo"),
+        ({"messages": [USER, ASSISTANT], "passage": "Per sails from Bergen."}, "sft"),
+        ({f"episode_0{n}": [USER, ASSISTANT] for n in range(8)} | {"hint": "Think of rain."}, "horizon"),
+        ({"text": "x", "abstract": "It is about x."}, "pretrain"),
+    ],
+)
+def test_any_other_column_stops_nothing_and_is_named_once(preview, row, recipe):
     error = preview([row] * 3, recipe=recipe).succeeded().err
-    assert error.count(name) == error.count("warning: Not read") == 1
+    assert (error.count("Not read"), error.count("warning")) == (1, 0)
+
+
+def test_the_parts_of_a_task_are_used_by_themselves_or_by_the_key(preview):
+    assert examples(preview([{"prompt": "Shout", "input": "out", "output": "OUT"}])) == exchanges(
+        ("Shout\n\nout", "OUT")
+    )
+    assert examples(preview([{"prompt": "Shout: out", "input": "out", "output": "O"}])) == exchanges(
+        ("Shout: out", "O")
+    )
+    row = PLAIN | {"passage": "P", "choices": ["x", 2], "why": "so"}
+    outcome = preview([row], "data.dataset.columns={context:[passage,choices],reasoning_content:why}")
+    ((tokens, weights),) = exchanges(("hi\n\nP\n\nx\n2", "<think>\nso\n</think>\n\nyo"))
+    assert examples(outcome) == [(tokens[:-1], weights[:-1])]  # a served answer ends before the separator
+
+
+def test_a_message_field_that_is_not_rendered_stops_the_run_if_it_holds_text(preview):
+    rows = [{"messages": [USER | {"name": "Ann", "attachment": "The report says so."}, ASSISTANT]}]
+    preview(rows).failed_with("line 1", "`attachment`", "ignore_columns=[attachment]")
+    assert examples(preview(rows, "data.dataset.ignore_columns=[attachment]")) == exchanges(("hi", "yo"))
 
 
 def test_bookkeeping_gets_one_quiet_line_and_what_is_read_or_ignored_none(preview, tmp_path):
@@ -115,12 +178,12 @@ def test_bookkeeping_gets_one_quiet_line_and_what_is_read_or_ignored_none(previe
 
 
 def test_a_run_names_at_its_start_what_the_first_rows_hold_and_later_the_rest(sft):
-    rows = [PLAIN | {"id": 1, "hint": "x"}] * 1000 + [PLAIN | {"late": "x"}] * 600
+    rows = [PLAIN | {"id": 1, "batch": "x"}] * 1000 + [PLAIN | {"late": "x"}] * 600
     sft.data = tiny.write_rows(sft.data, rows)
     outcome = sft.train("data.shuffle=false", "data.skip_batches=249", "trainer.max_steps=4").succeeded()
-    assert "Not read   the column `id`\n" in outcome.out
-    assert [(outcome.out + outcome.err).count(f"`{name}`") for name in ("id", "hint", "late")] == [1, 1, 1]
-    assert "Not read in update 2: the column `late`" in outcome.err
+    assert "Not read   the columns `batch`, `id`\n" in outcome.out
+    assert [(outcome.out + outcome.err).count(f"`{name}`") for name in ("id", "batch", "late")] == [1, 1, 1]
+    assert "Not read in update 2: the column `late`" in outcome.out
 
 
 @pytest.mark.parametrize("ending", ["", "<|im_end|>", "<|im_end|>\n"])
@@ -237,10 +300,11 @@ def test_geminis_function_calls_are_tool_calls(preview, tmp_path):
 def test_the_other_files_of_a_folder_are_named(preview, tmp_path):
     for name in ("chats.jsonl", "training notes.jsonl", "test.jsonl", "README.md", ".cache/x.jsonl"):
         tiny.write_rows(tmp_path / "data [1]" / name, [PLAIN])
+    preview(None, name="data [1]").failed_with("has chats.jsonl, whose name puts it in no split", "data_files")
+    (tmp_path / "data [1]" / "chats.jsonl").unlink()
     outcome = preview(None, name="data [1]")
     assert len(examples(outcome)) == 1
-    assert f"warning: Not read in {tmp_path / 'data [1]'}: the file `chats.jsonl`. " in outcome.err
-    assert "Not read  the file `README.md`; the other split's file `test.jsonl`\n" in outcome.err
+    assert "Not read  the files `README.md`, `test.jsonl`\n" in outcome.err
 
 
 @pytest.mark.parametrize("on_the_hub", [False, True])
@@ -251,9 +315,11 @@ def test_an_adapter_or_other_weights_beside_a_model_are_named(preview, tiny_mode
     for name in ("adapter_model.safetensors", "model-00001-of-00002.safetensors"):
         save_file({"x": np.zeros(1)}, model / name)
     hub.add("someone/adapted", model)
-    error = preview([PLAIN], f"initialization={'someone/adapted' if on_the_hub else model}").succeeded().err
-    assert "`adapter_config.json`, `adapter_model.safetensors`, `model-00001-of-00002.safetensors`." in error
-    assert "Not read  the model file `pytorch_model.bin`\n" in error
+    named = f"initialization={'someone/adapted' if on_the_hub else model}"
+    preview([PLAIN], named).failed_with("both a whole model and a PEFT adapter", "initialization_base")
+    error = preview([PLAIN], named, "initialization_base=none").succeeded().err
+    assert "`adapter_model.safetensors`, `model-00001-of-00002.safetensors`, `pytorch_model.bin`" in error
+    preview([PLAIN], named, f"initialization_base={tiny_model}").failed_with("adapter_config.json", "peft_type")
     (model / "config.json").unlink()
     preview([PLAIN], f"initialization={model}").failed_with("adapter_config.json", "peft_type")
 

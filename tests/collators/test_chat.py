@@ -12,9 +12,10 @@ from collators.chat import losses
 from collators.chat.calls import NEW_CALL_IDS, SPLIT_CALLS
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import read_conversation
-from collators.chat.template import ChatTemplate
+from collators.chat.template import ChatTemplate, template_of
 from collators.fields import Fields
 from collators.sources.base import BadRow
+from configs.schema import CollatorConfig
 from tests.support.runs import SHARED
 from tests.support.templates import tokenizer_for
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
@@ -71,8 +72,13 @@ conversations = st.lists(st.tuples(st.sampled_from(["system", "user", "assistant
 @settings(max_examples=60)
 @given(conversations)
 def test_ids_are_the_templates_and_the_mask_is_each_answer_with_its_end(name, pairs):
+    ids, marked, _ = encode(name, [{"role": role, "content": content} for role, content in pairs])
+    end = END_OF_TURN[name]  # an answer that spells it out gets it only once
+    pairs = [
+        (r, text.rstrip().removesuffix(end) if r == "assistant" and text.rstrip().endswith(end) else text)
+        for r, text in pairs
+    ]
     messages = [{"role": role, "content": content} for role, content in pairs]
-    ids, marked, _ = encode(name, messages)
     assert ids == tokenizer_for(name).apply_chat_template(messages, date_string="03 Feb 2001", return_dict=False)
     answers = [content.strip() if "llama" in name else content for role, content in pairs if role == "assistant"]
     assert len(marked) == len(answers)
@@ -110,11 +116,17 @@ def test_a_template_that_takes_parallel_calls_keeps_them_in_one_turn():
     assert (marked, counted) == ([f"so{first}{second}<|im_end|>"], {})
 
 
-def test_what_a_template_drops_is_counted():
+def test_what_a_template_drops_stops_the_run():
     messages = [turn("user", "q"), turn("assistant", "let me look", ("find_town", "{}"))]
-    _, marked, counted = encode("smollm2", messages, tools=[{"function": {"name": "find_town"}}])
-    assert (marked, counted) == (["let me look<|im_end|>"], {losses.LOST_CALLS: 1, losses.LOST_TOOLS: 1})
-    assert encode("llama3_2", messages)[2] == {losses.LOST_TEXT: 1}
+    with pytest.raises(BadRow, match="does not render the row's tool calls"):
+        encode("smollm2", messages)
+    with pytest.raises(BadRow, match="does not render the row's `tools`"):
+        encode("smollm2", [messages[0], turn("assistant", "no")], tools=[{"function": {"name": "find_town"}}])
+    with pytest.raises(BadRow, match=r"text beside its tool calls.*drop_text_beside_calls=true"):
+        encode("llama3_2", messages)
+    template, counted = template_of(tokenizer_for("llama3_2"), CollatorConfig(drop_text_beside_calls=True)), Counter()
+    assert "look" not in template.render(read_conversation(messages, Fields({}), ""), counted).text
+    assert counted == {losses.TEXT_BESIDE_CALLS: 1}
 
 
 def test_a_template_that_rewrites_earlier_turns_is_rendered_whole():
@@ -140,7 +152,7 @@ def test_a_system_prompt_that_mistral_loses_is_reported():
     ]
     ids, marked, counted = encode("mistral", messages)
     assert [text.strip() for text in marked] == ["a</s>", "b</s>"]
-    assert "zebra" in tokenizer_for("mistral").decode(ids) or counted == {losses.LOST_TEXT: 1}
+    assert "zebra" in tokenizer_for("mistral").decode(ids) or counted == {losses.LOST_PROMPT: 1}
 
 
 @pytest.mark.parametrize(
@@ -221,7 +233,7 @@ def test_call_ids_are_rewritten_only_for_a_template_that_refuses_them():
     ids, marked, counted = encode("mistral_with_tools", messages, tools=[{"function": {"name": "a"}}])
     assert marked == ["[TOOL_CALLS] a:call00001 b:call00002</s>", " so</s>", " end</s>"]
     assert "call00002=B[/TOOL_RESULTS][TOOL_RESULTS]call00001=A" in tokenizer_for("mistral").decode(ids)
-    assert counted == {NEW_CALL_IDS: 1, losses.LOST_TEXT: 1}
+    assert counted == {NEW_CALL_IDS: 1, losses.LOST_PROMPT: 1}
     assert encode("qwen2_5", messages)[2] == {}
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -10,13 +11,14 @@ import pytest
 
 from horizonlm_base.errors import UserError
 from collators.account import FIELD, unread
-from collators.chat.losses import LOST_CALLS, LOST_REASONING
+from collators.chat.losses import LOST_REASONING
 from collators.chat.template import OTHER_START
+from collators.horizon import HorizonCollator
 from collators.preference import PreferenceCollator
 from collators.prompts import PromptCollator
 from collators.sft import SFTCollator
 from collators.sources.base import Record
-from tests.support.templates import tokenizer_for
+from tests.support.templates import R1_END, tokenizer_for
 from trainers.storage.export.tokenizer_files import generation_settings
 
 END, EOS, EMPTY = "<|im_end|>", "<|endoftext|>", "<think>\n\n</think>\n\n"
@@ -82,7 +84,8 @@ def ids(tokenizer, messages, **options):
 
 def whole(tokenizer, messages, tools=None, **arguments):
     """The text of each run of targets, and the notices."""
-    (example,), notices = collate(tokenizer, {"messages": messages, "tools": tools}, template_arguments=arguments)
+    row = {"messages": messages, "tools": tools}
+    (example,), notices = collate(tokenizer, row, example_per_turn=False, template_arguments=arguments)
     assert example.tokens.tolist() == ids(tokenizer, messages, tools=tools, **arguments)
     places = enumerate(example.targets.sources + 1)
     runs = itertools.groupby(places, lambda pair: pair[1] - pair[0])
@@ -106,9 +109,11 @@ def check_pair_and_prompt(tokenizer, messages, **arguments):
     (pair,), _ = collate(tokenizer, row, PreferenceCollator, template_arguments=arguments)
     for side, text in enumerate(("yes", "no")):
         tokens = pair.tokens[(pair.branches == 0) | (pair.branches == side + 1)].tolist()
-        assert tokens == ids(tokenizer, [*messages, answer(text)], **arguments)[: len(tokens)]
-        scored = tokenizer.decode(pair.targets.ids[pair.targets.groups == side])
-        assert scored == whole(tokenizer, [*messages, answer(text)], **arguments)[0][-1]
+        scored = pair.targets.ids[pair.targets.groups == side].tolist()
+        served = ids(tokenizer, messages, add_generation_prompt=True, **arguments) + scored
+        assert tokens in (served, ids(tokenizer, [*messages, answer(text)], **arguments)[: len(tokens)])
+        assert tokenizer.decode(tokens).startswith(tokenizer.decode(served[: -len(scored)]))
+        assert re.fullmatch(rf"[\s<>/think]*{text}<[^<]+>", tokenizer.decode(scored))
     (prompt,), _ = collate(tokenizer, {"prompt": messages}, PromptCollator, template_arguments=arguments)
     assert prompt.tokens.tolist() == ids(tokenizer, messages, add_generation_prompt=True, **arguments)
 
@@ -257,8 +262,57 @@ def test_olmo3_tool_calls(name):
 
 
 @pytest.mark.parametrize("name", ["phi3", "phi4", "olmo3_think"])
-def test_calls_that_a_template_lacks_are_counted(name):
-    assert whole(tokenizer_for(name), tool_chat("so"), TOOLS)[1][LOST_CALLS] == 2
+def test_calls_that_a_template_lacks_stop_the_run(name):
+    with pytest.raises(UserError, match=r"does not render the row's tool calls.*data.collator.chat_template"):
+        collate(tokenizer_for(name), {"messages": tool_chat()})
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "end"),
+    [
+        ("qwen3", "<think>\n", END),
+        ("qwen3_5_think", "", END),
+        ("smollm2", "<think>\n", END),
+        ("deepseek_r1_distill", "<think>\n", R1_END),
+        ("deepseek_r1_distill_v2", "", R1_END),
+    ],
+)
+@pytest.mark.parametrize("in_a_field", [True, False])
+def test_by_default_all_reasoning_is_trained_after_the_prompt_that_a_server_builds(name, opening, end, in_a_field):
+    tokenizer, chat, inline = tokenizer_for(name), [], []
+    for question, thought, text in (("q", "hm", "one"), ("r", "ah", "two")):
+        inline += [user(question), answer(f"<think>\n{thought}\n</think>\n\n{text}")]
+        chat += [user(question), answer(text, reasoning_content=thought) if in_a_field else inline[-1]]
+    examples, _ = collate(tokenizer, {"messages": chat})
+    learnt = "".join(tokenizer.decode(example.targets.ids) for example in examples)
+    assert learnt == f"{opening}hm\n</think>\n\none{end}{opening}ah\n</think>\n\ntwo{end}"
+    prompt = ids(tokenizer, inline[:3], add_generation_prompt=True)
+    assert examples[-1].tokens.tolist()[: len(prompt)] == prompt
+    (pair,), _ = collate(tokenizer, {"prompt": chat[:1], "chosen": chat[1:2], "rejected": chat[3:]}, PreferenceCollator)
+    assert tokenizer.decode(pair.targets.ids) == learnt
+
+
+def test_an_episode_with_reasoning_learns_each_answer_and_each_other_token_once():
+    tokenizer, chat = tokenizer_for("qwen3"), [user("q"), answer("one", thinking="hm"), user("r"), answer("two")]
+    examples = HorizonCollator(HorizonCollator.Keys(), tokenizer, 0.5)(
+        [Record("row", {"messages": chat}.copy)], Counter()
+    )
+
+    def learnt(weight):
+        return "".join(tokenizer.decode(each.targets.ids[each.targets.weights == weight]) for each in examples)
+
+    assert learnt(1) == f"<think>\nhm\n</think>\n\none{END}{EMPTY}two{END}"
+    assert (learnt(0.5).count("\nq<"), learnt(0.5).count("\nr<")) == (1, 1)
+
+
+def test_a_system_message_that_only_a_prompt_has_is_trained_with():
+    tokenizer = tokenizer_for("mistral_with_tools")
+    chat = [{"role": "system", "content": "zebra"}, user("q"), answer("one"), user("r"), answer("two")]
+    examples, _ = collate(tokenizer, {"messages": chat})
+    assert ["zebra" in tokenizer.decode(each.tokens) for each in examples] == [True, True]
+    deaf = tokenizer_for("smollm2", "{% for m in messages[1:] %}{{ m.content }}<|im_end|>{% endfor %}")
+    with pytest.raises(UserError, match="does not render message 1, of the system"):
+        collate(deaf, {"messages": chat})
 
 
 @pytest.mark.parametrize(
@@ -272,7 +326,10 @@ def test_calls_that_a_template_lacks_are_counted(name):
 def test_gemma4_has_the_mask_of_trls_generation_tags(name, text):
     chat = [*tool_chat(text), user("r"), answer("two")]
     (example,), _ = collate(
-        tokenizer_for(name), {"messages": chat, "tools": TOOLS}, template_arguments={"enable_thinking": True}
+        tokenizer_for(name),
+        {"messages": chat, "tools": TOOLS},
+        example_per_turn=False,
+        template_arguments={"enable_thinking": True},
     )
     tagged = tokenizer_for(f"{name}_training")
     expected = tagged.apply_chat_template(chat, TOOLS, enable_thinking=True, return_assistant_tokens_mask=True)
@@ -311,7 +368,8 @@ def test_smollm3(user_env):
     with pytest.raises(UserError, match="message 2 has reasoning"):
         per_turn(tokenizer, chat, enable_thinking=False)
     assert whole(tokenizer, chat, enable_thinking=False)[1] == {OTHER_START: 2}
-    assert whole(tokenizer, tool_chat("so"), TOOLS)[1][LOST_CALLS] == 2
+    with pytest.raises(UserError, match="does not render the row's tool calls"):
+        whole(tokenizer, tool_chat("so"), TOOLS)
     assert stops(tokenizer) == {END}
     for thinks in (True, False):
         check_pair_and_prompt(tokenizer, plain[:-1], enable_thinking=thinks)

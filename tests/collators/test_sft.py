@@ -190,7 +190,7 @@ def test_long_and_empty_examples_are_counted(overlong, mask, kept, counts):
 
 @given(st.lists(st.booleans(), max_size=30), st.integers(2, 9))
 def test_a_split_keeps_every_target_once(mask, max_length):
-    parts = lengths.fit(np.array(mask, bool), max_length, "split", Counter())
+    parts = lengths.fit(np.array(mask, bool), SFTCollator.Keys(max_length=max_length), "split", Counter())
     places = [range(len(mask))[part] for part in parts]
     assert all(len(each) <= max_length for each in places)
     assert [n for each in places for n in each[1:] if mask[n]] == [n for n in range(1, len(mask)) if mask[n]]

@@ -16,8 +16,6 @@ from collators.prompts import PromptCollator
 from collators.reward import RewardCollator
 from collators.sft import PretrainCollator, SFTCollator
 from collators.sources.base import Record
-from collators.splits import DataRecord, open_splits
-from configs.schema import DataConfig
 from tests.support import tiny
 from tests.support.runs import SftRun, call
 from tests.support.templates import published
@@ -89,17 +87,6 @@ def test_defaults_render_as_the_argument_does_and_replace_earlier_ones(value):
     assert tokenizer.chat_template == once
     assert tokenizer.apply_chat_template(chat, tokenize=False) == expected
     assert "[given]" in tokenizer.apply_chat_template(chat, mood="given", tokenize=False)
-
-
-@pytest.mark.parametrize(("reading", "mood"), [(1, "calm"), (2, "calm"), (3, "sad")])
-def test_a_run_that_began_without_the_column_goes_on_without_it(reading, mood, tmp_path):
-    file = tiny.write_rows(tmp_path / "a.jsonl", [ROW | {"chat_template_kwargs": {"mood": "sad"}}])
-    tokenizer, notices = tokenizer_with(), Counter()
-    collator = SFTCollator(SFTCollator.Keys(), tokenizer)
-    split, _ = open_splits(DataConfig(dataset={"path": str(file)}), collator.inspect, record=DataRecord(reading))
-    (example,) = collator(list(split.source), notices)
-    assert f"[{mood}]" in tokenizer.decode(example.tokens)
-    assert (unread(COLUMN, "chat_template_kwargs") in notices) == (reading < 3)
 
 
 def test_a_run_is_previewed_resumed_sampled_and_exported_with_its_arguments(tiny_model, tmp_path):

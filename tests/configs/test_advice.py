@@ -63,10 +63,8 @@ def test_free_text_in_a_recipe_stays_text_also_once_printed(tmp_path, text):
     assert load_config([f"recipe={tmp_path / 'printed.yaml'}"]) == config
 
 
-def test_holding_out_1_point_0_is_one_row_with_a_warning():
-    outcome = call(trainers.run.main, [*GIVEN, "data.held_out=1.0", "--cfg", "job"]).succeeded()
-    assert yaml.safe_load(outcome.out)["data"]["held_out"] == 1
-    assert "holds out one row" in outcome.err
+def test_holding_out_1_point_0_is_ambiguous():
+    call(trainers.run.main, [*GIVEN, "data.held_out=1.0"]).failed_with("1 for one row, or a share")
     assert not call(trainers.run.main, [*GIVEN, "data.held_out=1", "--cfg", "job"]).err
 
 

@@ -7,8 +7,9 @@ import yaml
 
 from horizonlm_base.errors import UserError
 import trainers.run
-from configs.keys import flatten
+from configs.keys import flatten, overlaps
 from configs.loading import load_config
+from configs.stored_run import DESTINATIONS
 from tests.support.runs import ROOT, SHARED, call
 
 REFERENCE = SHARED / "reference-runs" / "horizon-metadata.json"
@@ -25,7 +26,8 @@ def test_the_baseline_shows_every_value_of_the_reference(arguments):
     reference, shown = json.loads(REFERENCE.read_text())["config"], printed(*arguments)
     for rule in shown["model"]["sharding"]["rules"]:
         assert rule.pop("optional", False) is False
-    assert {key: flatten(shown)[key] for key in flatten(reference)} == flatten(reference)
+    wanted = {k: v for k, v in flatten(reference).items() if "name=" in arguments[0] or not overlaps(k, DESTINATIONS)}
+    assert {key: flatten(shown)[key] for key in wanted} == wanted
 
 
 def test_the_tokenizer_follows_initialization_and_the_folder_follows_the_name():
@@ -86,7 +88,7 @@ def test_text_stays_text(text):
         ("trainer.groups.slow.eps=small", "trainer.groups.slow.eps cannot be 'small'"),
         ("trainer.groups.slow.weight_decy=0.1", "Did you mean weight_decay?"),
         ("trainer.groups.slow._target_=os.system", "not an Optax optimizer"),
-        ("trainer.groups.slow._target_=optax.sgd", "trainer.groups.slow.b1=null"),
+        ("trainer.groups.slow.momentum=0.9", "trainer.groups.slow.momentum=null"),
         ("trainer._target_=os.system", "trainer._target_ cannot be"),
         ("trainer.groups.slow.decay_steps=1.0", "a share of the run"),
         ("trainer.max_steps=true", "not a switch"),

@@ -8,7 +8,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+R1_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 _SPECIAL = {
+    "deepseek": [R1_END.replace("end", "begin"), R1_END],
     "llama": ["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>"],
     "mistral": ["<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"],
     "gemma3": ["<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>"],
