@@ -53,10 +53,14 @@ class PairKeys(CollatorConfig):
 class PreferenceCollator(SFTCollator):
     Keys = PairKeys
     branch_names = "chosen", "rejected"
+    advice = "A pair needs two answers that differ within data.collator.max_length."
 
     def _content(self, row: Fields) -> list[Conversation]:
         is_bare = is_bare_text(row)
         return self._ended_once(read_pair(row), row, is_bare)
+
+    def _teaches(self, notices: Counter[str]) -> bool:
+        return not notices[IDENTICAL]
 
     def _examples(self, row: Fields, content: Any, notices: Counter[str]) -> list[Example]:
         return [pair_example(*self._prompt_and_answers(row, content, notices))]

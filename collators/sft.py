@@ -101,8 +101,9 @@ class SFTCollator:
             with guard.around(record, notices) as own:
                 row, content = self._read(record, own)
                 if not has_example or tokens < _TOKENS_CHECKED:
-                    tokens += sum(len(example.tokens) for example in self._examples(row, content, own))
-                    has_example = tokens > 0
+                    examples = self._examples(row, content, own)
+                    tokens += sum(len(example.tokens) for example in examples)
+                    has_example = has_example or (bool(examples) and self._teaches(own))
                 self.account.take(own, label)
                 good += 1
         guard.report(label, any_is_good=good > 0)
@@ -110,6 +111,10 @@ class SFTCollator:
             counts = "; ".join(f"{count:,} {notice}" for notice, count in notices.items())
             raise UserError(f"There is nothing to learn in the first {good:,} rows of {label}: {counts}. {self.advice}")
         return 1
+
+    def _teaches(self, notices: Counter[str]) -> bool:
+        """Whether the examples of a row with these notices give a gradient."""
+        return True
 
     def _read(self, record: Record, notices: Counter[str]) -> tuple[Fields, _Content]:
         row, content = parse_row(record, self._content, self._renders, notices)

@@ -140,7 +140,7 @@ def _from_metadata(metadata: Any, path: Path, given: Mapping[str, Any], trainer:
             f"trainer=…, or train with the shipped one: trainer._target_={stored['trainer']['_target_']}."
         )
     if left_out := [key for key, value in flatten(stored).items() if _is_a_destination(key, value, given)]:
-        log.info(f"Not taken from {path.name}, since only you choose where results go: {', '.join(left_out)}.")
+        log.warning(f"Not taken from {path.name}, since only you choose where results go: {', '.join(left_out)}.")
     for key in DESTINATIONS:
         remove_key(stored, key)
     # The file may have been downloaded: `${oc.env:…}` in it must not read the user's environment.

@@ -71,9 +71,10 @@ class Section(BaseModel):
 
         values = self.model_dump(mode="json")
         for name, field in type(self).model_fields.items():
-            plain = values.pop(key := field.alias or name)
-            if HARMLESS not in field.metadata:
-                values[key] = own(getattr(self, name), plain)
+            if (key := field.alias or name) in values and HARMLESS in field.metadata:
+                del values[key]
+            elif key in values:  # `model.rope` has only those that were given
+                values[key] = own(getattr(self, name), values[key])
         return values
 
 
