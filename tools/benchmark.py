@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from horizonlm_base.errors import UserError, run_command
-from tools.arguments import check_output_file, positive, positive_number
+from tools.arguments import positive, positive_number
+from trainers.storage.guard import claim_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODULES = dict.fromkeys(("horizon", "sft", "lora", "dpo"), "cpu") | dict.fromkeys(("generate", "grpo"), "rollouts")
+_RESULTS = rb'\{\n  "suite": "\w+",\n'
+_CHART = rb"(?s)\x89PNG.{12}\0\0\x03\x40.{,99}Matplotlib|<\?xml.*<!-- Useful tokens a second"  # a PNG 832 pixels wide
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.benchmark") -> int:
@@ -67,7 +70,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
         suite.add_argument(
             "--episodes", type=positive, default=episodes, help="episodes or pairs an update (%(default)s)"
         )
-        suite.add_argument("--chart", type=Path, metavar="FILE", help="draw the speeds here, with matplotlib")
+        suite.add_argument("--chart", type=_image, metavar="FILE", help="draw the speeds here, as PNG or SVG")
     for suite in (horizon, sft, lora, dpo, accelerator, generate, grpo, choices, experts):
         suite.add_argument("--updates", type=positive, default=1, help="timed updates after the warm-up (%(default)s)")
         suite.add_argument(
@@ -110,6 +113,12 @@ def _choices(text: str) -> dict[str, list]:
     return choices
 
 
+def _image(text: str) -> Path:
+    if Path(text).suffix not in (".png", ".svg"):
+        raise argparse.ArgumentTypeError("must end in .png or .svg")
+    return Path(text)
+
+
 def _share(text: str) -> float:
     if not 0 < float(text) <= 100:
         raise argparse.ArgumentTypeError("must be above 0 and at most 100")
@@ -117,16 +126,20 @@ def _share(text: str) -> float:
 
 
 def _run(options: argparse.Namespace) -> None:
-    check_output_file("--json", options.json)
+    chart, inputs = getattr(options, "chart", None), [vars(options).get(name) for name in ("data", "model")]
+    claim_file(options.json, "--json", filter(None, inputs), _RESULTS)
+    claim_file(chart, "--chart", filter(None, inputs), _CHART)
+    if chart and options.json and chart.resolve() == options.json.resolve():
+        raise UserError("--chart would write over --json. Name two files.")
     with tempfile.TemporaryDirectory(prefix="horizonlm-benchmark-") as scratch:
         module = _MODULES.get(options.suite, options.suite)
         results = importlib.import_module(f"tools.benchmarks.{module}").run(options, Path(scratch))
     if options.json:
         options.json.write_text(json.dumps({"suite": options.suite} | results, indent=2) + "\n")
-    if getattr(options, "chart", None):
+    if chart:
         from tools.benchmarks.chart import draw_speeds
 
-        draw_speeds(results, options.chart)
+        draw_speeds(results, chart)
     if results.get("failure"):
         raise UserError(results["failure"])
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from horizonlm_base.errors import UserError, log, run_command
 from sharding.allocator import claim_gpu_memory
-from tools.arguments import check_output_file
+from trainers.storage.guard import claim_file
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.doctor") -> int:
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.do
 
 
 def _examine(json_file: Path | None) -> None:
-    check_output_file("--json", json_file)
+    claim_file(json_file, "--json", [], rb'\{\s*"passed": \w+,\s*"findings": ')
     claim_gpu_memory()
     from tools.diagnosis.examination import examine
 

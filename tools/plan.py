@@ -10,7 +10,7 @@ from typing import Any
 
 from horizonlm_base.errors import UserError, log, run_command
 from sharding.chips import GPUS, split_name
-from tools.arguments import check_output_file, positive
+from tools.arguments import positive
 from tools.planning.hardware import PLANNED_TPUS, Cluster, gpu_clusters, tpu_slices
 
 
@@ -60,8 +60,10 @@ def _plan(options: argparse.Namespace) -> dict[str, Any]:
     jax.config.update("jax_platforms", "cpu")  # a plug-in then compiles, and looks for no device
     config = load_config(options.overrides, {"data.": "unused"})
     from tools.planning.forecast import architecture_of, forecast
+    from trainers.storage.guard import claim_file
+    from trainers.storage.input_places import inputs_of_config
 
-    check_output_file("--program", options.program)
+    claim_file(options.program, "--program", inputs_of_config(config.to_dict()), b"HloModule ")
     if options.gpu:
         _check_gpu_compiler(is_needed=options.program is not None)
     architecture = architecture_of(config)

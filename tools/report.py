@@ -19,12 +19,14 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.re
 def _report(options: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a run may be using the accelerator
     from trainers.inspection.report.page import render_report
-    from trainers.inspection.report.runs import read_run
+    from trainers.inspection.report.runs import claim_report, read_run
+    from trainers.storage.input_places import inputs_of_config
     from trainers.storage.location import locate
     from trainers.training.destinations import REPORT
 
     runs = [read_run(locate(folder)) for folder in options.runs]
     out = runs[0].folder / REPORT if len(runs) == 1 and not options.out else locate(options.out or REPORT)
+    claim_report(out, "--out", [each for run in runs for each in inputs_of_config(run.config)])
     out.write(render_report(runs).encode())
     log.info(f"The report is in {out}.")
 

@@ -31,18 +31,18 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.sp
 def _print_spectra(options: argparse.Namespace) -> None:
     os.environ.update(ONE_CORE_A_WORKER)
     from trainers.inspection.spectra.analysis import analyse, initial_model
-    from trainers.inspection.spectra.follower import SPECTRA
-    from trainers.storage.checkpoints.checkpoint import NUMBERED, step_name
+    from trainers.inspection.spectra.follower import claim_spectra
+    from trainers.storage.checkpoints.checkpoint import NUMBERED
     from trainers.storage.location import locate
     from trainers.storage.stored_model import open_model
 
     model, folder = open_model(options.model, options.step, base=options.base_model), locate(options.model)
-    if options.save and NUMBERED not in folder.children():
+    if options.save and not (model.checkpoint and NUMBERED in folder.children()):
         raise UserError(f"--save writes into a run's folder, and {options.model} is none. Use --json > FILE.")
+    file = claim_spectra(folder, model.checkpoint.step, "--save") if options.save and model.checkpoint else None
     initial = open_model(options.initial) if options.initial else initial_model(model)
     result = analyse(model, initial, options.full, options.workers)
-    if options.save:
-        file = folder / SPECTRA / f"{step_name(result['step'])}.json"
+    if file:
         if options.full or json.loads(file.read() or "{}").get("profile") != "full":
             file.write(json.dumps(result).encode())
         else:

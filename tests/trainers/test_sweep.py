@@ -182,6 +182,15 @@ def test_a_single_runs_folder_is_not_taken(scripted, tmp_path):
     scripted()[0].failed_with("holds a single run")
 
 
+@pytest.mark.parametrize("name", ["report.html", "seed-2/swept.json"])
+def test_a_file_that_no_sweep_wrote_stops_it_before_its_first_run(name, scripted, tmp_path):
+    (file := tmp_path / "sweep" / name).parent.mkdir(parents=True)
+    file.write_text("mine")
+    outcome, started = scripted()
+    outcome.failed_with(file, "did not write")
+    assert (started, file.read_text()) == ([], "mine")
+
+
 @pytest.mark.slow
 def test_an_interrupted_sweep_ends_as_its_run_does_alone(sft, tmp_path, monkeypatch):
     length = "trainer.max_steps=40"

@@ -87,7 +87,7 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def remove(self) -> None:
-        """Delete this file or folder, if it exists."""
+        """Delete this file or folder, if it exists. Of a link, what it leads to stays."""
 
     def blocks(self) -> Iterator[bytes]:
         size = self.size()
@@ -198,7 +198,7 @@ class LocalLocation(Location):
 
     def remove(self) -> None:
         with disk_errors(self):
-            if self.path.is_dir():
+            if self.path.is_dir() and not self.path.is_symlink():
                 shutil.rmtree(self.path)
             else:
                 self.path.unlink(missing_ok=True)

@@ -14,7 +14,9 @@ from pathlib import Path
 
 from horizonlm_base.errors import UserError, log
 from configs.loading import public_config
-from trainers.inspection.report.runs import read_run
+from trainers.inspection.report.runs import claim_report, read_run
+from trainers.storage.guard import begins_with, claim
+from trainers.storage.input_places import inputs_of_config
 from trainers.storage.metrics_file import METRICS_FILE
 from trainers.sweep.planning import Sweep, SweptRun
 from trainers.training.destinations import REPORT
@@ -30,6 +32,10 @@ _COMPARED = ("loss", "eval_loss", "reward", "eval_reward")
 def run_sweep(sweep: Sweep) -> None:
     if METRICS_FILE in sweep.folder.children():
         raise UserError(f"{sweep.folder} holds a single run. Give the sweep another name, with name=… recipe=….")
+    inputs = {each for run in sweep.runs for each in inputs_of_config(run.config.to_dict())}
+    claim_report(sweep.folder / REPORT, "trainer.run_dir", inputs)
+    for run in sweep.runs:
+        claim(run.folder / SWEPT, "trainer.run_dir", [], begins_with(rb'\{"data": .*"trainer": '))
     trainer = sweep.runs[0].config.trainer
     with contextlib.redirect_stdout(sys.stderr if trainer.progress == "json" else sys.stdout):
         runner = _Runner(sweep, trainer.time_limit)

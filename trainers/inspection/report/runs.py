@@ -3,7 +3,7 @@
 import json
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,12 @@ from horizonlm_base.errors import UserError, log
 from trainers.inspection.spectra.follower import SPECTRA
 from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, DamagedCheckpoint, list_checkpoints
 from trainers.storage.finished import FINISHED
+from trainers.storage.guard import Input, begins_with, claim
 from trainers.storage.location import Location
 from trainers.storage.metrics_file import EVAL_SAMPLES_FILE, METRICS_FILE, SAMPLES_FILE, read_metrics
 
 _UPDATES_SHOWN = 8
+_START_OF_A_REPORT = rb"""<!doctype html>\n(<.*>\n){4}.*"default-src 'none'; style-src 'unsafe-inline'">"""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Run:
     @property
     def name(self) -> str:
         return str(self.config.get("name") or self.folder.name)
+
+
+def claim_report(file: Location, named_by: str, inputs: Iterable[Input]) -> None:
+    """A report replaces only an earlier one."""
+    claim(file, named_by, inputs, begins_with(_START_OF_A_REPORT))
 
 
 def read_run(folder: Location) -> Run:

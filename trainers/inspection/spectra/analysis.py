@@ -14,7 +14,9 @@ from trainers.storage.stored_model import StoredModel
 
 
 def initial_model(model: StoredModel) -> StoredModel | None:
-    """What a checkpoint's run started from, if that can still be opened."""
+    """What a checkpoint's run started from, if that can still be opened, or the base of a PEFT adapter."""
+    if model.base:
+        return model.base
     metadata = model.checkpoint.metadata if model.checkpoint else {}
     config = metadata.get("config", {})
     if not config.get("initialization"):

@@ -10,13 +10,21 @@ from horizonlm_base import ROOT
 from horizonlm_base.errors import UserError, log, run_command
 from trainers.inspection.spectra import ONE_CORE_A_WORKER
 from trainers.storage.checkpoints.checkpoint import Checkpoint, step_name
+from trainers.storage.guard import begins_with, claim
 from trainers.storage.location import Location, locate
 
 SPECTRA = "spectra"
 
 
+def claim_spectra(run_folder: Location, step: int, named_by: str) -> Location:
+    """The file for a step's spectra."""
+    file = run_folder / SPECTRA / f"{step_name(step)}.json"
+    claim(file, named_by, [], begins_with(rb'\{"model": .*"profile": '))
+    return file
+
+
 def analyse_checkpoint(checkpoint: Checkpoint, run_folder: Location, full: bool, workers: int) -> None:
-    out = run_folder / SPECTRA / f"{step_name(checkpoint.step)}.json"
+    out = claim_spectra(run_folder, checkpoint.step, "trainer.spectrum.enabled")
     if (done := out.read()) and (not full or json.loads(done)["profile"] == "full"):
         return
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
