@@ -45,6 +45,14 @@ def task_folders_outside(config: RunConfig, *places: str | None) -> list[str]:
     return [folder for folder in folders if not any(is_under(folder, place) for place in places)]
 
 
+def check_mirror(config: RunConfig, mount: str | None) -> None:
+    if (root := config.trainer.checkpoint.persist_root) and not (is_bucket(root) or is_under(root, mount)):
+        raise UserError(
+            f"trainer.checkpoint.persist_root={root} is on a worker's own disk, so the copies would end with the "
+            "worker. Give a bucket or a folder on the shared file system, or leave it out."
+        )
+
+
 def check_devices(config: RunConfig, hardware: str, devices: int, hosts: int) -> None:
     if hosts > 1 and config.distributed.initialize is False:
         raise UserError(f"A {hardware} has several hosts. Leave out distributed.initialize=false.")

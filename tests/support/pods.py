@@ -109,6 +109,7 @@ class Pod:
             monkeypatch.setenv(name, str(value))
         monkeypatch.chdir(self.checkout)
         self.git("init", "--quiet")
+        self.git("add", ".")
 
     def _write_programs(self, real_gcloud):
         pod = f"POD={shlex.quote(str(self.folder))}"

@@ -87,6 +87,9 @@ def test_the_users_text_reaches_the_pod_unchanged_and_names_fit(tmp_path):
     ("arguments", "message"),
     [
         (["--tpu", "v6e-8"], "ends with the pod"),
+        (["--gpu", "h100-8", "trainer.run_dir=/results"], "ends with the pod"),
+        (["--gpu", "h100-8", "trainer.run_dir=/shared/../results", "--volume", "claim:/shared"], "ends with the pod"),
+        ([*BUCKET, "--gpu", "h100-8", "trainer.checkpoint.persist_root=/copies"], "end with the worker"),
         ([*BUCKET, "--tpu", "v6e-24"], "no v6e-24"),
         ([*BUCKET, "--tpu", "tpu7x-8", "mesh.fsdp_axis_size=4"], "has 8 devices"),
         ([*BUCKET, "--gpu", "h100-12"], "nodes of 8"),

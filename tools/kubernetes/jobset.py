@@ -12,13 +12,15 @@ from tools.kubernetes.nodes import GPU_RESOURCE, Nodes, choose_nodes
 from tools.launching import (
     as_recipe,
     check_devices,
+    check_mirror,
     config_for_workers,
     is_bucket,
     is_under,
     task_folders_outside,
 )
 from tools.resource_names import is_dns_label, name_for_run
-from tools.tpu.files import input_keys, is_on_the_hub
+from tools.tpu.files import is_on_the_hub
+from trainers.storage.input_places import input_keys
 
 _JOB, _CONTAINER, _PORT = "w", "trainer", 8476
 _LONGEST_NAME = 45  # a pod's name adds the Job's, two indexes and a suffix, within 63 characters
@@ -107,10 +109,11 @@ def _check_config(config: RunConfig, nodes: Nodes, mount: str | None) -> None:
             "The JobSet tells each pod its place. Leave out distributed.process_id and coordinator_address."
         )
     if not (is_bucket(run_dir := config.trainer.run_dir) or is_under(run_dir, mount)):
-        advice = "Add --bucket gs://bucket/folder, or give --volume CLAIM:DIR and a trainer.run_dir under it."
-        if not os.path.isabs(run_dir):
-            raise UserError(f"A pod's disk ends with the pod, so the run folder cannot be {run_dir}. {advice}")
-        log.warning(f"No volume is mounted at {run_dir}. Unless you add one, the results end with the pod. {advice}")
+        raise UserError(
+            f"A pod's disk ends with the pod, so the run folder cannot be {run_dir}. Add --bucket gs://bucket/folder, "
+            "or give --volume CLAIM:DIR and a trainer.run_dir under it."
+        )
+    check_mirror(config, mount)
     for key, section, name in input_keys(config.to_dict()):
         text = section[name]
         if not (is_bucket(text) or text.startswith("builtin:") or is_on_the_hub(text) or is_under(text, mount)):

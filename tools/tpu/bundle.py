@@ -19,7 +19,7 @@ def measure(job: Job, limit_gb: float) -> int:
     if (total := sum(sizes.values())) > limit_gb * 1e9:
         raise UserError(
             f"Each worker would be sent {total / 1e9:.3g} GB; the largest file is {max(sizes, key=sizes.__getitem__)}. "
-            "Put large models and data on the Hub or under --mount, have git ignore what the run does not need, or "
+            "Put large models and data on the Hub or under --mount, take out of git what the run does not need, or "
             "raise --max-upload-gb."
         )
     return total

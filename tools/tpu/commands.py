@@ -6,7 +6,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from horizonlm_base.errors import UserError, log
+from horizonlm_base.errors import UserError, first_few, log
 from tools.resource_names import name_for_run
 from tools.tpu import gcloud
 from tools.tpu.hardware import choose_hardware
@@ -36,6 +36,7 @@ def launch(options: Namespace) -> None:
     summary = [
         f"Run folder: {job.run_dir}" + ("" if job.outlives_slice else ", on the worker's disk only"),
         f"To ship: {len(job.files):,} files, {shipped_bytes / 1e6:,.1f} MB",
+        *[f"Not shipped, as git does not track them: {first_few(job.left_out, separator=', ')}"] * bool(job.left_out),
         f"Variables to send: {', '.join(job.environment) or 'none'}",
     ]
     if not options.dry_run:

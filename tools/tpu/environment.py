@@ -32,7 +32,7 @@ def collect_environment(asked: Sequence[str], hub: bool, wandb: bool, s3: bool) 
     if wandb and (key := os.environ.get("WANDB_API_KEY") or _stored_wandb_key()):
         environment["WANDB_API_KEY"] = key
     elif wandb:
-        log.warning("There is no wandb login to send, so wandb's offline files stay on a worker. Run `wandb login`.")
+        log.warning("There is no wandb login to send, so the metrics go only to the run folder. Run `wandb login`.")
     if s3 and "AWS_ACCESS_KEY_ID" not in environment:
         log.warning("AWS_ACCESS_KEY_ID is not set, so the workers need credentials of their own for s3://.")
     return environment

@@ -12,10 +12,20 @@ from horizonlm_base import hub
 from horizonlm_base.buckets import BUCKET_EXTRAS
 from horizonlm_base.errors import UserError, log
 from configs.schema import RunConfig
-from tools.launching import as_recipe, check_devices, config_for_workers, is_bucket, is_under, task_folders_outside
+from tools.launching import (
+    as_recipe,
+    check_devices,
+    check_mirror,
+    config_for_workers,
+    is_bucket,
+    is_under,
+    task_folders_outside,
+)
 from tools.tpu import files, worker
 from tools.tpu.environment import collect_environment, secrets_in
 from tools.tpu.hardware import Hardware
+from trainers.storage.export.hub_repo import HubRepo
+from trainers.storage.input_places import input_keys
 
 _EXTRAS_BY_PREFIX = {f"{scheme}://": extra for scheme, extra in BUCKET_EXTRAS.items()}
 
@@ -28,6 +38,8 @@ class Job:
     recipe: str
     """The resolved config, so that the workers run what was checked here."""
     files: dict[str, Path]
+    left_out: list[str]
+    """The files of the working tree that git neither tracks nor ignores, and that the config does not name."""
     extras: list[str]
     mount: str | None
     commit: str
@@ -70,6 +82,9 @@ def prepare_job(
     check_devices(config, hardware.accelerator, hardware.devices, hardware.hosts)
     outlives_slice = is_bucket(trainer.run_dir) or is_under(trainer.run_dir, mount)
     _check_run_folder(trainer.run_dir, outlives_slice, hardware)
+    check_mirror(config, mount)
+    if trainer.huggingface.push_final:
+        HubRepo.for_run(config)  # it refuses a push that has no repository
     if folders := task_folders_outside(config, mount, worker.CODE):
         raise UserError(
             f"The workers would not find {folders[0]} of trainer.tasks.include_path. Give a folder under --mount, or "
@@ -77,7 +92,7 @@ def prepare_job(
         )
 
     sources: dict[str, hub.Kind] = {
-        section[name]: "dataset" if name == "path" else "model" for _, section, name in files.input_keys(values)
+        section[name]: "dataset" if name == "path" else "model" for _, section, name in input_keys(values)
     }
     hub_repos = {source: kind for source, kind in sources.items() if files.is_on_the_hub(source)}
     places = [*sources, trainer.run_dir, trainer.checkpoint.persist_root or ""]
@@ -92,11 +107,14 @@ def prepare_job(
     )
     checkout = files.find_checkout()
     shipped = files.working_tree(checkout) | files.relocate_inputs(values, mount)
+    shipped |= files.task_files(checkout, trainer.tasks.include_path if trainer.tasks else [])
+    sent = set(shipped.values())
     return Job(
         config=config,
         outlives_slice=outlives_slice,
         recipe=as_recipe(values),
         files=shipped,
+        left_out=[name for name in files.untracked(checkout) if checkout / name not in sent],
         extras=["tpu", *extras],
         mount=mount,
         commit=files.head_commit(checkout),
@@ -120,6 +138,8 @@ def check_hub_access(job: Job) -> None:
 def _check_run_folder(run_dir: str, outlives_slice: bool, hardware: Hardware) -> None:
     if outlives_slice:
         return
+    if is_under(run_dir, worker.SHIPPED):
+        raise UserError(f"Each launch replaces {worker.SHIPPED}/, which would hold {run_dir}. Move trainer.run_dir.")
     if hardware.hosts > 1 or hardware.tier == "spot":
         reason = "The workers share no disk" if hardware.hosts > 1 else "A preemption wipes the worker's disk"
         raise UserError(

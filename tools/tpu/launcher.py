@@ -15,6 +15,8 @@ from tools.tpu.hardware import Hardware
 from tools.tpu.job import Job
 from tools.tpu.slices import Sighting, Slice
 from tools.tpu.workers import Report, Workers, most_talkative
+from trainers.storage.guard import claim
+from trainers.storage.location import locate
 
 _TRIES = 5
 _LOOKS_BEFORE_BLAME = 3
@@ -294,6 +296,7 @@ class Launcher:
         failed = [report for report in ending.reports if report.state == "failed"]
         for number in sorted({most_talkative(group).number for group in (ending.reports, failed) if group}):
             file = _LOG_FOLDER / f"{self.slice.name}-{time.strftime('%Y%m%d-%H%M%S')}-worker-{number}.log"
+            claim(locate(file), "The log's name", [], is_own=lambda _: False)  # it has the time in it, so it is new
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(gcloud.run(ending.workers.log_command(number, lines=None)), encoding="utf-8")
             log.info(f"The log of worker {number} is in {file}.")
@@ -315,5 +318,5 @@ class Launcher:
         """For what must not keep a slice from being freed."""
         try:
             action()
-        except (gcloud.GcloudError, OSError) as error:
+        except (UserError, OSError) as error:
             log.warning(f"{consequence}: {first_line(error)}")

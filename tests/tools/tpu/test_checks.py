@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -48,6 +49,9 @@ LLAMA_8B = (  # 8.03e9 parameters, and a full state has 12 bytes for each
         ([*POD, "data.dataset.path=trainers", "data.dataset.data_files=../*.toml"], ["outside"]),
         ([*POD, "trainer.tasks={names:a,include_path:[shipped/code/a,own]}"], ["not find own of", "--mount"]),
         ([*POD, "notes=https://me:hunter22@example.com"], ["credential", "--env"]),
+        ([*POD, "trainer.checkpoint.persist_root=/copies"], ["persist_root=/copies", "end with the worker"]),
+        ([*ONE_HOST, "trainer.run_dir=shipped/code/out"], ["replaces shipped/", "trainer.run_dir"]),
+        ([*POD, "trainer.export_final=true", "trainer.huggingface.push_final=true"], ["no repository", "HF_ID"]),
         ([*POD, "--max-upload-gb", "1e-9"], ["largest file", "--max-upload-gb"]),
     ],
 )
@@ -72,6 +76,30 @@ def test_access_to_the_hub_is_checked_before_a_slice_is_asked_for(pod, hub):
     assert "Variables to send: HF_ENDPOINT, HF_TOKEN" in pod.launch(*arguments).failed_with("too little quota").out
     hub.fail("auth-check", 500)
     assert "access to somebody/model is not checked" in pod.launch(*arguments).failed_with("too little quota").err
+
+
+def test_named_code_is_shipped_with_what_it_imports_and_named_tasks_whether_tracked_or_not(pod):
+    sources = {
+        "own/score.py": "import os, parse",
+        "own/parse.py": "from units import x",
+        "own/units.py": "import parse",
+    }
+    for name, text in (sources | {"own/passwords.py": "", "tasks/a.yaml": "", "tasks/.env": ""}).items():
+        (pod.checkout / name).parent.mkdir(exist_ok=True)
+        (pod.checkout / name).write_text(text)
+    keys = (
+        "recipe=grpo",
+        "trainer.rewards=[own/score.py:f]",
+        "trainer.tasks={names:a,include_path:[shipped/code/tasks]}",
+    )
+    out = pod.launch(*POD, *keys, "--dry-run").succeeded().out
+    assert "git does not track them: own/passwords.py, tasks/.env\n" in out
+
+
+def test_untracked_code_that_the_config_needs_is_refused(pod, monkeypatch):
+    (pod.checkout / "objective.py").touch()
+    monkeypatch.setitem(sys.modules, "objective", types.SimpleNamespace(__file__=str(pod.checkout / "objective.py")))
+    pod.launch(*POD).failed_with("objective.py", "git add")
 
 
 def test_launch_needs_a_checkout(pod):

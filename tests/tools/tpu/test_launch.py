@@ -61,7 +61,9 @@ def test_the_workers_get_the_working_tree_the_inputs_and_the_config_as_they_are(
     outside = pod.folder / "else where"
     contents = {
         "edited.py": "edited",
-        "new $(file).py": "untracked",
+        "new $(file).py": "added",
+        ".env": "untracked",
+        "notes/todo.txt": "untracked",
         "held out.jsonl": "in the tree",
         "local_data/private": "ignored",
         "local_data/parts/a.jsonl": "a",
@@ -73,18 +75,21 @@ def test_the_workers_get_the_working_tree_the_inputs_and_the_config_as_they_are(
     for name, content in contents.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
+    pod.git("add", "new $(file).py")
+    (outside / "model" / "tokenizer.model").symlink_to(pod.checkout / ".env")
     (outside / "model" / "model.safetensors").symlink_to("../blob")  # as in the Hub's cache
     monkeypatch.setenv("MY_SEED", "7")
     monkeypatch.setenv("MY_TEXT", text)
     config = ["name=a 'name' ${x}", f"notes={text}", f"recipe={outside}/recipe.yaml", f"initialization={outside}/model"]
     config += ["data.dataset.path=local_data/*/*.jsonl", "data.eval_dataset.path=held out.jsonl"]
 
-    pod.launch("--tpu", "v5e-8", "--bucket", "gs://runs/${x}/", "--env", "MY_TEXT", config=config).succeeded()
+    outcome = pod.launch("--tpu", "v5e-8", "--bucket", "gs://runs/${x}/", "--env", "MY_TEXT", config=config)
+    assert "git does not track them: .env, notes/todo.txt\n" in outcome.succeeded().out
     pod.wait_for_starts(1)
     job = pod.home(0) / "horizonlm-job"
     code = files_in(job / "shipped" / "code")
     tree = {".gitignore", "pyproject.toml", "scripts/setup", "trainers/__init__.py", "trainers/run.py"}
-    assert code.keys() == tree | {"edited.py", "new $(file).py", "held out.jsonl"}
+    assert code.keys() == tree | {"edited.py", "new $(file).py"}
     assert code["edited.py"] == b"edited"
     monkeypatch.delenv("MY_SEED")
     there = load_config([f"recipe={job / 'shipped' / 'recipe.yaml'}"])
@@ -128,6 +133,7 @@ def test_a_slice_with_the_only_copy_of_a_result_is_never_freed(pod):
     pod.cue("finished")
     assert "only copy of" in pod.launch(*ONE_HOST, "--supervise").succeeded().out
     (pod.checkout / "trainers" / "later.py").write_text("")
+    pod.git("add", ".")
     other_run = "--tpu", "v5e-8", "--bucket", "gs://runs", "--supervise"
     assert "only copy of" in pod.launch(*other_run).succeeded().out
 

@@ -22,6 +22,7 @@ def test_a_preempted_pod_gives_the_losses_of_an_unbroken_run(pod, run):
     shutil.rmtree(pod.checkout / "trainers")
     for package in ("collators", "configs", "horizonlm_base", "models", "sharding", "trainers"):
         shutil.copytree(ROOT / package, pod.checkout / package, ignore=shutil.ignore_patterns("__pycache__"))
+    pod.git("add", ".")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     pod.set_worker_environment(
