@@ -24,7 +24,8 @@ def model_settings(shape: Architecture, target: Target) -> Settings:
     rotation = _rotation(Rotary(shape.rope, shape.head_dim) if full.rotary is None else full.rotary, shape, target)
     keys = {
         "vocab_size": shape.vocab_size,
-        "context_length": shape.max_position_embeddings,
+        # llama.cpp takes this much context by default, and chooses LongRoPE's factors by that, not by a text's length.
+        "context_length": shape.rope.long_from or shape.max_position_embeddings,
         "embedding_length": shape.hidden_size,
         "feed_forward_length": shape.intermediate_size,
         "block_count": shape.num_hidden_layers,

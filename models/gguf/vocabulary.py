@@ -7,7 +7,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from horizonlm_base.errors import UserError, log
+from horizonlm_base.errors import UserError
 from models.gguf.families import Keys, Target
 from models.gguf.splitting import SPACE, Section, Splitting
 
@@ -26,10 +26,19 @@ def adds_bos(tokenizer: Any, chat: str | None) -> bool:
     return tokenizer.encode("")[:1] == [tokenizer.bos_token_id] and (not chat or chat.startswith(tokenizer.bos_token))
 
 
+def without_thinking(is_false: bool) -> str:
+    """For a template that does not think by default, with the switch either false or left out.
+
+    llama.cpp sets `enable_thinking` by itself, so only another name can tell that a user has asked for it.
+    """
+    value = "false" if is_false else "not_defined"
+    return f"{{% if not allow_thinking %}}{{% set enable_thinking = {value} %}}{{% endif %}}"
+
+
 def tokenizer_keys(
-    tokenizer: Any, label: str, target: Target, rows: int, stops: Sequence[int], chat: str | None
+    tokenizer: Any, label: str, target: Target, rows: int, stops: Sequence[int], chat: str | None, opening: str
 ) -> Keys:
-    """`rows` are the embedding's, and `chat` is a conversation in the template."""
+    """`rows` are the embedding's, `chat` is a conversation in the template, and `opening` goes before that template."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(f"A {type(tokenizer).__name__} cannot be written as GGUF. Give {label} a tokenizer.json.")
     description = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -50,7 +59,7 @@ def tokenizer_keys(
         "add_bos_token": adds_bos(tokenizer, chat),
         "add_eos_token": False,
     } | {f"{name}_token_id": number for name, number in ids.items() if number in range(rows)}
-    return keys | {f"tokenizer.ggml.{key}": value for key, value in own.items()} | _templates(tokenizer)
+    return keys | {f"tokenizer.ggml.{key}": value for key, value in own.items()} | _templates(tokenizer, opening)
 
 
 def _types(description: Section, target: Target, unknown: str | None) -> dict[str, TokenType]:
@@ -75,17 +84,21 @@ def _stop_slots(stops: list[int], tokens: list[str], label: str) -> dict[str, in
     if len(others) > 2:
         others.sort(key=lambda number: tokens[number] in _STOPS_BY_NAME)
     if lost := [tokens[number] for number in others[2:] if tokens[number] not in _STOPS_BY_NAME]:
-        log.warning(f"A GGUF file has no room for the stop tokens {', '.join(lost)}. Pass them with each request.")
+        raise UserError(
+            f"A GGUF file has no room for the stop tokens {', '.join(lost)} of {label}, so answers could run on. "
+            "Export it with --out, leave three under eos_token_id in that folder's two configs, and export the folder."
+        )
     return dict(zip(("eos", "eot", "eom"), [first, *others], strict=False))
 
 
-def _templates(tokenizer: Any) -> Keys:
+def _templates(tokenizer: Any, opening: str) -> Keys:
     # For a token that the file does not name, llama.cpp would hand the template an arbitrary one.
     unset = {name: f"{{% set {name} = '' %}}" for name in ("bos_token", "eos_token") if not getattr(tokenizer, name)}
 
     def as_in_transformers(text: str) -> str:
-        opening = "".join(line for pattern, line in (_OTHER_VARIABLES | unset).items() if re.search(pattern, text))
-        return opening + "\n" * bool(opening) + text  # Jinja drops the first line break after a tag
+        lines = [line for pattern, line in (_OTHER_VARIABLES | unset).items() if re.search(pattern, text)]
+        head = opening + "".join(lines)
+        return head + "\n" * bool(head) + text  # Jinja drops the first line break after a tag
 
     templates = tokenizer.chat_template or {}
     by_name = {"default": templates} if isinstance(templates, str) else templates

@@ -21,6 +21,7 @@ TYPES = {
     "q8_0": (Type.Q8_0, LlamaFileType.MOSTLY_Q8_0),
     "q4_0": (Type.Q4_0, LlamaFileType.MOSTLY_Q4_0),
 }
+QUANTISED = ("q8_0", "q4_0")
 
 
 def file_content(architecture: str, keys: Keys, tensors: Sequence[Tensor], dtype: str) -> Iterator[bytes]:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +16,6 @@ from models.hf.safetensors_header import byte_size, encode_header, raw_bytes
 from models.weights import StoredArrays
 
 MAX_FILE_BYTES = 5 * 10**9
-WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 Content = Iterator[bytes | memoryview]
 T = TypeVar("T")
 

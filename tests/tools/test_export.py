@@ -63,8 +63,8 @@ def test_another_tokenizer_keeps_the_models_stop_tokens(tiny_model, tmp_path):
     assert read_json(tmp_path / "out" / "generation_config.json")["eos_token_id"] == [259, 256, 258]
 
 
-def test_names_and_notes_stay_text_in_the_card():
-    card = model_card({"step": 1, "config": {"name": "<img src=x>", "notes": "```\n# heading"}})
+def test_names_and_prompts_stay_text_in_the_card():
+    card = model_card({"step": 1, "config": {"name": "<img src=x>", "trainer": {"sample_prompts": ["```\n# heading"]}}})
     assert "# \\<img src=x\\>" in card
     assert card.count("\n````") == 2
 

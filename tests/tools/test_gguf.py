@@ -1,6 +1,9 @@
 """What `tools.export --gguf` writes, keeps and refuses. `test_gguf_peer.py` runs the files."""
 
+import copy
+import functools
 import json
+import shutil
 import tracemalloc
 
 import gguf
@@ -11,12 +14,14 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 import horizonlm
 import tools.export
+from collators.chat.arguments import set_defaults
 from models.gguf import families as targets
 from models.gguf import tensors
 from tests.support import families, tiny
 from tests.support.buckets import bucket_server
 from tests.support.gguf_models import CONFIGS, byte_level, export_gguf, sentence_pieces, write_model
 from tests.support.runs import SftRun, export, read_tensors
+from tests.support.templates import tokenizer_for
 from tests.trainers.test_peft_adapters import write_adapter
 from tools.benchmarks.byte_tokenizer import CHATML, byte_tokenizer
 from trainers.storage.location import LocalLocation, locate
@@ -74,15 +79,16 @@ def test_memory_stays_far_below_the_models_size(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["a.gguf", "a.Modelfile"])
-def test_nothing_is_replaced_without_overwrite(name, tiny_model, tmp_path):
-    (tmp_path / name).write_text("mine")
-    export_gguf(tiny_model, tmp_path / "a.gguf").failed_with(name, "--overwrite")
-    assert contents(tmp_path) == {name: b"mine"}
-    export_gguf(tiny_model, tmp_path / "a.gguf", "--overwrite").succeeded()
-    assert {name: content[:4] for name, content in contents(tmp_path).items()} == {
-        "a.gguf": b"GGUF",
-        "a.Modelfile": b"FROM",
-    }
+def test_overwrite_replaces_an_earlier_export_and_nothing_else(name, tiny_model, tmp_path):
+    (tmp_path / name).write_text("FROM mine")
+    export_gguf(tiny_model, tmp_path / "a.gguf", "--overwrite").failed_with(name, "did not write")
+    assert contents(tmp_path) == {name: b"FROM mine"}
+    (tmp_path / name).unlink()
+    export_gguf(tiny_model, tmp_path / "a.gguf").succeeded()
+    export_gguf(tiny_model, tmp_path / "a.gguf").failed_with("exists", "--overwrite")
+    export_gguf(tiny_model, tmp_path / "a.gguf", "--overwrite", "--dtype", "float16", "--no-modelfile").succeeded()
+    assert keys_of(tmp_path / "a.gguf")["general.file_type"] == gguf.LlamaFileType.MOSTLY_F16
+    assert list(contents(tmp_path)) == ["a.gguf"]
 
 
 @pytest.mark.parametrize(("value", "dtype"), [(np.nan, "float32"), (np.inf, "q8_0"), (1e5, "float16")])
@@ -129,7 +135,15 @@ def test_bad_requests_are_explained(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", ["--out a --gguf a", "--out a --dtype q8_0", "--gguf a --adapter", "--gguf a --max-shard-gb 1", ""]
+    "options",
+    [
+        "--out a --gguf a",
+        "--out a --dtype q8_0",
+        "--gguf a --adapter",
+        "--gguf a --max-shard-gb 1",
+        "--out a --no-modelfile",
+        "",
+    ],
 )
 def test_options_that_do_not_go_together(options, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -231,21 +245,55 @@ def test_a_server_adds_the_start_token_only_where_training_had_it(template, adds
     assert ("do not begin with its bos_token" in outcome.err) != adds  # llama.cpp always adds Gemma 4's
 
 
-def test_what_the_files_cannot_hold_is_said(tmp_path):
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = CHATML.replace("{{ message.role }}", "{{ loop.index }}")
-    model = write_model(tmp_path / "model", CONFIGS["phi3_long"], tokenizer)
-    settings = {"eos_token_id": [65, 66], "temperature": 0.5, "top_k": "1\nSYSTEM a"}
+def test_the_files_have_the_settings_and_longropes_first_length(tmp_path):
+    model = write_model(tmp_path / "model", CONFIGS["phi3_long"])
+    settings = {"temperature": 0.5, "top_k": "1\nSYSTEM a"}
     (model / "generation_config.json").write_text(json.dumps(settings))
-    warnings = export_gguf(model, tmp_path / "a.gguf").succeeded().err
-    assert all(each in warnings for each in ("does not write all turns alike", "-c 32"))
-    commands = (tmp_path / "a.Modelfile").read_text().splitlines()
-    assert [line for line in commands if " stop " not in line] == [
-        'FROM "./a.gguf"',
-        *("PARAMETER temperature 0.5", "PARAMETER repeat_penalty 1.0", "PARAMETER num_ctx 32"),
-    ]
+    assert "phi3.context_length=int:1024" in export_gguf(model, tmp_path / "a.gguf").succeeded().out
+    assert keys_of(tmp_path / "a.gguf")["phi3.context_length"] == 32
+    commands = (tmp_path / "a.Modelfile").read_text().rpartition('"""')[2].strip().splitlines()
+    expected = ["PARAMETER temperature 0.5", "PARAMETER repeat_penalty 1.0", "PARAMETER num_ctx 32"]
+    assert [line for line in commands if " stop " not in line] == expected
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [65, 66, 67]}))
-    assert "no room for the stop tokens C." in export_gguf(model, tmp_path / "b.gguf").succeeded().err
+    export_gguf(model, tmp_path / "b.gguf").failed_with("no room for the stop tokens C", "eos_token_id")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        CHATML.replace("{{ message.role }}", "{{ loop.index }}"),
+        CHATML.replace("in messages", "in messages | sort(attribute='role')"),
+        CHATML + "{% if messages[0].role == 'system' and add_generation_prompt %}{{ messages[0].content }}{% endif %}",
+    ],
+    ids=["numbered", "sorted", "system twice"],
+)
+def test_a_modelfile_without_its_template_is_refused(template, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = template
+    model = write_model(tmp_path / "model", CONFIGS["linear"], tokenizer)
+    export_gguf(model, tmp_path / "out" / "a.gguf").failed_with("chat template does not", "--no-modelfile")
+    assert not (tmp_path / "out").exists()
+    export_gguf(model, tmp_path / "out" / "a.gguf", "--no-modelfile").succeeded()
+    assert list(contents(tmp_path / "out")) == ["a.gguf"]
+
+
+def test_there_is_no_modelfile_where_ollama_would_ignore_it(tmp_path):
+    model = write_model(tmp_path / "model", CONFIGS["gemma4"], sentence_pieces("none"))
+    assert "no Modelfile" in export_gguf(model, tmp_path / "out" / "a.gguf").succeeded().out
+    assert list(contents(tmp_path / "out")) == ["a.gguf"]
+
+
+@pytest.mark.parametrize("trained", [{"enable_thinking": False}, {}])
+def test_the_template_answers_as_trained_where_a_server_switches_thinking_on(trained, tmp_path):
+    tokenizer, chat = copy.deepcopy(tokenizer_for("qwen3")), [{"role": "user", "content": "Why?"}]
+    set_defaults(tokenizer, trained)
+    outcome = export_gguf(write_model(tmp_path / "model", CONFIGS["linear"], tokenizer), tmp_path / "a.gguf")
+    assert not outcome.succeeded().err
+    tokenizer.chat_template = keys_of(tmp_path / "a.gguf")["tokenizer.chat_template"]
+    served = functools.partial(tokenizer.apply_chat_template, chat, tokenize=False, add_generation_prompt=True)
+    thinking = "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
+    assert served(enable_thinking=True) == thinking + "<think>\n\n</think>\n\n" * bool(trained)
+    assert served(enable_thinking=True, allow_thinking=True) == thinking
 
 
 def text_and_whole(tmp_path):
@@ -277,3 +325,7 @@ def test_an_adapter_on_a_run_has_the_towers_that_the_run_began_with(sft, tmp_pat
         export(model, out := tmp_path / f"{model.name}-out").succeeded()
         assert "vision_tower.weight" in read_tensors(out)
         assert "text model alone" in export_gguf(model, out / "a.gguf").succeeded().err
+    shutil.rmtree(sft.model)
+    export(later.folder, tmp_path / "alone").failed_with("towers", "--text-only")
+    export(later.folder, tmp_path / "alone", "--text-only").succeeded()
+    assert read_tensors(tmp_path / "alone").keys() == read_tensors(text).keys()

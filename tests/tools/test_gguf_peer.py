@@ -1,5 +1,6 @@
 """GGUF files in the real llama.cpp and Ollama, beside our decoder and the tokenizers that training uses."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from transformers import AutoTokenizer
 from transformers.models.qwen2 import tokenization_qwen2
 from transformers.models.qwen3_5 import tokenization_qwen3_5
 
+from collators.chat.arguments import set_defaults
 from configs.registry import FAMILIES
 from tests.support import llama_cpp
 from tests.support.gguf_models import AWKWARD, CONFIGS, MARKS, byte_level, export_gguf, sentence_pieces, write_model
@@ -119,11 +121,29 @@ def test_llama_cpp_builds_the_prompt_of_our_template(name, tmp_path):
     tokenizer = byte_level(WORDS) if name == "no_bos" else tokenizer_for(name)
     if name == "no_bos":
         tokenizer.chat_template = "\n{{ bos_token }}" + CHATML
-    model = write_model(tmp_path / "model", CONFIGS["linear"], tokenizer)
-    is_told = "--reasoning off" in export_gguf(model, tmp_path / "a.gguf").succeeded().err
-    assert is_told == (name in ("qwen3_5_nothink", "gemma4"))
-    with llama_cpp.llama_server(tmp_path / "a.gguf", *["--reasoning", "off"] * is_told) as post:
+    export_gguf(write_model(tmp_path / "model", CONFIGS["linear"], tokenizer), tmp_path / "a.gguf").succeeded()
+    with llama_cpp.llama_server(tmp_path / "a.gguf") as post:
         assert_same_tokens(post, tokenizer, [])
+
+
+def test_a_model_trained_not_to_think_answers_at_once_unless_it_is_allowed_to(tmp_path):
+    set_defaults(tokenizer := copy.deepcopy(tokenizer_for("qwen3")), {"enable_thinking": False})
+    export_gguf(write_model(tmp_path / "model", CONFIGS["linear"], tokenizer), tmp_path / "a.gguf").succeeded()
+    only_a = [[tokenizer.convert_tokens_to_ids("a"), 100]]
+    with llama_cpp.llama_server(tmp_path / "a.gguf") as post:
+        assert_same_tokens(post, tokenizer, [])
+        assert post("/apply-template", messages=CHAT)["prompt"].endswith("<think>\n\n</think>\n\n")
+        (answer,) = post("/v1/chat/completions", messages=CHAT, max_tokens=3, logit_bias=only_a)["choices"]
+        allowed = post("/apply-template", messages=CHAT, chat_template_kwargs={"allow_thinking": True})
+    assert answer["message"] == {"role": "assistant", "content": "aaa"}
+    assert allowed["prompt"].endswith("<|im_start|>assistant\n")
+
+
+def test_llama_cpp_takes_the_context_of_longropes_short_factors(tmp_path):
+    export_gguf(write_model(tmp_path / "model", CONFIGS["phi3_short"]), tmp_path / "a.gguf").succeeded()
+    for options, length in (([], 256), (["--override-kv", "phi3.context_length=int:1024"], 1024)):
+        with llama_cpp.llama_server(tmp_path / "a.gguf", "-c", 0, *options) as post:  # 0 is its default
+            assert post("/props")["default_generation_settings"]["n_ctx"] == length
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +155,7 @@ def ollama(tmp_path_factory):
 ODD_TEMPLATE = r"""{{ '""' + '"\nSYSTEM {{ .Prompt }} \\ \t é' }}""" + CHATML.replace("\n", '"')
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "gemma3", "odd"])
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "gemma3", "mistral_with_tools", "odd"])
 def test_ollama_builds_the_prompt_of_our_template(name, ollama, tmp_path):
     tokenizer = tokenizer_for(name, ODD_TEMPLATE if name == "odd" else None)
     export_gguf(write_model(tmp_path / "model", CONFIGS["llama3"], tokenizer), tmp_path / "a b#.gguf").succeeded()
@@ -143,7 +163,7 @@ def test_ollama_builds_the_prompt_of_our_template(name, ollama, tmp_path):
     for chat in (CHAT, CHAT[1:]):
         expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         rendered = send(chat, _debug_render_only=True)["_debug_info"]["rendered_template"]
-        assert rendered == expected.removeprefix(tokenizer.bos_token if name in ("llama3_1", "gemma3") else "")
+        assert rendered == expected.removeprefix(tokenizer.bos_token if name not in ("qwen2_5", "odd") else "")
         assert send(chat)["prompt_eval_count"] == len(tokenizer.encode(expected, add_special_tokens=False))
 
 

@@ -35,7 +35,7 @@ def run_sweep(sweep: Sweep) -> None:
     inputs = {each for run in sweep.runs for each in inputs_of_config(run.config.to_dict())}
     claim_report(sweep.folder / REPORT, "trainer.run_dir", inputs)
     for run in sweep.runs:
-        claim(run.folder / SWEPT, "trainer.run_dir", [], begins_with(rb'\{"data": .*"trainer": '))
+        claim(run.folder / SWEPT, "trainer.run_dir", [], begins_with(rb'\{".*"trainer": '))
     trainer = sweep.runs[0].config.trainer
     with contextlib.redirect_stdout(sys.stderr if trainer.progress == "json" else sys.stdout):
         runner = _Runner(sweep, trainer.time_limit)

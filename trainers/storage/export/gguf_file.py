@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,44 +13,51 @@ import numpy as np
 
 from horizonlm_base.errors import UserError, log
 from collators.chat.template import ChatTemplate
-from collators.chat.tokenizer import has_tokenizer, load_tokenizer
 from collators.sources.base import BadRow, blamed
 from models.gguf.families import Keys, Target, target_of
 from models.gguf.settings import model_settings
 from models.gguf.tensors import Tensor, list_tensors
-from models.gguf.vocabulary import adds_bos, tokenizer_keys
-from models.gguf.writer import TYPES, file_content
-from trainers.storage.export.modelfile import is_quotable, modelfile, sample_chat
-from trainers.storage.export.rounding import warn_of_rounding
+from models.gguf.vocabulary import adds_bos, tokenizer_keys, without_thinking
+from models.gguf.writer import QUANTISED, TYPES, file_content
+from trainers.storage.export.model_files import MODEL_FILE
+from trainers.storage.export.model_folder import open_tokenizer
+from trainers.storage.export.modelfile import first_command, is_quotable, modelfile, sample_chat
+from trainers.storage.export.rounding import choose_dtype
+from trainers.storage.export.staging import PARTIAL, refuse_checkpoint
 from trainers.storage.export.surroundings import began_with_towers
 from trainers.storage.export.tokenizer_files import generation_settings
+from trainers.storage.guard import Input, begins_with, claim, resolved
+from trainers.storage.input_places import inputs_of_model
 from trainers.storage.location import Location, disk_errors, locate
 from trainers.storage.scratch import Scratch
 from trainers.storage.stored_model import StoredModel
 
-_PREFIX = ".partial-export-"
-
 
 def export_gguf(
-    model: StoredModel, file: str | Path | Location, dtype: Any = None, overwrite: bool = False
+    model: StoredModel, file: str | Path | Location, dtype: Any = None, overwrite: bool = False, for_ollama: bool = True
 ) -> list[str]:
     """Gives the names of the Modelfile and the file. Their folder changes only once both are complete and verified."""
     model.require_language_model("be written as GGUF")
     file, shape = locate(file), model.architecture
-    folder, names = folder_of(file), [f"{file.name.removesuffix('.gguf')}.Modelfile", file.name]
-    _check_place(folder, names, overwrite)
+    folder, companion = folder_of(file), _modelfile_name(file)
+    claim_gguf(file, list(inputs_of_model(model)), overwrite)
     target = target_of(shape)
-    settings, dtype = model_settings(shape, target), _type_name(dtype or model.natural_dtype())
+    settings, dtype = model_settings(shape, target), dtype and _type_name(dtype)
     model.warn_of_unread_files()
-    vocabulary, for_ollama = _text_parts(model, target, file.name)
+    vocabulary, commands = _text_parts(model, target, file.name, for_ollama and not target.has_ollamas_prompt)
+    if dtype not in QUANTISED:
+        dtype = _type_name(choose_dtype(model, dtype)[0])
     tensors = [_constant(*each) for each in settings.tensors.items()] + list_tensors(shape, target, model.weights())
+    names = [companion, file.name] if commands else [file.name]
     with _staging(folder, file.name) as staging:
         _write_and_verify(staging / file.name, file_content(target.name, settings.keys | vocabulary, tensors, dtype))
-        (staging / names[0]).write(for_ollama.encode())
+        (staging / companion).write(commands.encode())
+        (folder / companion).remove()  # an earlier one would give this file another model's template
         for name in names:
             (staging / name).move_to(folder / name)
-    log.info(f"Exported {model.label} to {file} in {dtype}, and verified it. {names[0]} beside it is for Ollama.")
-    _warn_of_differences(model, target, dtype)
+    beside = f" {companion} beside it is for Ollama." * bool(commands)
+    log.info(f"Exported {model.label} to {file} in {dtype}, and verified it.{beside}")
+    _say_how_to_serve(model, target)
     return names
 
 
@@ -60,11 +68,22 @@ def folder_of(file: Location) -> Location:
     return locate(folder or "/")
 
 
-def _check_place(folder: Location, names: list[str], overwrite: bool) -> None:
-    if not is_quotable(names[-1]):
-        raise UserError(f"A Modelfile cannot name {names[-1]!r}. Choose a name without quotes and control characters.")
-    if not overwrite and (taken := sorted(set(names) & set(folder.children()))):
+def claim_gguf(file: Location, inputs: Sequence[Input], overwrite: bool) -> None:
+    """With `overwrite` it replaces a GGUF file, and a Modelfile that an export wrote for that."""
+    if not is_quotable(file.name):
+        raise UserError(f"A Modelfile cannot name {file.name!r}. Choose a name without quotes and control characters.")
+    if MODEL_FILE.fullmatch(file.name):
+        raise UserError(f"--gguf would write over or hide a model's {file.name}. Give a name that ends in .gguf.")
+    refuse_checkpoint(folder := folder_of(file), "--gguf")
+    starts = {file.name: b"GGUF", _modelfile_name(file): re.escape(first_command(file.name).encode())}
+    for name, start in starts.items():
+        claim(folder / name, "--gguf", inputs, begins_with(start))
+    if not overwrite and (taken := sorted(starts.keys() & resolved(folder).children())):
         raise UserError(f"{folder / taken[-1]} exists. Choose another name, or pass --overwrite to replace it.")
+
+
+def _modelfile_name(file: Location) -> str:
+    return f"{file.name.removesuffix('.gguf')}.Modelfile"
 
 
 def _type_name(dtype: Any) -> str:
@@ -75,22 +94,22 @@ def _type_name(dtype: Any) -> str:
     return dtype
 
 
-def _text_parts(model: StoredModel, target: Target, name: str) -> tuple[Keys, str]:
-    """The tokenizer's keys, and the Modelfile."""
-    if not has_tokenizer(source := model.tokenizer_folder()):
-        raise UserError(f"{model.label} has no tokenizer, which a GGUF file must hold. --tokenizer names one.")
-    tokenizer, template, chat = load_tokenizer(source, model.label), None, None
+def _text_parts(model: StoredModel, target: Target, name: str, for_ollama: bool) -> tuple[Keys, str]:
+    """The tokenizer's keys, and the Modelfile if there is to be one."""
+    tokenizer, template, chat, opening = open_tokenizer(model), None, None, ""
     if tokenizer.chat_template:
         template = ChatTemplate(tokenizer, model.template_date, model.label)
         with blamed("a plain chat"):
             chat = sample_chat(template)
         with contextlib.suppress(BadRow):  # the template has no such switch
             if sample_chat(template, enable_thinking=True) != chat:
-                log.warning("llama.cpp switches thinking on, unlike this chat template. Start it with --reasoning off.")
+                opening = without_thinking(is_false=sample_chat(template, enable_thinking=False) == chat)
     end_of_turn = template.end_of_turn if template else None
-    generation = generation_settings([*model.settings_folders(), source], tokenizer, end_of_turn)
+    generation = generation_settings([*model.settings_folders(), model.tokenizer_folder()], tokenizer, end_of_turn)
     stops = sorted(generation.get("eos_token_id", []), key=lambda n: tokenizer.convert_ids_to_tokens(n) != end_of_turn)
-    keys = tokenizer_keys(tokenizer, model.label, target, model.architecture.vocab_size, stops, chat)
+    keys = tokenizer_keys(tokenizer, model.label, target, model.architecture.vocab_size, stops, chat, opening)
+    if not for_ollama:
+        return keys, ""
     bos = tokenizer.bos_token if adds_bos(tokenizer, chat) else ""
     texts = list(filter(None, tokenizer.convert_ids_to_tokens(stops)))
     return keys, modelfile(name, template, bos, texts, generation, model.architecture.rope.long_from)
@@ -106,9 +125,9 @@ def _staging(folder: Location, name: str) -> Iterator[Location]:
     with disk_errors(folder), contextlib.ExitStack() as stack:
         if folder.path:
             folder.path.mkdir(parents=True, exist_ok=True)
-            yield locate(stack.enter_context(Scratch(folder.path, _PREFIX)).path)
+            yield locate(stack.enter_context(Scratch(folder.path, PARTIAL)).path)
         else:
-            stack.callback((staging := folder / f"{_PREFIX}{name}").remove)
+            stack.callback((staging := folder / f"{PARTIAL}{name}").remove)
             yield staging
 
 
@@ -125,18 +144,14 @@ def _write_and_verify(file: Location, content: Iterable[bytes]) -> None:
         raise UserError(f"{file.name} reads back changed, so nothing was exported. Check the disk.")
 
 
-def _warn_of_differences(model: StoredModel, target: Target, dtype: str) -> None:
+def _say_how_to_serve(model: StoredModel, target: Target) -> None:
     around, checkpoint = model.surroundings(), (model.base or model).checkpoint
     if (around and around.config) or (checkpoint and began_with_towers(checkpoint.metadata)):
-        log.warning("The file holds the text model alone, so it takes no images or sound.")
+        log.warning("A GGUF file holds the text model alone. For images, give llama.cpp the original's --mmproj file.")
     if target.has_ollamas_prompt:
-        log.warning(
-            f"Ollama ignores the chat template of a {target.name} model, and writes the published one's prompt."
-        )
+        log.info(f"There is no Modelfile, since Ollama ignores the chat template of a {target.name} model.")
     if length := model.architecture.rope.long_from:
-        log.warning(
-            f"llama.cpp chooses LongRoPE's factors by its context size, not by a text's length. Start it with -c "
-            f"{length} for texts up to that length, as the Modelfile does, and with more only for longer ones."
+        log.info(
+            f"The file is for texts of up to {length:,} tokens. For longer ones, start llama.cpp with --override-kv "
+            f"{target.name}.context_length=int:{model.architecture.max_position_embeddings}."
         )
-    if not dtype.startswith("q"):
-        warn_of_rounding(model, jnp.dtype(dtype))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import re
 import time
@@ -18,7 +19,8 @@ from huggingface_hub import errors, utils
 from horizonlm_base import hub
 from horizonlm_base.errors import UserError, first_line, log
 from configs.schema import RunConfig
-from models.hf.writer import WEIGHT_FILE
+from models.hf.peft import PEFT_CONFIG
+from trainers.storage.export.model_files import MODEL_FILE, WEIGHT_FILE
 from trainers.storage.location import Location
 
 RETRY_WAITS = (1.0, 3.0, 10.0, 20.0)
@@ -49,11 +51,21 @@ class HubRepo:
             return None
         owner = os.environ.get("HF_ID")
         if not (repo_id := settings.repo_id or (owner and f"{owner}/{config.trainer.wandb.project}_{config.name}")):
-            log.warning(
-                "Nothing will be uploaded to the Hub: set HF_ID to your account, or trainer.huggingface.repo_id."
-            )
+            advice = "set HF_ID to your account, or trainer.huggingface.repo_id."
+            if settings.push_final:
+                raise UserError(f"trainer.huggingface.push_final has no repository to push to: {advice}")
+            log.warning(f"Nothing will be uploaded to the Hub: {advice}")
             return None
+        takes_a_checkpoint = config.initialization_step is not None or config.trainer.checkpoint.load_state
+        if settings.push_final and repo_id.lower() == (config.initialization or "").lower() and not takes_a_checkpoint:
+            raise UserError("The run would push over its own initialization. Set another trainer.huggingface.repo_id.")
         return cls(repo_id, settings.private)
+
+    def check_privacy(self) -> None:
+        """Before the work. It creates nothing, and leaves a Hub that does not answer to the upload's retries."""
+        hub.limit_waiting()
+        with contextlib.suppress(OSError, RuntimeError, httpx2.HTTPError):
+            self._refuse_public(huggingface_hub.model_info(self.repo_id))
 
     def has_file(self, name: str, content: bytes) -> bool:
         """Whether the repository holds this very file, judged by its Git hash."""
@@ -97,11 +109,15 @@ class HubRepo:
         except errors.RepositoryNotFoundError:
             created = huggingface_hub.create_repo(self.repo_id, private=self.private, exist_ok=True)
             found = huggingface_hub.model_info(created.repo_id)
+        self._refuse_public(found)
+        return found.id
+
+    def _refuse_public(self, found: huggingface_hub.ModelInfo) -> None:
         if self.private and not found.private:
             raise UserError(
-                f"{self} exists and is public, and a private one was asked for. Name another, or allow public."
+                f"{self} exists and is public, and a private one was asked for. Name another, or allow that with "
+                "--public or trainer.huggingface.private=false."
             )
-        return found.id
 
     def _with_retries(self, call: Callable[[], T]) -> T:
         waits = iter(RETRY_WAITS)
@@ -132,11 +148,20 @@ class HubRepo:
 
 def _commit(repo_id: str, batch: dict[str, Location], all_paths: Collection[str], message: str) -> None:
     with contextlib.ExitStack() as stack, utils.disable_progress_bars():
-        changes: list[Any] = [
-            huggingface_hub.CommitOperationAdd(path, file.path or cast(BinaryIO, stack.enter_context(file.open())))
-            for path, file in batch.items()
-        ]
-        if any(map(WEIGHT_FILE.fullmatch, batch)):  # an earlier model's single file would be loaded before new shards
-            stale = set(filter(WEIGHT_FILE.fullmatch, huggingface_hub.list_repo_files(repo_id))) - set(all_paths)
+
+        def content(path: str, file: Location) -> Path | bytes | BinaryIO:
+            if path == PEFT_CONFIG:
+                return _without_local_base(file)
+            return file.path or cast(BinaryIO, stack.enter_context(file.open()))
+
+        changes: list[Any] = [huggingface_hub.CommitOperationAdd(each[0], content(*each)) for each in batch.items()]
+        if any(map(WEIGHT_FILE.fullmatch, batch)):
+            stale = set(filter(MODEL_FILE.fullmatch, huggingface_hub.list_repo_files(repo_id))) - set(all_paths)
             changes += map(huggingface_hub.CommitOperationDelete, sorted(stale))
         huggingface_hub.create_commit(repo_id, changes, commit_message=message)
+
+
+def _without_local_base(adapter_config: Location) -> bytes:
+    """A base on the Hub has a revision. Any other is a path, which would tell of this machine and load nowhere else."""
+    settings = json.loads(content := adapter_config.read() or b"")
+    return content if settings["revision"] else json.dumps(settings | {"base_model_name_or_path": None}).encode()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
@@ -9,8 +10,12 @@ from huggingface_hub import ModelCardData
 
 from horizonlm_base.errors import redact
 from trainers.storage.checkpoints.checkpoint import COMMIT
+from trainers.storage.stored_model import StoredModel
 
 _METRICS = ("loss", "total_loss", "total_aux_loss", "eval_loss", "eval_total_loss", "atoms_seen", "hours_elapsed")
+_PRIVATE = {"notes", "distributed", "run_dir", "persist_root", "wandb", "huggingface"}
+"""The author's own remarks, and where the run was and wrote. None of it bears on the model."""
+_PLACE = re.compile(r"/|~[^/\s]*/|\.\./|\w+://")
 _ARGUMENTS = (
     "The model was trained with these arguments, which are the defaults of its chat template. If a server uses a "
     "template or defaults of its own, pass them as `chat_template_kwargs`:"
@@ -19,7 +24,7 @@ _ARGUMENTS = (
 
 def model_card(metadata: dict[str, Any] | None, has_reward_head: bool = False, note: str | None = None) -> str:
     """`metadata` is a checkpoint's, or `None` for weights that HorizonLM did not train."""
-    config = (metadata or {}).get("config", {})
+    config = _published((metadata or {}).get("config", {}))
     was_on_the_hub = (metadata or {}).get("fingerprints", {}).get(COMMIT)
     header = ModelCardData(
         library_name="transformers",
@@ -41,6 +46,24 @@ def model_card(metadata: dict[str, Any] | None, has_reward_head: bool = False, n
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))])
     parts += ["## Recipe", f"{fence}yaml\n{recipe}{fence}\n"]
     return redact("\n\n".join(parts))
+
+
+def published_note(model: StoredModel) -> str | None:
+    labels = sorted([model.label, *([model.base.label] if model.base else [])], key=len, reverse=True)
+    return model.note and re.sub("|".join(map(re.escape, labels)), lambda found: public_name(found[0]), model.note)
+
+
+def public_name(text: str) -> str:
+    """Of a path or an address that says where things are kept, the last part."""
+    return PurePosixPath(text).name if _PLACE.match(text) else text
+
+
+def _published(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {public_name(key): _published(each) for key, each in value.items() if key not in _PRIVATE}
+    if isinstance(value, list):
+        return list(map(_published, value))
+    return public_name(value) if isinstance(value, str) else value
 
 
 def _as_text(name: str) -> str:

@@ -20,7 +20,12 @@ def find_surroundings(model: StoredModel) -> Surroundings | None:
         try:
             origin = open_origin(model.checkpoint.metadata)
         except UserError as error:
-            log.warning(f"The export is the text model alone, without its {recorded}. {error} Restore it to get them.")
+            if recorded == TOWERS:
+                raise UserError(
+                    f"The export needs the model's towers, which checkpoints do not hold. {error} Restore that, or "
+                    "pass --text-only for the text model alone."
+                ) from error
+            log.info(f"The initial model is gone, so the export lacks its {recorded}. It computes the same.")
             return None
         model = origin.base or origin
     return model.surroundings()

@@ -10,10 +10,12 @@ from horizonlm_base.errors import first_line
 from collators.chat.template import ChatTemplate
 from configs.schema import CollatorConfig
 from models.hf.config import TEXT_CONFIG, read_json
+from trainers.storage.export.model_files import PIECES, leads_outside, refuse_foreign_settings
 
 GENERATION_CONFIG = "generation_config.json"
 _TOKEN_ID_KEYS = {"bos_token_id", "pad_token_id"}
 _NOT_SETTINGS = {"_from_model_config", "transformers_version"}
+_OF_THIS_MACHINE = {"name_or_path", "_name_or_path", "cache_dir"}
 
 
 def generation_settings(sources: Sequence[Path], tokenizer: Any, end_of_turn: str | None) -> dict[str, Any]:
@@ -39,24 +41,34 @@ def write_tokenizer_files(folder: Path, tokenizer: Any, generation: dict[str, An
     write_json(folder / GENERATION_CONFIG, generation)
     if tokenizer is None:
         return
+    refuse_foreign_settings(source := Path(tokenizer.name_or_path))
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # `tokenizers` raises the bare class for a file that it cannot write
         raise OSError(first_line(error)) from error
-    if (pieces := Path(tokenizer.name_or_path, "tokenizer.model")).is_file():
-        shutil.copyfile(pieces, folder / pieces.name)  # converters to GGUF take SentencePiece's scores from it
+    if (source / PIECES).is_file() and not leads_outside(source / PIECES, source):
+        shutil.copyfile(source / PIECES, folder / PIECES)  # converters to GGUF take SentencePiece's scores from it
+    elif (folder / "tokenizer.json").exists():
+        (folder / PIECES).unlink(missing_ok=True)  # some of transformers' classes copy it themselves
     config = read_json(folder / "tokenizer_config.json")
     # transformers 5 writes a class name and a list that version 4 fails on, and where this machine keeps its files.
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
     config["model_input_names"] = ["input_ids", "attention_mask"]
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    local = ("is_local", "local_files_only", "name_or_path", "auto_map", "token")
+    local = {"is_local", "local_files_only", "auto_map", "token", *(key for key in config if key.endswith("_file"))}
     write_json(folder / "tokenizer_config.json", {key: value for key, value in config.items() if key not in local})
 
 
 def write_json(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    file.write_text(json.dumps(without_places(content), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def without_places(content: Any) -> Any:
+    """transformers notes in each section of a config where it was loaded from."""
+    if not isinstance(content, dict):
+        return content
+    return {key: without_places(value) for key, value in content.items() if key not in _OF_THIS_MACHINE}
 
 
 def _as_list(ids: int | Sequence[int] | None) -> list[int]:
