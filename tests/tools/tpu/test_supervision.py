@@ -68,6 +68,7 @@ def test_a_new_supervisor_takes_over_outlasts_an_outage_and_frees_the_slice(pod)
     assert not list((pod.folder / "tmp").iterdir())
 
     (pod.checkout / "notes.txt").write_text("new")
+    pod.git("add", ".")
     with pod.supervisor(*POD, "--max-failures", "1") as second:
         second.wait_for("already going")
         pod.set_faults(offline=True)
@@ -154,6 +155,7 @@ def test_a_new_slice_gets_the_versions_that_the_run_began_with(pod):
     for name in ("tools/tpu/pins.py", "trainers/storage/location.py"):
         (pod.checkout / name).parent.mkdir(parents=True)
         shutil.copy(ROOT / name, pod.checkout / name)
+    pod.git("add", ".")
     pod.cue("finished")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as mount:
         for newest in ("jax==1.0\n", "jax==2.0\n"):
