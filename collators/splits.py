@@ -120,7 +120,9 @@ def _take_held_out_rows(
             and len(numbers) < count
             and (not own or own.asked != asked or len(numbers) < len(own.digests))
         ):
-            log.warning(f"Only {len(numbers):,} rows of {config.path} are held out, as the others may have been trained on.")
+            log.warning(
+                f"Only {len(numbers):,} rows of {config.path} are held out, as the others may have been trained on."
+            )
         if numbers := numbers or (fresh_rows(source, count) if count else []):
             rests[number], rows, choice = hold_out(source, numbers, asked, config.path)
             record.held_out[name] = choice._asdict()

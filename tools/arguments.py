@@ -2,9 +2,6 @@
 
 import argparse
 import math
-from pathlib import Path
-
-from horizonlm_base.errors import UserError
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +15,6 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--base-model", metavar="MODEL", help="what a PEFT adapter goes on (default: the one that its config names)"
     )
-
-
-def check_output_file(flag: str, file: Path | None) -> None:
-    """Before the long work whose result it is to hold."""
-    if file and (file.is_dir() or not file.parent.is_dir()):
-        raise UserError(f"Cannot write {flag} {file}. Name a file in a folder that exists.")
 
 
 def _step(text: str) -> int | str:

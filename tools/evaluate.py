@@ -12,7 +12,7 @@ from typing import Any
 
 from horizonlm_base.errors import UserError, log, run_command
 from horizonlm_base.watchdog import exit_soon
-from tools.arguments import add_model, check_output_file, non_negative, positive
+from tools.arguments import add_model, non_negative, positive
 
 _Results = tuple[dict[str, float], list[dict[str, Any]]]
 """The metrics, and the lines for `--generations`."""
@@ -76,7 +76,6 @@ def _regex(text: str) -> str:
 
 
 def _print_metrics(options: argparse.Namespace) -> None:
-    check_output_file("--generations", options.generations)
     with contextlib.redirect_stdout(sys.stderr):
         metrics, lines = _score_tasks(options) if options.tasks else _evaluate(options)
     width = max([24, *map(len, metrics)]) + 2
@@ -89,6 +88,18 @@ def _print_metrics(options: argparse.Namespace) -> None:
             raise UserError(f"Cannot write {options.generations}: {error.strerror}. Name another file.") from error
 
 
+def _claim_generations(options: argparse.Namespace, model: Any, inputs: list[str]) -> None:
+    """`inputs` are those beside the model's own."""
+    from trainers.storage.guard import claim_file
+    from trainers.storage.input_places import inputs_of_model
+
+    if options.generations:
+        read = [*inputs_of_model(model), *inputs]
+        claim_file(
+            options.generations, "--generations", read, rb'\{"(prompt": .*"stopped": .*"matches"|task": .*"doc_id")'
+        )
+
+
 def _score_tasks(options: argparse.Namespace) -> _Results:
     from configs.schema.trainer import TasksConfig
     from trainers.inspection.sampler import Sampler
@@ -97,6 +108,7 @@ def _score_tasks(options: argparse.Namespace) -> _Results:
     from trainers.storage.stored_model import open_model
 
     model = open_model(options.model, options.step, base=options.base_model)
+    _claim_generations(options, model, [])
     given = {
         name: value for name, value in vars(options).items() if name in TasksConfig.model_fields and value is not None
     }
@@ -142,6 +154,7 @@ def _evaluate(options: argparse.Namespace) -> _Results:
     from configs.stored_run import shipped_keys
     from trainers.inspection.assessment import Assessment
     from trainers.step.compilation import enable_compilation_cache
+    from trainers.storage.input_places import inputs_of_config
     from trainers.storage.stored_model import open_model
 
     model = open_model(options.model, options.step, base=options.base_model)
@@ -154,6 +167,7 @@ def _evaluate(options: argparse.Namespace) -> _Results:
             log.warning(f"The run was trained by the subclass {own}. These are the metrics of {shipped}, not its own.")
     if config.trainer.tasks:
         log.warning("trainer.tasks is scored only in training. Here, name the tasks with --tasks.")
+    _claim_generations(options, model, inputs_of_config(config.to_dict()))
     enable_compilation_cache()
     assessment = Assessment(options.model, model, config, given)
     metrics = assessment.held_out_metrics()

@@ -1,5 +1,7 @@
 """What the launchers share: the config for the workers, checked against their devices."""
 
+import dataclasses
+import json
 import math
 import os
 from collections.abc import Sequence
@@ -12,7 +14,9 @@ from horizonlm_base.buckets import BUCKET_EXTRAS
 from horizonlm_base.errors import UserError
 from configs.loading import load_config, public_config
 from configs.overrides import escape_interpolation, parse_override
+from configs.recipe_files import PROVENANCE
 from configs.schema import RunConfig
+from configs.schema.run import Provenance
 
 
 def config_for_workers(overrides: Sequence[str], bucket: str | None, mount: str | None, secrets_flag: str) -> RunConfig:
@@ -26,7 +30,9 @@ def config_for_workers(overrides: Sequence[str], bucket: str | None, mount: str 
     return config
 
 
-def as_recipe(values: dict[str, Any]) -> str:
+def as_recipe(values: dict[str, Any], provenance: Provenance) -> str:
+    """With which keys the user set, since a stored run keeps its own values for the others."""
+    values = values | {PROVENANCE: json.loads(json.dumps(dataclasses.asdict(provenance)))}
     return yaml.safe_dump(escape_interpolation(values), sort_keys=False, allow_unicode=True)
 
 

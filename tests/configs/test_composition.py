@@ -134,6 +134,8 @@ def test_hiding_a_secret_breaks_no_path(monkeypatch):
     secrets = {"POSTGRES_PASSWORD": "postgres", "MYSERVICE_KEY": 'k3y"of-mine', "PGPASSWORD": "12345678"}
     for name, value in secrets.items():
         monkeypatch.setenv(name, value)
-    config = config_of("sft", "data.dataset.path=postgres/a.jsonl", "seed=12345678", f"notes={' '.join(secrets.values())}")
+    config = config_of(
+        "sft", "data.dataset.path=postgres/a.jsonl", "seed=12345678", f"notes={' '.join(secrets.values())}"
+    )
     assert public_config(config) == config.to_dict() | {"notes": "<hidden> <hidden> <hidden>"}
     assert redact('with k3y"of-mine') == "with <hidden>"

@@ -53,7 +53,9 @@ def test_a_run_with_keep_best_stands_for_its_best_step(sft, tmp_path, caplog):
 
 
 def test_the_lowest_loss_is_best_also_without_keep_best(sft):
-    sft.train(*KEYS[:2], "trainer.checkpoint.interval=2", "trainer.max_steps=6", "trainer.groups.slow.lr=0.3").succeeded()
+    sft.train(
+        *KEYS[:2], "trainer.checkpoint.interval=2", "trainer.max_steps=6", "trainer.groups.slow.lr=0.3"
+    ).succeeded()
     losses = {line["step"]: line["eval_loss"] for line in sft.metrics() if "eval_loss" in line}
     assert open_model(sft.folder, "best").checkpoint.step == min(losses, key=losses.get)
     assert open_model(sft.folder).checkpoint.step == 6
@@ -61,7 +63,12 @@ def test_the_lowest_loss_is_best_also_without_keep_best(sft):
 
 @pytest.mark.parametrize("stop_at", [None, 4, 5])
 def test_patience_ends_the_run_at_the_same_step_however_it_is_stopped_and_wherever_it_goes_on(sft, tmp_path, stop_at):
-    keys = KEEP, "trainer.max_steps=10", "trainer.early_stopping_patience=2", f"trainer.checkpoint.persist_root={tmp_path / 'copy'}"
+    keys = (
+        KEEP,
+        "trainer.max_steps=10",
+        "trainer.early_stopping_patience=2",
+        f"trainer.checkpoint.persist_root={tmp_path / 'copy'}",
+    )
     if stop_at:
         assert not train(sft, *keys, stop_at=stop_at).finished
         shutil.rmtree(sft.folder)

@@ -148,5 +148,6 @@ def test_the_text_model_of_a_vision_language_model_trains_and_goes_back_between_
     assert_peft_loads_the_adapter(run, load(folder), tmp_path)
 
     shutil.rmtree(folder)
-    assert "the text model alone, without its towers" in export(run.folder, tmp_path / "alone").succeeded().err
+    export(run.folder, tmp_path / "alone").failed_with("towers", "--text-only")
+    export(run.folder, tmp_path / "alone", "--text-only").succeeded()
     np.testing.assert_allclose(families.logits(peer.load(tmp_path / "alone")), plain_logits(out), atol=2e-3)

@@ -31,7 +31,10 @@ def questions(rows):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_copies_leave_training_whatever_their_form(tiny_model, tmp_path, streaming):
     spaced = [{"id": n, "Answer": f"{row['answer']} ", "question": row["question"]} for n, row in enumerate(ROWS)]
-    chats = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in map(dict.values, ROWS)]
+    chats = [
+        {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]}
+        for q, a in map(dict.values, ROWS)
+    ]
     data = tiny.write_rows(tmp_path / "rows.jsonl", ROWS + spaced + chats)
     found = trained_on(tiny_model, data, "data.held_out=4", f"data.dataset.streaming={streaming}")
     assert 16 <= len(set(found)) < 20

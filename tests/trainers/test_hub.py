@@ -83,7 +83,7 @@ def test_nothing_is_uploaded_unless_asked(overrides, run, hub):
 
 
 def test_push_is_private_and_sends_only_the_export(unbroken, hub, tmp_path):
-    (tmp_path / "diary.txt").write_text("mine")
+    (tiny.write_model(tmp_path) / "diary.txt").write_text("mine")
     export(unbroken.folder, tmp_path, "--overwrite", "--push", "someone/model").succeeded()
     assert hub.repos["someone/model"].private
     assert hub.repos["someone/model"].files == {
@@ -92,7 +92,7 @@ def test_push_is_private_and_sends_only_the_export(unbroken, hub, tmp_path):
     export(unbroken.folder, tmp_path, "--overwrite", "--push", "someone/model", "--max-shard-gb", 1e-4).succeeded()
     assert "model.safetensors" not in hub.repos["someone/model"].files
     hub.repos["someone/open"] = Repo()
-    export(unbroken.folder, tmp_path, "--overwrite", "--push", "someone/open").failed_with("is public", tmp_path)
+    export(unbroken.folder, tmp_path, "--overwrite", "--push", "someone/open").failed_with("is public", "--public")
     assert not hub.repos["someone/open"].files
 
 

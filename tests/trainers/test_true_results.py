@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -15,12 +14,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-import tools.export
 from configs.loading import load_config
 from horizonlm import Sampler, Sampling, SFTTrainer, open_model
 from tests.support import pairs, tiny
 from tests.support.pairs import DpoRun
-from tests.support.runs import FIXTURES, ROOT, assert_same_arrays, call, export, read_tensors
+from tests.support.runs import FIXTURES, ROOT, assert_same_arrays, export, read_tensors
 from trainers.step import layout
 from trainers.storage.location import LocalLocation
 
@@ -88,23 +86,19 @@ def test_an_export_says_how_much_of_the_training_it_rounds_away(in_bfloat16, tmp
     assert int(re.search(r"rounds away (\d+)%.*--dtype float32", warning)[1]) == pytest.approx(100 * share, abs=2)
 
 
-def test_checkpoints_are_removed_only_if_the_export_holds_their_training(in_bfloat16, tmp_path):
+def test_an_export_that_replaces_the_checkpoints_holds_their_training(in_bfloat16):
     keys = "model.compute_dtype=bfloat16", "trainer.export_final=true", "trainer.checkpoint.remove_after_export=true"
-    assert "The checkpoints are kept" in in_bfloat16.train(*keys, SLOW).succeeded().err
-    assert in_bfloat16.steps() == [3]
-    in_bfloat16.folder = tmp_path / "faster"
-    assert "rounds away" not in in_bfloat16.train(*keys, "trainer.groups.slow.lr=1e-2").succeeded().err
+    assert "Writing float32" in in_bfloat16.train(*keys, SLOW).succeeded().out
     assert in_bfloat16.steps() == []
+    assert {each.dtype.name for each in read_tensors(in_bfloat16.folder / "export").values()} == {"float32"}
 
 
-def test_an_adapter_on_a_run_says_how_to_export_the_base_that_it_then_names(sft, tmp_path):
+def test_an_adapter_on_a_run_brings_the_base_that_it_names(sft, tmp_path):
     sft.train("model.lora.rank=2").succeeded()
     dpo = DpoRun(tmp_path / "dpo", sft.folder, tiny.write_rows(tmp_path / "pairs.jsonl", pairs.rows(4)))
     dpo.train("model.lora.rank=2", "trainer.max_steps=1").succeeded()
     assert not export(sft.folder, tmp_path / "first", "--adapter").succeeded().err
-    warning = export(dpo.folder, tmp_path / "second", "--adapter").succeeded().err
-    assert f"Its base is {sft.saved(3)}" in warning
-    call(tools.export.main, shlex.split(warning.partition("python -m tools.export")[2])).succeeded()
+    assert not export(dpo.folder, tmp_path / "second", "--adapter").succeeded().err
     base = json.loads((tmp_path / "second/adapter_config.json").read_text())["base_model_name_or_path"]
     export(sft.folder, tmp_path / "merged", "--dtype", "float32").succeeded()
     assert_same_arrays(read_tensors(base), read_tensors(tmp_path / "merged"))

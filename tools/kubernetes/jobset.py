@@ -72,7 +72,7 @@ def _job(nodes: Nodes, pod_spec: dict[str, Any]) -> dict[str, Any]:
 
 def _pod(options: Namespace, config: RunConfig, nodes: Nodes, name: str, claim: str, mount: str) -> dict[str, Any]:
     # Kubernetes would expand $(NAME) in a value, so the recipe travels as a JSON string with no dollar sign.
-    recipe = json.dumps(as_recipe(config.to_dict())).replace("$", "\\u0024")
+    recipe = json.dumps(as_recipe(config.to_dict(), config.provenance)).replace("$", "\\u0024")
     variables: list[dict[str, Any]] = [{"name": pod.RECIPE, "value": recipe}]
     if nodes.resource == GPU_RESOURCE:  # GKE itself tells a TPU's hosts of each other
         index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}

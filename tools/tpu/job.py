@@ -112,7 +112,7 @@ def prepare_job(
     return Job(
         config=config,
         outlives_slice=outlives_slice,
-        recipe=as_recipe(values),
+        recipe=as_recipe(values, config.provenance),
         files=shipped,
         left_out=[name for name in files.untracked(checkout) if checkout / name not in sent],
         extras=["tpu", *extras],

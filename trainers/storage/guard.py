@@ -7,7 +7,7 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from horizonlm_base.errors import UserError
@@ -66,6 +66,11 @@ def holds(outer: Location, inner: Location) -> bool:
                 if step == real or step.samefile(real):
                     return True
     return False
+
+
+def inputs_within(folders: Sequence[Location], inputs: Iterable[Input]) -> list[Location]:
+    """The only ones that a change within these folders can reach. For a command that claims many places there."""
+    return [place for each in inputs for place in _places(each) if any(holds(folder, place) for folder in folders)]
 
 
 def resolved(place: Location) -> Location:

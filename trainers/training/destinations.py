@@ -8,7 +8,9 @@ import yaml
 from horizonlm_base.errors import UserError
 from configs.schema import RunConfig
 from trainers.inputs.opening import Inputs
+from trainers.inspection.report.runs import claim_report
 from trainers.storage.export.hub_repo import HubRepo
+from trainers.storage.export.staging import claim_folder
 from trainers.storage.guard import Input, begins_with, claim
 from trainers.storage.input_places import inputs_of_config
 from trainers.storage.location import Location, locate
@@ -47,7 +49,7 @@ class Destinations:
             for name in (METRICS_FILE, *record_files):
                 claim(folder / name, key, read, begins_with(_OWN_METRICS if name == METRICS_FILE else _OWN_RECORD))
         if trainer.report:
-            claim(self.folder / REPORT, "trainer.report", read, begins_with(rb"(?s).*<title>[^<]*HorizonLM"))
+            claim_report(self.folder / REPORT, "trainer.report", read)
 
         def is_own_export(folder: Location) -> bool:
             """By the recipe in its model card. Without a card, it is what a killed export left."""
@@ -56,6 +58,9 @@ class Destinations:
 
         if trainer.export_final:
             claim(self.folder / "export", "trainer.export_final", read, is_own_export)
+            claim_folder(self.folder / "export", "trainer.export_final", read, overwrite=True)
+        if self.repo:
+            self.repo.check_privacy()
 
 
 def places_read(inputs: Inputs) -> list[Input]:

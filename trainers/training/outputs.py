@@ -18,6 +18,7 @@ from trainers.storage.checkpoints.copies import Copier, mirror_newest
 from trainers.storage.checkpoints.ranking import best_first, scores_of
 from trainers.storage.checkpoints.retention import Owner
 from trainers.storage.export.tokenizer_files import write_tokenizer_files
+from trainers.storage.guard import inputs_within
 from trainers.storage.location import Location, disk_errors
 from trainers.storage.metrics_file import EVAL_SAMPLES_FILE, METRICS_FILE, MetricsFile
 from trainers.tracking.progress import Milestone
@@ -137,7 +138,7 @@ def open_outputs(
     resumed_here = (
         start.resumed is not None and start.resumed.location == Checkpoint.at_step(folder / RESUME, step).location
     )
-    owner = Owner(start.description["run_id"], places_read(inputs))
+    owner = Owner(start.description["run_id"], inputs_within(places.folders, places_read(inputs)))
     with contextlib.ExitStack() as stack:
         files, trackers = {}, []
         if hosts.is_leader():

@@ -54,6 +54,8 @@ class HubRepo:
             advice = "set HF_ID to your account, or trainer.huggingface.repo_id."
             if settings.push_final:
                 raise UserError(f"trainer.huggingface.push_final has no repository to push to: {advice}")
+            if "trainer.huggingface.enabled" in config.provenance.in_command:
+                raise UserError(f"trainer.huggingface.enabled has no repository to upload to: {advice}")
             log.warning(f"Nothing will be uploaded to the Hub: {advice}")
             return None
         takes_a_checkpoint = config.initialization_step is not None or config.trainer.checkpoint.load_state
