@@ -107,7 +107,7 @@ def test_only_the_baseline_on_its_own_data_and_model_is_public(tmp_path):
     assert not config_of("baseline-fixed", *own[:2], "trainer.huggingface.private=false").trainer.huggingface.private
     for trainer in (config_of(recipe).trainer for recipe in shipped_recipes() if recipe != "baseline-fixed"):
         hub = trainer.huggingface
-        assert not (trainer.wandb.enabled or hub.enabled or hub.push_final or trainer.checkpoint.remove_after_export)
+        assert not any([trainer.wandb.enabled, hub.enabled, hub.push_final, trainer.checkpoint.remove_after_export])
         assert hub.private
 
 
