@@ -114,12 +114,8 @@ def _take_held_out_rows(
         count = _rows_to_hold_out(data, source, share, per_row, config.path) if data.held_out else None
         own = Choice(**choices[name]) if name in choices else None
         numbers = rows_again(source, own, config.path) if own else _of_earlier_stages(source, config, count, record)
-        if (
-            numbers
-            and count
-            and len(numbers) < count
-            and (not own or own.asked != asked or len(numbers) < len(own.digests))
-        ):
+        is_as_before = own and own.asked == asked and len(numbers) == len(own.digests)
+        if 0 < len(numbers) < (count or 0) and not is_as_before:
             log.warning(
                 f"Only {len(numbers):,} rows of {config.path} are held out, as the others may have been trained on."
             )

@@ -10,7 +10,7 @@ logging.basicConfig(format="%(message)s")
 logging.getLogger("horizonlm").setLevel(logging.INFO)
 
 places = [f"initialization={model}", f"data.dataset.path={data}", f"trainer.run_dir={folder}"]
-config = load_config(["name=sft", *places, "data.collator.max_length=512", "trainer.report=true"])
+config = load_config(["name=sft", *places, "trainer.report=true"])
 SFTTrainer(config).train()  # goes on from the last save, if there is one
 
 trained = open_model(folder)

@@ -16,7 +16,7 @@ config = load_config(
         "name": "sums",
         "recipe": "sft",
         "initialization": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "data": {"held_out": 16, "collator.max_length": 128},
+        "data": {"held_out": 16},
         "trainer": {"global_batch_size": 8, "eval_interval": 2, "groups.slow.lr": 1e-3},
         "model.lora.rank": 8,
     }
