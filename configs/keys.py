@@ -76,7 +76,10 @@ def overlaps(key: str, others: Iterable[str]) -> bool:
 def takes_text(key: str) -> bool:
     field = all_keys().get(generic_key(key))
     if field is None and (parent := all_keys().get(generic_key(key).removesuffix(".*"))):
-        return typing.get_args(parent.annotation)[1:] == (str,)  # an entry of a map to text
+        return (
+            next(leaf_types(typing.get_args(parent.annotation)[-1]), None) is str
+            and typing.get_origin(parent.annotation) is dict
+        )  # an entry of a map to text
     if field is None or any(
         typing.get_origin(part) in (list, dict) for part in (field.annotation, *typing.get_args(field.annotation))
     ):

@@ -51,7 +51,9 @@ def test_a_dict_gives_the_config_of_the_same_overrides(tmp_path):
 def test_rows_in_memory_train_as_the_file_does_and_are_checked_on_resume(sft, tmp_path):
     sft.train().succeeded()
     config, rows = in_memory(SftRun(tmp_path / "memory", sft.model, sft.data), "trainer.max_steps=2")
-    assert SFTTrainer(config, rows, eval_rows=rows[:2]).train().metrics.keys() >= {"eval_loss"}
+    assert SFTTrainer(config, rows, eval_rows=[{"prompt": "a", "completion": "b"}]).train().metrics.keys() >= {
+        "eval_loss"
+    }
     config, _ = in_memory(SftRun(tmp_path / "memory", sft.model, sft.data))
     with pytest.raises(UserError, match="the data: "):
         SFTTrainer(config, rows[::-1]).train()

@@ -112,7 +112,7 @@ class CollatorConfig(Section):
     skip_bad_rows: bool = False
     """Count a malformed row and go on, instead of stopping the run."""
     drop_text_beside_calls: Harmless[bool] = False
-    """Train on a message's tool calls alone where the chat template has no place for its text, as Llama 3's has not."""
+    """Train on a message's tool calls alone where the chat template has no place for its text."""
     template_date: date = date(2024, 7, 26)
     """The day that a chat template prints in place of today."""
     template_arguments: dict[str, JsonValue] = Field(default_factory=dict)

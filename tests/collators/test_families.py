@@ -273,8 +273,8 @@ def test_calls_that_a_template_lacks_stop_the_run(name):
         ("qwen3", "<think>\n", END),
         ("qwen3_5_think", "", END),
         ("smollm2", "<think>\n", END),
-        ("deepseek_r1_distill", "<think>\n", R1_END),
-        ("deepseek_r1_distill_v2", "", R1_END),
+        ("deepseek_r1_distill", "", R1_END),
+        ("deepseek_r1_distill_v2", "<think>\n", R1_END),
     ],
 )
 @pytest.mark.parametrize("in_a_field", [True, False])

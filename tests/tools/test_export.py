@@ -39,7 +39,7 @@ def test_import_then_export_returns_every_tensor_and_setting(variant, dtype, tmp
 
 def test_a_checkpoint_of_untrained_bfloat16_weights_returns_them_unchanged(run, tmp_path):
     run.model = tiny.write_model(tmp_path / "in", jnp.bfloat16, tie_word_embeddings=False)
-    run.train("trainer.max_steps=1", "model.compute_dtype=bfloat16", devices=4).succeeded()  # the first rate is 0
+    run.train("trainer.max_steps=1", "trainer.groups.slow.lr=0", "model.compute_dtype=bfloat16", devices=4).succeeded()
     export(run.folder, tmp_path / "out").succeeded()
     assert_same_arrays(read_tensors(tmp_path / "out"), read_tensors(run.model))
 

@@ -24,7 +24,9 @@ def learnt(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("learnt")
     run = SftRun(folder / "run", tiny_model, write(folder / "rows.jsonl", ANSWERS))
     held_out = write(folder / "held_out.jsonl", ANSWERS | {"a": "uno = 1", "ccc": "no = 4"})
-    run.train("trainer.max_steps=150", "trainer.groups.slow.lr=1e-2", f"data.eval_dataset.path={held_out}").succeeded()
+    run.train("trainer.max_steps=150", "trainer.groups.slow.lr=1e-2").succeeded()
+    # Only now, or the row that both files have would not be learnt.
+    run.train("trainer.max_steps=151", "trainer.groups.slow.lr=1e-2", f"data.eval_dataset.path={held_out}").succeeded()
     return run
 
 

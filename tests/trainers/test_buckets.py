@@ -93,8 +93,8 @@ def test_an_unreachable_bucket_is_a_clear_message_and_a_lost_mirror_does_not_end
 
         with monkeypatch.context() as patch:
             patch.setattr(location.BucketLocation, "write_stream", upload_after_the_server_died)
-            outcome = run.train("trainer.checkpoint.persist_root=s3://runs/safe").succeeded()
-        assert "have not been copied to s3://runs/safe" in outcome.err
+            outcome = run.train("trainer.checkpoint.persist_root=s3://runs/safe")
+        outcome.failed_with("The run has finished", "have not been copied to s3://runs/safe")
         assert run.steps() == [2, 4, 6, 8]
         run.train("trainer.run_dir=s3://runs/run").failed_with("Cannot reach s3://runs/run")
 

@@ -16,7 +16,7 @@ from collators import horizon
 from configs.schema import CheckpointConfig
 from tests.support import tiny
 from tests.support.runs import ROOT, assert_same_arrays, export, read_checkpoint
-from trainers.storage.checkpoints.retention import prune, steps_to_keep
+from trainers.storage.checkpoints.retention import Owner, prune, steps_to_keep
 from trainers.storage.location import locate
 
 
@@ -71,7 +71,7 @@ def test_a_bad_row_found_late_saves_first(run, unbroken, tmp_path, monkeypatch):
 
 
 def test_a_failed_evaluation_saves_first(run, tmp_path, monkeypatch):
-    run.train("trainer.max_steps=1").succeeded()
+    run.train("trainer.max_steps=2").succeeded()
     monkeypatch.setattr(horizon, "_EPISODES_CHECKED", 1)
     held_out = tiny.write_rows(tmp_path / "held.jsonl", [*tiny.horizons(2), {"episode_00": "oops"}])
     run.train(f"data.eval_dataset.path={held_out}", "trainer.eval_interval=3").failed_with(
@@ -138,14 +138,14 @@ def test_a_full_disk_keeps_what_was_saved(run, unbroken, tmp_path):
     ],
 )
 def test_retention_keeps_what_any_key_asks_for_and_the_newest(keys, kept):
-    assert steps_to_keep({10: 2.0, 20: None, 30: 1.0, 40: 3.0, 50: 4.0}, CheckpointConfig(**keys)) == kept
+    assert steps_to_keep([10, 20, 30, 40, 50], {10: 2.0, 30: 1.0, 40: 3.0, 50: 4.0}, CheckpointConfig(**keys)) == kept
 
 
 def test_pruning_that_lags_leaves_the_states_that_are_being_written(tmp_path):
     for step in (2, 4, 6, 7, 8):
-        (tmp_path / "resume" / str(step)).mkdir(parents=True)
-    prune(locate(tmp_path), CheckpointConfig(), 7, intact_states=[4, 6], in_use=())
-    assert sorted(os.listdir(tmp_path / "resume")) == ["4", "6", "7", "8"]
+        (tmp_path / "resume" / f"{step:012d}").mkdir(parents=True)
+    prune(locate(tmp_path), CheckpointConfig(), Owner("", []), 7, intact_states=[4, 6], in_use=())
+    assert sorted(map(int, os.listdir(tmp_path / "resume"))) == [4, 6, 7, 8]
 
 
 def test_the_best_checkpoint_is_judged_by_held_out_loss(run, tmp_path):

@@ -39,12 +39,12 @@ def uploaded_steps(hub):
 def test_checkpoints_and_the_final_model_are_uploaded_and_can_be_trained_from(run, hub, unbroken, tmp_path):
     final = "trainer.export_final=true", "trainer.huggingface.push_final=true"
     outcome = run.train(UPLOAD, *final, "trainer.checkpoint.keep_last=1").succeeded()
-    assert f"uploading to {REPO} (PUBLIC)" in outcome.out
-    assert (uploaded_steps(hub), run.steps(), hub.repos[REPO].private) == ([2, 4, 6, 8], [8], False)
+    assert f"uploading to {REPO} (private)" in outcome.out
+    assert (uploaded_steps(hub), run.steps(), hub.repos[REPO].private) == ([2, 4, 6, 8], [8], True)
     assert hub.repos[REPO].files["model.safetensors"] == (run.folder / "export" / "model.safetensors").read_bytes()
     later = dataclasses.replace(run, folder=tmp_path / "later", model=REPO)
-    later.train("initialization_step=4", "data.skip_batches=4", "trainer.max_steps=1").succeeded()
-    assert later.column("loss") == unbroken.column("loss")[4:5]
+    later.train("initialization_step=4", "data.skip_batches=4", "trainer.max_steps=2").succeeded()
+    assert later.column("loss")[:1] == unbroken.column("loss")[4:5]
     later.folder = tmp_path / "other"
     later.train("initialization_step=5").failed_with("no complete checkpoint", "2, 4, 6, 8")
 
@@ -61,9 +61,8 @@ def test_a_passing_fault_is_retried(run, hub):
 def test_a_lasting_fault_ends_no_training_and_loses_no_checkpoint(status, run, hub):
     settings = UPLOAD, "trainer.max_steps=6", "trainer.checkpoint.keep_last=1"
     hub.fail("POST /api/repos/create", status)
-    outcome = run.train(*settings).succeeded()
+    outcome = run.train(*settings).failed_with("The run has finished", "3 checkpoint(s) have not been copied to")
     assert f"The Hub answered {status}" in outcome.err
-    assert "3 checkpoint(s) have not been copied to" in outcome.err
     assert run.steps() == [2, 4, 6]
     hub.recover()
     run.train(*settings).succeeded()
@@ -78,7 +77,7 @@ def test_a_restart_uploads_nothing_twice(run, hub):
 
 @pytest.mark.parametrize("overrides", [[], [UPLOAD, "trainer.debug=true"]])
 def test_nothing_is_uploaded_unless_asked(overrides, run, hub):
-    run.train("trainer.max_steps=1", *overrides).succeeded()
+    run.train("trainer.max_steps=2", *overrides).succeeded()
     assert not hub.requests
 
 
@@ -140,17 +139,16 @@ def test_a_repository_is_asked_for_once(run, hub):
 
 
 @pytest.mark.parametrize("status", [400, 403])
-def test_a_full_account_costs_warnings_in_the_hubs_own_words(status, run, hub):
+def test_a_full_account_is_a_failure_in_the_hubs_own_words(status, run, hub):
     hub.fail("POST .*/(commit/|batch)", status, reason="Private repository storage limit reached")
     final = "trainer.export_final=true", "trainer.huggingface.push_final=true"
     outcome = run.train(UPLOAD, *final, "trainer.checkpoint.remove_after_export=true", "trainer.max_steps=2")
-    assert outcome.succeeded().err.count("Private repository storage limit reached") == 2
+    assert outcome.failed_with("was not pushed").err.count("Private repository storage limit reached") == 2
     assert "hf auth login" not in outcome.err
-    assert "was not pushed" in outcome.err
     assert run.steps() == [2]
 
 
-@pytest.mark.parametrize(("steps", "limit"), [(20_000, "100,000 files"), (9, "0.001 GB of private storage"), (1, None)])
+@pytest.mark.parametrize(("steps", "limit"), [(20_000, "100,000 files"), (9, "0.001 GB of private storage"), (2, None)])
 def test_uploads_that_would_pass_a_limit_are_named_at_the_start(steps, limit, run, hub, monkeypatch):
     monkeypatch.setattr(hub_repo, "_FREE_PRIVATE_BYTES", 10**6)  # six of this model
     monkeypatch.setattr(Loop, "_agree_on_stopping", lambda _: True)

@@ -85,7 +85,7 @@ def test_every_parameter_needs_a_group_and_every_group_a_parameter(patterns, mes
 
 def test_warmup_stable_decay():
     schedule = resolve_schedule(
-        "g", GroupConfig(lr=8, warmup_steps=4, stable_steps=2, decay_steps=3, min_lr_ratio=0.5), None
+        "g", GroupConfig(lr=8, initial_lr=0, warmup_steps=4, stable_steps=2, decay_steps=3, min_lr_ratio=0.5), None
     )
     # The cosine at 0, 1/3 and 2/3 of its half turn leaves 1, 3/4 and 1/4 of the way from 4 to 8.
     assert [schedule(done) for done in [*range(11), 2**40]] == pytest.approx([0, 2, 4, 6, 8, 8, 8, 7, 5, 4, 4, 4])
@@ -118,8 +118,11 @@ def test_freezing_by_pattern_and_by_layer():
     [
         ({"schedule": "constant", "warmup_steps": 2, "initial_lr": 4}, [4, 6, 8, 8, 8, 8]),
         ({"schedule": "linear", "final_lr": 14}, [8, 9, 10, 11, 12, 13]),
-        ({"schedule": "linear", "warmup_steps": 0.3, "decay_steps": 2, "min_lr_ratio": 0.25}, [0, 4, 8, 5, 2, 2]),
-        ({"schedule": "cosine", "warmup_steps": 1, "floor_steps": 2, "final_lr": 4}, [0, 8, 7, 5, 4, 4]),
+        (
+            {"schedule": "linear", "warmup_steps": 0.3, "decay_steps": 2, "min_lr_ratio": 0.25},
+            [8 / 3, 16 / 3, 8, 5, 2, 2],
+        ),
+        ({"schedule": "cosine", "warmup_steps": 1, "floor_steps": 2, "final_lr": 4}, [4, 8, 7, 5, 4, 4]),
     ],
 )
 def test_other_schedules(keys, rates):

@@ -169,36 +169,17 @@ def test_a_key_of_the_rope_changes_itself_alone(sft, tmp_path):
     call(trainers.run.main, [f"recipe={tmp_path / 'printed.yaml'}", "trainer.max_steps=2"]).succeeded()
 
 
-@pytest.fixture
-def under_way(tmp_path, monkeypatch):
-    """A run of the first release after one of six updates, on rows that it misread. It is never written again."""
+def test_a_run_that_misread_its_rows_goes_on_with_todays_reading(tmp_path, monkeypatch):
+    """The first release stored it after one of six updates. It is never written again."""
     shutil.copytree(FIXTURES / "first_reading", tmp_path, dirs_exist_ok=True)
     shutil.copytree(FIXTURES / "format_1" / "model", tmp_path / "model")
     monkeypatch.chdir(tmp_path)
-
-    def train(*overrides):
-        outcome = call(trainers.run.main, ["recipe=recipe.yaml", *overrides]).succeeded()
-        return outcome, list(map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines()))
-
-    return train, json.loads((tmp_path / "expected.json").read_text())
-
-
-def test_a_released_run_keeps_its_tokens_and_split_and_says_where_it_misreads(under_way):
-    train, expected = under_way
-    train("trainer.max_steps=3")
-    outcome, metrics = train()
-    for name in ("loss", "atom_count", "target_count"):
-        assert [line[name] for line in metrics] == pytest.approx(expected[name], rel=1e-5)
-    assert metrics[-1]["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-5)
-    assert "first seen in rows.jsonl, line 1," in outcome.err
-    assert "first seen in table.tsv, line 3," in outcome.err
-
-
-def test_accept_changes_takes_the_mended_reading_for_good(under_way):
-    train, expected = under_way
-    skip = "data.collator.skip_bad_rows=true"
-    outcome, _ = train(skip, ACCEPT, "trainer.max_steps=3")
-    assert "the reading of the rows: 1 -> 3" in outcome.err
-    outcome, metrics = train(skip)
-    assert "misread" not in outcome.err
-    assert sum(line["target_count"] for line in metrics) < sum(expected["target_count"])
+    skip, expected = "data.collator.skip_bad_rows=true", json.loads((tmp_path / "expected.json").read_text())
+    call(trainers.run.main, ["recipe=recipe.yaml"]).failed_with("rows.jsonl, line 5", "marks the answer as bad", skip)
+    outcome = call(trainers.run.main, ["recipe=recipe.yaml", skip, ACCEPT]).succeeded()
+    assert "resuming after 1" in outcome.out
+    assert outcome.out.count("began under an earlier reading") == 1
+    assert "\n  model." not in outcome.err  # it keeps the RoPE that it began with
+    counts = [json.loads(line)["target_count"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert (len(counts), counts[0]) == (6, expected["target_count"][0])
+    assert sum(counts) < sum(expected["target_count"])

@@ -109,7 +109,7 @@ def test_the_codes_are_the_same_on_any_mesh(base):
 def test_resuming_is_exact_and_needs_the_same_codec(trained, tmp_path):
     broken = dataclasses.replace(trained, folder=tmp_path / "broken")
     broken.train(*LORA, NF4, HELD_OUT, "trainer.max_steps=1").succeeded()
-    changed = *LORA, HELD_OUT, "trainer.checkpoint.accept_changes=true"
+    changed = *LORA, HELD_OUT, "model.quantize=null", "trainer.checkpoint.accept_changes=true"
     broken.train(*changed).failed_with("holds its base only in nf4", "model.quantize=nf4")
     broken.train(*LORA, NF4, HELD_OUT).succeeded()
     broken.assert_same_as(trained)

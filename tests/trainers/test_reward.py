@@ -184,7 +184,7 @@ def test_the_export_and_the_checkpoint_are_the_same_reward_model(trained, tiny_m
     for model in (folder, run.folder):
         np.testing.assert_allclose(score_chats(scorer(model, run), chats(ROWS)), rewards, atol=2e-5)
     metrics = json.loads(call(tools.evaluate.main, [run.folder, "--json"]).succeeded().out)
-    assert metrics["eval_margin"] == pytest.approx(float((rewards[::2] - rewards[1::2]).mean()), rel=1e-3)
+    assert metrics["train_margin"] == pytest.approx(float((rewards[::2] - rewards[1::2]).mean()), rel=1e-3)
 
 
 def test_the_spectra_compare_a_new_head_with_its_first_values(trained, tmp_path):

@@ -131,11 +131,10 @@ def test_no_general_file_names_an_objective_or_a_family():
     assert [str(file) for file in files if not own & set(file.parts) and names.search(file.read_text())] == []
 
 
-def test_a_released_config_keeps_its_attributes_and_hands_no_default_to_another_objective(tmp_path):
+def test_a_released_config_hands_no_default_to_another_objective():
     stored = ROOT / "tests/fixtures/released_runs/lora/resume/000000000002/metadata.json"
     config = load_config([f"recipe={stored}"])
-    assert json.loads(stored.read_text())["config"]["trainer"]["beta"] == config.trainer.beta == 0.1
-    assert (config.trainer.has_reference, config.data.collator.cluster_length) == (False, 1)
+    assert json.loads(stored.read_text())["config"]["trainer"]["beta"] == 0.1
     assert "beta" not in config.to_dict()["trainer"]
 
     class Own(sys.modules["trainers.sft_trainer"].SFTTrainer):

@@ -23,7 +23,12 @@ def base_model(tmp_path):
 def test_the_loss_is_the_mean_over_all_targets_of_an_update(run, tmp_path):
     # With no weight on the rest, the horizon objective is the same mean. Its loss is checked against PyTorch's.
     run.data = tiny.write_rows(tmp_path / "chats.jsonl", [{"messages": chat} for chat in CHATS])
-    whole = "data.collator.max_length=128", "data.shuffle=false", "trainer.max_steps=1"
+    whole = (
+        "data.collator.max_length=128",
+        "data.shuffle=false",
+        "trainer.max_steps=1",
+        "trainer.groups.slow.warmup_steps=0",
+    )
     run.train(*whole, "data.collator.cluster_length=1", "trainer.aux_loss_weight=0", "trainer.frozen=[]").succeeded()
     spelt = list(map(tiny.spell_out, CHATS))
     rows = [{"input_ids": tokens, "completion_mask": mask} for tokens, mask in spelt]

@@ -93,7 +93,7 @@ _PARENT_WITH_WANDB = "import subprocess, sys, wandb; wandb.setup(); sys.exit(sub
 def test_wandb_logs_offline_when_its_server_refuses(run, hub, monkeypatch, prefix):
     monkeypatch.setenv("WANDB_API_KEY", "w" * 40)
     hub.fail("POST /graphql", 401)
-    with run.process("trainer.wandb.enabled=true", "trainer.max_steps=1", prefix=prefix) as process:
+    with run.process("trainer.wandb.enabled=true", "trainer.max_steps=2", prefix=prefix) as process:
         output = process.communicate(timeout=120)[0]
     assert process.returncode == 0, output
     assert "wandb logs offline" in output

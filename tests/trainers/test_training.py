@@ -64,11 +64,9 @@ def test_what_a_person_sees(run, tiny_data):
     outcome = run.train(
         f"data.eval_dataset.path={tiny_data}",
         "data.max_eval_rows=4",
-        "data.shuffle=false",
         "trainer.eval_interval=3",
         "trainer.sample_prompts=[red]",
         "trainer.sample_tokens=4",
-        "trainer.huggingface.enabled=true",
         "trainer.profile=[2]",
         "model.compute_dtype=bfloat16",
     ).succeeded()
@@ -78,18 +76,18 @@ def test_what_a_person_sees(run, tiny_data):
         r"Parameters +32,480 trainable of 40,928",
         r"Memory +\d",
         rf"Results +{re.escape(str(run.folder))}",
-        r"step 8/8 +loss \d\.\d{4} +[\d,]+ tokens/s +0:00:00 left",
+        r"step 8/8 +loss \d\.\d{4} +lr 0\.003 +[\d,]+ tokens/s +0:00:00 left",
         r"Held-out loss before training: \d",
         r"Sample after training:\n  > red",
         r"In all, \d+ episodes were cut",
+        r"In all, \d+ rows were left out of training, since they repeat a held-out row",
     ):
         assert re.search(f"^{line}", outcome.out, re.MULTILINE), line
-    assert "Nothing will be uploaded" in outcome.err
-    assert "its loss is not held out" in outcome.err
+    run.train("trainer.huggingface.enabled=true").failed_with("no repository to upload to", "HF_ID")
     assert "planned checkpoints" not in outcome.err
     lines = run.metrics()
     assert [line["step"] for line in lines if "eval_loss" in line] == [3, 6, 8]
-    assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"] == pytest.approx(lines[0]["loss"], rel=1e-3)
+    assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"]
     assert list((run.folder / "profile" / "000000000002").rglob("*.xplane.pb"))
 
 

@@ -154,8 +154,8 @@ def test_a_target_whose_frozen_row_is_untrained_is_found_before_training(sft, tm
     head = tensors[f"model.{module}.weight" if tied else f"{module}.weight"]
     head[tiny.END :] = head[-1] + np.random.RandomState(0).normal(0, 1e-3, (264 - tiny.END, 32))
     save_file(tensors, sft.model / "model.safetensors")
-    warning = sft.train("model.lora.rank=2", "trainer.max_steps=1").succeeded().err
-    assert re.search(rf"cannot learn: <\|im_end\|>\..* like 5 others.*'(model.lora.also_train=\[{module}])'", warning)
+    advice = f"'model.lora.also_train=[{module}]'"
+    sft.train("model.lora.rank=2").failed_with("cannot learn: <|im_end|>", "would not learn to stop", advice)
     sft.folder = tmp_path / "advised"
     assert not sft.train(f"model.lora.also_train=[{module}]", "trainer.max_steps=1").succeeded().err
 

@@ -11,6 +11,8 @@ from jax.sharding import Mesh
 
 from horizonlm_base.errors import UserError, log
 from collators.packing import Demand
+from configs.loading import load_config
+from configs.recipe_files import shipped_recipes
 from configs.registry import objective_class
 from configs.schema import RunConfig
 from models.architecture import Architecture
@@ -44,12 +46,17 @@ def architecture_of(config: RunConfig, opener: Callable[..., StoredModel] = open
     try:
         origin = opener(*config.origin)
     except UserError:
-        if missing_shape_keys(config.model):
+        model = config.model
+        if missing_shape_keys(model) and config.provenance.recipe in shipped_recipes():
+            # Another `initialization` clears the recipe's shape, which is still the best guess at it.
+            model = load_config([f"name={config.provenance.recipe}"], {"": "unused"}).model
+            model = model.model_copy(update={key: value for key, value in config.model if value is not None})
+        if missing_shape_keys(model):
             raise
         log.warning(
             f"Cannot open {config.initialization}, so the shape is the config's, by default with a separate head."
         )
-        return resolve_architecture(config.model)
+        return resolve_architecture(model)
     return with_adapters_of(origin, resolve_architecture(config.model, origin.architecture), config.model.lora)
 
 
