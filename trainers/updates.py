@@ -61,6 +61,7 @@ class OfflineUpdates(NamedTuple):
     learner: Learner
     policy: Policy | None = None
     """It samples from those weights, if the objective asks for that with `answering`."""
+    total_steps: int | None = None
 
     def open(self, start: Bookmark) -> contextlib.AbstractContextManager[Iterator[Update]]:
         return feed(self.pipeline, self.learner.programs, start.position, start.skip)
