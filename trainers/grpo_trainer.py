@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, FiniteFloat, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from collators.prompts import PromptCollator
 from configs.schema import RunConfig, TrainerConfig
@@ -17,7 +17,8 @@ from configs.schema.base import Harmless, NamesInput
 from configs.schema.rewards import RewardConfig
 from configs.schema.trainer import Duration
 from trainers.rollouts.answers import CHARTS, answering_of, means_in
-from trainers.rollouts.groups import EXTRAS, GroupUpdates
+from trainers.rollouts.groups import EXTRAS, NO_SIGNAL_ADVICE, GroupUpdates
+from trainers.rollouts.reward_rows import RewardRows
 from trainers.rollouts.reward_set import RewardModels, RewardSet, with_functions
 from trainers.rollouts.rewards import Reward
 from trainers.step.companion import Companion
@@ -32,7 +33,7 @@ from trainers.updates import OfflineUpdates, UpdateSource
 class GRPOKeys(TrainerConfig):
     rewards: list[RewardConfig] = Field(default_factory=list)
     """Each is `math`, `exact`, `FILE.py:function`, a reward model, or a mapping with the keys below."""
-    reward_weights: list[float] | None = None
+    reward_weights: list[FiniteFloat] | None = None
     """One for each reward; by default 1."""
     reward_timeout: Harmless[Duration | None] = 300.0
     """Stop the run if a reward takes longer than this for an update's answers."""
@@ -98,6 +99,7 @@ class GRPOTrainer(Trainer):
     Keys = GRPOKeys
     Collator: ClassVar[Any] = PromptCollator
     headline = "reward"
+    no_change_advice: ClassVar[str] = NO_SIGNAL_ADVICE
     target_extras = EXTRAS
     report_charts: ClassVar[Mapping[str, str]] = {
         "Reward": "(initial_)?(eval_)?reward",
@@ -136,8 +138,11 @@ class GRPOTrainer(Trainer):
         return self._rewards.on(offline.learner.programs.layout.mesh, self.config, self._reward_models)
 
     def make_collator(self, tokenizer: Any) -> Any:
-        rewards = self._rewards
-        return self.Collator(self.config.data.collator, tokenizer, rewards.reference_columns, rewards.has_functions)
+        keys: Any = self.config.trainer
+        rows: Any = RewardRows
+        if self.Collator is not PromptCollator:  # a subclass has named its own
+            rows = type(self.Collator.__name__, (RewardRows, self.Collator), {})
+        return rows(self.config.data.collator, tokenizer, keys.rewards, self._rewards.parameters)
 
     def companions(self) -> dict[str, Companion]:
         keys: Any = self.config.trainer

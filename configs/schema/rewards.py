@@ -20,6 +20,8 @@ class RewardConfig(Section):
     """With `math` or `exact`, the column with the right answer. By default `answer`, `solution` or the like."""
     pattern: Regex | None = None
     """What `regex` searches for. With `exact`, only its last match in an answer is compared."""
+    decimal_comma: bool | None = None
+    """With `math`: true reads a right answer `3,5` as 3.5, and false as a list. By default it stops the run."""
     file: Harmless[NamesInput[str | None]] = None
     """A Python file with a reward of your own."""
     function: str | None = None
@@ -52,6 +54,8 @@ class RewardConfig(Section):
             raise ValueError("pattern has an effect only with regex and exact; leave it out")
         if self.column is not None and not self.needs_reference:
             raise ValueError("column has an effect only with math and exact; leave it out")
+        if self.decimal_comma is not None and self.name != "math":
+            raise ValueError("decimal_comma has an effect only with math; leave it out")
         return self
 
     @property

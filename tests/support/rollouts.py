@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from collators.prompts import Prompt
+from configs.schema.rewards import RewardConfig
 from tests.support import tiny
 from tests.support.models import load_folder
 from tests.support.runs import SftRun, read_checkpoint
+from trainers.rollouts.answers import Answer
+from trainers.rollouts.built_in_rewards import score_built_in
 
 STOPS = [tiny.END, 256, tiny.CONFIG["eos_token_id"], *range(200, 230)]
 """So many that a random model's answers differ in length. The first three are the template's, the tokenizer's and
@@ -50,6 +54,11 @@ def write_model(folder, **changes):
 def rows(count):
     chance = random.Random(0)
     return [{"prompt": tiny.conversation(chance)[:1], "kind": "flat" if n % 4 == 2 else "other"} for n in range(count)]
+
+
+def built_in(entry, text, reference, question="", opening=""):
+    answer = Answer(Prompt([], question, {}, {None: reference}, ""), [], [], text, False, opening)
+    return score_built_in(RewardConfig.model_validate(entry), [answer])[0]
 
 
 def read_lines(file):

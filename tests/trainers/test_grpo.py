@@ -200,17 +200,40 @@ def test_an_answer_without_any_reward_leaves_its_group_alone():
     np.testing.assert_allclose(advantages_of(rewards, "group"), expected, rtol=1e-12, atol=0)
 
 
+SIGNAL_AT = """
+def signal_at(completion_ids, trainer_state):
+    if trainer_state.global_step == {fails}:
+        raise ValueError
+    return [len(ids) if trainer_state.global_step == {differs} else {otherwise} for ids in completion_ids]
+"""
+
+
+def with_signal(run, differs=None, fails=None, otherwise=None):
+    """The rewards differ only after so many updates."""
+    run.rewards.write_text(SIGNAL_AT.format(differs=differs, fails=fails, otherwise=otherwise))
+    return f"trainer.rewards=[{run.rewards}:signal_at]"
+
+
 def test_an_update_without_signal_computes_nothing_and_changes_nothing(grpo):
-    outcome = grpo.train("trainer.rewards=[{name:regex,pattern:never}]", "trainer.max_steps=1").succeeded()
-    assert "In update 1, 4 prompts left their whole update without a signal" in outcome.err
-    (metrics,) = grpo.metrics()
-    assert (metrics["loss"], metrics["grad_norm"], metrics["atom_count"], metrics["frac_reward_zero_std"]) == (
-        0,
-        0,
-        0,
-        1,
-    )
+    keys = with_signal(grpo, differs=1, otherwise=0.5), "trainer.max_steps=2", "trainer.checkpoint.interval=1"
+    assert "In update 1, 4 prompts left their whole update without a signal" in grpo.train(*keys).succeeded().err
+    first = grpo.metrics()[0]
+    assert [first[name] for name in ("loss", "grad_norm", "atom_count", "frac_reward_zero_std")] == [0, 0, 0, 1]
     assert_same_change(grpo.weights(1), *[load_folder(grpo.model)[1]] * 2)
+
+
+@pytest.mark.parametrize("otherwise", [None, 1])
+def test_a_run_whose_rewards_never_apply_or_differ_fails(otherwise, grpo):
+    grpo.train(with_signal(grpo, otherwise=otherwise)).failed_with("get different rewards", "samples.jsonl")
+
+
+def test_the_kl_term_does_not_hide_that_and_a_resumed_run_remembers(grpo, reference):
+    keys, early = ("trainer.beta=0.3", f"trainer.ref_model={reference}"), grpo.sibling("early")
+    grpo.train(with_signal(grpo, fails=1), *keys).failed_with("ValueError", "saved at step 1")
+    grpo.train(with_signal(grpo, otherwise=10), *keys).failed_with("get different rewards", "saved at step 2")
+    assert all(grpo.column("grad_norm"))
+    early.train(with_signal(grpo, differs=0, fails=1), *keys).failed_with("ValueError", "saved at step 1")
+    early.train(with_signal(grpo, otherwise=10), *keys).succeeded()
 
 
 @pytest.mark.slow
@@ -295,6 +318,9 @@ def test_two_processes_train_as_one(grpo):
         (["trainer.rewards=[nowhere.py]"], "needs its file and its function"),
         (["trainer.rewards=math"], "line 1: the reward needs the right answer"),
         (["trainer.reward_weights=[1,2]"], "2 values for 1 rewards"),
+        (["trainer.reward_weights=[0]"], "reward_weights are all 0"),
+        (["trainer.reward_weights=[1e16]", "trainer.scale_rewards=none"], "which would overflow"),
+        (["trainer.rewards=[{name:exact,decimal_comma:true}]"], "decimal_comma has an effect only"),
         (["trainer.num_generations=1"], "greater than or equal to 2"),
         (["trainer.reward_timeout=1h"], "watchdog_timeout would end the run before"),
         (["trainer.z_loss=0.1"], "z_loss has no effect in GRPO"),

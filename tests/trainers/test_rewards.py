@@ -1,19 +1,24 @@
 import json
-import threading
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from horizonlm_base import patterns
+import collators.sft
 import tools.import_config
 import tools.preview
 from collators.prompts import Prompt
 from configs.schema.rewards import RewardConfig
 from horizonlm import GRPOTrainer, UserError, load_config
-from tests.support import jobs, rollouts, tiny
-from tests.support.rollouts import GROUP, GrpoRun
+from models.sampling.drawing import Drawn
+from tests.support import jobs, rollouts, templates, tiny
+from tests.support.rollouts import GROUP, GrpoRun, built_in
 from tests.support.runs import call
+from tests.trainers.test_reward import write_classifier
 from tools.tpu.files import relocate_inputs
-from trainers.rollouts.answers import Answer
+from trainers.rollouts.answers import answer_prompts
 from trainers.rollouts.built_in_rewards import score_built_in
 
 FAULTY = """
@@ -25,9 +30,9 @@ def faulty(completions, fault, **_):
     while "hang" in fault:
         try:
             time.sleep(10)
-        except Exception:
+        except:
             pass
-    odd = {"nan": float("nan"), "text": "1"}
+    odd = {"nan": float("nan"), "text": "1", "vast": 1e200}
     found = [odd.get(own, len(each[0]["content"])) for each, own in zip(completions, fault)]
     return found[:-1] if "count" in fault else None if "nothing" in fault else found
 """
@@ -57,6 +62,7 @@ def with_fault(run, fault):
         ("hang", "did not return within 0.3 s"),
         ("count", "returned 15 values for 16 answers"),
         ("nan", "returned NaN"),
+        ("vast", "gave 1e+200 with its weight, which would overflow"),
         ("text", "returned '1'"),
         ("nothing", "returned NoneType, and not a list"),
     ],
@@ -131,11 +137,6 @@ def test_functions_get_trls_arguments_and_their_rewards_are_weighted(grpo):
     assert (result.metrics["rewards/awaited/mean"], result.metrics["logged/mine"]) == (2, 3)
 
 
-def built_in(entry, text, reference):
-    answer = Answer(Prompt([], "", {}, {None: reference}, ""), [], [], text, False)
-    return score_built_in(RewardConfig.model_validate(entry), [answer])[0]
-
-
 @pytest.mark.parametrize(
     ("entry", "text", "reference", "expected"),
     [
@@ -149,7 +150,6 @@ def built_in(entry, text, reference):
         ("math", r"$\begin{pmatrix} 1 \\ 2 \end{pmatrix}$", r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", 1),
         ("math", "2", r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", 0),
         ("math", "It costs 18.90", r"\$18.90", 1),
-        ("math", "Paris", "Paris, of course", None),
         ("exact", " Paris\n", "Paris", 1),
         ("exact", "paris", "Paris", 0),
         ({"name": "exact", "pattern": r"is (\w+)"}, "It is Rome, no, it is Paris.", "Paris", 1),
@@ -162,12 +162,170 @@ def test_the_built_in_rewards(entry, text, reference, expected):
     assert built_in(entry, text, reference) == expected
 
 
-def test_math_works_outside_the_main_thread():
-    found = []
-    thread = threading.Thread(target=lambda: found.append(built_in("math", "It is 12.", "12")))
-    thread.start()
-    thread.join()
-    assert found == [1]
+@pytest.mark.parametrize(
+    ("entry", "opening", "text", "expected"),
+    [
+        ("exact", "", "<think>Rome?</think>\n\nParis", 1),
+        ("exact", "", "[THINK]Paris[/THINK]Rome", 0),
+        ("exact", "<think>\n", "Rome?</think>Paris", 1),
+        ("exact", "<think>\n", "Paris", 0),
+        ({"name": "exact", "pattern": r"is (\w+)"}, "", "<think>It is Paris.</think>No idea.", 0),
+        ({"name": "exact", "pattern": r"</think>(\w+)"}, "", "<think>Hm.</think>Paris", 1),
+        ({"name": "regex", "pattern": "Paris"}, "", "<think>Paris</think>Rome", 0),
+        ({"name": "regex", "pattern": r"\A.{0,9}\Z"}, "<think>\n", "Paris", 0),
+        ({"name": "regex", "pattern": r"\AParis\Z"}, "", "<think>Rome</think> Paris", 1),
+        ({"name": "regex", "pattern": r"(?s)\A<think>.*</think>"}, "", "<think>Hm.</think>Paris", 1),
+        ({"name": "regex", "pattern": r"(?s)\A<think>.*</think>"}, "<think>\n", "Hm.</think>Paris", 1),
+        ({"name": "regex", "pattern": r"(?s)\A<think>.*</think>"}, "", "Hm.</think>Paris", 0),
+    ],
+)
+def test_a_thought_is_no_answer_except_to_a_pattern_that_names_it(entry, opening, text, expected):
+    assert (
+        built_in(entry, text, "<think>Not Rome.</think>Paris" if entry == "exact" else "Paris", "", opening) == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "written", "expected"),
+    [
+        (
+            "gemma4",
+            ["<|channel>thought\n7<channel|>8", "<|channel>thought\n8<channel|>7", "<|channel>thought\n8"],
+            [1, 0, 0],
+        ),
+        ("deepseek_r1_distill", ["7</think>8", "8</think>7", "8"], [1, 0, 0]),
+        ("qwen3", ["<think>7</think>8", "<think>8", "8"], [1, 0, 1]),
+    ],
+)
+def test_thoughts_are_told_apart_under_published_templates(template, written, expected):
+    tokenizer = templates.tokenizer_for(template)
+    text = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Say <think>"}], add_generation_prompt=True, tokenize=False
+    )
+    prompt = Prompt(tokenizer.encode(text), "", {}, {None: "8"}, "")
+    ids = [np.array([*tokenizer.encode(each, add_special_tokens=False), tokenizer.eos_token_id]) for each in written]
+    policy = SimpleNamespace(
+        sample=lambda *_: [Drawn(each, 0.0 * each, 0.0 * each) for each in ids],
+        generator=SimpleNamespace(stop_ids=[tokenizer.eos_token_id]),
+    )
+    batch = SimpleNamespace(beside=[prompt], position=SimpleNamespace(row=1))
+    answers = answer_prompts(SimpleNamespace(policy=policy), batch, tokenizer, len(ids), 0, 1).answers
+    assert [each.text for each in answers] == written
+    for name in ("math", "exact"):
+        assert score_built_in(RewardConfig(name=name), answers) == expected
+
+
+def test_a_pattern_that_backtracks_without_end_is_given_up(monkeypatch):
+    monkeypatch.setattr(patterns, "_MATCH_SECONDS", 0.05)
+    with pytest.raises(UserError, match="Simplify its repetitions"):
+        built_in({"name": "regex", "pattern": r"^(\w+\s?\w*)+(?<!!)\1$"}, "ab " * 60 + "!", "")
+
+
+def write_table(run, answers):
+    run.data = run.data.with_name("sums.csv")
+    run.data.write_text("prompt;answer\n" + "".join(f"sum {n};{each}\n" for n, each in enumerate(answers)))
+
+
+@pytest.mark.parametrize(
+    ("answers", "messages"),
+    [
+        (["4", "2,75"], ["line 3", "`2.75`", "decimal_comma"]),
+        (["4", "4,500", "0,05"], ["line 3", "decimals or thousands", "line 4 has a decimal comma"]),
+        (["4.500", "1 200,5"], ["line 2", "decimals or thousands"]),
+        (["4", "4,500", "Oslo"], ["line 4", "no number or formula", "exact", "skip_bad_rows"]),
+        (["Yes"], ["line 2", "no number or formula"]),
+        (["2031-05-04"], ["line 2", "no number or formula"]),
+        (["Perhaps 4 hens near 5 trees"], ["line 2", "several numbers"]),
+        (["<think>It is 4"], ["line 2", "only a thought"]),
+    ],
+)
+def test_a_right_answer_that_cannot_be_judged_stops_the_run_before_it_compiles(answers, messages, grpo):
+    write_table(grpo, answers)
+    assert "Compiling" not in grpo.train("trainer.rewards=[math]").failed_with("sums.csv", *messages).out
+
+
+def test_such_rows_can_be_explained_or_skipped(grpo):
+    write_table(grpo, ["4", "2,75", "4,500"])
+    call(tools.preview.main, grpo.arguments("trainer.rewards=[{name:math,decimal_comma:true}]")).succeeded()
+    skipping = grpo.arguments("trainer.rewards=[math]", "data.collator.skip_bad_rows=true")
+    assert re.findall(r"Skipping .*?line (\d)", call(tools.preview.main, skipping).succeeded().err) == ["3", "4"]
+
+
+def test_a_later_such_row_stops_the_run_saved(grpo, monkeypatch):
+    monkeypatch.setattr(collators.sft, "_ROWS_CHECKED", 4)
+    write_table(grpo, ["4"] * 70 + ["Oslo", "4"])
+    keys = "trainer.rewards=[math]", "data.shuffle=false", "data.skip_batches=16"
+    grpo.train(*keys).failed_with("sums.csv, line 72", "no number or formula", "saved at step 1")
+
+
+@pytest.mark.usefixtures("one_device")
+def test_each_reward_gets_its_own_copy_and_every_column_in_every_update(grpo):
+    rows = [{"prompt": [{"role": "user", "content": f"say {n}"}], "tests": [1, {"deep": [2]}]} for n in range(8)]
+    tiny.write_rows(grpo.data, [*rows[:7], rows[7] | {"hint": "h"}])
+    seen = []
+
+    def vandal(prompts, completions, completion_ids, tests, trainer_state, **_):
+        rewards = [len(ids) + own.pop()["deep"].pop() for ids, own in zip(completion_ids, tests, strict=True)]
+        for each in (*prompts, *completions, *completion_ids):
+            each.clear()
+        trainer_state.max_steps = -1
+        return rewards
+
+    def witness(prompts, completions, tests, hint, trainer_state):
+        seen.append((prompts, tests, hint, trainer_state.global_step, trainer_state.max_steps))
+        return [len(each) for each in completions]
+
+    keys = "trainer.rewards=[]", "data.shuffle=false", "trainer.max_steps=2"
+    GRPOTrainer(load_config(grpo.arguments(*keys)), rewards=[vandal, witness]).train()
+    asked = [row["prompt"] for row in rows for _ in range(GROUP)]
+    assert seen == [
+        (asked[:16], [[1, {"deep": [2]}]] * 16, [None] * 16, 0, 2),
+        (asked[16:], [[1, {"deep": [2]}]] * 16, [None] * 12 + ["h"] * 4, 1, 2),
+    ]
+    assert [line["prompt"] for line in grpo.rollouts()] == asked
+    assert all(line["reward"] == len(line["completion_ids"]) + 3 > 3 for line in grpo.rollouts())
+
+
+@pytest.mark.usefixtures("one_device")
+def test_a_reward_knows_the_length_of_a_run_of_epochs(grpo):
+    seen = set()
+
+    def length(completion_ids, trainer_state):
+        seen.add(trainer_state.max_steps)
+        return list(map(len, completion_ids))
+
+    keys = (
+        "trainer.epochs=2",
+        f"data.eval_dataset.path={tiny.write_rows(grpo.data.with_name('b.jsonl'), [{'prompt': 'b'}])}",
+    )
+    GRPOTrainer(load_config(grpo.arguments("trainer.rewards=[]", *keys)), rewards=[length]).train()
+    assert seen == {2}
+
+
+@pytest.mark.usefixtures("one_device")
+def test_a_logged_metric_of_held_out_rows_weighs_every_answer_alike(grpo):
+    levels = [0, 0, 0, 0, 10]
+    held_out = tiny.write_rows(
+        grpo.data.with_name("b.jsonl"), [{"prompt": f"b{n}", "level": each} for n, each in enumerate(levels)]
+    )
+
+    def length(completion_ids, level, log_metric):
+        log_metric("once", np.mean([each or 0 for each in level]))
+        for each in level:
+            log_metric("each", each or 0)
+        return list(map(len, completion_ids))
+
+    GRPOTrainer(
+        load_config(grpo.arguments("trainer.rewards=[]", f"data.eval_dataset.path={held_out}")), rewards=[length]
+    ).train()
+    assert grpo.column("eval_logged/once") == grpo.column("eval_logged/each") == [np.mean(levels)]
+
+
+def test_a_reward_model_must_read_a_whole_answer(grpo, tmp_path):
+    judge = write_classifier(tmp_path / "judge", max_position_embeddings=rollouts.LONGEST)
+    assert "Compiling" not in grpo.train(f"trainer.rewards=[{judge}]").failed_with("reads 12 tokens").out
+    judge = write_classifier(tmp_path / "longer", max_position_embeddings=rollouts.LONGEST + 1)
+    grpo.train(f"trainer.rewards=[{judge}]").failed_with("prompts.jsonl, line", "reads 13", "max_completion_length")
 
 
 def test_code_that_only_a_checkpoint_names_is_never_run(grpo, tmp_path):

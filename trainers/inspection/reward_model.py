@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from horizonlm_base.errors import UserError, log
+from horizonlm_base.errors import UserError
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import read_exchange
 from collators.chat.template import ChatTemplate
@@ -49,17 +49,18 @@ class RewardModel:
         self._encoder = ChatEncoder(self._tokenizer)
         self._state = TrainState(load_arrays(stored.weights(), self.layout.params), {}, {})
         self._scorer = functools.cache(self._compile)
-        self._has_warned_of_length = False
 
-    def score(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[float]:
-        """The reward of each prompt with its completion. Two texts are joined, and messages go through the template."""
+    def score(self, prompts: Sequence[Text], completions: Sequence[Text], names: Sequence[str] = ()) -> list[float]:
+        """The reward of each prompt with its completion. Two texts are joined, and messages go through the template.
+
+        An error calls a text by its entry in `names`, or by its number.
+        """
         if len(prompts) != len(completions):
             raise UserError(f"There are {len(prompts)} prompts and {len(completions)} completions. Give one for each.")
         texts = []
         for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True), 1):
-            with blamed(f"Text {number} for the reward model {self.label}"):
+            with blamed(f"{names[number - 1] if names else f'Text {number}'} for the reward model {self.label}"):
                 texts.append(self._encode(prompt, completion))
-        self._warn_of_length(max(map(len, texts), default=0))
         groups = (texts[first : first + _TEXTS_AT_A_TIME] for first in range(0, len(texts), _TEXTS_AT_A_TIME))
         return [reward for group in groups for reward in self._score_tokens(group)]
 
@@ -70,6 +71,11 @@ class RewardModel:
             text = self._template.text(read_exchange(prompt, completion, Fields({}), "prompt/completion"))
         if not len(tokens := self._encoder.ids(text)):
             raise BadRow("it is empty, so there is no token to read a reward at. Give the prompt text.")
+        if len(tokens) > (positions := self.layout.architecture.context_length):
+            raise BadRow(
+                f"it has {len(tokens):,} tokens, and that model reads {positions:,}. Shorten it, in GRPO with "
+                "data.collator.max_completion_length, or take a reward model with more positions."
+            )
         return up_to_reward(tokens, self.layout.architecture.pad_token_id)
 
     @functools.cached_property
@@ -78,18 +84,17 @@ class RewardModel:
             raise UserError(f"The reward model {self.label} has no chat template. Give it plain texts, not messages.")
         return ChatTemplate(self._tokenizer, self._config.data.collator.template_date, self.label)
 
-    def _warn_of_length(self, length: int) -> None:
-        if length > (limit := self.layout.architecture.context_length) and not self._has_warned_of_length:
-            self._has_warned_of_length = True
-            log.warning(f"A text of {length:,} tokens is scored whole, though {self.label} is meant for {limit:,}.")
-
     def _score_tokens(self, texts: list[np.ndarray]) -> list[float]:
         rows = count_rows(self.layout.mesh)
         scorer = self._scorer(_row_tokens(list(map(len, texts)), rows))
         plan = scorer.programs.plan
         batches = pack([_example(*each) for each in enumerate(texts)], rows, plan.row_tokens, plan.lanes)
         sums = scorer.evaluate(own_rows(batches, scorer.programs))
-        return sums["rewards"][: len(texts)].tolist()
+        if not np.isfinite(rewards := sums["rewards"][: len(texts)]).all():
+            raise UserError(
+                f"The reward model {self.label} gives rewards that are not finite. Take an earlier checkpoint of it."
+            )
+        return rewards.tolist()
 
     def _compile(self, row_tokens: int) -> Scorer:
         run = self._config

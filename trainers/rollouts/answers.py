@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from horizonlm_base.patterns import decode_with_thought_marks, opening_of_thought
 from collators.prompts import Prompt
 from collators.update_batch import UpdateBatch
 from configs.schema import RunConfig
@@ -26,6 +27,7 @@ CHARTS = {
     "Seconds an update": "time/.*",
 }
 _CHARACTERS_KEPT = 2000
+_LAST_TOKENS = 32
 
 
 class Answer(NamedTuple):
@@ -34,7 +36,10 @@ class Answer(NamedTuple):
     """With the stop token, if it has one."""
     log_probs: list[float]
     text: str
+    """Of special tokens, it has only the marks around a thought."""
     is_cut: bool
+    opening: str = ""
+    """The end of the prompt, if that has opened a thought."""
 
 
 class Rollouts(NamedTuple):
@@ -76,11 +81,12 @@ def answer_prompts(
     rows = range(batch.position.row - len(prompts), batch.position.row)
     keys = random_keys((seed, update, row, number) for row in rows for number in range(count))
     drawn = offline.policy.sample([prompt.tokens for prompt in prompts], keys)
-    answers = []
+    answers, openings = [], [opening_of_thought(tokenizer.decode(each.tokens[-_LAST_TOKENS:])) for each in prompts]
     for index, (tokens, log_probs, _) in enumerate(drawn):
         is_cut = tokens[-1] not in offline.policy.generator.stop_ids
-        text = tokenizer.decode((tokens if is_cut else tokens[:-1]).tolist(), skip_special_tokens=True)
-        answers.append(Answer(prompts[index // count], tokens.tolist(), log_probs.tolist(), text, is_cut))
+        text = decode_with_thought_marks(tokenizer, (tokens if is_cut else tokens[:-1]).tolist())
+        prompt, opening = prompts[index // count], openings[index // count]
+        answers.append(Answer(prompt, tokens.tolist(), log_probs.tolist(), text, is_cut, opening))
     sums = {
         "completions/mean_length": mean_of([len(answer.tokens) for answer in answers]),
         "completions/clipped_ratio": mean_of([answer.is_cut for answer in answers]),
@@ -99,8 +105,10 @@ def means_in(sums: Sums) -> dict[str, float]:
     return {name: float(pair[0] / pair[1]) for name, pair in sums.items() if np.shape(pair) == (2,) and pair[1]}
 
 
+def question_of(prompt: Prompt) -> str:
+    return prompt.content if isinstance(prompt.content, str) else prompt.content[-1]["content"]
+
+
 def sample_of(answer: Answer) -> dict[str, Any]:
     """A line for the report's samples."""
-    content = answer.prompt.content
-    question = content if isinstance(content, str) else content[-1]["content"]
-    return {"prompt": question[-_CHARACTERS_KEPT:], "completion": answer.text[:_CHARACTERS_KEPT]}
+    return {"prompt": question_of(answer.prompt)[-_CHARACTERS_KEPT:], "completion": answer.text[:_CHARACTERS_KEPT]}

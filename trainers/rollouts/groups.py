@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 from collators.prompts import group_examples
 from collators.update_batch import UpdateBatch
 from configs.schema import RunConfig
+from sharding import hosts
 from trainers.rollouts.answers import HELD_OUT, Answer, answer_prompts, mean_of, prompt_batches, sample_of
 from trainers.rollouts.rewards import Reward, Scores, score_answers
 from trainers.step.predictions import Sums
@@ -28,7 +30,16 @@ NO_SIGNAL = (
     "prompts left their whole update without a signal, since each one's answers had equal rewards. If that goes on, "
     f"see in {SAMPLES_FILE} whether the reward fits the answers, or the task is too hard or too easy"
 )
+NO_SIGNAL_ADVICE = (
+    "GRPO learns only where the answers to one prompt get different rewards, and never from None or, with "
+    f"trainer.mask_truncated_completions, from a cut answer. See in {SAMPLES_FILE} whether trainer.rewards fits the "
+    "answers, data.collator.max_completion_length cuts them, or the task is too hard or too easy."
+)
+_AWAITS_SIGNAL = "awaits_signal"
+"""In the source's state, until an update has had a signal."""
 _STD_FLOOR = 1e-4
+_LARGEST_SCALED, _LARGEST_UNSCALED = 1e100, 1e15
+"""Of a reward. The deviation squares it in float64. Where none divides it, so does the gradient's norm in float32."""
 
 
 class _Lesson(NamedTuple):
@@ -40,6 +51,10 @@ class _Lesson(NamedTuple):
     origins: list[str]
     is_last: bool
     ends_epoch: bool
+
+    @property
+    def has_signal(self) -> bool:
+        return any(np.float32(advantage) for _, answers in self.groups for *_, advantage in answers)
 
 
 def advantages_of(rewards: np.ndarray, scale: str) -> np.ndarray:
@@ -70,6 +85,10 @@ class GroupUpdates:
         with prompt_batches(self.offline, start, self.offline.pipeline.collate) as batches:
             yield self._assessments(batches, start) if self.is_held_out else self._updates(batches, start)
 
+    @property
+    def _total_steps(self) -> int | None:
+        return self.offline.total_steps or self.config.trainer.max_steps
+
     def _assessments(self, batches: Iterator[UpdateBatch], start: Bookmark) -> Iterator[Update]:
         keys: Any = self.config.trainer
         for batch in batches:
@@ -84,23 +103,29 @@ class GroupUpdates:
     def _updates(self, batches: Iterator[UpdateBatch], start: Bookmark) -> Iterator[Update]:
         keys: Any = self.config.trainer
         steps = itertools.count(start.step + 1)
-        if start.source_state:
-            lesson = _Lesson(*start.source_state["lesson"])
+        state = start.source_state or {}
+        awaits_signal = state.get(_AWAITS_SIGNAL, start.step == 0)
+        if "lesson" in state:
+            lesson = _Lesson(*state["lesson"])
             batch = UpdateBatch([], lesson.origins, Counter(), start.position, lesson.is_last, lesson.ends_epoch)
-            for iteration in range(start.source_state["iterations_done"], keys.num_iterations):
+            for iteration in range(state["iterations_done"], keys.num_iterations):
                 next(steps)
-                yield self._update(lesson, batch, iteration)
+                yield self._update(lesson, batch, iteration, awaits_signal)
         for batch in batches:
             step = next(steps)
             answers, scores, sums, seconds = self._roll_out(batch, keys.num_generations, step, step - 1)
             advantages = advantages_of(scores.totals.reshape(-1, keys.num_generations), keys.scale_rewards).ravel()
             batch.notices += Counter({NO_SIGNAL: 0 if advantages.any() else len(batch.beside)})
             lesson = self._lesson(batch, answers, advantages, sums)
+            # The KL term gives a gradient without any signal, so the loop would take such a run for one that learnt.
+            awaits_signal = bool(keys.beta) and awaits_signal and not lesson.has_signal
+            if awaits_signal and (batch.is_last or step + keys.num_iterations > (self._total_steps or math.inf)):
+                raise hosts.SharedError(f"No update of this run has had a signal from its rewards. {NO_SIGNAL_ADVICE}")
             records = self._records(answers, scores, advantages)
-            yield self._update(lesson, batch, 0)._replace(seconds=seconds, records=records)
+            yield self._update(lesson, batch, 0, awaits_signal)._replace(seconds=seconds, records=records)
             for iteration in range(1, keys.num_iterations):
                 next(steps)
-                yield self._update(lesson, dataclasses.replace(batch, notices=Counter()), iteration)
+                yield self._update(lesson, dataclasses.replace(batch, notices=Counter()), iteration, awaits_signal)
 
     def _roll_out(
         self, batch: UpdateBatch, count: int, update: int, steps_done: int
@@ -110,10 +135,11 @@ class GroupUpdates:
         answers, sums, sampling = answer_prompts(
             self.offline, batch, collator.tokenizer, count, self.config.seed, update
         )
-        started, state = time.monotonic(), SimpleNamespace(global_step=steps_done, max_steps=keys.max_steps)
+        started, state = time.monotonic(), SimpleNamespace(global_step=steps_done, max_steps=self._total_steps)
         assert self.offline.policy is not None
+        largest = _LARGEST_UNSCALED if keys.scale_rewards == "none" else _LARGEST_SCALED
         scores = score_answers(
-            self.rewards, answers, count, state, keys.reward_timeout, self.offline.policy.on_progress
+            self.rewards, answers, count, state, keys.reward_timeout, self.offline.policy.on_progress, largest
         )
         batch.notices += Counter({UNSCORED: int(np.isnan(scores.totals).sum())})
         sums["reward"] = mean_of(scores.totals)
@@ -122,7 +148,7 @@ class GroupUpdates:
             sums["reward_std"] = mean_of(np.ma.masked_invalid(by_group).std(axis=1, ddof=1).filled(np.nan))
             sums["frac_reward_zero_std"] = mean_of(~_has_signal(by_group))
         sums |= {f"rewards/{name}/mean": mean_of(values) for name, values in scores.by_reward.items()}
-        sums |= {f"logged/{name}": mean_of(values) for name, values in scores.metrics.items()}
+        sums |= {f"logged/{name}": pair for name, pair in scores.metrics.items()}
         return answers, scores, sums, {"sampling": sampling, "scoring": time.monotonic() - started}
 
     def _lesson(self, batch: UpdateBatch, answers: list[Answer], advantages: np.ndarray, sums: Sums) -> _Lesson:
@@ -142,7 +168,7 @@ class GroupUpdates:
         plain = {name: pair.tolist() for name, pair in sums.items()} | counts | {"loss": 0.0, "divisor": divisor}
         return _Lesson([each for each in groups if each[1]], plain, batch.origins, batch.is_last, batch.ends_epoch)
 
-    def _update(self, lesson: _Lesson, batch: UpdateBatch, iteration: int) -> Update:
+    def _update(self, lesson: _Lesson, batch: UpdateBatch, iteration: int, awaits_signal: bool) -> Update:
         keys: Any = self.config.trainer
         programs, examples = self.offline.learner.programs, []
         # LongRoPE and the balancing loss go by the example, so a group's cuts must then not depend on the plan.
@@ -162,9 +188,12 @@ class GroupUpdates:
             examples += group_examples(prompt, [ids for ids, *_ in answers], extras, room)
         is_final = iteration + 1 == keys.num_iterations
         batch = dataclasses.replace(batch, is_last=batch.is_last and is_final, ends_epoch=batch.ends_epoch and is_final)
-        state = None if is_final else {"iterations_done": iteration + 1, "lesson": list(lesson)}
+        state = {} if is_final else {"iterations_done": iteration + 1, "lesson": list(lesson)}
+        state |= {_AWAITS_SIGNAL: True} if awaits_signal else {}
         seconds = {"sampling": 0.0, "scoring": 0.0}
-        return update_of(examples, batch, programs)._replace(source_state=state, sums=lesson.sums, seconds=seconds)
+        return update_of(examples, batch, programs)._replace(
+            source_state=state or None, sums=lesson.sums, seconds=seconds
+        )
 
     def _records(self, answers: list[Answer], scores: Scores, advantages: np.ndarray) -> dict[str, list[dict]]:
         keys: Any = self.config.trainer

@@ -1,6 +1,7 @@
 """A reward function of the user's: loading it, and calling it as TRL would."""
 
 import asyncio
+import copy
 import importlib.util
 import inspect
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
+from horizonlm_base import watchdog
 from horizonlm_base.errors import UserError, first_line, suggest
 from trainers.rollouts.answers import Answer
 
@@ -28,20 +30,30 @@ def load_functions(named: Sequence[tuple[str, str]]) -> list[Callable[..., Any]]
 
 
 def call_function(function: Callable[..., Any], answers: Sequence[Answer], context: dict[str, Any]) -> Any:
-    """By keyword, with an entry for each answer in each list, and with only what the function takes."""
+    """By keyword, with an entry for each answer in each list, and with only what the function takes.
+
+    Each entry is a copy, so a function that changes one changes nothing else.
+    """
     prompts = [answer.prompt for answer in answers]
     names = dict.fromkeys(name for prompt in prompts for name in prompt.columns if name != "prompt")
-    given = {name: [prompt.columns.get(name) for prompt in prompts] for name in names} | context
+    given = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
     given |= {
         "prompts": [prompt.content for prompt in prompts],
         "completions": [completion_of(answer.prompt.content, answer.text) for answer in answers],
-        "completion_ids": [list(answer.tokens) for answer in answers],
+        "completion_ids": [answer.tokens for answer in answers],
     }
     parameters = inspect.signature(function).parameters
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        given = {name: value for name, value in given.items() if name in parameters}
-    result = function(**given)
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    copies = {name: list(map(copy.deepcopy, given[name])) for name in given if takes_all or name in parameters}
+    copies |= {name: copy.copy(context[name]) for name in context if takes_all or name in parameters}
+    result = function(**copies)
     return _awaited(result) if inspect.iscoroutine(result) else result
+
+
+def required_parameters(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    named = (each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    return [each.name for each in named if each.default is each.empty]
 
 
 def completion_of(prompt: Any, text: str) -> Any:
@@ -53,7 +65,7 @@ def describe_error(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     ours = Path(__file__).parent
     own = [frame for frame in frames if Path(frame.filename).parent != ours and "concurrent" not in frame.filename]
-    own = [frame for frame in own if not frame.filename.startswith("<frozen")]
+    own = [frame for frame in own if not frame.filename.startswith(("<frozen", watchdog.__file__))]
     place = f" in line {own[0].lineno} of {own[0].filename}" if own else ""
     return f"{type(error).__name__}{place} ({first_line(error)})"
 

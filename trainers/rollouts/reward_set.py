@@ -12,7 +12,7 @@ from configs.schema.data import IN_MEMORY
 from configs.schema.rewards import RewardConfig
 from trainers.rollouts.answers import Answer
 from trainers.rollouts.built_in_rewards import score_built_in
-from trainers.rollouts.own_rewards import call_function, completion_of, load_functions
+from trainers.rollouts.own_rewards import call_function, completion_of, load_functions, required_parameters
 from trainers.rollouts.rewards import Reward
 
 _GIVEN = f"{IN_MEMORY}rewards"
@@ -47,7 +47,14 @@ class RewardModels:
             return {}
         from trainers.inspection.reward_model import reward_model_layout
 
-        layouts = (reward_model_layout(self._open(model), config, mesh) for _, model in self._entries)
+        layouts = [reward_model_layout(self._open(model), config, mesh) for _, model in self._entries]
+        longest: int = config.data.collator.max_completion_length  # type: ignore[attr-defined]
+        for (label, _), layout in zip(self._entries, layouts, strict=True):
+            if longest >= (positions := layout.architecture.context_length):
+                raise UserError(
+                    f"The reward model {label} reads {positions:,} tokens, which a prompt with an answer of "
+                    f"{longest:,} would pass. Lower data.collator.max_completion_length, or take another reward model."
+                )
         return {"reward models": sum(each.bytes_per_device()["weights"] for each in layouts)}
 
     def fingerprints(self) -> dict[str, str]:
@@ -72,6 +79,8 @@ class RewardSet:
             raise UserError("GRPO needs a reward. Add one such as 'trainer.rewards=[math]' or '…=[FILE.py:function]'.")
         if weights is not None and len(weights) != count:
             raise UserError(f"trainer.reward_weights has {len(weights)} values for {count} rewards. Give one for each.")
+        if weights is not None and not any(weights):
+            raise UserError("trainer.reward_weights are all 0, so no answer can beat another. Raise one.")
         if len(named := [each.label for each in entries if each.file == _GIVEN]) != len(functions):
             raise UserError(
                 f"The rewards {', '.join(named)} were functions given from Python. Give them again as "
@@ -84,8 +93,7 @@ class RewardSet:
         self._names = [f"{label}_{n}" if labels.count(label) > 1 else label for n, label in enumerate(labels, 1)]
         self._weights = weights or [1.0] * count
         self._models: dict[str, Any] = {}
-        self.reference_columns = [each.column for each in entries if each.needs_reference]
-        self.has_functions = any(map(callable, self._sources))
+        self.parameters = [name for each in filter(callable, self._sources) for name in required_parameters(each)]
 
     def on(self, mesh: Mesh, config: RunConfig, models: RewardModels) -> list[Reward]:
         """With the reward models loaded, once."""
@@ -105,6 +113,5 @@ class RewardSet:
 def _ask(model: Any, answers: Sequence[Answer], _: dict[str, Any]) -> list[float]:
     """What the model was asked in its chat template, the reward model reads in its own."""
     prompts = [answer.prompt.messages or answer.prompt.content for answer in answers]
-    return model.score(
-        prompts, [completion_of(prompt, each.text) for prompt, each in zip(prompts, answers, strict=True)]
-    )
+    completions = [completion_of(prompt, each.text) for prompt, each in zip(prompts, answers, strict=True)]
+    return model.score(prompts, completions, [f"An answer to {each.prompt.origin}," for each in answers])
