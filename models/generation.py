@@ -1,11 +1,14 @@
 """One answer for each prompt, from weights as they lie on their devices."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from horizonlm_base.errors import UserError
+from models.architecture import Architecture
 from models.decoder import Decoder, Params
 from models.sampling.drawing import draw, random_keys
 from models.sampling.generator import Generator, Sampling
@@ -13,6 +16,13 @@ from models.sampling.programs import BURST
 from sharding.mesh import AXES
 
 _STREAMED_BURST = 4
+
+
+def room_for_answer(architecture: Architecture, prompt: Sequence[int]) -> int:
+    """In tokens, within the model's positions. An answer's last token is not read, so it needs none."""
+    if len(prompt) > (positions := architecture.context_length):
+        raise UserError(f"A prompt has {len(prompt):,} tokens, and the model reads {positions:,}. Shorten it.")
+    return positions + 1 - len(prompt)
 
 
 def stream_tokens(
@@ -24,10 +34,14 @@ def stream_tokens(
     first_number: int = 0,
     burst: int = _STREAMED_BURST,
 ) -> Iterator[tuple[int, int]]:
-    """`(the prompt's index, its next token)`, up to and including a stop token.
+    """`(the prompt's index, its next token)`, up to and including a stop token, or to the model's last position.
 
     A prompt's randomness follows from the seed and `first_number` plus its index, so batching does not change it.
     """
+    if not (sampling.max_tokens >= 1 and 0 <= sampling.temperature < math.inf and 0 < sampling.top_p <= 1):
+        raise UserError(f"{sampling} needs max_tokens of 1 or more, a temperature of 0 or more, and top_p in (0, 1].")
+    rooms = [room_for_answer(model.architecture, prompt) for prompt in prompts]
+    sampling = sampling._replace(max_tokens=min(sampling.max_tokens, max(rooms, default=1)))
     mesh = getattr(getattr(next(iter(params.values())), "sharding", None), "mesh", None)
     if mesh is None or mesh.axis_names != AXES:
         mesh = Mesh(np.reshape(jax.local_devices()[:1], [1] * len(AXES)), AXES)
@@ -37,7 +51,10 @@ def stream_tokens(
     }
     generator = Generator(model, mesh, types, stop_ids, sampling, copies_weights=False)
     for news in generator.stream(params, prompts, _keys(sampling, first_number, len(prompts)), burst):
-        yield from ((index, token) for index, piece in sorted(news.items()) for token in piece.tokens.tolist())
+        for index, piece in sorted(news.items()):
+            tokens = piece.tokens[: rooms[index]].tolist()
+            rooms[index] -= len(tokens)
+            yield from ((index, token) for token in tokens)
 
 
 def generate(

@@ -17,6 +17,7 @@ from models.sampling.caches import Cache, cache_types, slot_axes, split
 from models.sampling.drawing import Drawn
 from models.sampling.long_context import across_the_switch
 from models.sampling.programs import BURST, CACHE, OWN, Answers, Prompts, Row, SamplerPrograms
+from sharding import hosts
 
 _FEWEST_SLOTS = 32
 _shared_programs = functools.lru_cache(16)(SamplerPrograms)  # they hold what has been compiled
@@ -163,12 +164,14 @@ class Generator:
             drawn = Drawn(*(array.reshape(*seats.shape, -1) for array in drawn))  # [devices, answers, new tokens]
             stops = np.isin(drawn.tokens, list(self.stop_ids))
             counts = np.where(stops.any(axis=-1), stops.argmax(axis=-1) + 1, stops.shape[-1])
-            yield {
+            news = {
                 int(numbers[device, seats[device, at]]): Drawn(
                     *(each[device, at, : counts[device, at]] for each in drawn)
                 )
                 for device, at in np.argwhere(is_live)
             }
+            require_finite(np.concatenate([piece.log_probs for piece in news.values()]))
+            yield news
             is_live, newest, length = is_live & ~stops.any(axis=-1), drawn.tokens[..., -1], length + stops.shape[-1]
             if not is_live.any() or length == self.sampling.max_tokens:
                 return
@@ -274,6 +277,14 @@ class Generator:
             return jax.make_array_from_callback(joined.shape, NamedSharding(self.mesh, OWN), joined.__getitem__)
 
         return jax.tree.map(place, by_device)
+
+
+def require_finite(log_probs: np.ndarray) -> None:
+    if not np.isfinite(log_probs).all():
+        raise hosts.SharedError(
+            "The model's probabilities are not finite, so it cannot answer: its weights hold NaN, or they overflow. "
+            "Take an earlier checkpoint, or train again with a lower learning rate."
+        )
 
 
 def _rounded_up(size: int, sizes_an_octave: int) -> int:

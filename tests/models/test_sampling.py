@@ -1,12 +1,16 @@
 import dataclasses
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from scipy.stats import chisquare
 
+import tools.generate
 from configs.loading import load_config
+from horizonlm import Sampler, UserError, open_model
 from models.generation import Sampling, generate
 from models.sampling.drawing import draw, random_keys
 from models.sampling.generator import Wave
@@ -14,6 +18,7 @@ from sharding.mesh import make_mesh
 from sharding.platforms import PLATFORMS
 from tests.support import peer, tiny
 from tests.support.models import load_folder
+from tests.support.runs import call
 from trainers.step.layout import ModelLayout
 from trainers.step.planning import DoesNotFit
 from trainers.step.policy import Answering, fit_generator, make_generator
@@ -172,3 +177,31 @@ def test_greedy_tokens_are_those_of_transformers(variant, tmp_path):
         for each in PROMPTS
     ]
     assert generate(*load_folder(folder), PROMPTS, STOPS[:4], Sampling(30)) == expected
+
+
+def test_weights_that_are_not_finite_give_no_answer(tiny_model, tmp_path):
+    file = shutil.copytree(tiny_model, tmp_path / "broken") / "model.safetensors"
+    tensors = load_file(file)
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 4] = np.nan
+    save_file(tensors, file, {"format": "pt"})
+    sampler = Sampler(open_model(str(file.parent)))
+    for sampling in (Sampling(4), Sampling(4, 1.0, 0.9)):
+        with pytest.raises(UserError, match="not finite"):
+            sampler.answer("red", sampling)
+    with pytest.raises(UserError, match="not finite"):
+        sampler.queried().answers([[1, 2]], Sampling(4))
+    assert call(tools.generate.main, [file.parent, "red", "--max-tokens", 4]).failed_with("not finite").out == ""
+
+
+def test_an_answer_ends_at_the_models_last_position_and_a_longer_prompt_is_refused(tiny_model, tmp_path):
+    short = Sampler(open_model(str(tiny.write_model(tmp_path / "short", max_position_embeddings=12))), raw=True)
+    prompts = [list(range(10)), list(range(50, 58))]
+    whole = generate(*load_folder(tiny_model), prompts, [], Sampling(6))
+    expected = [whole[0][:3], whole[1][:5]]  # the last token is not read
+    assert generate(short.model, short.params, prompts, [], Sampling(6)) == expected
+    assert short.queried().answers(prompts, Sampling(6)) == expected
+    with pytest.raises(UserError, match="13 tokens, and the model reads 12"):
+        short.answer("a" * 13)
+    for sampling in (Sampling(0), Sampling(4, -1.0), Sampling(4, 1.0, 0.0)):
+        with pytest.raises(UserError, match="needs max_tokens"):
+            short.answer("a", sampling)

@@ -16,8 +16,9 @@ from collators.packing import Demand, pack
 from collators.prompts import group_examples
 from configs.schema import CollatorConfig, RunConfig
 from models.decoder import Params
+from models.generation import room_for_answer
 from models.sampling.drawing import random_keys
-from models.sampling.generator import Generator, Sampling
+from models.sampling.generator import Generator, Sampling, require_finite
 from sharding import hosts
 from sharding.mesh import count_rows
 from trainers.step.compilation import compile_run, memory_budget
@@ -63,15 +64,20 @@ class QueriedModel:
         for first in range(0, len(order), _PAIRS_AT_A_TIME):
             part = order[first : first + _PAIRS_AT_A_TIME]
             sums[part] = self._score(list(self._branched([pairs[index] for index in part])))[: len(part)]
-        _require_finite(sums)
+        require_finite(sums)
         return [Likelihood(log_prob, not misses) for log_prob, misses in sums.tolist()]
 
     def answers(
         self, prompts: Sequence[Tokens], sampling: Sampling, is_whole: Callable[[list[int]], bool] = lambda _: False
     ) -> list[list[int]]:
-        """One for each prompt, with its stop token if it has one. It may go on a little after it `is_whole`."""
+        """One for each prompt, with its stop token if it has one. It may go on a little after it `is_whole`.
+
+        An answer also ends at the model's last position.
+        """
         if not prompts:
             return []
+        rooms = [room_for_answer(self.layout.architecture, prompt) for prompt in prompts]
+        sampling = sampling._replace(max_tokens=min(sampling.max_tokens, max(rooms)))
         generator = self._generator(len(prompts), max(map(len, prompts)), sampling)
         assert generator.largest_wave
         size = generator.largest_wave.prompts * generator.programs.rows
@@ -83,9 +89,8 @@ class QueriedModel:
             for news in generator.stream(self.weights(), [prompts[index] for index in wave], keys):
                 self.on_progress()
                 for index, piece in ((wave[at], piece) for at, piece in news.items() if wave[at] in unfinished):
-                    _require_finite(piece.log_probs)
-                    answers[index] += piece.tokens.tolist()
-                    if answers[index][-1] in self.stop_ids or is_whole(answers[index]):
+                    answer = answers[index] = [*answers[index], *piece.tokens.tolist()][: rooms[index]]
+                    if answer[-1] in self.stop_ids or len(answer) == rooms[index] or is_whole(answer):
                         unfinished.remove(index)
                 if not unfinished:
                     break
@@ -162,11 +167,6 @@ def _forward_config(run: RunConfig | None, longest: int) -> RunConfig:
 
 def _power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
-
-
-def _require_finite(log_probs: np.ndarray) -> None:
-    if not np.isfinite(log_probs).all():
-        raise hosts.SharedError("The model's probabilities are not finite. Take an earlier checkpoint.")
 
 
 def _too_long(work: str, error: DoesNotFit) -> hosts.SharedError:

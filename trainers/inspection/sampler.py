@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from horizonlm_base.errors import UserError, log
+from horizonlm_base.errors import UserError
 from collators.chat.arguments import check_arguments
 from collators.chat.messages import Message
 from collators.chat.prompts import encode_prompt
@@ -15,7 +15,7 @@ from collators.chat.tokenizer import load_tokenizer
 from collators.prompt_files import read_prompts
 from collators.prompts import Prompt
 from models.decoder import Decoder
-from models.generation import Sampling, generate, stream_tokens
+from models.generation import Sampling, generate, room_for_answer, stream_tokens
 from models.weights import load_arrays
 from trainers.inspection.querying import QueriedModel
 from trainers.step.layout import ModelLayout
@@ -63,12 +63,20 @@ class Sampler:
         return QueriedModel(self._layout, lambda: self.params, self.stop_ids)
 
     def read(self, file: str, system: str | None = None) -> list[Prompt]:
-        return read_prompts(
+        prompts = read_prompts(
             file, self.tokenizer, self._today if self.template else None, system, self._template_arguments
         )
+        for prompt in prompts:
+            try:
+                room_for_answer(self.model.architecture, prompt.tokens)
+            except UserError as error:
+                raise UserError(f"{prompt.origin}: {error}") from None
+        return prompts
 
     def encode(self, text: str | list[Message], system: str | None = None) -> list[int]:
-        return encode_prompt(self.tokenizer, self.template, text, system)
+        tokens = encode_prompt(self.tokenizer, self.template, text, system)
+        room_for_answer(self.model.architecture, tokens)  # refused now, and not after the prompts before it
+        return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens)
@@ -76,8 +84,6 @@ class Sampler:
     def stream(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, first_number: int = 0
     ) -> Iterator[tuple[int, int]]:
-        if max(map(len, prompts)) + sampling.max_tokens > (limit := self.model.architecture.context_length):
-            log.warning(f"A prompt and its answer may pass the {limit:,} positions that the model is meant for.")
         return stream_tokens(self.model, self.params, prompts, self.stop_ids, sampling, first_number)
 
     def answer(self, questions: str | Iterable[Any], sampling: Sampling | None = None) -> list[str]:

@@ -13,7 +13,6 @@ from collators.packing import Demand
 from models.decoder import Decoder
 from models.sampling.drawing import Drawn
 from models.sampling.generator import Generator, Sampling, Wave
-from sharding import hosts
 from trainers.step.forward import temporary_bytes
 from trainers.step.layout import ModelLayout, shard_bytes
 from trainers.step.learner import Scorer
@@ -97,13 +96,7 @@ class Policy:
 
     def sample(self, prompts: Sequence[Sequence[int]], keys: np.ndarray) -> list[Drawn]:
         """Every host gives the same prompts and random keys, and gets all answers."""
-        answers = self.generator.sample(self.scorer.compute_params(), prompts, keys, self.on_progress)
-        if not all(np.isfinite(answer.log_probs).all() for answer in answers):
-            raise hosts.SharedError(
-                "The model's probabilities are not finite, so it cannot answer. Start from an earlier checkpoint with "
-                "a lower learning rate."
-            )
-        return answers
+        return self.generator.sample(self.scorer.compute_params(), prompts, keys, self.on_progress)
 
 
 def _size(types: object) -> int:
