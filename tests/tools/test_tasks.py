@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ import pytest
 import tools.evaluate
 import tools.report
 import trainers.run
-from tests.support import jobs, tasks, tiny
+from configs.schema.trainer import TasksConfig
+from tests.support import jobs, tasks, templates, tiny
 from tests.support.runs import SftRun, call, export
 from tests.trainers.test_peft_adapters import write_adapter
 from trainers.inspection import querying
 from trainers.inspection.sampler import Sampler
+from trainers.inspection.tasks import open_tasks
 from trainers.storage.stored_model import open_model
 
 
@@ -97,6 +100,44 @@ def test_a_faulty_task_stops_a_run_before_it_starts(keys, message, sft, tmp_path
     own = tasks.write_task(tmp_path / "own", "odd", [{"q": "a"}], **usual | keys)
     sft.train("trainer.tasks.names=odd", f"trainer.tasks.include_path={own}").failed_with(message)
     assert not sft.folder.exists()
+
+
+def test_a_prompt_loses_its_start_only_if_a_length_is_given(folder, tmp_path):
+    short = tiny.write_model(tmp_path / "short", max_position_embeddings=24)
+    for name in ("colours", "echo"):
+        evaluate(short, folder, name, "--num-fewshot", 2).failed_with("pass the 24 tokens", "--context-length")
+    evaluate(short, folder, "colours", "--num-fewshot", 2, "--context-length", 99).failed_with("24 positions")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "written", "settings", "expected"),
+    [
+        ("q", "<think>Is it 7?\n\nNo.</think>\n\n8\n\n9", {"until": ["\n\n"]}, "8"),
+        ("q <think>\n", "7\n\nNo.</think>8\n\n9", {"until": ["\n\n"]}, "8"),
+        ("q", "<|channel>thought\n7\n\n<channel|>8", {"until": ["\n\n"]}, "8"),
+        ("q", "<think>" + "7 " * 200 + "</think>8", {"until": ["\n\n"]}, "8"),
+        ("q", "<think>" + "7 " * 200 + "</think>8", None, "8"),
+        ("q <think>\n", "7 " * 20 + "</think>8", {"until": [], "max_gen_toks": 20}, ""),
+        ("q", "7" * 300, {"until": []}, "7" * 256),
+    ],
+    ids=["thought", "opened", "special marks", "long", "no settings", "the task's limit", "no thought"],
+)
+def test_a_task_judges_what_follows_a_thought(prompt, written, settings, expected, tmp_path):
+    tokenizer = templates.tokenizer_for("gemma4")
+    tokens = [*tokenizer.encode(written, add_special_tokens=False), tokenizer.eos_token_id]
+
+    def answers(prompts, sampling, is_whole):
+        ends = range(1, min(len(tokens), sampling.max_tokens) + 1)
+        return [tokens[: next((end for end in ends if is_whole(tokens[:end])), ends[-1])] for _ in prompts]
+
+    layout = SimpleNamespace(architecture=SimpleNamespace(max_position_embeddings=2048, context_length=2048))
+    scripted = SimpleNamespace(layout=layout, stop_ids=[tokenizer.eos_token_id], answers=answers)
+    keys = {"doc_to_text": "q", "doc_to_target": "a", "output_type": "generate_until", "generation_kwargs": settings}
+    tasks.write_task(tmp_path, "sums", [{"q": prompt, "a": "8"}], **keys)
+    scores = open_tasks(TasksConfig(names=["sums"], include_path=[str(tmp_path)])).score(
+        scripted, tokenizer, None, True
+    )
+    assert (scores.documents[0]["filtered"], scores.metrics["sums/exact_match"]) == ([expected], expected == "8")
 
 
 def test_mistakes_on_the_command_line(model, folder, monkeypatch, capsys):

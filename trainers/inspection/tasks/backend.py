@@ -13,6 +13,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from horizonlm_base.errors import UserError, log
+from horizonlm_base.patterns import begins_with_thought, decode_with_thought_marks, opening_of_thought, without_thought
 from collators.chat.messages import Conversation, Message
 from collators.chat.template import ChatTemplate
 from collators.sources.base import blamed
@@ -22,7 +23,11 @@ from trainers.inspection.querying import Likelihood, QueriedModel
 
 _WITHOUT_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0, "min_p": 0}
 _HERE = "\ue000"  # a character for private use, which no template writes
-_RAISE_LENGTH = "--context-length or trainer.tasks.context_length sets that"
+_LENGTH_KEYS = "--context-length or trainer.tasks.context_length"
+_RAISE_LENGTH = f"{_LENGTH_KEYS} sets that"
+_LIMITS = {"max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens"}
+_TOKENS_WITH_A_THOUGHT = 8192
+"""In place of lm-eval's default, which is too short for any thought."""
 
 
 def read_generation_settings(settings: dict[str, Any]) -> tuple[Sampling, tuple[str, ...]]:
@@ -47,10 +52,8 @@ class Backend(TemplateLM):
     ) -> None:
         super().__init__()
         self._model, self.tokenizer, self._template = model, tokenizer, template
-        positions = model.layout.architecture.max_position_embeddings
-        self.max_length = max_length or positions
-        if self.max_length > positions:
-            log.warning(f"The tasks may pass the {positions:,} positions that the model is meant for.")
+        self.max_length = max_length or model.layout.architecture.max_position_embeddings
+        self._may_cut_prompts = max_length is not None
 
     @property
     def eot_token_id(self) -> int:
@@ -98,7 +101,7 @@ class Backend(TemplateLM):
                 )
             pairs.append((context[-room:], continuation))
             cut += len(context) > room
-        self._warn_of_cuts(cut, len(pairs))
+        self._check_lengths(cut, [len(context) + len(continuation) - 1 for context, continuation in pairs])
         _check_hosts_agree(pairs)
         return self._model.likelihoods(pairs)
 
@@ -113,46 +116,83 @@ class Backend(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
         by_settings, answers = defaultdict(list), dict[int, str]()
-        for number, request in enumerate(requests):
-            by_settings[read_generation_settings(request.args[1])].append(number)
-        for (sampling, until), numbers in by_settings.items():
-            texts = [requests[number].args[0] for number in numbers]
-            answers.update(zip(numbers, self._generate(texts, sampling, until), strict=True))
+        for number, (text, settings) in enumerate(request.args for request in requests):
+            has_limit = bool(_LIMITS & settings.keys())
+            by_settings[*read_generation_settings(settings), opening_of_thought(text), has_limit].append(number)
+        prompts = {
+            settings: self._prompts([requests[number].args[0] for number in numbers], settings[0].max_tokens)
+            for settings, numbers in by_settings.items()
+        }
+        for settings, numbers in by_settings.items():
+            answers.update(zip(numbers, self._generate(prompts[settings], *settings), strict=True))
         return [answers[number] for number in range(len(requests))]
 
-    def _generate(self, texts: list[str], sampling: Sampling, until: Sequence[str]) -> list[str]:
-        if (room := self.max_length - sampling.max_tokens) < 1:
+    def _prompts(self, texts: list[str], max_tokens: int) -> list[list[int]]:
+        if (room := self.max_length - max_tokens) < 1:
             raise UserError(
-                f"An answer of {sampling.max_tokens:,} tokens leaves a prompt no room in the {self.max_length:,} that "
+                f"An answer of {max_tokens:,} tokens leaves a prompt no room in the {self.max_length:,} that "
                 f"the model reads. {_RAISE_LENGTH}, and --max-tokens or the task's max_gen_toks the answer's length."
             )
         prompts = [self.tok_encode(text) or [self.prefix_token_id] for text in texts]
-        self._warn_of_cuts(sum(len(prompt) > room for prompt in prompts), len(prompts))
+        self._check_lengths(sum(len(each) > room for each in prompts), [min(len(each), room) for each in prompts])
+        return [prompt[-room:] for prompt in prompts]
+
+    def _generate(
+        self, prompts: list[list[int]], sampling: Sampling, until: Sequence[str], opening: str, has_limit: bool
+    ) -> list[str]:
+        """`opening` is that of a thought, with which the prompts end. `until` ends only what follows a thought."""
         _check_hosts_agree([prompts, sampling, until])
         until = [*until, *filter(None, [self.tokenizer.eos_token])]
 
+        def answer_in(text: str) -> str:
+            return without_thought(text, opening) if begins_with_thought(opening + text) else text
+
         def has_ended(tokens: list[int]) -> bool:
-            text = self.tokenizer.decode(tokens)  # with special tokens, since a task may stop at one
+            text = answer_in(self.tokenizer.decode(tokens))  # with special tokens, since a task may stop at one
             return any(end in text for end in until)
 
-        def text_of(tokens: list[int]) -> str:
-            length = bisect.bisect_left(range(len(tokens)), True, key=lambda count: has_ended(tokens[:count]))
-            return postprocess_generated_text(
-                self.tokenizer.decode(tokens[:length], skip_special_tokens=True), until, None
-            )
+        def is_cut(tokens: list[int]) -> bool:
+            return tokens[-1] not in self._model.stop_ids and not has_ended(tokens)
 
-        answers = self._model.answers([prompt[-room:] for prompt in prompts], sampling, has_ended)
-        if cut := sum(answer[-1] not in self._model.stop_ids and not has_ended(answer) for answer in answers):
+        def thinks(tokens: list[int]) -> bool:
+            return begins_with_thought(opening + decode_with_thought_marks(self.tokenizer, tokens))
+
+        def text_of(tokens: list[int]) -> str:
+            tokens = tokens[: bisect.bisect_left(range(len(tokens)), True, key=lambda n: has_ended(tokens[:n]))]
+            if thinks(tokens):
+                text = without_thought(decode_with_thought_marks(self.tokenizer, tokens), opening)
+            else:
+                text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+            return postprocess_generated_text(text, until, None)
+
+        answers = self._model.answers(prompts, sampling, has_ended)
+        thinking = [index for index, answer in enumerate(answers) if thinks(answer)]
+        if not has_limit and any(is_cut(answers[index]) for index in thinking):
+            # All of them, since to draw only the long ones again would favour short thoughts.
+            again = [prompts[index] for index in thinking]
+            sampling = sampling._replace(max_tokens=min(_TOKENS_WITH_A_THOUGHT, self.max_length - max(map(len, again))))
+            for index, answer in zip(thinking, self._model.answers(again, sampling, has_ended), strict=True):
+                answers[index] = answer
+        if cut := [len(answer) for answer in answers if is_cut(answer)]:
             log.warning(
-                f"{cut:,} of {len(answers):,} answers were cut at their limit of {sampling.max_tokens:,} tokens."
+                f"{len(cut):,} of {len(answers):,} answers were cut at their limit of {max(cut):,} tokens. "
+                "--max-tokens or the task's max_gen_toks sets it."
             )
         return list(map(text_of, answers))
 
-    def _warn_of_cuts(self, cut: int, count: int) -> None:
+    def _check_lengths(self, cut: int, lengths: list[int]) -> None:
+        """`cut` counts the prompts that are too long, and `lengths` are what the model would read of each."""
+        if cut and not self._may_cut_prompts:
+            raise UserError(
+                f"{cut:,} of {len(lengths):,} prompts with their answers pass the {self.max_length:,} tokens that the "
+                f"model reads. Ask with fewer examples, or set {_LENGTH_KEYS} to {self.max_length} to have them lose "
+                "their start, as in lm-eval's hf back end"
+            )
+        if max(lengths, default=0) > (positions := self._model.layout.architecture.context_length):
+            raise UserError(f"A text passes the model's {positions:,} positions. Lower {_LENGTH_KEYS} to that")
         if cut:
             log.warning(
-                f"{cut:,} of {count:,} prompts lost their start, since the model reads {self.max_length:,} tokens. "
-                f"{_RAISE_LENGTH}."
+                f"{cut:,} of {len(lengths):,} prompts lost their start, since {_LENGTH_KEYS} is {self.max_length:,}."
             )
 
 

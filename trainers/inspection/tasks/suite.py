@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import lm_eval.api.task
 import numpy as np
-from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED, default_gen_kwargs
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
@@ -90,6 +90,8 @@ class Suite:
             log.warning(f"{name} gets no examples, since its file fixes num_fewshot at 0.")
         task.set_config("num_fewshot", (own or 0) if asked is None or own == 0 else asked)
         if _generates(task):
+            if (settings := task.get_config("generation_kwargs")) == default_gen_kwargs(task.config.fewshot_delimiter):
+                del settings["max_gen_toks"]  # lm-eval has filled it in, so it is no limit that the task has set
             if max_tokens:
                 task.set_config("generation_kwargs", {"max_gen_toks": max_tokens}, update=True)
             read_generation_settings(task.get_config("generation_kwargs") or {})
