@@ -123,6 +123,7 @@ FINAL = [
     "Ann has 42 eggs after 3 days.",
     "1/2 of 84 is 42.",
     "It's 42.",
+    "There are 40 + 2 = 42 shells.\n####",
     "Halving both sides gives 42 = x.",
     "It is 6 * 7m = 42m long.",
     '{"answer": 42, "steps": 2}',

@@ -52,7 +52,7 @@ _SEPARATOR = regex.compile(
 )
 
 _SECTION = regex.compile(
-    r"(?is)<(?P<tag>answer|solution)>(?P<content>(?:(?!<(?P=tag)>).)*?)(?:</(?P=tag)>|\Z)|####\s*(?P<content>[^\n]*)"
+    r"(?is)<(?P<tag>answer|solution)>(?P<content>(?:(?!<(?P=tag)>).)*?)(?:</(?P=tag)>|\Z)|####\s*(?P<content>[^\n]+)"
 )
 _GOES_ON = regex.compile(
     r"(?i),? ?(?:=|≈|(?:which |that |and )?(?:rounds|rounded|simplifies|reduces)(?: up| down| off)? to|which is) ?"
