@@ -94,7 +94,7 @@ def _generate(options: argparse.Namespace) -> None:
                 print(text[len(shown) :], end=ending if is_whole else "", flush=True)
                 shown = "" if is_whole else text
                 if is_whole and not has_stopped:
-                    log.warning(f"The answer was cut at --max-tokens {options.max_tokens}.")
+                    log.warning(f"The answer was cut at --max-tokens {options.max_tokens}, or at the model's end.")
 
 
 def _in_order(sampler: Any, tokens: Iterator[tuple[int, int]], count: int) -> Iterator[tuple[int, list[int], bool]]:

@@ -39,6 +39,8 @@ class Update(NamedTuple):
     """What its source spent on making it, by activity."""
     records: Mapping[str, Sequence[dict[str, Any]]] = {}
     """Lines for the objective's `record_files`, by file."""
+    has_signal: bool = True
+    """False if any gradient that it gives is only that of a regulariser, such as a KL term."""
 
 
 class Bookmark(NamedTuple):

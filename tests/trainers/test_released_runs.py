@@ -7,7 +7,9 @@ import pytest
 
 import tools.preview
 import trainers.run
+from configs.loading import load_config
 from tests.support.runs import FIXTURES, TinyRun, call, export
+from tools.launching import as_recipe
 
 
 @pytest.mark.parametrize("name", ["lora", "horizon", "following", "precomputed"])
@@ -56,3 +58,10 @@ def test_a_later_stage_holds_out_what_a_released_run_did(second_release):
     lines = call(tools.preview.main, arguments).succeeded().out.splitlines()
     numbers = {int(json.loads(line)["origin"].rpartition(" ")[2]) for line in lines}
     assert set(range(1, 29)) - numbers == {5, 13, 15, 25}
+
+
+def test_a_released_run_resumes_from_the_recipe_that_a_launcher_writes(second_release, tmp_path):
+    config = load_config(second_release["lora"]["command"])
+    (tmp_path / "launched.yaml").write_text(as_recipe(config.to_dict(), config.provenance))
+    call(trainers.run.main, ["recipe=launched.yaml"]).succeeded()
+    assert TinyRun(tmp_path / "lora", None, None).column("lr") == second_release["lora"]["lr"]

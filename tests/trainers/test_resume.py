@@ -157,11 +157,12 @@ def test_skipped_batches_are_skipped_once(run, unbroken):
     assert run.column("atom_count") == unbroken.column("atom_count")[3:]
 
 
-def test_load_state_takes_the_optimizer_and_the_step(run, unbroken):
+@pytest.mark.parametrize("skip", [0, 6])
+def test_load_state_takes_the_optimizer_the_step_and_the_position(run, unbroken, skip):
     run.model = unbroken.saved(6, "resume")
-    run.train(
-        "trainer.checkpoint.load_state=true", "data.skip_batches=6", "trainer.checkpoint.save_optimizer=true"
-    ).succeeded()
+    keys = "trainer.checkpoint={load_state:true,save_optimizer:true}", f"data.skip_batches={skip}"
+    run.train(*keys, "trainer.max_steps=7").succeeded()
+    run.train(*keys).succeeded()
     assert run.column("step") == [7, 8]
     assert_same_arrays(read_checkpoint(run.saved(8)), read_checkpoint(unbroken.saved(8, "resume")))
 
@@ -255,3 +256,14 @@ def test_a_run_of_format_1_keeps_its_plan_under_the_gpus_step(run, tmp_path, mon
     HorizonLMTrainer(config).train(PLATFORMS["gpu"])
     assert run.metadata(4)["plan"] == stored | {"lanes": 1}
     assert run.column("loss") == pytest.approx(json.loads((tmp_path / "expected.json").read_text())["losses"], rel=1e-5)
+
+
+def test_a_run_keeps_what_it_began_with_for_the_keys_that_are_not_set(sft):
+    begun = "seed=7", "model.lora.rank=2", "trainer.max_grad_norm=0.5", "trainer.epochs=2"
+    whole = dataclasses.replace(sft, folder=sft.folder.with_name("whole"))
+    whole.train(*begun).succeeded()
+    sft.train(*begun, "trainer.max_steps=2").succeeded()
+    sft.train("seed=8").failed_with("trained differently", "seed: 7 -> 8")
+    sft.train("recipe=pretrain").failed_with("trained differently")
+    sft.train("trainer.epochs=2").succeeded()
+    sft.assert_same_as(whole)

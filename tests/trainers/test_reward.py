@@ -195,15 +195,16 @@ def test_the_spectra_compare_a_new_head_with_its_first_values(trained, tmp_path)
     assert head["change"]["spectral_norm"] == pytest.approx(1e-6 * 32**0.5, rel=0.05)  # Adam's first step is the rate
 
 
-def test_scores_depend_on_neither_mesh_nor_grouping_and_no_text_is_cut(reward, tiny_model, monkeypatch, caplog):
+def test_scores_depend_on_neither_mesh_nor_grouping_and_no_text_is_cut(reward, tiny_model, monkeypatch):
     monkeypatch.setattr(reward_model, "_TEXTS_AT_A_TIME", 16)
-    short = write_classifier(reward.folder, max_position_embeddings=128)
+    short = write_classifier(reward.folder, max_position_embeddings=256)
     model = scorer(short, reward, "mesh={fsdp_axis_size:2,sequence_axis_size:2,tensor_axis_size:2}", devices=8)
     prompts, completions = [chat[:1] for chat in chats(ROWS)], [chat[1:] for chat in chats(ROWS)]
     found = model.score([*prompts, "a" * 200, "a"], [*completions, "b", "b<|endoftext|>"])
     expected = plain_rewards(tiny_model, [*spelt(ROWS), list(b"a" * 200 + b"b"), list(b"ab")])
     np.testing.assert_allclose(found, expected, atol=2e-5)
-    assert "201 tokens is scored whole" in caplog.text
+    with pytest.raises(UserError, match="reads 256"):
+        model.score(["a" * 300], ["b"])
     assert model.score([], []) == []
 
 

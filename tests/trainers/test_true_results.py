@@ -14,11 +14,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import tools.evaluate
 from configs.loading import load_config
 from horizonlm import Sampler, Sampling, SFTTrainer, open_model
 from tests.support import pairs, tiny
 from tests.support.pairs import DpoRun
-from tests.support.runs import FIXTURES, ROOT, assert_same_arrays, export, read_tensors
+from tests.support.runs import FIXTURES, ROOT, assert_same_arrays, call, export, read_tensors
+from tools.benchmarks.byte_tokenizer import byte_tokenizer
 from trainers.step import layout
 from trainers.storage.location import LocalLocation
 
@@ -186,3 +188,21 @@ def test_a_sampler_takes_one_question_a_conversation_or_none(tiny_model):
     assert sampler.answer("hello", sampling) == sampler.answer([message], sampling) == expected
     assert sampler.answer([[message], "hello"], sampling) == expected * 2
     assert sampler.answer([], sampling) == []
+
+
+def test_new_tokens_whose_rows_are_frozen_stop_the_run(sft, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([f"<{n}>" for n in range(8)])
+    tokenizer.save_pretrained(tmp_path / "larger")
+    tiny.write_rows(sft.data, [{"question": "<7>", "answer": "yes"}])
+    keys = f"data.collator.tokenizer_url={tmp_path / 'larger'}", "model.extend_vocabulary=true", "model.lora.rank=2"
+    sft.train(*keys).failed_with("cannot learn: <7>", "'model.lora.also_train=[embed_tokens]'")
+
+
+def test_adapters_are_evaluated_as_they_were_trained(sft, tmp_path):
+    """In bfloat16, a merge would round so small a change away."""
+    sft.model = tiny.write_model(tmp_path / "narrow", jnp.bfloat16)
+    keys = "model.lora.rank=2", "model.compute_dtype=bfloat16", "trainer.groups.slow.lr=1e-4", "data.held_out=4"
+    sft.train(*keys).succeeded()
+    found = json.loads(call(tools.evaluate.main, [sft.folder, "--json"]).succeeded().out)["eval_loss"]
+    assert found == pytest.approx(sft.metrics()[-1]["eval_loss"], rel=1e-6)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from horizonlm_base.errors import UserError, log
-from horizonlm_base.patterns import last_match
+from horizonlm_base.patterns import last_match, without_thought
 from horizonlm_base.watchdog import Watchdog
 from collators.data_record import DataRecord, find_in_stage, stage_of
 from collators.sources.base import Source
@@ -90,12 +90,13 @@ class Assessment:
         def text_of(tokens: list[int]) -> str:
             return inputs.tokenizer.decode(tokens[:-1] if tokens[-1] in inputs.stop_ids else tokens)
 
-        def essence(tokens: list[int]) -> str | None:
-            return last_match(pattern, text_of(tokens).strip()) if pattern else text_of(tokens).strip()
+        def essence(tokens: list[int], prompt: list[int]) -> str | None:
+            text = without_thought(text_of(tokens), inputs.tokenizer.decode(prompt), pattern).strip()
+            return last_match(pattern, text) if pattern else text
 
         if not (questions := [each for each in held_out_questions(self._evaluator.objective, inputs) if each.answer]):
             raise UserError("Exact match needs examples with a prompt and an answer, and the data marks none.")
-        if unmatched := next((each.answer for each in questions if essence(each.answer) is None), None):
+        if unmatched := next((each.answer for each in questions if essence(each.answer, each.prompt) is None), None):
             raise UserError(f"--answer-pattern finds nothing in the answer {inputs.tokenizer.decode(unmatched)!r}.")
         model = QueriedModel(inputs.layout, scorer.compute_params, inputs.stop_ids)
         room = inputs.layout.architecture.context_length - max(len(each.prompt) for each in questions)
@@ -108,7 +109,8 @@ class Assessment:
                 "completion": text_of(answer),
                 "stopped": answer[-1] in inputs.stop_ids,
                 "expected": text_of(expected),
-                "matches": essence(answer) == essence(expected),
+                "matches": essence(answer, prompt) == essence(expected, prompt)
+                and bool(answer[-1] in inputs.stop_ids or essence(answer, prompt)),
             }
             for (prompt, expected), answer in zip(questions, answers, strict=True)
         ]

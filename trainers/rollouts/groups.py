@@ -28,7 +28,14 @@ NO_SIGNAL = (
     "prompts left their whole update without a signal, since each one's answers had equal rewards. If that goes on, "
     f"see in {SAMPLES_FILE} whether the reward fits the answers, or the task is too hard or too easy"
 )
+NO_SIGNAL_ADVICE = (
+    "GRPO learns only where the answers to one prompt get different rewards, and never from None or, with "
+    f"trainer.mask_truncated_completions, from a cut answer. See in {SAMPLES_FILE} whether trainer.rewards fits the "
+    "answers, data.collator.max_completion_length cuts them, or the task is too hard or too easy."
+)
 _STD_FLOOR = 1e-4
+_LARGEST_SCALED, _LARGEST_UNSCALED = 1e100, 1e15
+"""Of a reward. The deviation squares it in float64. Where none divides it, so does the gradient's norm in float32."""
 
 
 class _Lesson(NamedTuple):
@@ -40,6 +47,10 @@ class _Lesson(NamedTuple):
     origins: list[str]
     is_last: bool
     ends_epoch: bool
+
+    @property
+    def has_signal(self) -> bool:
+        return any(np.float32(advantage) for _, answers in self.groups for *_, advantage in answers)
 
 
 def advantages_of(rewards: np.ndarray, scale: str) -> np.ndarray:
@@ -70,6 +81,10 @@ class GroupUpdates:
         with prompt_batches(self.offline, start, self.offline.pipeline.collate) as batches:
             yield self._assessments(batches, start) if self.is_held_out else self._updates(batches, start)
 
+    @property
+    def _total_steps(self) -> int | None:
+        return self.offline.total_steps or self.config.trainer.max_steps
+
     def _assessments(self, batches: Iterator[UpdateBatch], start: Bookmark) -> Iterator[Update]:
         keys: Any = self.config.trainer
         for batch in batches:
@@ -84,10 +99,10 @@ class GroupUpdates:
     def _updates(self, batches: Iterator[UpdateBatch], start: Bookmark) -> Iterator[Update]:
         keys: Any = self.config.trainer
         steps = itertools.count(start.step + 1)
-        if start.source_state:
-            lesson = _Lesson(*start.source_state["lesson"])
+        if state := start.source_state:
+            lesson = _Lesson(*state["lesson"])
             batch = UpdateBatch([], lesson.origins, Counter(), start.position, lesson.is_last, lesson.ends_epoch)
-            for iteration in range(start.source_state["iterations_done"], keys.num_iterations):
+            for iteration in range(state["iterations_done"], keys.num_iterations):
                 next(steps)
                 yield self._update(lesson, batch, iteration)
         for batch in batches:
@@ -110,10 +125,11 @@ class GroupUpdates:
         answers, sums, sampling = answer_prompts(
             self.offline, batch, collator.tokenizer, count, self.config.seed, update
         )
-        started, state = time.monotonic(), SimpleNamespace(global_step=steps_done, max_steps=keys.max_steps)
+        started, state = time.monotonic(), SimpleNamespace(global_step=steps_done, max_steps=self._total_steps)
         assert self.offline.policy is not None
+        largest = _LARGEST_UNSCALED if keys.scale_rewards == "none" else _LARGEST_SCALED
         scores = score_answers(
-            self.rewards, answers, count, state, keys.reward_timeout, self.offline.policy.on_progress
+            self.rewards, answers, count, state, keys.reward_timeout, self.offline.policy.on_progress, largest
         )
         batch.notices += Counter({UNSCORED: int(np.isnan(scores.totals).sum())})
         sums["reward"] = mean_of(scores.totals)
@@ -122,7 +138,7 @@ class GroupUpdates:
             sums["reward_std"] = mean_of(np.ma.masked_invalid(by_group).std(axis=1, ddof=1).filled(np.nan))
             sums["frac_reward_zero_std"] = mean_of(~_has_signal(by_group))
         sums |= {f"rewards/{name}/mean": mean_of(values) for name, values in scores.by_reward.items()}
-        sums |= {f"logged/{name}": mean_of(values) for name, values in scores.metrics.items()}
+        sums |= {f"logged/{name}": pair for name, pair in scores.metrics.items()}
         return answers, scores, sums, {"sampling": sampling, "scoring": time.monotonic() - started}
 
     def _lesson(self, batch: UpdateBatch, answers: list[Answer], advantages: np.ndarray, sums: Sums) -> _Lesson:
@@ -164,7 +180,9 @@ class GroupUpdates:
         batch = dataclasses.replace(batch, is_last=batch.is_last and is_final, ends_epoch=batch.ends_epoch and is_final)
         state = None if is_final else {"iterations_done": iteration + 1, "lesson": list(lesson)}
         seconds = {"sampling": 0.0, "scoring": 0.0}
-        return update_of(examples, batch, programs)._replace(source_state=state, sums=lesson.sums, seconds=seconds)
+        return update_of(examples, batch, programs)._replace(
+            source_state=state, sums=lesson.sums, seconds=seconds, has_signal=lesson.has_signal
+        )
 
     def _records(self, answers: list[Answer], scores: Scores, advantages: np.ndarray) -> dict[str, list[dict]]:
         keys: Any = self.config.trainer

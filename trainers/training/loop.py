@@ -173,7 +173,8 @@ class Loop:
         if not result.applied:
             rows = first_few(batch.origins)
             log.warning(f"Update {step} is skipped: its loss or gradient is not finite. Rows: {rows}")
-        self.progress.has_learnt |= result.applied and result.grad_norm > 0 and any(rates.values())
+        has_gradient = update.has_signal and result.applied and result.grad_norm > 0
+        self.progress.has_learnt |= has_gradient and any(rates.values())
         if batch.position != self.progress.position:  # a source may give several updates for one batch
             self.progress.batches_skipped = self.config.data.skip_batches
         metrics = self.meter.finish_update(update, result, rates)
@@ -212,7 +213,7 @@ class Loop:
                 self.evaluator.objective.no_change_advice
                 or "See tools.preview, and `lr` and `grad_norm` in metrics.jsonl."
             )
-            raise hosts.SharedError(f"The run has learnt nothing: no update had both a gradient and a rate. {advice}")
+            raise hosts.SharedError(f"The run has learnt nothing: no update had both a signal and a rate. {advice}")
 
     def _save(self, milestone: Milestone, also: Collection[str] = ()) -> None:
         if self.progress.metrics:  # else no update has been done
