@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from horizonlm_base.errors import UserError
+from horizonlm_base.limits import MOST_EXPERTS, check_model_sizes
 from configs.registry import FAMILIES
 from configs.schema import ArchitectureConfig, LoraConfig, RopeConfig
 from configs.schema.model import Quantization
@@ -64,6 +65,7 @@ class Architecture:
     def __post_init__(self) -> None:
         if self.options is None and self.family.options:
             object.__setattr__(self, "options", self.family.options())
+        self._check_sizes()
         if self.sliding_window and not self.family.has_window:
             raise UserError(f"A {self.model_type} model has no model.sliding_window. Leave it out.")
         if self.has_reward_head and not self.family.reward_class:
@@ -75,6 +77,14 @@ class Architecture:
             )
         if any(kind.mixer.heads % kind.mixer.kv_heads for kind in self.layers):
             raise UserError("model.num_attention_heads must be a multiple of model.num_key_value_heads.")
+
+    def _check_sizes(self) -> None:
+        try:
+            check_model_sizes(vars(self) | dict(self.options or ()))
+            if (experts := sum(spec.count for spec in self.expert_layers.values())) > MOST_EXPERTS:
+                raise ValueError(f"its layers have {experts:,} experts in all, and the limit is {MOST_EXPERTS:,}")
+        except ValueError as error:
+            raise UserError(f"The model is too large: {error}. Correct its config.json, or the key.") from error
 
     @property
     def family(self) -> Family:

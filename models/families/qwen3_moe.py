@@ -23,9 +23,10 @@ class Options(Section):
 def layers(shape: Any) -> list[LayerKind]:
     own, mixer, dense = shape.options, attention(shape, qk_norm="head"), MLPSpec(shape.intermediate_size)
     experts = ExpertsSpec(own.num_experts, own.num_experts_per_tok, own.moe_intermediate_size, own.norm_topk_prob)
+    listed = set(own.mlp_only_layers or ())
 
     def is_dense(layer: int) -> bool:
-        return layer in (own.mlp_only_layers or ()) or (layer + 1) % own.decoder_sparse_step > 0
+        return layer in listed or (layer + 1) % own.decoder_sparse_step > 0
 
     return [LayerKind(mixer, dense if is_dense(layer) else experts) for layer in range(shape.num_hidden_layers)]
 

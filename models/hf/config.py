@@ -1,13 +1,13 @@
 """`config.json` to an `Architecture` and back, in the layouts of transformers 4 and 5."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from horizonlm_base.errors import UserError, first_line
+from horizonlm_base.limits import check_model_sizes, parse_json, read_file
 from configs.registry import FAMILIES
 from configs.schema import ArchitectureConfig
 from models.architecture import Architecture
@@ -35,7 +35,7 @@ _ROTARY_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "per_layer_conf
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        content = parse_json(read_file(path), path)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}. Restore or download the file again.") from error
     if not isinstance(content, dict):
@@ -51,12 +51,13 @@ def architecture_from_hf(config: Config, origin: str) -> Architecture:
         raise UserError(f"{origin} has model_type={name!r}. HorizonLM trains {', '.join(FAMILIES)}.")
     family, incomplete = family_named(name), f"The config.json of {origin} is not a complete {name.capitalize()} config"
     try:
+        check_model_sizes(config)  # first, since a family may list its layers
         config = family.read_config({**family.defaults, **config})
         rope = read_rope(config)
         config |= rope_section(config)
     except ValueError as error:
         raise UserError(f"HorizonLM's decoder does not support {origin}: {error}.") from error
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
         raise UserError(f"{incomplete}: {error}") from error
     has_reward_head = config.get("architectures") == [family.reward_class]
     if has_reward_head and (labels := _count_labels(config)) != 1:

@@ -15,6 +15,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from horizonlm_base.errors import UserError
+from horizonlm_base.limits import first_matching
 from configs.schema.base import Regex
 from models.architecture import Adapter, Architecture
 from models.hf.names import NAMINGS, FileTensor, Tensor, list_file_tensors, list_tensors
@@ -186,5 +187,6 @@ class PeftWeights:
 
 def _matched(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
     """The first pattern that matches the end of the module's name, from a dot on."""
-    values = (value for pattern, value in (patterns or {}).items() if re.search(rf"(^|\.)({pattern})$", module))
-    return next(values, default)
+    values = {rf"(^|\.)({pattern})$": value for pattern, value in (patterns or {}).items()}
+    found = first_matching(list(values), module, f"A rank_pattern or alpha_pattern in {PEFT_CONFIG}")
+    return default if found is None else values[found]

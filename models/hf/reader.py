@@ -1,6 +1,5 @@
 """A folder of safetensors files, seen as our stacked parameters."""
 
-import json
 import re
 from typing import Any, Protocol, Self
 
@@ -9,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from horizonlm_base.errors import UserError, first_line
-from horizonlm_base.parallel import in_parallel
+from horizonlm_base.limits import parse_json, read_stored
 from models.architecture import Architecture
 from models.hf.names import NAMINGS, Tensor, list_file_tensors
-from models.hf.safetensors_header import FLOATS, SizedFile, StoredTensor, read_header
+from models.hf.safetensors_header import FLOATS, SizedFile, StoredTensor, read_headers
 from models.parameters import EMBEDDING, ParameterSpec
 from models.pieces import Piece, box_of, read_pieces, row_major_strides
 from models.weights import Index
@@ -35,24 +34,23 @@ class Place(SizedFile, Protocol):
 
 
 def weight_files(folder: Place) -> list[str]:
-    if SINGLE_FILE in folder.children() or (index := (folder / INDEX_FILE).read()) is None:
+    if SINGLE_FILE in folder.children() or (index := read_stored(folder / INDEX_FILE)) is None:
         return [SINGLE_FILE]
     try:
-        return sorted(set(json.loads(index)["weight_map"].values()))
+        return sorted(set(parse_json(index, folder / INDEX_FILE)["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder / INDEX_FILE} is damaged ({first_line(error)}). Restore it.") from error
 
 
 class SafetensorsWeights:
     def __init__(self, folder: Place, architecture: Architecture) -> None:
-        files, present = weight_files(folder), folder.children()
+        files, present = weight_files(folder), set(folder.children())
         if missing := [name for name in files if name.partition("/")[0] not in present]:
             raise UserError(
                 f"{folder / missing[0]} is missing. HorizonLM reads safetensors weights; transformers can convert "
                 "other kinds."
             )
-        headers = in_parallel(lambda name: read_header(folder / name), files)
-        stored = {name: tensor for header in headers for name, tensor in header.items()}
+        stored = read_headers([folder / name for name in files])
         specs = architecture.parameters
         self._pieces: dict[str, list[Piece]] = {path: [] for path in specs}
         naming = next((each for each in NAMINGS if each.decoder + _EMBEDDING_TENSOR in stored), NAMINGS[0])

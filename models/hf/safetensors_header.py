@@ -5,7 +5,7 @@ The library reads only local files, and writes only what is all in memory.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -13,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from horizonlm_base.errors import UserError, first_line
+from horizonlm_base.limits import check_json_values, check_size, parse_json
+from horizonlm_base.parallel import in_parallel
 from models.pieces import RangedFile
 
 FLOATS: dict[str, Any] = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 _INTEGERS = {f"{sign[0].upper()}{bits}": f"{sign}{bits}" for sign in ("int", "uint") for bits in (8, 16, 32, 64)}
 _CODES = {np.dtype(dtype): code for code, dtype in (FLOATS | _INTEGERS | {"F64": "float64", "BOOL": "bool"}).items()}
-_LONGEST_HEADER = 10**8  # by the format's definition
+_MOST_AXES = 32
 
 
 class SizedFile(RangedFile, Protocol):
@@ -65,23 +67,47 @@ def raw_bytes(array: np.ndarray) -> memoryview:
 
 
 def read_header(file: SizedFile) -> dict[str, StoredTensor]:
-    try:
-        return _parse(file, file.size())
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{file} is damaged ({first_line(error)}). Restore or download it again.") from error
+    return read_headers([file])
 
 
-def _parse(file: RangedFile, size: int) -> dict[str, StoredTensor]:
-    if size < 8 or (body := 8 + int.from_bytes(file.read_range(0, 8), "little")) > min(size, _LONGEST_HEADER):
-        raise ValueError("it does not begin like a safetensors file")
-    header = json.loads(bytes(file.read_range(8, body)))
+def read_headers(files: Sequence[SizedFile]) -> dict[str, StoredTensor]:
+    """The tensors of all of a model's files. The limits hold for their headers together."""
+    extents = dict(zip(files, in_parallel(_extent, files), strict=True))
+    subject = f"The header of {files[0]}" + ", with those of the other files," * (len(files) > 1) if files else ""
+    check_size(sum(body for body, _ in extents.values()), subject)
+    headers = in_parallel(lambda file: bytes(file.read_range(8, extents[file][0])), files)
+    check_json_values(b"".join(headers), subject)
+    tensors: dict[str, StoredTensor] = {}
+    for file, header in zip(files, headers, strict=True):
+        try:
+            tensors |= _tensors(file, parse_json(header, f"The header of {file}"), *extents[file])
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _damaged(file, first_line(error)) from error
+    return tensors
+
+
+def _extent(file: SizedFile) -> tuple[int, int]:
+    """Where its tensors begin and end."""
+    size = file.size()
+    if size < 8 or (body := 8 + int.from_bytes(file.read_range(0, 8), "little")) > size:
+        raise _damaged(file, "it does not begin like a safetensors file")
+    return body, size
+
+
+def _tensors(file: RangedFile, header: dict[str, Any], body: int, size: int) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     tensors, end = {}, 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        (start, stop), dtype = entry["data_offsets"], FLOATS.get(entry["dtype"])
-        if start != end or (dtype and stop - start != math.prod(entry["shape"]) * np.dtype(dtype).itemsize):
+        (start, stop), dtype, shape = entry["data_offsets"], FLOATS.get(entry["dtype"]), tuple(entry["shape"])
+        if len(shape) > _MOST_AXES or not all(type(axis) is int and 0 <= axis < 2**63 for axis in shape):
+            raise ValueError(f"the shape of {name} is not a list of sizes, within the limit of {_MOST_AXES} axes")
+        if start != end or (dtype and stop - start != math.prod(shape) * np.dtype(dtype).itemsize):
             raise ValueError(f"the bytes of {name} do not fit its shape")
-        tensors[name], end = StoredTensor(file, body + start, tuple(entry["shape"]), entry["dtype"]), stop
+        tensors[name], end = StoredTensor(file, body + start, shape, entry["dtype"]), stop
     if body + end != size:
         raise ValueError(f"it has {size:,} bytes, not {body + end:,}")
     return tensors
+
+
+def _damaged(file: RangedFile, problem: str) -> UserError:
+    return UserError(f"{file} is damaged ({problem}). Restore or download it again.")
