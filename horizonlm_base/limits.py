@@ -13,7 +13,8 @@ from horizonlm_base.errors import UserError
 from horizonlm_base.sandbox import Excess, Sandbox
 
 MIB = 2**20
-RECIPE_BYTES, TEMPLATE_BYTES, JSON_BYTES, VOCABULARY_BYTES = MIB, MIB, 64 * MIB, 256 * MIB
+RECIPE_BYTES, TEMPLATE_BYTES, JSON_BYTES, TABLE_BYTES = MIB, MIB, 64 * MIB, 256 * MIB
+"""A table is a vocabulary, or a checkpoint's list of shards, which grows with the devices."""
 MOST_EXPERTS = 100_000
 _JSON_LEVELS = 64
 _RECIPE_VALUES, _RECIPE_CHARACTERS, _LONGEST_VALUE, _RECIPE_LEVELS = 20_000, 4_000_000, 100_000, 32
@@ -60,12 +61,12 @@ def read_file(path: Path, limit: int = JSON_BYTES) -> bytes:
     return content
 
 
-def read_stored(file: StoredFile) -> bytes | None:
+def read_stored(file: StoredFile, limit: int = JSON_BYTES) -> bytes | None:
     """A JSON file on a disk, in a bucket or on the Hub; `None` if there is none."""
     size = 0
     with contextlib.suppress(UserError, KeyError):  # reading tells a missing file from a failure
         size = file.size()
-    check_size(size, file)
+    check_size(size, file, limit)
     return file.read()
 
 
@@ -76,9 +77,9 @@ def check_json_values(content: bytes, subject: object, limit: int = JSON_BYTES) 
             raise Excess(f"has more than the limit of {limit // _BYTES_A_VALUE:,} values")
 
 
-def parse_json(content: bytes, subject: object, **options: Any) -> Any:
+def parse_json(content: bytes, subject: object, limit: int = JSON_BYTES, **options: Any) -> Any:
     """`json.loads`, with its `ValueError` for what is no JSON."""
-    check_json_values(content, subject)
+    check_json_values(content, subject, limit)
     with refusing(subject):
         with contextlib.suppress(RecursionError):
             level = [value := json.loads(content, **options)]

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from horizonlm_base.limits import TEMPLATE_BYTES, VOCABULARY_BYTES, check_json_values, check_size, parse_json, read_file
+from horizonlm_base.limits import TEMPLATE_BYTES, TABLE_BYTES, check_json_values, check_size, parse_json, read_file
 from collators.chat.sandbox import render
 
 _SETTINGS = ("config", "generation_config", "special_tokens_map", "added_tokens", "chat_template", "tokenizer_config")
@@ -22,8 +22,8 @@ def check_tokenizer_files(folder: Path, origin: str, replacement: str | None = N
             _check_header(file)
     for file in (folder / name for name in _VOCABULARIES):
         with contextlib.suppress(OSError):
-            content = read_file(file, VOCABULARY_BYTES)
-            check_json_values(content if file.suffix == ".json" else b"", file, VOCABULARY_BYTES)
+            content = read_file(file, TABLE_BYTES)
+            check_json_values(content if file.suffix == ".json" else b"", file, TABLE_BYTES)
     templates = []
     for file in (folder / f"{name}.json" for name in _SETTINGS):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
