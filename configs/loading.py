@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from horizonlm_base.errors import UserError, first_line, log, redact, suggest
+from horizonlm_base.limits import check_recipe, check_references
 from configs.foreign_keys import advise_on_key
 from configs.keys import all_keys, flatten, generic_key, keys_of, learn_keys
 from configs.optimizers import resolve_optimizer
@@ -43,6 +44,7 @@ def load_config(
     """
     if isinstance(arguments, str):
         raise UserError("load_config takes a list of key=value texts or a dict, and not one text. Split it.")
+    check_recipe(arguments, "The config")
     if trainer is not None:
         learn_keys(trainer)
     try:
@@ -54,6 +56,7 @@ def load_config(
         values = _compose(overrides, fallbacks or {}, trainer)
     except RecursionError as error:
         raise UserError("The recipe or a value is nested too deeply, or refers to itself. Flatten it.") from error
+    check_recipe(values, "The config")
     for key, value in flatten(values).items():
         if _SURROGATE.search(json.dumps([key, value], ensure_ascii=False, default=str)):
             raise UserError(f"{key!a} is given in bytes that are not UTF-8, so it cannot be saved. Type it anew.")
@@ -145,6 +148,7 @@ def _resolve(tree: DictConfig) -> dict[str, Any]:
     }
     try:
         merged = OmegaConf.merge({"name": "???", "initialization": "???"}, followers, tree)
+        check_references(OmegaConf.to_container(merged), "The config")
         if OmegaConf.select(merged, "data.mixture") and merged.data.get("dataset") == {"path": "???"}:
             merged.data.dataset = None  # the recipe asks for data, and the mixture is that
         values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)

@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from horizonlm_base.errors import UserError, first_line, suggest
+from horizonlm_base.limits import check_override, check_recipe, check_references
 from configs.keys import all_keys, flatten, takes_text
 from configs.schema import ArchitectureConfig
 
@@ -40,10 +41,12 @@ def parse_override(argument: str) -> Override:
     if not match or match["text"] is None:
         raise UserError(f"Cannot read the argument {argument!r}. Write key=value, such as trainer.max_steps=100.")
     key, text = match["key"], match["text"]
+    check_recipe({key: text}, f"The override {key[:80]}")
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     # A path or a note may hold commas, brackets or any script, all of which Hydra's grammar would trip on.
     if (key == "recipe" or takes_text(key)) and text != "null" and not is_quoted:
         return Override(key, text)
+    check_override(key, text)
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
     except HydraException as error:
@@ -63,6 +66,7 @@ def swept_arguments(argument: str) -> list[str] | None:
     if not match or match["prefix"] == "~" or not _MAY_BE_A_SWEEP.fullmatch(match["text"] or ""):
         return None
     key, text = match["key"], match["text"]
+    check_override(key, text)
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
     except HydraException as error:
@@ -126,6 +130,7 @@ def apply_override(config: DictConfig, override: Override) -> None:
             _delete(config, override.key)
         else:
             value = escape_interpolation(override.value) if override.key in FREE_TEXT_KEYS else override.value
+            check_references([value], f"The value of {override.key}")
             OmegaConf.update(config, override.key, value, merge=True)
     except (OmegaConfBaseException, ValueError, TypeError) as error:
         raise UserError(f"Cannot set {override.key}: {first_line(error)}") from error

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 import operator
 import re
 import typing
@@ -17,6 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from horizonlm_base import limits
 from horizonlm_base.errors import UserError, first_line, log, suggest
 from configs import registry
 from configs.keys import all_keys, flatten, generic_key, keys_of
@@ -44,10 +44,10 @@ def read_recipe(recipe: str, given: Mapping[str, Any], trainer: Any = None) -> D
             + suggest(recipe, shipped_recipes())
         )
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = limits.read_file(path, limits.JSON_BYTES if is_metadata(recipe) else limits.RECIPE_BYTES)
         if is_metadata(recipe):
-            return _without_foreign_defaults(_from_metadata(json.loads(text), path, given, trainer))
-        return _without_foreign_defaults(_from_yaml(text, path))
+            return _without_foreign_defaults(_from_metadata(limits.parse_json(text, path), path, given, trainer))
+        return _without_foreign_defaults(_from_yaml(text.decode("utf-8-sig"), path))
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException, HydraException) as error:
         reason = " ".join(str(error).split()) if isinstance(error, yaml.YAMLError) else first_line(error)
         raise UserError(f"Cannot read the recipe {path}: {reason}") from error
@@ -83,10 +83,10 @@ def _compose(name: str) -> DictConfig:
 
 
 def _from_yaml(text: str, path: Path) -> DictConfig:
-    if not isinstance(document := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+    if not isinstance(document := limits.compose_yaml(text, path), yaml.MappingNode):
         raise UserError(f"The recipe {path} must be a mapping of keys, like the output of --cfg job.")
     _tidy(document, "")
-    own = OmegaConf.create(yaml.serialize(document))
+    own = OmegaConf.create(limits.check_references(yaml.serialize(document), path))
     assert isinstance(own, DictConfig)
     bases = own.pop("defaults", None) or []
     if isinstance(bases, str):
@@ -132,12 +132,13 @@ def _nest_dotted_keys(mapping: yaml.MappingNode) -> None:
 def _from_metadata(metadata: Any, path: Path, given: Mapping[str, Any], trainer: Any) -> DictConfig:
     if not isinstance(metadata, dict) or not isinstance(stored := metadata.get("config"), dict):
         raise UserError(f"{path} has no `config` object, so it is not a checkpoint's metadata.json.")
+    limits.check_recipe(stored, path)
     if trainer is None:
         stored, shipped = without_own_keys(metadata), str(stored.get("trainer", {}).get("_target_")).rpartition(".")[2]
         if (own := metadata.get("trainer_class", shipped)) != shipped:
             log.warning(f"{path} is of a run by the class {own}. As a recipe alone, it is one for {shipped}.")
     # The file may have been downloaded: `${oc.env:…}` in it must not read the user's environment.
-    config: DictConfig = OmegaConf.create(escape_interpolation(stored))
+    config: DictConfig = OmegaConf.create(limits.check_references(escape_interpolation(stored), path))
     step = metadata.get("origins", {}).get("initialization", {}).get("step")
     if step is not None and given.get("initialization", stored.get("initialization")) == stored.get("initialization"):
         config.initialization_step = step

@@ -10,6 +10,7 @@ import jinja2
 from jinja2 import meta, nodes
 
 from horizonlm_base.errors import UserError, first_line, suggest
+from collators.chat import sandbox
 
 KEY = "data.collator.template_arguments"
 
@@ -68,6 +69,10 @@ def _reserved_names(kind: Any) -> frozenset[str]:
 
 @functools.cache
 def _variables(template: str) -> frozenset[str]:
+    return sandbox.analyse(_find_variables, template)
+
+
+def _find_variables(template: str) -> frozenset[str]:
     """The names whose values the template takes from outside."""
     try:
         tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", template))

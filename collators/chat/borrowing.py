@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from horizonlm_base.errors import UserError, first_line, log, suggest
+from horizonlm_base.limits import TEMPLATE_BYTES, check_size
 from collators.chat.arguments import set_defaults
 from collators.chat.template import closing_and_header
 from collators.chat.tokenizer import load_tokenizer
@@ -46,6 +47,7 @@ def _read_template(reference: str, find_tokenizer: Callable[[str], Path]) -> Any
     file = Path(reference).expanduser()
     try:
         if file.suffix == ".jinja" or file.is_file():
+            check_size(file.stat().st_size, file, TEMPLATE_BYTES)
             template = file.read_text(encoding="utf-8-sig")
         else:
             template = load_tokenizer(find_tokenizer(reference), reference).chat_template

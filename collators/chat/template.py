@@ -8,10 +8,8 @@ from collections.abc import Mapping
 from datetime import date
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
 from horizonlm_base.errors import UserError, first_line
-from collators.chat import reasoning
+from collators.chat import reasoning, sandbox
 from collators.chat.arguments import KEY, check_arguments
 from collators.chat.calls import one_call_a_turn, with_valid_ids
 from collators.chat.losses import LOST_REASONING, count_losses, lost_reasoning
@@ -27,7 +25,7 @@ TWO_ENDS = "answers spell out the end-of-turn token at their end, so it is train
 
 BORROW = "Set data.collator.chat_template to a model that has one, such as the Instruct version, or to a .jinja file."
 
-_DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])(.*?)\1\s*\)""")
+_DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])(.{0,200}?)\1\s*\)""")
 _TEMPLATE_MARKS = re.compile(
     r"\s*(<s>|<bos>)?\s*(<\|(im_start|begin_of_text|start_header_id|system|user)\|>|\[INST\]|<start_of_turn>)"
 )
@@ -246,15 +244,11 @@ def _apply(
     tokenizer: Any, today: date, origin: str, arguments: Mapping[str, Any], conversation: Conversation, prompt: bool
 ) -> str:
     try:
-        return tokenizer.apply_chat_template(
-            conversation.messages,
-            tools=conversation.tools,
-            tokenize=False,
-            add_generation_prompt=prompt,
-            chat_template=_with_fixed_date(tokenizer.get_chat_template(tools=conversation.tools), today),
-            **{**arguments, **(conversation.arguments or {})},
-        )
-    except (TemplateError, TypeError, ValueError, RecursionError) as error:
+        template = _with_fixed_date(tokenizer.get_chat_template(tools=conversation.tools), today)
+        given = {**tokenizer.special_tokens_map, **arguments, **(conversation.arguments or {})}
+        given |= {"tools": conversation.tools, "add_generation_prompt": prompt}
+        return sandbox.render(template, origin, conversation.messages, given)
+    except (TypeError, ValueError) as error:
         raise BadRow(f"the chat template of {origin} fails: {first_line(error)}") from error
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from horizonlm_base.errors import UserError, first_line
+from collators.chat.file_limits import check_tokenizer_files
 
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -23,7 +24,8 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
-def load_tokenizer(folder: Path, origin: str) -> Any:
+def load_tokenizer(folder: Path, origin: str, other_template: str | None = None) -> Any:
+    check_tokenizer_files(folder, origin, other_template)
     from transformers import AutoTokenizer
 
     advice = "Set data.collator.tokenizer_url to a Hub id or folder that has one."

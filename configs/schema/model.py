@@ -4,6 +4,7 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from horizonlm_base.limits import check_model_sizes
 from configs.registry import DECODER, FAMILIES
 from configs.schema.base import Harmless, Regex, Section
 from configs.schema.rope import RopeConfig
@@ -65,6 +66,11 @@ class ArchitectureConfig(Section):
     options: dict[str, Any] | None = None
     """The keys that only this family has, such as `layer_types`, named as in its `config.json`."""
 
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        check_model_sizes((self.options or {}) | dict(self))
+        return self
+
 
 class LoraConfig(Section):
     rank: PositiveInt = 16
@@ -84,6 +90,7 @@ class LoraConfig(Section):
 
     @model_validator(mode="after")
     def _check_modules(self) -> Self:
+        check_model_sizes({"rank": max((self.rank, *self.ranks.values()))})
         if unused := sorted((self.ranks.keys() | self.alphas.keys()) - set(self.modules)):
             raise ValueError(f"{unused[0]} has a rank or an alpha and is not in model.lora.modules; add it there")
         return self

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from horizonlm_base.errors import UserError, first_line, log
+from horizonlm_base.limits import parse_json, read_stored
 from configs.keys import flatten, names_an_input
 from configs.loading import public_config
 from configs.schema import RunConfig
@@ -26,10 +27,11 @@ def mark_finished(folder: Location, step: int, config: RunConfig, metadata: dict
 
 def has_finished(folder: Location, config: RunConfig, describe: Callable[[dict[str, Any]], dict[str, Any]]) -> bool:
     """Raises if another training has. `describe` opens the inputs as the finished run took them."""
-    if (content := (folder / FINISHED).read()) is None:
+    if (content := read_stored(folder / FINISHED)) is None:
         return False
     try:
-        stored, current = json.loads(content), {"config": public_config(config), "own_keys": config.own_keys()}
+        stored = parse_json(content, folder / FINISHED)
+        current = {"config": public_config(config), "own_keys": config.own_keys()}
         before, after = flatten(stored["config"]), flatten(current["config"])
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder / FINISHED} is damaged. Give this run another name, or remove the file.") from error

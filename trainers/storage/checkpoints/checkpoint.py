@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from horizonlm_base.errors import UserError
+from horizonlm_base.limits import TABLE_BYTES, parse_json, read_stored
 from horizonlm_base.parallel import in_parallel
 from trainers.storage.checkpoints.arrays import STATE, ShardedArrays, index_name
 from trainers.storage.checkpoints.format_1 import CHUNK_FILE, OrbaxArrays
@@ -59,10 +60,10 @@ class Checkpoint:
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
-        if (content := (self.location / METADATA).read()) is None:
+        if (content := read_stored(self.location / METADATA)) is None:
             raise DamagedCheckpoint(self.location, f"its save did not finish, so it has no {METADATA}")
         try:
-            metadata = json.loads(content)
+            metadata = parse_json(content, self.location / METADATA)
         except ValueError as error:
             raise DamagedCheckpoint(self.location, f"its {METADATA} is not valid JSON") from error
         if not isinstance(metadata, dict) or not {"config", "step"} <= metadata.keys():
@@ -97,8 +98,8 @@ class Checkpoint:
         self._check_sizes(self._names)
         index = {}
         if (name := index_name(item)) in self.metadata["files"]:
-            self._check_content(name, [content := (self.location / name).read() or b""])
-            index = json.loads(content)
+            self._check_content(name, [content := read_stored(self.location / name, TABLE_BYTES) or b""])
+            index = parse_json(content, self.location / name, TABLE_BYTES)
         return ShardedArrays(self.location, index, functools.partial(DamagedCheckpoint, self.location))
 
     def commit(self, files: Manifest, metadata: dict[str, Any]) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import os
 import re
 import shlex
@@ -15,6 +14,7 @@ import jax
 import numpy as np
 
 from horizonlm_base.errors import UserError, first_line, log
+from horizonlm_base.limits import parse_json, read_file
 from models.weights import Index
 from trainers.storage.scratch import Scratch
 
@@ -46,7 +46,7 @@ class OrbaxArrays:
         self._folder, self._item, self._fetch = folder, item, fetch
         try:
             self._plain = _PlainPath(_folder_of_arrays(folder))
-            listing = json.loads((folder / "_METADATA").read_bytes())
+            listing = parse_json(read_file(folder / "_METADATA"), folder / "_METADATA")
             leaves = (
                 leaf for leaf in listing["tree_metadata"].values() if not leaf["value_metadata"]["skip_deserialize"]
             )
