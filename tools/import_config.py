@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.im
     )
     parser.add_argument("--dataset-info", type=Path, metavar="FILE", help="LLaMA-Factory's dataset_info.json")
     parser.add_argument("--accept-unsupported", action="store_true", help="write the recipe without such settings")
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing recipe")
+    parser.add_argument("--overwrite", action="store_true", help="replace a recipe that this command wrote")
     options = parser.parse_args(arguments)
     return run_command(lambda: _import(options))
 
@@ -42,15 +42,20 @@ def _import(options: argparse.Namespace) -> None:
     from tools.importing.formats import translate
     from tools.importing.ledger import Ledger
     from tools.importing.reading import read_settings
-    from tools.importing.recipe import account, withhold_code, write_recipe
+    from tools.importing.recipe import account, is_imported, withhold_code, withhold_destinations, write_recipe
+    from trainers.storage.guard import claim
+    from trainers.storage.location import locate
 
     if options.out.suffix not in (".yaml", ".yml"):
         raise UserError(f"A recipe is YAML, so --out must end in .yaml, unlike {options.out}.")
-    if options.out.exists() and (not options.overwrite or options.out.resolve() == options.file.resolve()):
+    claim(locate(options.out), "--out", filter(None, (options.file, options.dataset_info)), is_imported)
+    if options.out.exists() and not options.overwrite:
         raise UserError(f"{options.out} exists. Choose another name, or pass --overwrite to replace an older recipe.")
     told = options.devices, options.rows, options.example_tokens, options.objective, options.dataset_info
-    ledger = Ledger(read_settings(options.file), *told, folder=options.file.parent)
+    values, references = read_settings(options.file)
+    ledger = Ledger(values, *told, folder=options.file.parent, references=references)
     translate(ledger)
+    withhold_destinations(ledger)
     withhold_code(ledger, options.out)
     log.info(account(ledger))
     if ledger.unsupported and not options.accept_unsupported:

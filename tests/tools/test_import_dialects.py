@@ -71,7 +71,7 @@ def test_axolotls_defaults():
     assert (trainer.global_batch_size, trainer.epochs, config.model.lora) == (2, 1, None)
     assert (config.data.collator.max_length, config.data.collator.overlong) == (512, "drop")
     assert (group.lr, group.schedule, group.warmup_steps, group.weight_decay) == (2e-4, "cosine", 100, 0)
-    assert (trainer.checkpoint.interval, trainer.checkpoint.keep_last, trainer.max_grad_norm) == ("epoch", 4, 1)
+    assert (trainer.checkpoint.interval, group.initial_lr, trainer.max_grad_norm) == ("epoch", 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,6 @@ def test_an_axolotl_config_with_the_keys_of_its_examples():
     assert (data.dataset.split, data.dataset.columns, data.held_out) == ("train[:20%]", {"messages": "talk"}, 0.05)
     assert (lora.modules, lora.also_train) == (["q_proj", "up_proj"], ["^(embed_tokens|lm_head)/"])
     assert (data.collator.end_of_turn, trainer.groups["slow"].min_lr_ratio) == ("<end>", 0.1)
-    assert (trainer.wandb.project, trainer.huggingface.repo_id, trainer.huggingface.private) == ("bots", "me/bot", True)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """LoRA's keys, by TRL's names."""
 
 from configs.schema.model import LoraConfig
-from tools.importing.ledger import CARRIED, DEAD, UNNEEDED, Ledger
+from tools.importing.ledger import CARRIED, DEAD, OTHERWISE, PRECISION, SAME, Ledger
 from tools.importing.rollouts import GKD_KEYS
 
 _WITHOUT_DROPOUT = tuple(f"trainers.{name}_trainer." for name in ("dpo", "kto", "orpo", "simpo", "reward"))
@@ -26,11 +26,14 @@ def carry_lora(ledger: Ledger, keys: str, modules: list[str]) -> None:
         if set(whole) <= set(_BESIDE_THE_LAYERS):
             ledger.set("model.lora.also_train", [f"^({'|'.join(whole)})/"], "lora_modules_to_save")
         ledger.must_be("lora_modules_to_save", "give model.lora.also_train the patterns of these parameters yourself")
-    ledger.mark("lora_modules_to_save", UNNEEDED, "a reward model's head is always trained")
+    ledger.mark("lora_modules_to_save", SAME, "a reward model's head is always trained")
     ledger.must_be("use_rslora use_dora lora_target_parameters", "only plain LoRA is trained")
     _carry_dropout(ledger)
     _carry_quantization(ledger)
-    ledger.mark("bnb_4bit_* use_bnb_nested_quant", UNNEEDED, "scales are float32, and products in the compute type")
+    rounding = "bnb_4bit_* use_bnb_nested_quant double_quantization"
+    if "model.quantize" in ledger.recipe:
+        ledger.mark(rounding, OTHERWISE, PRECISION)
+    ledger.mark(rounding, SAME, "nothing is quantised")
 
 
 def _carry_dropout(ledger: Ledger) -> None:
@@ -52,4 +55,4 @@ def _carry_quantization(ledger: Ledger) -> None:
         ledger.must_be("bnb_4bit_quant_type quantization_type", "4 bits are NF4 here", "nf4")
     elif ledger.switch("load_in_8bit") or bits == 8:
         ledger.set("model.quantize", "int8", keys, "in blocks, and with activations in the compute type")
-    ledger.mark("quantization_method double_quantization", UNNEEDED, "there is one way to quantise")
+    ledger.mark("quantization_method", SAME, "it is the method here")

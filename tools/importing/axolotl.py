@@ -7,8 +7,13 @@ from configs.schema.model import LoraConfig
 from tools.importing import objectives, rollouts, training_arguments
 from tools.importing.adapters import carry_lora
 from tools.importing.axolotl_data import carry_data, pretrains
-from tools.importing.common import count_examples_in_packed_batch, push_final_model
-from tools.importing.ledger import CARRIED, DEAD, GROUP, UNNEEDED, Ledger
+from tools.importing.common import (
+    carry_template_arguments,
+    count_examples_in_packed_batch,
+    count_sharing_devices_once,
+    push_final_model,
+)
+from tools.importing.ledger import CARRIED, DEAD, GROUP, OFF, OTHERWISE, PRECISION, SAME, UNNEEDED, Ledger
 
 _SPELLING = {
     "per_device_train_batch_size": "micro_batch_size",
@@ -34,19 +39,22 @@ _RL = {
     "grpo": rollouts.carry_grpo,
 }
 _KERNEL_PLUGINS = ("axolotl.integrations.liger.", "axolotl.integrations.cut_cross_entropy.")
-_UNNEEDED = {
-    "HorizonLM shards, packs and fits memory by itself": """flash_attention flash_attn_* flex_attention sdp_attention
-        xformers_attention eager_attention lora_*_kernel unsloth_* cut_cross_entropy chunked_cross_entropy* gc_steps
-        eval_sample_packing sample_packing_* multipack_real_batches device_map gpu_memory_limit low_cpu_mem_usage ddp
-        lora_on_cpu dp_replicate_size dp_shard_size heads_k_stride ring_attn_func embeddings_skip_upcast vllm
-        dpo_padding_free dpo_use_logits_to_keep""",
-    "the model's own config and tokenizer say what they are": """model_type type_of_model tokenizer_type
-        tokenizer_use_fast is_*_derived_model special_tokens.pad_token num_labels strict""",
-    "the data pipeline is our own": "dataset_prepared_path dataset_processes skip_prepare_dataset hf_use_auth_token",
-    "it concerns only logging or evaluation": """wandb_* use_wandb mlflow_* use_mlflow hf_mlflow_* comet_* use_comet
-        evals_per_epoch""",
-    "a run stops by itself if its loss is not finite": "loss_watchdog_*",
-    "the same command resumes, from the folder that follows the name": "auto_resume_from_checkpoints",
+_PASSED_OVER = {
+    (OTHERWISE, PRECISION): "embeddings_skip_upcast",
+    (OTHERWISE, "a run stops only if its loss is not finite"): "loss_watchdog_*",
+    (SAME, "the model's own config and tokenizer say what they are"): """model_type type_of_model tokenizer_type
+        is_*_derived_model""",
+    (SAME, "a row's form is told by its columns"): "skip_prepare_dataset",
+    (UNNEEDED, "HorizonLM shards, packs and fits memory by itself"): """flash_attention flash_attn_* flex_attention
+        sdp_attention xformers_attention eager_attention lora_*_kernel unsloth_* cut_cross_entropy gc_steps ddp vllm
+        chunked_cross_entropy* sample_packing_* multipack_real_batches device_map gpu_memory_limit low_cpu_mem_usage
+        lora_on_cpu dp_replicate_size dp_shard_size heads_k_stride ring_attn_func dpo_padding_free
+        dpo_use_logits_to_keep special_tokens.pad_token""",
+    (UNNEEDED, "the data pipeline is our own"): """dataset_prepared_path dataset_processes hf_use_auth_token
+        tokenizer_use_fast""",
+    (UNNEEDED, "it concerns only logging or evaluation"): """wandb_* use_wandb mlflow_* use_mlflow hf_mlflow_* comet_*
+        use_comet evals_per_epoch strict""",
+    (UNNEEDED, "the same command resumes, from the folder that follows the name"): "auto_resume_from_checkpoints",
 }
 
 
@@ -59,6 +67,9 @@ def translate(ledger: Ledger) -> None:
     _batch(ledger)
     _objective(ledger)
     carry_data(ledger)
+    carry_template_arguments(ledger)
+    if ledger.number("max_steps", 0) > 0 and ledger.get("warmup_steps") is None:
+        ledger.mark("num_train_epochs", CARRIED, f"{GROUP}.warmup_steps")
     training_arguments.carry_optimization(ledger, default_rate=None)
     _schedule(ledger)
     _adapter(ledger)
@@ -66,8 +77,12 @@ def translate(ledger: Ledger) -> None:
     if all(plugin.startswith(_KERNEL_PLUGINS) for plugin in ledger.words("plugins")):
         ledger.mark("plugins", UNNEEDED, "these only bring faster kernels")
     ledger.must_be("plugins trainer_cls trl.rollout_func", "it names code, which is never run here")
-    for reason, keys in _UNNEEDED.items():
-        ledger.mark(keys, UNNEEDED, reason)
+    ledger.must_equal("peft_init_lora_weights", "an adapter starts without effect", True)
+    ledger.must_equal("num_labels", "a reward model has one label", 1)
+    ledger.must_equal("pretrain_multipack_attn", "packed texts never attend to each other", True)
+    changes = "overrides_of_model_* model_config model_kwargs tokenizer_legacy"
+    ledger.must_equal(changes, "the model and the tokenizer are taken as their files have them", {})
+    ledger.mark_each(_PASSED_OVER)
     training_arguments.settle_the_rest(ledger)
 
 
@@ -91,12 +106,7 @@ def _batch(ledger: Ledger) -> None:
         ledger.defaults["gradient_accumulation_steps"] = ledger.count("batch_size") // rows
         ledger.mark("batch_size", CARRIED, "trainer.global_batch_size")
     ledger.must_be("batch_size", "micro_batch_size and gradient_accumulation_steps give the batch")
-    sharing = "tensor_parallel_size context_parallel_size sequence_parallel_degree"
-    if ledger.devices and (each := math.prod(ledger.count(key, 1) for key in sharing.split())) > 1:
-        if ledger.devices % each:
-            raise UserError(f"In this config {each} devices share a row, so --devices must be a multiple of that.")
-        ledger.devices //= each
-    ledger.mark(sharing, CARRIED, "trainer.global_batch_size")
+    count_sharing_devices_once(ledger, "tensor_parallel_size context_parallel_size sequence_parallel_degree")
     ledger.set_batch("micro_batch_size", 1)
     if ledger.switch("sample_packing") or pretrains(ledger):
         count_examples_in_packed_batch(ledger, "sample_packing")
@@ -122,10 +132,13 @@ def _objective(ledger: Ledger) -> None:
         ledger.defaults["max_prompt_length"] = ledger.recipe["data.collator.max_length"]
     ledger.mark("rl", CARRIED, "trainer._target_")
     _RL[kind](ledger)
-    ledger.mark(" ".join(betas), DEAD, "another key gives beta")
+    for key in betas:
+        ledger.mark(key, *((SAME, OFF) if ledger.get(key) is None else (DEAD, "another key gives beta")))
     if kind == "simpo" and ledger.number("cpo_alpha", 1):
         ledger.lack("cpo_alpha", "SimPO has no NLL term here, and Axolotl's has one unless this is 0")
-    if kind != "grpo":
+    if kind == "grpo":
+        ledger.notes.append(rollouts.BARE_PROMPTS)
+    else:
         ledger.notes.append("A row over sequence_len is cut here, and the original dropped it.")
 
 
@@ -134,11 +147,12 @@ def _schedule(ledger: Ledger) -> None:
         ledger.carry("cosine_min_lr_ratio", f"{GROUP}.min_lr_ratio")
     if (target := f"{GROUP}.warmup_steps") not in ledger.recipe:
         return
-    in_epochs = (ledger.updates_in_an_epoch or 0) * ledger.recipe.get("trainer.epochs", 0)
+    in_epochs = math.ceil(round((ledger.updates_in_an_epoch or 0) * ledger.number("num_train_epochs"), 9))
     total, share = ledger.recipe.get("trainer.max_steps", in_epochs), ledger.number("warmup_ratio", 0)
     if ledger.get("warmup_steps") is not None or ledger.get("warmup_ratio") == 0:
         warmup = ledger.number("warmup_steps", 0)
     elif isinstance(total, int) and total:
+        total = min(total, in_epochs or total)  # Axolotl's share is of the shorter, although max_steps ends the run
         warmup = int(share * total) if share else min(int(0.03 * total), 100)
     else:
         rule = "rounds this down" if share else "has at most 100 such updates"
@@ -148,7 +162,8 @@ def _schedule(ledger: Ledger) -> None:
 
 def _adapter(ledger: Ledger) -> None:
     if not ledger.get("adapter"):
-        return ledger.mark("adapter lora_* peft_*", DEAD, "there is no adapter")
+        ledger.mark("adapter", SAME, OFF)
+        return ledger.mark("lora_* peft_*", DEAD, "there is no adapter")
     ledger.choice("adapter", ("lora", "qlora"), "lora")
     ledger.number("lora_alpha")  # Axolotl has no default for it
     modules = ledger.words("lora_target_modules")

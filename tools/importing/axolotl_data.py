@@ -6,7 +6,7 @@ from pathlib import PurePath
 from horizonlm_base.errors import UserError
 from tools.importing import objectives, sources
 from tools.importing.common import note_own_template, single
-from tools.importing.ledger import DEAD, UNNEEDED, Ledger
+from tools.importing.ledger import CARRIED, SAME, Ledger
 from tools.importing.reading import settings_under
 
 _IN_THE_CHAT_TEMPLATE = re.compile(
@@ -57,7 +57,9 @@ def carry_data(ledger: Ledger) -> None:
         ledger.carry("pretrain_multipack_buffer_size", "data.shuffle_window")
     elif not (ledger.get("rl") or ledger.get("reward_model")):
         _overlong(ledger, any(ledger.get(f"{entry}.type") == "completion" for entry in entries))
-    ledger.mark("shuffle_merged_datasets", UNNEEDED, "every epoch is shuffled, there as here")
+    if (key == "pretraining_dataset" or ledger.switch("streaming")) and ledger.get("shuffle_merged_datasets") is False:
+        ledger.set("data.shuffle", False, "shuffle_merged_datasets")  # nothing else shuffles a stream there
+    ledger.mark("shuffle_merged_datasets", SAME, "every epoch is shuffled, there as here")
 
 
 def _entries(ledger: Ledger, key: str) -> list[str]:
@@ -69,6 +71,7 @@ def _entries(ledger: Ledger, key: str) -> list[str]:
     listed = [{"path": listed}] if isinstance(listed, str) and key == "pretraining_dataset" else listed
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         raise UserError(f"{key} should be a list whose entries each have a path and a type. Correct the file.")
+    sources.check_count(len(listed))
     del ledger.source[key]
     for number, entry in enumerate(listed):
         ledger.source |= settings_under(f"{key}.{number}", entry)
@@ -87,14 +90,14 @@ def _source(ledger: Ledger, entry: str, section: str) -> None:
             ledger.carry("data_files", f"{section}.data_files")
         for key in ("name", "split", "revision"):
             ledger.carry(key, f"{section}.{key}")
-        ledger.mark("ds_type trust_remote_code", UNNEEDED, "a file's name gives its format, and no code is downloaded")
+        ledger.mark("ds_type trust_remote_code", SAME, "a file's name gives its format, and no code is downloaded")
         kind = str(ledger.get("type", ""))
         if _IN_ITS_OWN_TEMPLATE.fullmatch(kind):
             note_own_template(ledger, kind, "type conversation")
             for ours, theirs in _COLUMNS_OF_TYPES.get((method, kind.rpartition(".")[2]), {}).items():
                 ledger.set(f"{section}.columns.{ours}", theirs)
         elif kind in ("completion", "pretrain") or _IN_THE_CHAT_TEMPLATE.fullmatch(kind):
-            ledger.mark("type", UNNEEDED, sources.RECOGNISED)
+            ledger.mark("type", SAME, sources.RECOGNISED)
         elif kind:
             ledger.lack("type", "it names code that formats the rows, which is never run here")
         elif ledger.has("type.*"):
@@ -125,10 +128,10 @@ def _messages(ledger: Ledger) -> None:
     }
     for keys, values in usual.items():
         sources.recognise(ledger, keys, values)
-        ledger.must_be(keys, "messages have the usual fields, and the loss is on each of the assistant's turns")
+        ledger.must_equal(keys, "messages have the usual fields, and the loss is on each of the assistant's turns")
     for role, names in _ROLES.items():
         if set(ledger.words(f"roles.{role}")) <= names:
-            ledger.mark(f"roles.{role}", UNNEEDED, sources.RECOGNISED)
+            ledger.mark(f"roles.{role}", SAME, sources.RECOGNISED)
     ledger.must_be("roles", "the roles have their usual names")
 
 
@@ -140,13 +143,15 @@ def _template(ledger: Ledger) -> None:
     ledger.must_be("chat_template_jinja", "save it as a .jinja file, and give that as data.collator.chat_template")
     if (name := str(ledger.get("chat_template", "tokenizer_default"))) not in ("tokenizer_default", "jinja"):
         note_own_template(ledger, name, "chat_template")
-    ledger.mark("chat_template", UNNEEDED, "the model's own chat template is used")
+    ledger.mark("chat_template", SAME, "the model's own chat template is used")
 
 
 def _end_of_turn(ledger: Ledger) -> None:
     if isinstance(token := single(ledger.get("eot_tokens")), str):
         ledger.set("data.collator.end_of_turn", token, "eot_tokens")
-        ledger.mark("special_tokens.eos_token", DEAD, "eot_tokens ends an answer")
+        if ledger.get("special_tokens.eos_token") == token:
+            ledger.mark("special_tokens.eos_token", CARRIED, "data.collator.end_of_turn")
+        ledger.must_be("special_tokens.eos_token", "the token that ends an answer also ends a sequence")
     else:
         ledger.carry("special_tokens.eos_token", "data.collator.end_of_turn")
     ledger.must_be(

@@ -1,10 +1,11 @@
 """ControlLLM's saved config, in which several keys are dead and others mean more than they say."""
 
 from tools.importing.common import set_epochs
-from tools.importing.ledger import DEAD, GROUP, UNNEEDED, UNSUPPORTED, Ledger
+from tools.importing.ledger import DEAD, GROUP, OTHERWISE, PRECISION, UNNEEDED, UNSUPPORTED, Ledger
 
 _DATA_SETS = {"OpenCoderSFTStage2": {"path": "OpenCoder-LLM/opc-sft-stage2", "name": "educational_instruct"}}
 _UNFROZEN = {"interweave": "interleaved"}
+_LORA = {"rank": 8, "alpha": 32, "modules": ["q_proj", "v_proj"], "dropout": 0.05}
 
 
 def translate(ledger: Ledger) -> None:
@@ -30,15 +31,18 @@ def translate(ledger: Ledger) -> None:
         "max_step max_train_step max_tokens_per_batch memory_per_token", "set trainer.max_steps yourself", -1
     )
     ledger.must_be("trainer", "only the native trainer's keys are known", "native")
-    ledger.mark("curriculum_phases", DEAD, "curriculum_learning is off")
+    ledger.must_be("precompute_batches", "an update has a fixed number of rows")
+    ledger.belong_to("curriculum_phases", "curriculum_learning", ledger.switch("curriculum_learning"))
+    ledger.belong_to("gamma step_size", "the schedule in steps", not ledger.switch("lr_scheduler_per_iter", True))
+    ledger.mark("fp16 use_fp16 mixed_precision enable_mixed_precision pure_bf16", OTHERWISE, PRECISION)
+    ledger.mark("handle_long_sequences long_sequence_threshold", OTHERWISE, "a row over context_length is cut")
     ledger.mark(
         "lr batch_size_training num_epochs val_batch_size", DEAD, "the key of transformers' name is the live one"
     )
-    ledger.mark("gamma step_size gradient_clipping gradient_clipping_threshold", DEAD, "the trainer does not read it")
+    ledger.mark("gradient_clipping gradient_clipping_threshold", DEAD, "the trainer does not read it")
     ledger.mark(
         """enable_fsdp enable_deepspeed fsdp_* low_cpu_fsdp sharding_* replica_group_size hsdp one_gpu no_cuda
-        ddp_timeout gradient_checkpointing* use_fast_kernels num_workers_dataloader precompute_batches
-        handle_long_sequences long_sequence_threshold fp16 use_fp16""",
+        ddp_timeout gradient_checkpointing* use_fast_kernels num_workers_dataloader""",
         UNNEEDED,
         "HorizonLM shards, packs and fits memory by itself",
     )
@@ -59,14 +63,15 @@ def _data(ledger: Ledger) -> None:
         ledger.leave_open("data.dataset.path", f"the data, which was {names}", "dataset")
     if tokenizer := ledger.get("tokenizer_name"):
         ledger.set_place("data.collator.tokenizer_url", tokenizer, "tokenizer_name", "the tokenizer")
-    ledger.carry("context_length", "data.collator.max_length")
-    ledger.set("data.last_batch", "drop" if ledger.switch("drop_last") else "short", "drop_last")
+    ledger.carry("context_length", "data.collator.max_length", 8192)
+    ledger.set("data.last_batch", "drop" if ledger.switch("drop_last", True) else "short", "drop_last")
 
 
 def _optimization(ledger: Ledger) -> None:
     ledger.set_batch("per_device_train_batch_size", 1)
     set_epochs(ledger, "num_train_epochs", 3)
-    ledger.carry("max_grad_norm", "trainer.max_grad_norm")
+    clipping = ledger.number("max_grad_norm", 0 if ledger.has("max_grad_norm") else 1)
+    ledger.set("trainer.max_grad_norm", clipping if clipping > 0 else None, "max_grad_norm")
     rate, warmup = ledger.number("learning_rate"), ledger.number("warmup_steps", 0)
     ledger.set(f"{GROUP}._target_", "optax.adamw", "optimizer" if ledger.get("optimizer") == "AdamW" else "")
     for name, value in {"lr": rate, "b1": 0.9, "b2": 0.999, "eps": 1e-8}.items():
@@ -90,7 +95,9 @@ def _optimization(ledger: Ledger) -> None:
 
 
 def _what_is_trained(ledger: Ledger) -> None:
-    if not ledger.switch("freeze_layers"):
+    if ledger.switch("use_peft"):
+        ledger.mark("freeze_layers num_freeze_layers num_unfrozen_layers unfrozen_strategy", DEAD, "use_peft is on")
+    elif not ledger.switch("freeze_layers"):
         ledger.mark("num_freeze_layers num_unfrozen_layers unfrozen_strategy", DEAD, "freeze_layers is off")
     elif which := _UNFROZEN.get(ledger.get("unfrozen_strategy")):
         layers = {"which": which, "count": ledger.number("num_unfrozen_layers")}
@@ -99,7 +106,10 @@ def _what_is_trained(ledger: Ledger) -> None:
     if not ledger.switch("use_peft"):
         ledger.mark("peft_method", DEAD, "use_peft is off")
     elif ledger.get("peft_method") == "lora":
-        ledger.set("model.lora.rank", 16, "use_peft peft_method", "our default: the file has no LoRA settings")
+        for key, value in _LORA.items():
+            ledger.set(
+                f"model.lora.{key}", value, "use_peft peft_method", "the original's default, as the file has none"
+            )
 
 
 def _outputs(ledger: Ledger) -> None:

@@ -1,11 +1,10 @@
 """LLaMA-Factory's data sets, which a config only names. `dataset_info.json` says where each is, and its columns."""
 
-import os
 from pathlib import Path
 
 from horizonlm_base.errors import UserError, suggest
 from tools.importing import sources
-from tools.importing.ledger import CARRIED, UNNEEDED, Ledger
+from tools.importing.ledger import CARRIED, SAME, Ledger
 from tools.importing.reading import read_settings
 
 _FILE = "dataset_info.json"
@@ -58,16 +57,15 @@ def _names(ledger: Ledger, key: str) -> list[str]:
 
 
 def _find(ledger: Ledger) -> Path | None:
-    """LLaMA-Factory looks from the working folder, which is usually one that the config lies under."""
-    folder, beside = str(ledger.get("dataset_dir", "data")), ledger.folder.absolute()
-    places = [*(root / folder / _FILE for root in (Path(), beside, *beside.parents)), beside / _FILE]
-    file = ledger.dataset_info or next(filter(os.path.isfile, places), None)
+    beside = ledger.folder.absolute() / _FILE
+    file = ledger.dataset_info or ledger.find_file(f"{ledger.get('dataset_dir', 'data')}/{_FILE}")
+    file = file or (beside if beside.is_file() else None)
     ledger.notes += [f"The data sets are those of {file}."] * bool(file)
     return file
 
 
 def _take_entries(ledger: Ledger, file: Path, names: list[str]) -> None:
-    info = read_settings(file)
+    info = read_settings(file).values
     for name in names:
         if not (entry := {f"dataset_info.{key}": value for key, value in info.items() if key.startswith(f"{name}.")}):
             nearest = suggest(name, {key.partition(".")[0] for key in info})
@@ -79,7 +77,7 @@ def _place(ledger: Ledger, section: str, folder: Path) -> None:
     if ledger.get("hf_hub_url"):
         sources.set_path(ledger, section, ledger.get("hf_hub_url"), "hf_hub_url")
         ledger.carry("subset", f"{section}.name")
-        ledger.mark("ms_hub_url om_hub_url script_url file_name", UNNEEDED, "the copy on the Hub is read")
+        ledger.mark("ms_hub_url om_hub_url script_url file_name", SAME, "the copy on the Hub is read")
     elif ledger.get("file_name") and not ledger.get("script_url"):
         sources.set_path(ledger, section, str((folder / str(ledger.get("file_name"))).absolute()), "file_name")
     else:
@@ -92,7 +90,7 @@ def _place(ledger: Ledger, section: str, folder: Path) -> None:
 
 def _columns(ledger: Ledger, section: str, stage: str) -> None:
     ledger.choice("formatting", ("alpaca", "sharegpt", "openai"), "alpaca")
-    ledger.mark("formatting ranking", UNNEEDED, sources.RECOGNISED)
+    ledger.mark("formatting ranking", SAME, sources.RECOGNISED)
     if stage == "pt":
         return ledger.carry("columns.prompt", f"{section}.columns.text", "instruction")
     for theirs, ours in _COLUMNS.items():
@@ -122,7 +120,7 @@ def _mix(ledger: Ledger, sections: list[str]) -> None:
     if ledger.switch("disable_shuffling"):
         ledger.set("data.shuffle", False, "disable_shuffling")
     if len(sections) == 1 or ledger.get("mix_strategy", "concat") == "concat":
-        ledger.mark("mix_strategy interleave_probs buffer_size", UNNEEDED, "each row is read once an epoch")
+        ledger.mark("mix_strategy interleave_probs buffer_size", SAME, "each row is read once an epoch")
         return sources.join_end_to_end(ledger, sections)
     if len(shares := ledger.words("interleave_probs") or ["1"] * len(sections)) != len(sections):
         raise UserError(f"interleave_probs has {len(shares)} values for {len(sections)} data sets. Correct the file.")

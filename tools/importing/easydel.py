@@ -2,7 +2,7 @@
 
 from horizonlm_base.errors import UserError
 from tools.importing.common import carry_preference_keys, set_epochs
-from tools.importing.ledger import DEAD, GROUP, UNNEEDED, Ledger
+from tools.importing.ledger import DEAD, GROUP, OTHERWISE, SAME, UNNEEDED, Ledger
 
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", None: "constant"}
 
@@ -14,7 +14,9 @@ def translate(ledger: Ledger) -> None:
     ledger.set_model()
     ledger.set_place("data.dataset.path", None, "", "the pairs")
     ledger.carry("shuffle_train_dataset", "data.shuffle")
-    ledger.carry("max_length", "data.collator.max_length")
+    ledger.set("data.collator.max_length", length := ledger.count("max_length", 512), "max_length")
+    prompt = ledger.count("max_prompt_length", 256)
+    ledger.defaults |= {"max_prompt_length": prompt, "max_completion_length": length - prompt}
     ledger.must_be("truncation_mode", "a prompt keeps its end", "keep_end")
     ledger.set("trainer._target_", "trainers.dpo_trainer.DPOTrainer")
     ledger.mark(
@@ -28,11 +30,13 @@ def translate(ledger: Ledger) -> None:
     ledger.must_be(
         "step_start_point frozen_parameters loss_config.label_smoothing", "set its like in the recipe yourself"
     )
-    ledger.mark("sparse_module_type", DEAD, "sparsify_module is off")
+    ledger.belong_to("sparse_module_type", "sparsify_module", ledger.switch("sparsify_module"))
+    ledger.mark("loss_config.break_on_nan", OTHERWISE, "an update that is not finite is skipped")
+    ledger.mark("trainer_config_class disable_dropout is_fine_tuning", SAME, "so it is in every DPO run here")
     ledger.mark("loss_config max_sequence_length train_on_inputs", DEAD, "it belongs to EasyDeL's other trainers")
     ledger.mark(
-        """trainer_config_class auto_shard_states step_partition_spec backend jax_distributed_config low_mem_usage
-        offload_* init_tx is_fine_tuning performance_mode padding_value label_pad_token_id disable_dropout dataloader_*
+        """auto_shard_states step_partition_spec backend jax_distributed_config low_mem_usage
+        offload_* init_tx performance_mode padding_value label_pad_token_id dataloader_*
         dataset_num_proc remove_unused_columns use_data_collactor ids_to_pop_from_dataset force_use_ref_model""",
         UNNEEDED,
         "HorizonLM shards, packs and fits memory by itself",

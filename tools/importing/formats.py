@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from horizonlm_base.errors import UserError
+from configs.keys import keys_of
+from configs.registry import OBJECTIVES, objective_class
 from tools.importing import axolotl, controlllm, easydel, horizon, llama_factory, pandallm, trl_arguments, trl_run
-from tools.importing.ledger import UNKNOWN, Ledger
+from tools.importing.ledger import CARRIED, DEAD, SAME, UNKNOWN, UNNEEDED, Ledger
 
 
 class _Format(NamedTuple):
@@ -62,3 +64,23 @@ def translate(ledger: Ledger) -> None:
     found.translate(ledger)
     ledger.prefix = ""
     ledger.must_be("*", UNKNOWN)
+    _follow_references(ledger)
+    _spell_out_the_originals_ways(ledger)
+
+
+def _follow_references(ledger: Ledger) -> None:
+    """A key that the trainer never reads still counts if another takes its value by `${…}`."""
+    for user, keys in ledger.references.items():
+        fate, reason = ledger.fates.get(user, (DEAD, ""))
+        weaker = (DEAD, UNNEEDED, SAME) if fate == CARRIED else () if fate == DEAD else (DEAD,)
+        ledger.fates |= {key: (fate, reason) for key in keys if key in ledger.fates and ledger.fates[key][0] in weaker}
+
+
+def _spell_out_the_originals_ways(ledger: Ledger) -> None:
+    """Every other trainer warms up from 0, and makes one example of a conversation."""
+    for key, updates in list(ledger.recipe.items()):
+        if key.startswith("trainer.groups.") and key.endswith(".warmup_steps") and updates:
+            ledger.recipe.setdefault(key.removesuffix("warmup_steps") + "initial_lr", 0.0)
+    target, per_turn = ledger.recipe.get("trainer._target_"), "data.collator.example_per_turn"
+    if target in OBJECTIVES and per_turn in keys_of(objective_class(target)):
+        ledger.recipe.setdefault(per_turn, False)

@@ -6,7 +6,7 @@ import glob
 import math
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,18 @@ from typing import Any
 from horizonlm_base.errors import UserError
 from horizonlm_base.hub import looks_like_hub_id
 
-CARRIED, DEAD, UNNEEDED, UNSUPPORTED = (
-    "Carried over",
-    "Without effect in the original",
-    "Not needed here",
-    "Not supported",
-)
+CARRIED = "Carried over"
+WITHHELD = "Written as comments, for you to turn on"
+SAME = "Switched off, or the same here by itself"
+OTHERWISE = "Done otherwise here, in every run"
+UNNEEDED = "Not needed here: only for speed, memory, hardware, saving, logging or evaluation in the original"
+DEAD = "Without effect in the original"
+"""Only for a key that its trainer ignores beside the file's other keys, whatever its own value."""
+UNSUPPORTED = "Not supported"
+FATES = CARRIED, WITHHELD, SAME, OTHERWISE, UNNEEDED, DEAD, UNSUPPORTED
+
+OFF = "off, or at its neutral value"
+PRECISION = "trained weights and sums are float32, and products in the compute type"
 GROUP = "trainer.groups.slow"
 OPEN = "???"
 UNKNOWN = "the importer does not know this key"
@@ -44,6 +50,10 @@ class Ledger:
     fates: dict[str, tuple[str, str]] = field(default_factory=dict)
     comments: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    withheld: dict[str, Any] = field(default_factory=dict)
+    """Our keys that are written only as comments."""
+    references: dict[str, list[str]] = field(default_factory=dict)
+    """For a key of the source, those that it takes its value from by `${…}`."""
     prefix: str = ""
     """Of the section that is being read."""
     spelling: dict[str, str] = field(default_factory=dict)
@@ -124,15 +134,33 @@ class Ledger:
         for key in self._matching(keys):
             self.fates.setdefault(key, (fate, reason))
 
+    def mark_each(self, table: Mapping[tuple[str, str], str]) -> None:
+        """The table gives the keys for each fate and reason."""
+        for (fate, reason), keys in table.items():
+            self.mark(keys, fate, reason)
+
+    def belong_to(self, keys: str, feature: str, is_on: bool) -> None:
+        """The settings of a feature that we lack."""
+        self.mark(keys, *((UNSUPPORTED, f"it belongs to {feature}") if is_on else (DEAD, f"{feature} is off")))
+
     def lack(self, key: str, reason: str) -> None:
         """Also where the file leaves the key at a default that we lack."""
         self.fates[self.name(key)] = UNSUPPORTED, reason
 
     def must_be(self, keys: str, reason: str, *harmless: Any) -> None:
         """What we lack: fine where it is off or has a `harmless` value."""
+        self.must_equal(keys, reason, *_OFF, *harmless)
+
+    def must_equal(self, keys: str, reason: str, *harmless: Any) -> None:
+        """For keys where 0 or false is a choice like any other."""
         for key in self._matching(keys):
-            is_off = self.source[key] in (*_OFF, *harmless)
-            self.fates.setdefault(key, (DEAD, "off, or at its neutral value") if is_off else (UNSUPPORTED, reason))
+            is_harmless = self.source[key] in (None, *harmless)
+            self.fates.setdefault(key, (SAME, OFF) if is_harmless else (UNSUPPORTED, reason))
+
+    def find_file(self, name: str) -> Path | None:
+        """Trainers look from the working folder, which is usually one that the config lies under."""
+        beside = self.folder.absolute()
+        return next(filter(os.path.isfile, (root / name for root in (Path(), beside, *beside.parents))), None)
 
     def set_batch(self, per_device: str, default: int, rows_each: int = 1) -> None:
         if self.devices is None:
@@ -176,4 +204,5 @@ class Ledger:
         section = glob.escape(self.prefix)  # a data set's name may be part of it
         names = [self.spelling.get(self.prefix + key, section + key) for key in keys.split()]
         patterns = [name + ending for name in names for ending in ("", ".*")]
-        return [key for key in self.source if any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)]
+        within = (key for key in self.source if key.startswith(self.prefix))
+        return [key for key in within if any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)]

@@ -5,7 +5,7 @@ from tools.importing import objectives, training_arguments
 from tools.importing.adapters import carry_lora
 from tools.importing.common import count_examples_in_packed_batch, note_own_template
 from tools.importing.dataset_info import carry_data
-from tools.importing.ledger import CARRIED, DEAD, UNNEEDED, Ledger
+from tools.importing.ledger import CARRIED, DEAD, OFF, OTHERWISE, PRECISION, SAME, UNNEEDED, Ledger
 
 _SPELLING = {
     "lora_r": "lora_rank",
@@ -18,16 +18,19 @@ _SPELLING = {
     "undesirable_weight": "kto_rejected_weight",
 }
 _BESIDE_THE_LAYERS = ("embed_tokens", "lm_head", "norm")
-_UNNEEDED = {
-    "HorizonLM shards, packs and fits memory by itself": """flash_attn enable_liger_kernel use_unsloth* pure_bf16
-        disable_gradient_checkpointing use_reentrant_gc upcast_* low_cpu_mem_usage offload_folder ray_*
-        use_fast_tokenizer resources_per_worker placement_strategy""",
-    "the data pipeline is our own": """overwrite_cache preprocessing_* cache_dir ignore_pad_token_for_loss
-        data_shared_file_system""",
-    "it concerns only logging or evaluation": """plot_loss compute_accuracy predict_with_generate print_param_status
-        use_swanlab swanlab_*""",
-    "it concerns only uploads, whose token comes from your login": "*_hub_token",
-    "only text is trained on": "image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_*",
+_PASSED_OVER = {
+    (OTHERWISE, PRECISION): "pure_bf16 upcast_*",
+    (SAME, "it concerns images and sound, and the rows are text"): """image_* video_* audio_* media_dir
+        freeze_vision_tower freeze_multi_modal_*""",
+    (SAME, "the recipe trains"): "do_train",
+    (UNNEEDED, "HorizonLM shards, packs and fits memory by itself"): """flash_attn enable_liger_kernel use_unsloth*
+        disable_gradient_checkpointing use_reentrant_gc low_cpu_mem_usage offload_folder ray_* resources_per_worker
+        placement_strategy""",
+    (UNNEEDED, "the data pipeline is our own"): """overwrite_cache preprocessing_* cache_dir data_shared_file_system
+        use_fast_tokenizer""",
+    (UNNEEDED, "it concerns only logging or evaluation"): """plot_loss compute_accuracy predict_with_generate
+        print_param_status use_swanlab swanlab_*""",
+    (UNNEEDED, "it concerns only uploads, whose token comes from your login"): "*_hub_token",
 }
 
 
@@ -40,7 +43,7 @@ def translate(ledger: Ledger) -> None:
     ledger.set_model("model_name_or_path")
     if ledger.get("model_revision", "main") != "main":
         ledger.carry("model_revision", "initialization_revision")
-    ledger.mark("model_revision", UNNEEDED, "it is the default")
+    ledger.mark("model_revision", SAME, "it is the default")
     training_arguments.carry_precision(ledger)
     training_arguments.carry_order(ledger)
     ledger.set("data.collator.max_length", ledger.count("cutoff_len", 2048), "cutoff_len")
@@ -52,8 +55,8 @@ def translate(ledger: Ledger) -> None:
     training_arguments.carry_optimization(ledger, default_rate=5e-5)
     _method(ledger)
     training_arguments.carry_outputs(ledger)
-    for reason, keys in _UNNEEDED.items():
-        ledger.mark(keys, UNNEEDED, reason)
+    ledger.must_equal("ignore_pad_token_for_loss", "padding is never trained on", True)
+    ledger.mark_each(_PASSED_OVER)
     training_arguments.settle_the_rest(ledger)
 
 
@@ -62,7 +65,7 @@ def _objective(ledger: Ledger, stage: str) -> None:
     if stage == "pt":
         objectives.choose(ledger, "pretrain")
         ledger.set("data.collator.overlong", "split" if ledger.switch("packing", True) else "keep_start")
-        ledger.mark("template", DEAD, "texts get no template")
+        ledger.mark("template", OTHERWISE, "a text ends with the tokenizer's own end token, whichever the template has")
     elif stage == "sft":
         objectives.carry_sft(ledger)
         targets = (
@@ -71,11 +74,15 @@ def _objective(ledger: Ledger, stage: str) -> None:
         ledger.set("data.collator.loss_on", targets, "train_on_prompt mask_history")
     elif stage == "rm":
         objectives.carry_reward(ledger)
+        ledger.defaults["disable_dropout"] = False  # its trainer for this stage is not TRL's
         ledger.notes.append("A pair over cutoff_len is dropped here, and the original cut it.")
     else:
         _preferences(ledger, stage)
     if ledger.get("template") and stage != "pt":
         note_own_template(ledger, str(ledger.get("template")), "template")
+    if not ledger.switch("enable_thinking", True) and stage != "pt":
+        ledger.set("data.collator.template_arguments.enable_thinking", False, "enable_thinking")
+    ledger.mark("enable_thinking", SAME, OFF)
     ledger.must_be("default_system", "give the rows a system column")
     others = "pref_* dpo_label_smoothing kto_chosen_weight kto_rejected_weight simpo_gamma ppo_*"
     ledger.mark(others, DEAD, "it belongs to another stage or loss")
@@ -103,7 +110,7 @@ def _method(ledger: Ledger) -> None:
         carry_lora(ledger, "finetuning_type create_new_adapter", ledger.words("lora_target", "all"))
     elif method == "freeze":
         _freeze(ledger)
-    ledger.mark("finetuning_type", UNNEEDED, "all parameters are trained by default")
+    ledger.mark("finetuning_type", SAME, "all parameters are trained by default")
     others = "freeze_trainable_* freeze_extra_modules" + " lora_* additional_target" * (method != "lora")
     ledger.mark(others, DEAD, "it belongs to another finetuning_type")
 

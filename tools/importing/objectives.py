@@ -2,7 +2,7 @@
 
 from configs.registry import OBJECTIVES
 from tools.importing.common import carry_preference_keys
-from tools.importing.ledger import DEAD, UNNEEDED, Ledger
+from tools.importing.ledger import UNNEEDED, Ledger
 
 
 def choose(ledger: Ledger, objective: str, keys: str = "") -> None:
@@ -19,7 +19,9 @@ def carry_dpo(ledger: Ledger) -> None:
     choose(ledger, "dpo")
     carry_preference_keys(ledger)
     ledger.must_be("f_divergence_type loss_weights", "there is one loss, on plain log-ratios", "reverse_kl", [1.0])
-    ledger.mark("f_alpha_divergence_coef", DEAD, "it is read only for that divergence")
+    ledger.belong_to(
+        "f_alpha_divergence_coef", "that divergence", ledger.get("f_divergence_type") == "alpha_divergence"
+    )
     ledger.must_be("truncation_mode", "an over-long pair loses the start of its prompt, not its answers", "keep_end")
 
 
@@ -47,7 +49,7 @@ def carry_reward(ledger: Ledger) -> None:
 
 def refuse_following_reference(ledger: Ledger) -> None:
     ledger.must_be("sync_ref_model", "only DPO's reference can follow the model")
-    ledger.mark("ref_model_mixup_alpha ref_model_sync_steps", DEAD, "it belongs to sync_ref_model")
+    ledger.belong_to("ref_model_mixup_alpha ref_model_sync_steps", "sync_ref_model", ledger.switch("sync_ref_model"))
 
 
 def _carry_answers(ledger: Ledger, objective: str) -> None:

@@ -1,6 +1,6 @@
-"""PandaLLM's Hydra config for pre-training. Its DeepSpeed section wins over the keys at the top."""
+"""PandaLLM's Hydra config for pre-training. DeepSpeed's section gives the optimizer, and the top the run's length."""
 
-from tools.importing.ledger import CARRIED, DEAD, GROUP, UNNEEDED, Ledger
+from tools.importing.ledger import CARRIED, DEAD, GROUP, OTHERWISE, PRECISION, SAME, UNNEEDED, Ledger
 
 
 def translate(ledger: Ledger) -> None:
@@ -12,11 +12,10 @@ def translate(ledger: Ledger) -> None:
     texts_a_row = _data(ledger)
     ledger.set("trainer._target_", "trainers.pretrain_trainer.PretrainTrainer")
     ledger.set_batch("per_gpu_train_batch_size", 1, texts_a_row)
-    ledger.mark(
-        "world_size ds_cfg.train_micro_batch_size_per_gpu ds_cfg.gradient_accumulation_steps",
-        CARRIED,
-        "trainer.global_batch_size",
-    )
+    steps = ledger.count("gradient_accumulation_steps", 1)
+    ledger.must_equal("ds_cfg.gradient_accumulation_steps", "the one at the top must be the same", steps)
+    ledger.mark("world_size ds_cfg.train_micro_batch_size_per_gpu", CARRIED, "trainer.global_batch_size")
+    _length(ledger, ledger.recipe["trainer.global_batch_size"] // texts_a_row)
     ledger.carry("save_steps", "trainer.checkpoint.interval")
     ledger.carry("logging_steps", "trainer.log_interval")
     ledger.carry("aws_output_bucket", "trainer.run_dir")
@@ -26,14 +25,17 @@ def translate(ledger: Ledger) -> None:
     _deepspeed(ledger)
     ledger.prefix = ""
     ledger.mark(
-        """learning_rate weight_decay adam_* max_grad_norm warmup_* optimizer use_nvlamb bit_training max_steps
-        num_train_epochs total_dataset_len fp16* fairscale_config""",
+        "learning_rate weight_decay adam_* max_grad_norm optimizer use_nvlamb bit_training fairscale_config",
         DEAD,
         "ds_cfg decides",
     )
-    ledger.mark("*._target_ collator.decoder_only collator.padding*", UNNEEDED, "none of the original's code is run")
+    ledger.must_equal("collator.decoder_only do_train", "the recipe trains a decoder", True)
+    ledger.mark("fp16*", OTHERWISE, PRECISION)
+    ledger.must_be("do_preprocess", "with it, the original trains nothing")
+    code = "model._target_ read_tensor*._target_ collator._target_"
+    ledger.mark(code, OTHERWISE, "none of the original's code is run, and a row is read as one text")
     ledger.mark(
-        """model.gradient_checkpointing model.*flash_attention* num_workers prefetch_factor do_preprocess data_dir
+        """model.gradient_checkpointing model.*flash_attention* num_workers prefetch_factor collator.padding* data_dir
         dist_load_data_barrier no_cuda local_rank n_gpu device world_rank train_batch_size with_lightseq""",
         UNNEEDED,
         "HorizonLM shards, packs and fits memory by itself",
@@ -53,21 +55,43 @@ def _model(ledger: Ledger) -> None:
         ledger.set("model.extend_vocabulary", True)
     if (tokenizer := ledger.get("collator.tokenizer")) != ledger.get("model_name_or_path"):
         ledger.set_place("data.collator.tokenizer_url", tokenizer, "collator.tokenizer", "the tokenizer")
-    ledger.mark("collator.tokenizer", UNNEEDED, "the tokenizer follows initialization")
-    ledger.mark("model.pad_token_id", UNNEEDED, "nothing is masked by its id, so the end of a text is trained on")
+    ledger.mark("collator.tokenizer", SAME, "the tokenizer follows initialization")
+    ledger.mark("model.pad_token_id", OTHERWISE, "nothing is masked by its id, so the end of a text is trained on")
 
 
 def _data(ledger: Ledger) -> int:
-    ledger.carry("collator.max_seq_length", "data.collator.max_length")
+    ledger.set("data.collator.max_length", ledger.count("collator.max_seq_length"), "collator.max_seq_length")
     ledger.set("data.collator.overlong", "keep_start")
     if not (extra := ledger.get("read_tensor.extra_data.file_path")):
         ledger.set_place("data.dataset.path", ledger.get("train_file"), "train_file", "the data")
         return 1
     ledger.set_place("data.mixture.main.path", ledger.get("train_file"), "train_file", "the first source")
     ledger.set_place("data.mixture.extra.path", extra, "read_tensor.extra_data.file_path", "the second source")
-    ledger.mark("read_tensor.extra_data.file_num", UNNEEDED, "all files of the path are read; a glob takes fewer")
+    if ledger.number(key := "read_tensor.extra_data.file_num", 0) > 0:
+        ledger.leave_open("data.mixture.extra.path", f"a glob for {ledger.get(key)} of the files in {extra}", key)
+    ledger.mark(key, SAME, "all files are read")
     ledger.notes.append("A row of the original is taken to be one text of each source, so they are mixed 1:1.")
     return 2
+
+
+def _length(ledger: Ledger, rows_an_update: int) -> None:
+    """The trainer works both numbers out, and writes them over those of DeepSpeed's scheduler."""
+    stored, keys = "ds_cfg.scheduler.params.total_num_steps", "max_steps num_train_epochs total_dataset_len"
+    rows = ledger.number("total_dataset_len", 0)
+    if ledger.number("max_steps", 0) > 0:
+        total = ledger.count("max_steps")
+    elif rows > 0:
+        total = rows // rows_an_update * ledger.count("num_train_epochs", 1)
+    else:  # it counted the rows, and saved the result
+        total, keys = ledger.count(stored), f"{keys} {stored}"
+    ledger.set("trainer.max_steps", total, keys)
+    share = ledger.number("warmup_proportion", 0)
+    warmup = int(total * share) if share else ledger.number("warmup_steps", 0)
+    ledger.set(f"{GROUP}.warmup_steps", warmup, "warmup_proportion warmup_steps")
+    ledger.mark(f"{stored} ds_cfg.scheduler.params.warmup_num_steps", DEAD, "the trainer writes over it")
+    if warmup and ledger.get(key := "ds_cfg.scheduler.params.warmup_type", "log") != "linear":
+        ledger.lack(key, "the warm-up is linear, and DeepSpeed's is by default logarithmic")
+    ledger.mark("ds_cfg.scheduler.params.warmup_type", SAME, "the warm-up is linear, or there is none")
 
 
 def _deepspeed(ledger: Ledger) -> None:
@@ -86,11 +110,6 @@ def _deepspeed(ledger: Ledger) -> None:
     ledger.carry("optimizer.params.weight_decay", f"{GROUP}.weight_decay", 0.0)
     ledger.set(
         f"{GROUP}.schedule", "linear", "scheduler.type" if ledger.get("scheduler.type") == "WarmupDecayLR" else ""
-    )
-    ledger.carry("scheduler.params.warmup_num_steps", f"{GROUP}.warmup_steps")
-    ledger.must_be("scheduler.params.warmup_type", "the warm-up is linear", "linear")
-    ledger.set(
-        "trainer.max_steps", ledger.number("scheduler.params.total_num_steps"), "scheduler.params.total_num_steps"
     )
     ledger.set("trainer.shard_optimizer", ledger.number("zero_optimization.stage", 0) > 0, "zero_optimization.stage")
     if ledger.get("zero_optimization.offload_optimizer.device") == "cpu":

@@ -1,58 +1,75 @@
 """Another trainer's file as `{dotted key: value}`. Nothing in it is executed, and no `${…}` reaches the environment."""
 
 import ast
+import contextlib
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
+from horizonlm_base import limits
 from horizonlm_base.errors import UserError
 
-_MAX_BYTES, _MAX_VALUES, _MAX_DEPTH, _LONGEST_TEXT = 2**20, 20_000, 20, 4096
+_LONGEST_TEXT, _LONGEST_CHAIN = 4096, 32
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+_NONE_IS_A_CHOICE = ("scale_rewards", "train_on_eos", "train_on_eot")
 _NUMBER = re.compile(r"[-+]?((0|[1-9][\d_]*)(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_READ_IN_METADATA = ("config", "own_keys", "origins")
 
 
-def read_settings(file: Path) -> dict[str, Any]:
+class Settings(NamedTuple):
+    values: dict[str, Any]
+    references: dict[str, list[str]]
+    """For a key, all those that it takes its value from."""
+
+
+def read_settings(file: Path) -> Settings:
     try:
-        with file.open("rb") as stream:
-            content = stream.read(_MAX_BYTES + 1)
-        if len(content) > _MAX_BYTES:
-            raise ValueError("it has more than 1 MB, which no config has")
-        tree = _parse(content.decode(json.detect_encoding(content)))
-        if not isinstance(tree, dict):
+        if not isinstance(tree := _read(file), dict):
             raise ValueError("it is not a mapping of keys to values")
-        if any(count > _MAX_VALUES for count, _ in enumerate(_walk(tree))):
-            raise ValueError(f"it has more than {_MAX_VALUES:,} values")
-        flat = dict(_flatten(tree))
-        resolved: dict[str, Any] = {}
-        return {key: _typed(_resolve(key, flat, resolved)) for key in flat}
-    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
-        reason = "it is nested too deeply, or refers to itself" if isinstance(error, RecursionError) else error
-        raise UserError(f"Cannot read {file} as JSON or YAML: {' '.join(str(reason).split())}") from error
+        limits.check_recipe(tree, file)
+        flat, resolved = dict(_flatten(tree)), Settings({}, {})
+        limits.check_recipe(values := {key: _resolve(key, flat, resolved) for key in flat}, file)
+        return Settings({key: _typed(key, value) for key, value in values.items()}, resolved.references)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read {file} as JSON or YAML: {' '.join(str(error).split())}") from error
 
 
 def settings_under(prefix: str, tree: dict[Any, Any]) -> dict[str, Any]:
     """For a mapping within a list, which `read_settings` leaves whole."""
-    return {key: _typed(value) for key, value in _flatten(tree, f"{prefix}.")}
+    return {key: _typed(key, value) for key, value in _flatten(tree, f"{prefix}.")}
 
 
-def _parse(text: str) -> Any:
+def _read(file: Path) -> Any:
+    """A checkpoint's metadata may be far larger than a config, by lists that no recipe needs."""
+    content = limits.read_file(file)
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if "global_batch_size" in (tree := limits.parse_json(content, file))["config"]["trainer"]:
+            return {key: value if key in _READ_IN_METADATA else None for key, value in tree.items()}
+    limits.check_size(len(content), file, limits.RECIPE_BYTES)
+    return _parse(content.decode(json.detect_encoding(content)), file)
+
+
+def _parse(text: str, file: Path) -> Any:
     """A line or two of title may stand above JSON."""
     if start := re.match(r"(?:[^\n{]*\n){0,4}?(?:\A\s*)?(?=\{)", text):  # an indented brace is YAML's
         try:
-            return json.loads(text[start.end() :], object_pairs_hook=_without_repeats)
+            return limits.parse_json(text[start.end() :].encode(), file, object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:
             line = error.lineno + start.group().count("\n")
             try:
-                return yaml.safe_load(text[start.end() :])  # takes comments and trailing commas
+                return _parse_yaml(text[start.end() :], file)  # takes comments and trailing commas
             except yaml.YAMLError:
                 raise ValueError(f"{error.msg} in line {line}") from error
-    return yaml.safe_load(text)
+    return _parse_yaml(text, file)
+
+
+def _parse_yaml(text: str, file: Path) -> Any:
+    return (node := limits.compose_yaml(text, file)) and yaml.SafeLoader("").construct_document(node)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -62,49 +79,42 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _walk(value: Any, depth: int = 0) -> Iterator[Any]:
-    if depth > _MAX_DEPTH:
-        raise RecursionError
-    yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _walk(item, depth + 1)
-
-
 def _flatten(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         key = prefix + str(name).strip()
         yield from _flatten(value, f"{key}.") if isinstance(value, dict) and value else [(key, value)]
 
 
-def _resolve(key: str, flat: dict[str, Any], resolved: dict[str, Any]) -> Any:
-    def part(match: re.Match[str]) -> str:
-        return str(_resolve(match[1], flat, resolved)) if match[1] in flat else match[0]
+def _resolve(key: str, flat: dict[str, Any], resolved: Settings, depth: int = 0) -> Any:
+    if key in resolved.values or not isinstance(value := flat[key], str):
+        return resolved.values.get(key, flat[key])
+    if depth > _LONGEST_CHAIN:
+        raise ValueError(f"{key} refers to itself, or through more keys than the limit of {_LONGEST_CHAIN}")
+    names = [name for name in _REFERENCE.findall(value) if name in flat]
+    parts = {name: _resolve(name, flat, resolved, depth + 1) for name in names}
+    if names and _REFERENCE.fullmatch(value):
+        value = parts[names[0]]
+    elif names:
+        texts = {name: str(part) for name, part in parts.items()}
+        if len(value) + sum(len(texts[name]) for name in names) > _LONGEST_TEXT:
+            raise ValueError(f"the references in {key} make it longer than the limit of {_LONGEST_TEXT:,} characters")
+        value = _REFERENCE.sub(lambda match: texts.get(match[1], match[0]), value)
+    resolved.references[key] = list({each for name in parts for each in (name, *resolved.references.get(name, ()))})
+    resolved.values[key] = value
+    return value
 
-    if key not in resolved:
-        value = flat[key]
-        if isinstance(value, str) and (whole := _REFERENCE.fullmatch(value)) and whole[1] in flat:
-            value = _resolve(whole[1], flat, resolved)
-        elif (
-            isinstance(value, str)
-            and _REFERENCE.search(value)
-            and len(value := _REFERENCE.sub(part, value)) > _LONGEST_TEXT
-        ):
-            raise ValueError(f"the references in {key} make it longer than {_LONGEST_TEXT:,} characters")
-        resolved[key] = value
-    return resolved[key]
 
-
-def _typed(value: Any) -> Any:
+def _typed(key: str, value: Any) -> Any:
     """Some trainers save every value as Python's text for it."""
     if isinstance(value, list):
-        return [_typed(item) for item in value]
+        return [_typed(key, item) for item in value]
     if not isinstance(value, str) or len(text := value.strip()) > _LONGEST_TEXT:
         return value
-    if text.lower() in _WORDS:
+    if text.lower() in _WORDS and not (text == "none" and key.endswith(_NONE_IS_A_CHOICE)):
         return _WORDS[text.lower()]
     if _NUMBER.fullmatch(text) or text.startswith(("[", "(", "{")):
         try:
             return json.loads(json.dumps(ast.literal_eval(text)))
-        except (ValueError, SyntaxError, TypeError, MemoryError):
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return value
     return text

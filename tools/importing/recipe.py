@@ -12,32 +12,65 @@ from typing import Any
 import yaml
 
 from horizonlm_base.errors import UserError, redact
+from configs.keys import all_keys, flatten
 from configs.loading import load_config
 from configs.overrides import escape_interpolation
 from configs.schema import RunConfig
-from tools.importing.ledger import CARRIED, DEAD, OPEN, UNNEEDED, UNSUPPORTED, Ledger
+from tools.importing.ledger import CARRIED, FATES, OPEN, SAME, UNSUPPORTED, WITHHELD, Ledger
 from trainers.step.schedule import resolve_schedule
-from trainers.storage.location import locate
+from trainers.storage.location import Location, locate
 
 _ORDER = ("name", "notes", "seed", "initialization", "model", "data", "trainer", "mesh", "distributed")
 _PLACEHOLDERS = {"trainer.rewards": "[math]"}
+_FIRST_WORDS = "Imported from "
+_DESTINATIONS = (
+    "trainer.run_dir",
+    "trainer.ref_cache_dir",
+    "trainer.wandb",
+    "trainer.huggingface",
+    *(f"trainer.checkpoint.{key}" for key in ("persist_root", "remove_after_export", "accept_changes")),
+    *(f"trainer.checkpoint.keep_{which}" for which in ("last", "every", "best")),
+)
+
+
+def is_imported(place: Location) -> bool:
+    start = f"# {_FIRST_WORDS}".encode()
+    return bool(place.path and place.path.is_file()) and next(place.blocks(), b"").startswith(start)
 
 
 def account(ledger: Ledger) -> str:
     """Keys alone: a value may be a credential."""
     lines = [f"Read as {ledger.format_name}."]
-    for fate in (CARRIED, DEAD, UNNEEDED, UNSUPPORTED):
+    for fate in FATES:
         by_reason: dict[str, list[str]] = {}
         for key, (own, reason) in ledger.fates.items():
             if own == fate:
                 by_reason.setdefault(reason, []).append(_one_line(key))
         lines += [f"\n{fate}:"] * bool(by_reason)
         for reason, keys in by_reason.items():
-            text = f"{', '.join(keys)} -> {reason}" if fate == CARRIED else f"({reason}) {', '.join(keys)}"
+            text = f"{', '.join(keys)} -> {reason}" if fate in (CARRIED, WITHHELD) else f"({reason}) {', '.join(keys)}"
             lines.append(
                 textwrap.fill(text, 120, initial_indent="  ", subsequent_indent="      ", break_long_words=False)
             )
     return "\n".join(lines)
+
+
+def withhold_destinations(ledger: Ledger) -> None:
+    """Where results go and what is deleted is for the user to say, and the file may be someone else's."""
+    settings, ledger.recipe = flatten(ledger.recipe), {}
+    for key, value in settings.items():
+        if not _is_a_destination(key):
+            ledger.recipe[key] = value
+        elif key not in all_keys() or value != all_keys()[key].default:
+            ledger.withheld[key] = value
+    for key, (fate, target) in ledger.fates.items():
+        if fate == CARRIED and _is_a_destination(target):
+            is_default = target in settings and target not in ledger.withheld
+            ledger.fates[key] = (SAME, "it is the default here") if is_default else (WITHHELD, target)
+
+
+def _is_a_destination(key: str) -> bool:
+    return any(f"{key}.".startswith(f"{each}.") for each in _DESTINATIONS)
 
 
 def withhold_code(ledger: Ledger, out: Path) -> None:
@@ -63,6 +96,7 @@ def write_recipe(ledger: Ledger, out: Path) -> str:
     notes = [*_describe_length(config, ledger.rows)] if values.get("trainer.global_batch_size") != OPEN else []
     notes += ledger.notes
     notes += [f"Left out, as not supported: {', '.join(ledger.unsupported)}."] * bool(ledger.unsupported)
+    notes += ["The original's uploads, folders and deletions are off: see the recipe's end."] * bool(ledger.withheld)
     locate(out).write(_render(values, ledger, notes).encode())
     to_fill = [f"  {key}: {_one_line(ledger.comments.get(key, ''))}" for key in _open_keys(values)]
     command = shlex.join(["python", "-m", "trainers.run", f"recipe={out}"])
@@ -112,9 +146,11 @@ def _render(values: dict[str, Any], ledger: Ledger, notes: list[str]) -> str:
         for section in sections:
             node = node.setdefault(section, {})
         node[name] = values[key]
-    header = [f"# {_one_line(line)}" for line in (f"Imported from {ledger.format_name}.", *notes)]
+    header = [f"# {_one_line(line)}" for line in (f"{_FIRST_WORDS}{ledger.format_name}.", *notes)]
     base = [] if "sharding" in tree.get("model", {}) else ["defaults: [parts/sharding, _self_]"]
-    return redact("\n".join([*header, *base, *_lines(tree, ledger.comments, "")]) + "\n")
+    off = [_one_line(f"# {_scalar(key)}: {_scalar(value)}") for key, value in ledger.withheld.items()]
+    footer = ["", "# Where the original's results went, and what it deleted. Uncomment the lines that you want.", *off]
+    return redact("\n".join([*header, *base, *_lines(tree, ledger.comments, ""), *footer * bool(off)]) + "\n")
 
 
 def _lines(tree: dict[str, Any], comments: dict[str, str], prefix: str) -> Iterator[str]:

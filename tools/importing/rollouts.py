@@ -3,11 +3,13 @@
 from typing import Any
 
 from horizonlm_base.errors import UserError
-from tools.importing.ledger import DEAD, OPEN, UNNEEDED, Ledger
+from tools.importing.common import carry_template_arguments
+from tools.importing.ledger import OTHERWISE, PRECISION, SAME, UNNEEDED, Ledger
 from tools.importing.objectives import choose, refuse_following_reference
 
 GKD_KEYS = "lmbda seq_kd max_new_tokens"
 """Of `GKDConfig`, which has other defaults than `DistillationConfig`."""
+BARE_PROMPTS = "If your prompts are text, the original gave them no template: data.collator.chat_template=none."
 _SAME_IN_GRPO = """num_generations num_generations_eval temperature top_p beta epsilon epsilon_high scale_rewards
     num_iterations mask_truncated_completions importance_sampling_level reward_weights"""
 _GRPO_LOSSES = ("dapo", "grpo", "dr_grpo")
@@ -15,7 +17,6 @@ _BUILT_IN_REWARDS = {
     "accuracy_reward": "math",
     "think_format_reward": {"name": "regex", "pattern": r"(?s)\A<think>(?!.*<think>).*</think>"},
 }
-_PROMPT_ROOM = 1024
 
 
 def carry_grpo(ledger: Ledger) -> None:
@@ -31,21 +32,24 @@ def carry_grpo(ledger: Ledger) -> None:
     _prompts_alone(ledger)
     _sampling(ledger, "max_completion_length", 512)
     refuse_following_reference(ledger)
-    ledger.must_be("top_entropy_quantile", "all tokens of an answer are trained on", 1)
+    ledger.must_equal("top_entropy_quantile", "all tokens of an answer are trained on", 1)
     ledger.must_be("multi_objective_aggregation", "the rewards are summed first", "sum_then_normalize")
     if ledger.number("beta", 0) and not ledger.switch("use_bias_correction_kl", True):
         ledger.lack("use_bias_correction_kl", "the KL term is always weighed by the ratio to the sampling model")
-    ledger.mark("use_bias_correction_kl", UNNEEDED, "the KL term is the same here")
-    ledger.mark("sapo_* vespo_* entropy_coef_* entropy_target", DEAD, "it belongs to a loss that is not offered")
+    ledger.mark("use_bias_correction_kl", SAME, "the KL term is the same here")
+    for loss in ("sapo", "vespo"):
+        ledger.belong_to(f"{loss}_*", f"the loss {loss}", ledger.get("loss_type") == loss)
+    ledger.belong_to("entropy_coef_* entropy_target", "use_adaptive_entropy", ledger.switch("use_adaptive_entropy"))
 
 
 def carry_distillation(ledger: Ledger) -> None:
     choose(ledger, "distill")
     ledger.set_place("trainer.teacher", ledger.get(key := "teacher_model_name_or_path"), key, "the teacher")
     ledger.must_be("teacher_model_revision", "a teacher has no revision; download it, and give its folder", "main")
-    loading = " ".join(f"teacher_model_init_kwargs.{each}" for each in ("*dtype", "attn_implementation", "device_map"))
-    ledger.mark(loading, UNNEEDED, "the teacher is loaded as the student is")
-    ledger.must_be("top_p", "the student samples from its whole distribution", 1)
+    with ledger.within("teacher_model_init_kwargs"):
+        ledger.mark("*dtype", OTHERWISE, PRECISION)
+        ledger.mark("attn_implementation device_map", UNNEEDED, "the teacher is loaded as the student is")
+    ledger.must_equal("top_p", "the student samples from its whole distribution", 1)
     if ledger.has(GKD_KEYS):
         return _gkd(ledger)
     ledger.set("trainer.on_policy", 1)
@@ -61,12 +65,12 @@ def _gkd(ledger: Ledger) -> None:
     ledger.must_be("seq_kd", "the teacher samples no answers")
     ledger.must_be("dataset_text_field loss_type truncation_mode", "it is SFT's", "text", "nll", "keep_start")
     if not share:
-        return ledger.mark("temperature max_new_tokens", DEAD, "no answer is sampled")
+        return ledger.belong_to("temperature max_new_tokens", "sampling", ledger.switch("seq_kd"))
     if ledger.number("temperature", 0.9) != 1:
         ledger.lack(
             "temperature", "GKD's, by default 0.9, is for sampling alone; trainer.temperature is the loss's too"
         )
-    ledger.mark("temperature", DEAD, "off, or at its neutral value")
+    ledger.mark("temperature", SAME, "it is 1")
     _sampling(ledger, "max_new_tokens", 128)
 
 
@@ -106,28 +110,31 @@ def _reward(name: str) -> Any:
 
 
 def _prompts_alone(ledger: Ledger) -> None:
-    ledger.set("data.last_batch", "drop", "dataloader_drop_last", "the original samples only whole batches")
+    ledger.set("data.last_batch", "drop", "", "the original samples only whole batches")
     if not ledger.switch("shuffle_dataset", True):
         ledger.set("data.shuffle", False, "shuffle_dataset")
-    ledger.notes.append(
-        "If your prompts are text, the original gave them no template: data.collator.chat_template=none."
-    )
 
 
 def _sampling(ledger: Ledger, length_key: str, default_length: int) -> None:
     ledger.set("data.collator.max_completion_length", answer := ledger.count(length_key, default_length), length_key)
-    if ledger.get("max_prompt_length") or ledger.recipe.get("data.collator.max_length", OPEN) == OPEN:
-        room = ledger.count("max_prompt_length", _PROMPT_ROOM)
+    if ledger.get("max_prompt_length"):
+        room = ledger.count("max_prompt_length")
         ledger.set("data.collator.max_length", room + answer, "max_prompt_length", f"{room} for the prompt")
         ledger.notes.append(
             f"A prompt of over {room:,} tokens is dropped here; data.collator.max_length gives it room."
         )
-    ledger.must_be("top_k min_p generation_kwargs", "sampling has only a temperature and top_p", -1)
-    ledger.must_be("repetition_penalty", "sampling has only a temperature and top_p", 1)
+    carry_template_arguments(ledger)
+    ledger.must_be("top_k min_p", "sampling has only a temperature and top_p", -1)
+    ledger.must_equal("generation_kwargs", "sampling has only a temperature and top_p", {})
+    ledger.must_equal("repetition_penalty", "sampling has only a temperature and top_p", 1)
     ledger.must_be("*vllm_*_regex", "answers are not held to a pattern")
     ledger.mark(
+        "vllm_importance_sampling_*", SAME, "sampling and training share their weights, so nothing is corrected"
+    )
+    ledger.mark("cast_lm_head_to_fp32", OTHERWISE, PRECISION)
+    ledger.mark(
         """use_vllm *vllm_* ds3_gather_for_generation cache_implementation use_transformers_* use_liger_loss
-        transformers_continuous_batching_config cast_lm_head_to_fp32 num_completions_to_print""",
+        transformers_continuous_batching_config num_completions_to_print""",
         UNNEEDED,
         "answers are sampled from the very weights that are trained",
     )

@@ -4,10 +4,10 @@ import re
 from typing import get_args
 
 from horizonlm_base.errors import UserError
-from tools.importing import objectives, rollouts, training_arguments
+from tools.importing import objectives, rollouts, sources, training_arguments
 from tools.importing.adapters import carry_lora
-from tools.importing.common import count_examples_in_packed_batch, single
-from tools.importing.ledger import DEAD, OPEN, UNNEEDED, Ledger
+from tools.importing.common import count_examples_in_packed_batch, count_sharing_devices_once, single
+from tools.importing.ledger import DEAD, OFF, OTHERWISE, SAME, Ledger
 from trainers.dpo_trainer import LossType
 
 _OWN_SIGNS = "per_device_train_batch_size num_train_epochs model_name_or_path"
@@ -36,27 +36,33 @@ def translate(ledger: Ledger) -> None:
     objective = ledger.objective or _tell_objective(ledger)
     if objective == "kto":
         ledger.defaults["train_sampling_strategy"] = "sequential"
-        ledger.notes.append("If your rows are pairs, TRL made two rows of each: halve trainer.global_batch_size.")
     ledger.set_name("run_name" if ledger.get("run_name") else "output_dir")
     _model_and_data(ledger)
     training_arguments.carry_precision(ledger)
     training_arguments.carry_order(ledger)
+    count_sharing_devices_once(
+        ledger, "parallelism_config.tp_size parallelism_config.cp_size parallelism_config.sp_size"
+    )
     ledger.set_batch("per_device_train_batch_size", 8)
+    if objective == "kto":
+        _count_pairs(ledger)
     samples = objective in ("grpo", "distill") and not ledger.has(rollouts.GKD_KEYS)
     if "data.collator.max_length" not in ledger.recipe and (not samples or ledger.has("max_length max_seq_length")):
-        limit = ledger.get("max_seq_length", ledger.source.get(ledger.name("max_length"), 1024))
-        comment = "" if limit else "the original had no limit"
-        ledger.set("data.collator.max_length", limit or OPEN, "max_length max_seq_length", comment)
+        if limit := length_limit(ledger):
+            ledger.set("data.collator.max_length", limit, "max_length max_seq_length")
+        ledger.mark("max_length max_seq_length", SAME, "there is no limit, so the length follows the data")
     _READERS[objective](ledger)
-    if ledger.switch("packing") and ledger.example_tokens:
-        count_examples_in_packed_batch(ledger, "packing")
-    ledger.must_be("packing", "there a batch counts packed rows, and here examples; --example-tokens converts it")
+    if samples:
+        _bare_prompts(ledger)
+    _packing(ledger)
+    _balancing(ledger)
     training_arguments.carry_optimization(ledger, _default_rate(ledger, objective))
     if ledger.switch("use_peft"):
         ledger.defaults["lora_dropout"] = 0.05
         carry_lora(ledger, "use_peft", ledger.words("lora_target_modules", "q_proj v_proj"))
     else:
-        ledger.mark("use_peft lora_* use_rslora use_dora", DEAD, "use_peft is off")
+        ledger.mark("use_peft", SAME, OFF)
+        ledger.mark("lora_* use_rslora use_dora", DEAD, "use_peft is off")
     _held_out(ledger)
     training_arguments.carry_outputs(ledger)
     training_arguments.settle_the_rest(ledger)
@@ -64,6 +70,46 @@ def translate(ledger: Ledger) -> None:
         ledger.mark("train_batch_size", DEAD, "transformers works it out from the other keys")
     if not ledger.prefix:
         _refuse_another_dialect(ledger, objective)
+
+
+def length_limit(ledger: Ledger) -> int | None:
+    key = "max_seq_length" if ledger.get("max_seq_length") else "max_length"
+    return None if ledger.has(key) and not ledger.get(key) else ledger.count(key, 1024)
+
+
+def _count_pairs(ledger: Ledger) -> None:
+    """TRL's KTO makes two rows of a pair."""
+    row, answers = sources.first_row(ledger), ledger.recipe["trainer.global_batch_size"]
+    if row is None:
+        ledger.notes.append("If your rows are pairs, TRL made two rows of each: halve trainer.global_batch_size.")
+    elif {"chosen", "rejected"} <= row.keys():
+        ledger.set("trainer.global_batch_size", -(-answers // 2), comment=f"pairs: {answers} answers")
+
+
+def _bare_prompts(ledger: Ledger) -> None:
+    """TRL gives a prompt the chat template only if it is a list of messages."""
+    if (row := sources.first_row(ledger)) is None:
+        ledger.notes.append(rollouts.BARE_PROMPTS)
+    elif isinstance(row.get("prompt"), str):
+        ledger.set("data.collator.chat_template", "none", comment="TRL takes a prompt that is text as it is")
+
+
+def _packing(ledger: Ledger) -> None:
+    if not ledger.switch("packing"):
+        ledger.mark("packing_strategy", DEAD, "packing is off")
+    elif ledger.get("packing_strategy") == "bfd_split":
+        ledger.set("data.collator.overlong", "split", "packing_strategy")
+    ledger.must_equal("packing_strategy", "an example that fits is never cut to fill a row", "bfd", "ffd")
+    if ledger.switch("packing") and ledger.example_tokens:
+        count_examples_in_packed_batch(ledger, "packing")
+    ledger.must_be("packing", "there a batch counts packed rows, and here examples; --example-tokens converts it")
+
+
+def _balancing(ledger: Ledger) -> None:
+    if ledger.get("router_aux_loss_coef") is None:
+        reason = "a model with experts has no balancing loss unless you set trainer.router_aux_loss_weight"
+        ledger.mark("router_aux_loss_coef", OTHERWISE, reason)
+    ledger.carry("router_aux_loss_coef", "trainer.router_aux_loss_weight")
 
 
 def _tell_objective(ledger: Ledger) -> str:
@@ -102,12 +148,12 @@ def _model_and_data(ledger: Ledger) -> None:
         ledger.set_place("data.dataset.path", ledger.get("dataset_name"), "dataset_name", "the data")
     if ledger.get("model_revision", "main") != "main" and "initialization_revision" not in ledger.recipe:
         ledger.carry("model_revision", "initialization_revision")
-    ledger.mark("model_revision", UNNEEDED, "it is the default, or the cache's path has the commit")
+    ledger.mark("model_revision", SAME, "it is the default, or the cache's path has the commit")
     for key, target in {"config": "name", "train_split": "split", "streaming": "streaming"}.items():
         ledger.carry(f"dataset_{key}", f"data.dataset.{target}")
     ledger.carry("chat_template_path", "data.collator.chat_template")
     if ledger.get("eos_token") == "<EOS_TOKEN>":
-        ledger.mark("eos_token", DEAD, "transformers hides the real value when it saves")
+        ledger.mark("eos_token", OTHERWISE, "transformers hid the value, so the template's own token ends an answer")
     else:
         ledger.carry("eos_token", "data.collator.end_of_turn")
 
@@ -129,6 +175,9 @@ def _supervised(ledger: Ledger) -> None:
         ledger.set("data.collator.loss_on", "assistant", keys)
     elif ledger.get("completion_only_loss") is not None:
         ledger.set("data.collator.loss_on", "completion" if ledger.switch("completion_only_loss") else "all", keys)
+    elif (row := sources.first_row(ledger)) is not None:
+        is_a_chat = row.keys() & {"messages", "conversations"} and not row.keys() & {"prompt", "input_ids"}
+        ledger.set("data.collator.loss_on", "all" if is_a_chat else "auto", keys, "as TRL has it for these rows")
     else:
         ledger.set("data.collator.loss_on", "auto", keys)
         ledger.notes.append(
