@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from horizonlm_base.limits import TEMPLATE_BYTES, TABLE_BYTES, check_json_values, check_size, parse_json, read_file
+from horizonlm_base.limits import TABLE_BYTES, TEMPLATE_BYTES, check_json_values, check_size, parse_json, read_file
 from collators.chat.sandbox import render
 
 _SETTINGS = ("config", "generation_config", "special_tokens_map", "added_tokens", "chat_template", "tokenizer_config")
