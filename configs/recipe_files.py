@@ -1,6 +1,5 @@
 """Finding and reading a recipe: a shipped one, a YAML file, or a checkpoint's `metadata.json`."""
 
-import json
 import re
 import typing
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from horizonlm_base import limits
 from horizonlm_base.errors import UserError, first_line, log, suggest
 from configs.composition import Layer, plain_keys
 from configs.keys import all_keys, flatten, generic_key, overlaps
@@ -50,10 +50,10 @@ def read_recipe(recipe: str, given: Mapping[str, Any], trainer: Any = None) -> R
             + suggest(recipe, shipped_recipes())
         )
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = limits.read_file(path, limits.JSON_BYTES if is_metadata(recipe) else limits.RECIPE_BYTES)
         if is_metadata(recipe):
-            return Recipe(_from_metadata(json.loads(text), path, given, trainer), Provenance())
-        return _from_yaml(text, path)
+            return Recipe(_from_metadata(limits.parse_json(text, path), path, given, trainer), Provenance())
+        return _from_yaml(text.decode("utf-8-sig"), path)
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException, HydraException) as error:
         reason = " ".join(str(error).split()) if isinstance(error, yaml.YAMLError) else first_line(error)
         raise UserError(f"Cannot read the recipe {path}: {reason}") from error
@@ -67,10 +67,10 @@ def _compose(name: str) -> DictConfig:
 
 
 def _from_yaml(text: str, path: Path) -> Recipe:
-    if not isinstance(document := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+    if not isinstance(document := limits.compose_yaml(text, path), yaml.MappingNode):
         raise UserError(f"The recipe {path} must be a mapping of keys, like the output of --cfg job.")
     _tidy(document, "")
-    own = OmegaConf.create(yaml.serialize(document))
+    own = OmegaConf.create(limits.check_references(yaml.serialize(document), path))
     assert isinstance(own, DictConfig)
     bases = own.pop("defaults", None) or []
     if isinstance(bases, str):
@@ -128,6 +128,7 @@ def _nest_dotted_keys(mapping: yaml.MappingNode) -> None:
 def _from_metadata(metadata: Any, path: Path, given: Mapping[str, Any], trainer: Any) -> DictConfig:
     if not isinstance(metadata, dict) or not isinstance(stored := metadata.get("config"), dict):
         raise UserError(f"{path} has no `config` object, so it is not a checkpoint's metadata.json.")
+    limits.check_recipe(stored, path)
     stored = shipped_keys(metadata if trainer is None else {"config": stored})
     shipped = str(flatten(stored).get("trainer._target_")).rpartition(".")[2]
     if (
@@ -144,7 +145,7 @@ def _from_metadata(metadata: Any, path: Path, given: Mapping[str, Any], trainer:
     for key in DESTINATIONS:
         remove_key(stored, key)
     # The file may have been downloaded: `${oc.env:…}` in it must not read the user's environment.
-    config: DictConfig = OmegaConf.create(escape_interpolation(stored))
+    config: DictConfig = OmegaConf.create(limits.check_references(escape_interpolation(stored), path))
     step = metadata.get("origins", {}).get("initialization", {}).get("step")
     if step is not None and given.get("initialization", stored.get("initialization")) == stored.get("initialization"):
         config.initialization_step = step

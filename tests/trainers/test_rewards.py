@@ -381,4 +381,5 @@ def test_a_secret_that_a_reward_logs_reaches_no_file(grpo, monkeypatch):
         "    return list(range(len(completions)))\n"
     )
     grpo.train("trainer.max_steps=1").succeeded()
-    assert {line["logged"]["request"]["key"] for line in grpo.rollouts()} == {"<hidden>"}
+    assert ["<hidden>" in str(line["logged"]) for line in grpo.rollouts()] == [True] * 16
+    assert not [file for file in grpo.folder.rglob("*.json*") if "not-a-real-key" in file.read_text()]

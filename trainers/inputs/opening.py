@@ -172,7 +172,7 @@ def open_tokenizer(config: RunConfig, origin: StoredModel | None) -> tuple[Any, 
     tokenizer_url = config.data.collator.tokenizer_url or config.initialization or ""
     follows_origin = origin is not None and tokenizer_url == config.initialization
     folder = origin.tokenizer_folder() if origin and follows_origin else find_tokenizer(tokenizer_url)
-    tokenizer = load_tokenizer(folder, tokenizer_url)
+    tokenizer = load_tokenizer(folder, tokenizer_url, config.data.collator.chat_template)
     adapt_tokenizer(tokenizer, config.data.collator, find_tokenizer)
     if config.trainer.needs_reward_head and tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token  # without one, transformers scores only one text at a time

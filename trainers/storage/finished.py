@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from horizonlm_base.errors import UserError, first_line, log
+from horizonlm_base.limits import parse_json, read_stored
 from collators.data_record import DataRecord
 from configs.keys import flatten, names_an_input
 from configs.loading import public_config
@@ -26,10 +27,10 @@ def mark_finished(folder: Location, step: int, config: RunConfig, metadata: dict
 
 
 def read_finished(folder: Location) -> dict[str, Any] | None:
-    if (content := (folder / FINISHED).read()) is None:
+    if (content := read_stored(folder / FINISHED)) is None:
         return None
     try:
-        flatten((stored := json.loads(content))["config"])
+        flatten((stored := parse_json(content, folder / FINISHED))["config"])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder / FINISHED} is damaged. Give this run another name, or remove the file.") from error
     return stored
