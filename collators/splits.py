@@ -64,7 +64,7 @@ def open_splits(
             raise UserError(f"The run {stage['name']} has trained on data.eval_dataset. Name rows that it has not.")
         held_out = Split(source, inspect(source, config.path))
         most = data.max_eval_rows and data.max_eval_rows * held_out.records_per_row
-        records += itertools.islice(source, min(most or math.inf, _MOST_HELD_OUT + 1))
+        records += itertools.islice(source, most or _MOST_HELD_OUT + 1)
     if len(records) > _MOST_HELD_OUT:
         raise UserError(f"A checkpoint records up to {_MOST_HELD_OUT:,} held-out rows. Set data.max_eval_rows.")
     record.held_out_keys = " ".join(own := sorted(set(filter(None, map(example_key, records)))))

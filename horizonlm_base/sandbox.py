@@ -107,10 +107,16 @@ def serve(descriptor: int, modules: Sequence[str]) -> None:
         connection.send_bytes(_answer(*connection.recv()))
 
 
+def restart_clock() -> None:
+    """In the other process, for a call of several parts that each get its whole time."""
+    seconds = signal.getitimer(signal.ITIMER_PROF)[1]
+    signal.setitimer(signal.ITIMER_PROF, seconds, seconds)
+
+
 def _answer(seconds: float, request: bytes) -> bytes:
     try:
         function, arguments = pickle.loads(request)
-        signal.setitimer(signal.ITIMER_PROF, seconds)
+        signal.setitimer(signal.ITIMER_PROF, seconds, seconds)
         return pickle.dumps((function(*arguments), None))
     except MemoryError:
         failure: Exception = Excess(f"needs more memory than the limit of {MOST_MEMORY // 2**30} GiB")

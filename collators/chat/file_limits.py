@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from horizonlm_base.limits import TABLE_BYTES, TEMPLATE_BYTES, check_json_values, check_size, parse_json, read_file
-from collators.chat.sandbox import render
+from collators.chat.sandbox import Renderer, run
 
 _SETTINGS = ("config", "generation_config", "special_tokens_map", "added_tokens", "chat_template", "tokenizer_config")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model")
@@ -37,7 +37,7 @@ def check_tokenizer_files(folder: Path, origin: str, replacement: str | None = N
         templates, origin = _read_templates([Path(replacement).expanduser()]), replacement
     for template in templates[:1]:
         with contextlib.suppress(ValueError):
-            render(template, origin, _CHAT, {"add_generation_prompt": True, "bos_token": "", "eos_token": ""})
+            run(origin, len(_CHAT), Renderer(template, {"bos_token": "", "eos_token": ""}).__call__, _CHAT, True)
 
 
 def _check_header(file: Path) -> None:

@@ -3,11 +3,11 @@
 import functools
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from horizonlm_base.errors import first_line
 from horizonlm_base.limits import refusing
-from horizonlm_base.sandbox import Excess, Sandbox
+from horizonlm_base.sandbox import Excess, Sandbox, restart_clock
 
 T = TypeVar("T")
 _SECONDS, _MESSAGES_A_SECOND = 1, 50
@@ -17,16 +17,27 @@ _ADVICE = "Set another data.collator.chat_template, or correct the model's."
 _SANDBOX = Sandbox(__name__, "transformers.tokenization_utils_base")
 
 
-def render(template: str, origin: str, messages: Sequence[Any], arguments: Mapping[str, Any]) -> str:
-    """transformers' `apply_chat_template`. `arguments` must have the tokenizer's special tokens.
+class Renderer(NamedTuple):
+    """transformers' `apply_chat_template`, without limits. Only a function that `run` is given may call it."""
+
+    template: str
+    arguments: Mapping[str, Any]
+    """With the tokenizer's special tokens."""
+
+    def __call__(self, messages: Sequence[Any], prompt: bool, **changes: Any) -> str:
+        restart_clock()
+        return _render(self.template, messages, {**self.arguments, "add_generation_prompt": prompt, **changes})
+
+
+def run(origin: str, messages: int, function: Callable[..., T], *arguments: Any) -> T:
+    """`function` renders a conversation of so many `messages`, perhaps often: a call costs as much as a rendering.
 
     A template that fails raises a `ValueError`. One that passes a limit raises a `UserError`, so that it is not tried
     again on every row.
     """
-    seconds = _SECONDS + len(messages) / _MESSAGES_A_SECOND
     try:
         with refusing(f"The chat template of {origin}", _ADVICE):
-            return _SANDBOX.call(seconds, _render, template, messages, arguments)
+            return _SANDBOX.call(_SECONDS + messages / _MESSAGES_A_SECOND, function, *arguments)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ValueError(f"it takes only plain data ({first_line(error)})") from error
 

@@ -4,9 +4,9 @@ import functools
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from horizonlm_base.errors import UserError, first_line
 from collators.chat import reasoning, sandbox
@@ -23,10 +23,11 @@ from collators.chat.losses import (
     refuse_lost_tools,
 )
 from collators.chat.messages import ARGUMENTS, Conversation, Message
-from collators.chat.turns import TurnFinder, shared_length
+from collators.chat.turns import TurnFinder, shared_length, text_of
 from collators.sources.base import BadRow
 from configs.schema import CollatorConfig
 
+T = TypeVar("T")
 OTHER_START = "answers do not start as the chat template's prompt for them does, as example_per_turn=false asks"
 NOT_AS_SERVED = (LOST_PROMPT, LOST_REASONING, OTHER_START)
 BY_TURN = "conversations became an example for each answer, since the chat template writes a whole one otherwise"
@@ -86,7 +87,7 @@ class ChatTemplate:
         self._defers_text = "ANSWER" in after_reply
         """Gemma 4's template writes the text of a message with calls after the replies to them."""
         ends = self.end_of_turn, self._inner_end
-        self._turns = TurnFinder(self.text, self._special, header, self._separator, ends, self._defers_text, origin)
+        self._turns = TurnFinder(self._special, header, self._separator, ends, self._defers_text, origin)
 
     @property
     def stop_tokens(self) -> list[str]:
@@ -104,8 +105,11 @@ class ChatTemplate:
 
     def text(self, conversation: Conversation, prompt: bool = False) -> str:
         """The template's rendering; with `prompt`, ready for the assistant's next turn."""
+        return self._run(conversation, functools.partial(text_of, prompt=prompt))
+
+    def _run(self, conversation: Conversation, function: Callable[[sandbox.Renderer, Conversation], T]) -> T:
         check_arguments(self._tokenizer, conversation.arguments or {}, f"`{ARGUMENTS}`", BadRow)
-        return _apply(self._tokenizer, self._today, self._origin, self._arguments, conversation, prompt)
+        return _apply(self._tokenizer, self._today, self._origin, self._arguments, conversation, function)
 
     def prompt(self, conversation: Conversation) -> str:
         """The text that the assistant's next turn goes on from."""
@@ -147,11 +151,14 @@ class ChatTemplate:
         """The whole conversation, as the template writes it."""
         if conversation.is_rendered:
             return self._complete(*(message["content"] for message in conversation.messages))
-        conversation, text, turns = self._prepare(conversation, notices)
+        conversation = self._in_accepted_form(conversation, notices)
+        turns = _answers_in(conversation)
+        text, found = self._run(conversation, functools.partial(self._turns.render_and_find, turns=turns))
+        self._refuse_losses(conversation, text, notices)
         notices.update(LOST_REASONING for _ in lost_reasoning(conversation, self.text))
         notices.update(LOST_PROMPT for _ in lost_prompts(conversation, text, self.text))
         spans = []
-        for turn, (start, end, prefill) in zip(turns, self._turns.find(conversation, turns, text), strict=True):
+        for turn, (start, end, prefill) in zip(turns, self._turns.checked(found), strict=True):
             if conversation.messages[turn].get("weight", 1):
                 written = reasoning.written_length(prefill, text[start:end])
                 if written < len(prefill) or reasoning.after_prefill(prefill, text[start:end]) is None:
@@ -181,8 +188,9 @@ class ChatTemplate:
         if conversation.is_rendered:
             return [self.render(conversation, notices)]
         messages = [reasoning.with_reasoning_in(each, self._reasoning_field) for each in conversation.messages]
-        conversation, text, turns = self._prepare(conversation._replace(messages=messages), notices)
-        messages = conversation.messages
+        conversation = self._in_accepted_form(conversation._replace(messages=messages), notices)
+        messages, turns, text = conversation.messages, _answers_in(conversation), self.text(conversation)
+        self._refuse_losses(conversation, text, notices)
         for lost in lost_prompts(conversation, text, self.text):
             # Mistral's writes the system message only into a prompt.
             prompts = (conversation._replace(messages=messages[:turn]) for turn in turns if turn > lost)
@@ -195,15 +203,10 @@ class ChatTemplate:
         ]
         return served or [Rendering(text, [])]  # so that the row is counted as one without a target
 
-    def _prepare(self, conversation: Conversation, notices: Counter[str]) -> tuple[Conversation, str, list[int]]:
-        """The conversation in a form that the template takes, its text, and the places of the assistant's messages."""
-        conversation = self._in_accepted_form(conversation, notices)
-        text = self.text(conversation)
+    def _refuse_losses(self, conversation: Conversation, text: str, notices: Counter[str]) -> None:
         refuse_lost_tools(conversation, text, self._renders_calls)
         if count := count_lost_answers(conversation, text, self.may_drop_text_beside_calls):
             notices[TEXT_BESIDE_CALLS] += count
-        turns = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
-        return conversation, text, turns
 
     def _in_accepted_form(self, conversation: Conversation, notices: Counter[str]) -> Conversation:
         messages = [
@@ -240,8 +243,8 @@ class ChatTemplate:
                 reasoning.as_block(thought),
                 conversation._replace(messages=[*before, last | {"content": content}]),
             )
-        text = self.text(conversation)
-        ((start, end, prefill),) = self._turns.find(conversation, [len(before)], text)
+        text, found = self._run(conversation, functools.partial(self._turns.render_and_find, turns=[len(before)]))
+        ((start, end, prefill),) = self._turns.checked(found)
         prompt = self.prompt(conversation._replace(messages=before)) if before else text[:start] + prefill
         if (answer := reasoning.after_prefill(prefill, block + text[start:end])) is None:
             raise BadRow(
@@ -271,6 +274,10 @@ class ChatTemplate:
             return ""
 
 
+def _answers_in(conversation: Conversation) -> list[int]:
+    return [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
+
+
 def without_end(conversation: Conversation, *tokens: str | None) -> Conversation:
     """The last message without an end token that is spelt out, since it gets one."""
     *before, last = conversation.messages
@@ -296,7 +303,12 @@ def closing_and_header(
     tokenizer: Any, today: date, origin: str, arguments: Mapping[str, Any] | None = None
 ) -> tuple[str, str]:
     """What a template writes after an answer, and what it writes to ask for one."""
-    render = functools.partial(_apply, tokenizer, today, origin, arguments or {})
+
+    def render(conversation: Conversation, prompt: bool) -> str:
+        return _apply(
+            tokenizer, today, origin, arguments or {}, conversation, functools.partial(text_of, prompt=prompt)
+        )
+
     try:
         closing = render(Conversation([_QUESTION, _ANSWER]), False).partition("ANSWER")[2]
         prompt, bare = (render(Conversation([_QUESTION]), flag) for flag in (True, False))
@@ -306,13 +318,18 @@ def closing_and_header(
 
 
 def _apply(
-    tokenizer: Any, today: date, origin: str, arguments: Mapping[str, Any], conversation: Conversation, prompt: bool
-) -> str:
+    tokenizer: Any,
+    today: date,
+    origin: str,
+    arguments: Mapping[str, Any],
+    conversation: Conversation,
+    function: Callable[[sandbox.Renderer, Conversation], T],
+) -> T:
+    """`function` runs in the template's own process."""
     try:
         template = _with_fixed_date(tokenizer.get_chat_template(tools=conversation.tools), today)
-        given = {**tokenizer.special_tokens_map, **arguments, **(conversation.arguments or {})}
-        given |= {"tools": conversation.tools, "add_generation_prompt": prompt}
-        return sandbox.render(template, origin, conversation.messages, given)
+        renderer = sandbox.Renderer(template, {**tokenizer.special_tokens_map, **arguments})
+        return sandbox.run(origin, len(conversation.messages), function, renderer, conversation)
     except (TypeError, ValueError) as error:
         raise BadRow(f"the chat template of {origin} fails: {first_line(error)}") from error
 

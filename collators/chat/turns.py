@@ -6,12 +6,13 @@ prefixes of the conversation, so the template needs no generation tags and the t
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from collators.chat.messages import Conversation, Message
 from collators.chat.reasoning import split_prefill
+from collators.chat.sandbox import Renderer
 from collators.sources.base import BadRow
 
 
@@ -22,9 +23,12 @@ class Turn(NamedTuple):
     """The start of the reasoning that the prompt writes from `start` on. The conversation's text may lack it."""
 
 
+def text_of(render: Renderer, conversation: Conversation, prompt: bool = False) -> str:
+    return render(conversation.messages, prompt, **{**(conversation.arguments or {}), "tools": conversation.tools})
+
+
 @dataclass(frozen=True)
 class TurnFinder:
-    render: Callable[[Conversation, bool], str]
     special: re.Pattern[str]
     header: str
     separator: str
@@ -33,49 +37,70 @@ class TurnFinder:
     defers_text: bool
     origin: str
 
-    def find(self, conversation: Conversation, turns: list[int], text: str) -> list[Turn]:
-        """`turns` are places of the assistant's messages, and `text` is the whole rendering."""
-        prefixes = self._prefixes(conversation, turns, text)
+    def render_and_find(
+        self, render: Renderer, conversation: Conversation, turns: list[int]
+    ) -> tuple[str, list[Turn] | None]:
+        """The whole text, and where these messages of the assistant lie in it, if that can be told.
+
+        It runs in the template's process, so that the many prefixes do not each travel there and back.
+        """
+        text = text_of(render, conversation)
+        try:
+            return text, self._find(render, conversation, turns, text)
+        except BadRow:
+            return text, None
+
+    def checked(self, found: list[Turn] | None) -> list[Turn]:
+        if found is None:
+            raise self._cannot_find_turns()
+        return found
+
+    def _find(self, render: Renderer, conversation: Conversation, turns: list[int], text: str) -> list[Turn]:
+        prefixes = self._prefixes(render, conversation, turns, text)
         found = [
             (len(each), prefill) for each, prefill in itertools.takewhile(lambda p: text.startswith(p[0]), prefixes)
         ]
         if len(found) < 2 * len(turns):
-            found = self._align(conversation, turns, len(text))
+            found = self._align(render, conversation, turns, len(text))
         bounds = [bound for bound, _ in found]
         spans = [Turn(start, end, prefill) for (start, prefill), end in zip(found[::2], bounds[1::2], strict=True)]
         if bounds != sorted(bounds) or any(span.start == span.end for span in spans):
             raise self._cannot_find_turns()
         return spans
 
-    def _prefixes(self, conversation: Conversation, turns: list[int], text: str) -> Iterator[tuple[str, str]]:
+    def _prefixes(
+        self, render: Renderer, conversation: Conversation, turns: list[int], text: str
+    ) -> Iterator[tuple[str, str]]:
         """For each turn, the rendering up to its start, with the prefill, and the rendering up to its end."""
         messages = conversation.messages
         for turn in turns:
             if turn > 0:
                 before = _without_deferred_text(messages[:turn]) if self.defers_text else messages[:turn]
-                yield split_prefill(self.render(conversation._replace(messages=before), True))
+                yield split_prefill(text_of(render, conversation._replace(messages=before), True))
             else:  # templates cannot render an empty conversation
                 header, prefill = split_prefill(self.header)
                 yield "".join(text.partition(header)[:2]) if header else "", prefill
             is_last = turn == len(messages) - 1
-            through = text if is_last else self.render(conversation._replace(messages=messages[: turn + 1]), False)
+            through = text if is_last else text_of(render, conversation._replace(messages=messages[: turn + 1]), False)
             through = through.removesuffix(self.separator)
             if not is_last and through.endswith(self.ends[0]):
                 through = through.removesuffix(self.ends[0]) + self.ends[1]
             yield through, ""
 
-    def _align(self, conversation: Conversation, turns: list[int], length: int) -> list[tuple[int, str]]:
+    def _align(
+        self, render: Renderer, conversation: Conversation, turns: list[int], length: int
+    ) -> list[tuple[int, str]]:
         """Place prefixes that the template rewrites as the chat goes on, as Qwen3's does with reasoning.
 
         The special tokens stay: a prefix whose last one is the third `<|im_start|>` ends just after the third
         `<|im_start|>` of the whole. Their spellings inside messages are blanked out first, at equal length.
         """
         blanked = Conversation(*self._blank(list(conversation)))
-        text = self.render(blanked, False)
+        text = text_of(render, blanked, False)
         if len(text) != length:
             raise self._cannot_find_turns()
         bounds = []
-        for prefix, prefill in self._prefixes(blanked, turns, text):
+        for prefix, prefill in self._prefixes(render, blanked, turns, text):
             specials = list(self.special.finditer(prefix))
             tokens = [match.group() for match in specials]
             same = [match for match in self.special.finditer(text) if [match.group()] == tokens[-1:]]
