@@ -7,7 +7,7 @@ from sharding.allocator import is_our_command
 from trainers.step.layout import ModelLayout
 from trainers.step.work import Work, necessary_flops, peak_flops
 
-_TOKENS_A_SECOND = 250_000  # that one process prepares from conversations, by the benchmark suite `scaling`
+_TOKENS_A_SECOND = 150_000  # that one process prepares from conversations, by the benchmark suite `scaling`
 _CORES_KEPT = 2  # for the training loop and the saves
 
 
