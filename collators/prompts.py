@@ -13,6 +13,7 @@ from collators.chat.messages import (
     Conversation,
     Message,
     find_conversations,
+    instances_of,
     instruction_text,
     read_exchange,
     with_context,
@@ -114,6 +115,10 @@ class PromptCollator(SFTCollator):
     def _content(self, row: Fields) -> Any:
         if (column := next((name for name in self.questions if name in row), None)) is None:
             raise missing_columns(row, "`prompt`; `question`; `problem`; `instruction`; `messages`")
+        if column == "instruction" and "instances" in row:
+            row, *others = instances_of(row)
+            if others:
+                raise BadRow("a row is one prompt, and this has several `instances`. Give each its own row.")
         if column in MESSAGE_LISTS:
             given = parsed(row[column], column)
         else:

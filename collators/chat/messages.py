@@ -51,11 +51,7 @@ def _conversations(row: Fields) -> list[Conversation]:
         if column in row:
             return [read_conversation(row[column], row, column)]
     if "instruction" in row and "instances" in row:
-        instances = parsed(row["instances"], "`instances`")
-        cases = [lower_keys(c) if isinstance(c, dict) else {} for c in instances] if isinstance(instances, list) else []
-        if not cases or not all("output" in case for case in cases):
-            raise BadRow("`instances` must be a list of one or more {input, output} objects.")
-        return [_read_instruction(row.overlaid(as_typed(case)), "output") for case in cases]
+        return [_read_instruction(each, "output") for each in instances_of(row)]
     for instruction, answer in INSTRUCTIONS:
         if instruction in row and answer in row:
             return [_read_instruction(row, answer)]
@@ -64,6 +60,15 @@ def _conversations(row: Fields) -> list[Conversation]:
             exchange = read_exchange(with_context(row[question], row), row[answer], row, f"{question}/{answer}")
             return [_with_reasoning(exchange, row)]
     return []
+
+
+def instances_of(row: Fields) -> list[Fields]:
+    """Self-Instruct's row as one of Alpaca's for each instance."""
+    instances = parsed(row["instances"], "`instances`")
+    cases = [lower_keys(c) if isinstance(c, dict) else {} for c in instances] if isinstance(instances, list) else []
+    if not cases or not all("output" in case for case in cases):
+        raise BadRow("`instances` must be a list of one or more {input, output} objects.")
+    return [row.overlaid(as_typed(case)) for case in cases]
 
 
 def _with_reasoning(conversation: Conversation, row: Fields) -> Conversation:

@@ -336,3 +336,9 @@ def test_a_tokenizer_model_alone_loads(preview, tiny_model, tmp_path):
     ((tokens, _),) = examples(preview([{"text": "the hen went down"}], f"initialization={model}"))
     pieces = sentencepiece.SentencePieceProcessor(str(model / "tokenizer.model"))
     assert [token for token in tokens if token != pieces.bos_id()] == [*pieces.encode("the hen went down"), 2]
+
+
+def test_the_input_of_an_instance_is_part_of_a_prompt(preview):
+    row = {"instruction": "Shout", "instances": [{"input": "out", "output": "OUT"}]}
+    ((tokens, _),) = examples(preview([row], "trainer.rewards=[exact]", recipe="grpo"))
+    assert bytes(token for token in tokens if token < 256) == b"user\nShout\n\nout\nassistant\n"

@@ -30,7 +30,7 @@ def test_workers_are_started_only_by_our_own_command_and_for_accelerators(comman
     assert (config.data.workers, data_workers.choose_workers(layout)) == ("auto", workers)
 
 
-@pytest.mark.parametrize(("chips", "cores", "workers"), [(1, 16, 0), (8, 96, 5), (8, 6, 4), (8, 2, 0)])
+@pytest.mark.parametrize(("chips", "cores", "workers"), [(1, 16, 0), (8, 96, 8), (8, 6, 4), (8, 2, 0)])
 def test_workers_follow_the_devices_appetite_as_far_as_there_are_cores(chips, cores, workers):
     assert data_workers.workers_for(chips * 989e12 / 6.9e9, cores) == workers  # H100s on the main job
 
