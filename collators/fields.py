@@ -23,6 +23,8 @@ class Fields(dict[str, Any]):
         self.taken = {CONTINUES}
         self.spare = [OTHER_ANSWERS]
         """Patterns of the columns that this form of row does without, whatever they hold."""
+        self.passed_over: Row = {}
+        """The unread columns that only their look has let pass."""
         self.message_fields: list[tuple[str, str, Any]] = []
         """The role, name and value of each field that only a chat template could read."""
 
@@ -88,5 +90,7 @@ def _refuse_needed(row: Fields, columns: Row, fields: list[tuple[str, Any]]) -> 
             )
     is_whole = any(str(each.get("role", each.get("from"))).lower() in ("user", "human") for each in messages)
     for name, value in () if is_whole or "input_ids" in row.taken else columns.items():
-        if not re.fullmatch("|".join(row.spare), _lower(name)) and is_needed(_lower(name), value, list(texts_in(read))):
-            raise NeededColumn(name, value)
+        if not re.fullmatch("|".join(row.spare), _lower(name)):
+            if is_needed(_lower(name), value, list(texts_in(read))):
+                raise NeededColumn(name, value)
+            row.passed_over[name] = value

@@ -15,9 +15,11 @@ from collators.dialects import in_common_form
 from collators.rows import READ_COLUMNS, lower_keys
 from collators.sources.base import BadRow, Cells, Record, Source, Window, blamed
 from collators.sources.views import RestOfStream, without_rows
+from collators.unread import BOOKKEEPING
 
 COPIES = "rows were left out of training, since they repeat a held-out row"
-_ROWS_SEARCHED = 100_000
+_ROWS_SEARCHED, _ROWS_STREAMED = 100_000, 1000
+_OF_A_PROMPT = {"prompt", "question", "problem", "instruction", "input", "system"}
 _NO_PART_OF_THE_TEXT = {"role", "from", "type", "id", "tool_call_id", "weight"}
 
 
@@ -61,13 +63,14 @@ def rows_again(source: Source, earlier: Choice, label: str) -> list[int]:
     return sorted({*kept, *moved, *(n for n, digest in lost.items() if digest not in moved.values() and is_as_long)})
 
 
-def rows_among(source: Source, keys: Collection[str]) -> list[int]:
-    """The first row of the source for each of these `example_key`s."""
-    found: dict[str | None, int] = {}
-    for number, record in enumerate(itertools.islice(source, _ROWS_SEARCHED if source.num_rows else len(keys))):
-        if (key := example_key(record)) in keys:
+def rows_among(source: Source, keys: Collection[str]) -> dict[str, int]:
+    """For each of these `example_key`s that the source's first rows have, the number of the first."""
+    found: dict[str, int] = {}
+    searched = itertools.islice(source, _ROWS_SEARCHED if source.num_rows else max(len(keys), _ROWS_STREAMED))
+    for number, record in enumerate(searched if keys else ()):
+        if (key := example_key(record)) and key in keys:
             found.setdefault(key, number)
-    return list(found.values())
+    return found
 
 
 def hold_out(source: Source, numbers: list[int], asked: Any, label: str) -> tuple[Source, list[Record], Choice]:
@@ -92,8 +95,11 @@ def example_key(record: Record) -> str | None:
     with blamed(record.origin):
         try:
             row = in_common_form(lower_keys(raw := record.load()), isinstance(raw, Cells))
-            read = [value for name, value in row.items() if name in READ_COLUMNS or re.match(r"episode_\d", name)]
-            return _hash(json.dumps(sorted(_texts(read or row))), 8)
+            names = {name for name in row if name in READ_COLUMNS or re.match(r"episode_\d", name)}
+            if names <= _OF_A_PROMPT:  # what sets a bare prompt apart is in the columns for its reward
+                names = {name for name in row if not BOOKKEEPING.fullmatch(name)}
+            read = [row[name] for name in names - {"text"} or names]  # beside an exchange, `text` only repeats it
+            return _hash(json.dumps(sorted(_texts(read))), 8)
         except (BadRow, RecursionError):  # the collator reports or counts it
             return None
 

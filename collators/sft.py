@@ -17,12 +17,13 @@ from collators.chat.losses import LOST_PROMPT, LOST_REASONING
 from collators.chat.messages import ARGUMENTS, Conversation, find_conversations, read_content
 from collators.chat.template import BORROW, OTHER_START, Rendering, template_of, without_end
 from collators.examples import Example
-from collators.fields import Fields, parse_row
+from collators.fields import Fields, NeededColumn, parse_row
 from collators.lengths import fit
 from collators.rows import CONVERSATION_COLUMNS, RowGuard, missing_columns
-from collators.sources.base import BadRow, Record, Source
+from collators.sources.base import BadRow, Record, Row, Source
 from collators.sources.text_files import CONTINUES
 from collators.tokenized import read_tokenized
+from collators.unread import missing_input
 from configs.schema import CollatorConfig
 
 UNMASKED = "rows mark no answer, so all of their tokens carry loss"
@@ -96,7 +97,7 @@ class SFTCollator:
     def inspect(self, source: Source, label: str) -> int:
         """Check the form of a source's first rows, and that one of them gives an example."""
         guard, notices = RowGuard(self.config), Counter[str]()
-        good, has_example, tokens = 0, False, 0
+        good, has_example, tokens, asked = 0, False, 0, list[tuple[str, Row]]()
         for record in itertools.islice(source, _ROWS_CHECKED):
             with guard.around(record, notices) as own:
                 row, content = self._read(record, own)
@@ -104,9 +105,15 @@ class SFTCollator:
                     examples = self._examples(row, content, own)
                     tokens += sum(len(example.tokens) for example in examples)
                     has_example = has_example or (bool(examples) and self._teaches(own))
+                if isinstance(content, list) and row.passed_over:
+                    asked.append((repr(content[0].messages[:-1]), row.passed_over))
                 self.account.take(own, label)
                 good += 1
         guard.report(label, any_is_good=good > 0)
+        if len(asked) == good and (name := missing_input(asked)):
+            raise UserError(
+                f"The first rows of {label} all have the same prompt, and {NeededColumn(name, asked[0][1][name])}"
+            )
         if not has_example:
             counts = "; ".join(f"{count:,} {notice}" for notice, count in notices.items())
             raise UserError(f"There is nothing to learn in the first {good:,} rows of {label}: {counts}. {self.advice}")

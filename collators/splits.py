@@ -1,10 +1,11 @@
 """A config's training rows and held-out rows."""
 
+import hashlib
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from collators.sources.views import source_of
 from configs.schema import DataConfig, DatasetConfig
 from configs.schema.data import USUAL_LENGTH
 
-_MOST_HELD_OUT = 500_000
+_MOST_HELD_OUT, _ROWS_RECORDED = 500_000, 32
 
 Inspect = Callable[[Source, str], int]
 """Checks a source, and gives the number of its records that make one row."""
@@ -57,18 +58,24 @@ def open_splits(
         raise UserError("data.mixture has rows of several conversations and rows of one. Mix sources of one kind.")
     sources, records = _take_held_out_rows(data, sources, per_row, record)
     held_out = Split(source_of(records, "held out"), per_row) if records else None
-    kept_out = frozenset() if data.held_out == 0 else record.earlier_keys
+    keys_before = frozenset(() if data.held_out == 0 else record.held_out_keys.split())
+    evaluated = _keys_of(records)
     if data.eval_dataset:
         config, source = _open_eval_split(data.eval_dataset, open_rows)
         if stage := next((each for each in record.earlier_stages if find_in_stage(each, config, source)[0]), None):
             raise UserError(f"The run {stage['name']} has trained on data.eval_dataset. Name rows that it has not.")
-        held_out = Split(source, inspect(source, config.path))
-        most = data.max_eval_rows and data.max_eval_rows * held_out.records_per_row
-        records += itertools.islice(source, most or _MOST_HELD_OUT + 1)
-    if len(records) > _MOST_HELD_OUT:
-        raise UserError(f"A checkpoint records up to {_MOST_HELD_OUT:,} held-out rows. Set data.max_eval_rows.")
-    record.held_out_keys = " ".join(own := sorted(set(filter(None, map(example_key, records)))))
-    kept_out = kept_out.union(own)
+        rows = inspect(source, config.path)
+        evaluated = _keys_of(itertools.islice(source, data.max_eval_rows and data.max_eval_rows * rows))
+        learnt = _keys_among(sources, evaluated - keys_before) if record.so_far else frozenset()
+        if learnt:
+            log.warning(f"{len(learnt):,} rows of {config.path} are not evaluated, as the run may have learnt them.")
+        evaluated -= learnt
+        held_out = Split(source, rows, learnt) if evaluated or not learnt else None
+    record.evaluated = hashlib.sha256(" ".join(sorted(evaluated)).encode()).hexdigest()[:16]
+    record.held_out_keys = " ".join(sorted(keys_before | evaluated))
+    kept_out = keys_before | evaluated | (frozenset() if data.held_out == 0 else record.earlier_keys)
+    first_rows = (each for source in sources for each in itertools.islice(source, _ROWS_RECORDED))
+    record.training_keys = " ".join(sorted(_keys_of(first_rows) - kept_out))
     for config, source in zip(configs, sources, strict=True):
         if kept_out and all(example_key(each) in kept_out for each in source):
             raise UserError(
@@ -91,6 +98,16 @@ def describe_sources(data: DataConfig, source: Source | Mixture) -> str:
         repeats = f", read {passes:,.2f} times an epoch" if passes > 1 else ""
         parts.append(f"{float(source.shares[number]):.1%} {config.path} ({size(own.num_rows)}{repeats})")
     return " + ".join(parts)
+
+
+def _keys_of(records: Iterable[Record]) -> frozenset[str]:
+    if len(keys := list(map(example_key, itertools.islice(records, _MOST_HELD_OUT + 1)))) > _MOST_HELD_OUT:
+        raise UserError(f"A checkpoint records up to {_MOST_HELD_OUT:,} held-out rows. Set data.max_eval_rows.")
+    return frozenset(filter(None, keys))
+
+
+def _keys_among(sources: Sequence[Source], keys: frozenset[str]) -> frozenset[str]:
+    return frozenset(key for source in sources for key in rows_among(source, keys))
 
 
 def _open_eval_split(
@@ -132,29 +149,34 @@ def _take_held_out_rows(
 
 
 def _of_earlier_stages(source: Source, config: DatasetConfig, count: int | None, record: DataRecord) -> list[int]:
-    """The only rows of the source that `initialization` has not learnt. None if the source is new to it."""
-    for stage in filter(None, [record.trained_on, *reversed(record.earlier_stages)]):
+    """The only rows of the source that the model has not learnt. None if the source is new to it."""
+
+    def refuse(stage: Mapping[str, Any]) -> NoReturn:
+        raise UserError(
+            f"The run {stage['name']} has trained on {config.path} and held none of it out, so data.held_out would "
+            "measure rows that the model has learnt. Name new rows in data.eval_dataset in its place."
+        )
+
+    # A run of the first release that holds rows out has not recorded them, and chooses the same ones again.
+    stages = [record.so_far] if record.so_far and not record.so_far["asked"] else []
+    for stage in (stages := stages + record.earlier_stages[::-1]):
         is_trained_on, choice = find_in_stage(stage, config, source)
         if choice and (numbers := rows_again(source, choice, config.path)):
             return numbers
-        if is_trained_on and stage["asked"] and not choice:  # the first release did not record its choice
-            asked = stage["asked"]
-            return fresh_rows(
-                source, asked if isinstance(asked, int) else max(1, round(asked * (source.num_rows or 0)))
-            )
-        if is_trained_on and count:
-            raise UserError(
-                f"The run {stage['name']} has trained on {config.path} and held none of it out, so data.held_out would "
-                "measure rows that the model has learnt. Name new rows in data.eval_dataset in its place."
-            )
+        if is_trained_on and (asked := stage["asked"]) and not choice:
+            return fresh_rows(source, asked if asked >= 1 else max(1, round(asked * (source.num_rows or 0))))
         if is_trained_on:
-            return []
+            return refuse(stage) if count else []
     # The same rows may have been sorted, added to or saved in another form. A few that match are chance.
-    keys = record.earlier_keys
-    numbers = rows_among(source, keys) if keys else []
-    is_first_rows = source.num_rows or numbers == list(range(len(numbers)))
-    fewest = min((len(own) for stage in record.earlier_stages if (own := stage["held_out_keys"].split())), default=0)
-    return numbers if is_first_rows and 2 * len(numbers) >= fewest else []
+    for stage in stages:
+        held, learnt = (frozenset(stage[kind].split()) for kind in ("held_out_keys", "training_keys"))
+        found = rows_among(source, held | learnt if count else held)
+        numbers = [number for key, number in found.items() if key in held]
+        if numbers and 2 * len(numbers) >= len(held) and (source.num_rows or numbers == list(range(len(numbers)))):
+            return numbers
+        if count and 2 * len(learnt & found.keys()) > len(learnt):
+            refuse(stage)
+    return []
 
 
 def _rows_to_hold_out(data: DataConfig, source: Source, share: float, per_row: int, label: str) -> int:

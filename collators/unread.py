@@ -7,7 +7,7 @@ from typing import Any
 BOOKKEEPING = re.compile(
     r"(.*[_ ])?(u?u?ids?|idx|index|hash|urls?|links?|path|file(name)?|date|time(stamp)?|at|scores?|ratings?|count|"
     r"length|len|models?|lang(uage)?|type|categor(y|ies)|split|tags?|keywords|version|authors?|licen[cs]e|dataset|"
-    r"subset|origin|domain|topics?|subject|kind|difficulty|level)|(num|n|is|unnamed:)[_ ].*|__.*__|meta(data)?|"
+    r"subset|origin|domain|kind|difficulty|level)|(num|n|is|unnamed:)[_ ].*|__.*__|meta(data)?|"
     r"latent|annotations|(task|source|data)[_ ](name|source)"
 )
 OTHER_ANSWERS = r"(.*_)?(answers?|outputs?|responses?|completions?)(_?\w)?|(chosen|rejected).*|ground_truth"
@@ -19,11 +19,12 @@ PARTS_OF_A_TASK = (
     r"code|premise|hypothesis|sentence\d?|text|inputs?|prompt|instructions?|question|problem|query)|"
     r"((choice|option)[_ ]?)?[a-e]|(choice|option)[_ ]?\d"
 )
+_MATERIAL = "passage|context|document|article|choices|options"
 _CONTENT = re.compile(f"{PARTS_OF_A_TASK}|{WORKINGS}")
-_LINK = re.compile(r"\w+://\S+|.*/.*\.\w{2,5}")
+_LINK = re.compile(r"\w+://\S+|\S*/\S*\.\w{2,5}")
 _UNSPACED_LETTER = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, Japanese and Chinese
 _SMALL_WORDS = {"a", "an", "and", "at", "by", "for", "in", "of", "on", "or", "the", "to", "&", "-", "/"}
-_LONGEST_TITLE, _LONGEST_TAG, _LONGEST_UNSPACED_TAG, _SHORTEST_QUOTE = 8, 4, 5, 20
+_LONGEST_TITLE, _LONGEST_TOPIC, _LONGEST_TAG, _LONGEST_UNSPACED_TAG, _SHORTEST_QUOTE = 8, 5, 4, 5, 20
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -53,12 +54,30 @@ def is_copy_of(text: str, parts: list[str]) -> bool:
 def is_needed(name: str, value: Any, example: list[str]) -> bool:
     """Whether training without `value` would teach something else. `example` has the texts that are read."""
     if BOOKKEEPING.fullmatch(name):
+        parts = value.items() if isinstance(value, dict) else ()  # as in `metadata`
+        return any(re.fullmatch(_MATERIAL, str(inner)) and is_needed(inner, item, example) for inner, item in parts)
+    if re.fullmatch("topics?|subject", name) and isinstance(value, str) and len(value.split()) <= _LONGEST_TOPIC:
         return False
     is_content = bool(_CONTENT.fullmatch(name))
     if is_content and isinstance(value, list):  # choices may be numbers
         value = [str(item) if isinstance(item, int | float) else item for item in value]
     texts = (text for text in texts_in(value) if (is_content or _is_prose(text)) and not _LINK.fullmatch(text))
     return any(not any(repeats(each, text) for each in example) and not is_copy_of(text, example) for text in texts)
+
+
+def missing_input(rows: list[tuple[str, dict[str, Any]]]) -> str | None:
+    """Of rows as their prompt and unread columns: where all ask the same, a column that tells them apart."""
+    if len(rows) < 2 or len({prompt for prompt, _ in rows}) > 1:
+        return None
+    for name in rows[0][1]:
+        values = {repr(value) for _, columns in rows if not _is_an_id(value := columns.get(name))}
+        if not BOOKKEEPING.fullmatch(name) and 2 * len(values) > len(rows) and len(values) > 1:
+            return name
+    return None
+
+
+def _is_an_id(value: Any) -> bool:
+    return not isinstance(value, list | dict) and (not isinstance(value, str) or bool(re.fullmatch(r"\S*\d\S*", value)))
 
 
 def _is_prose(text: str) -> bool:

@@ -11,7 +11,7 @@ from configs.optimizers import takes_argument
 from configs.schema import ArchitectureConfig, GroupConfig
 
 _WSD_DECAY = 0.2
-_WITHIN_A_SOURCE = ("name", "data_files", "revision", "split", "columns", "ignore_columns")
+_BUILT_IN = "builtin:"
 _OF_THE_WEIGHTS = (
     *(f"model.{key}" for key in ArchitectureConfig.model_fields),
     *(f"initialization_{key}" for key in ("revision", "step", "base")),
@@ -84,15 +84,16 @@ class Layer:
     def _follow_data(self) -> None:
         for key in self.keys:
             if key.startswith("data.") and key.endswith(".path") and self._replaces(key):
-                self._forget(key.removesuffix("path") + name for name in _WITHIN_A_SOURCE)
-        self._either("data.held_out", "data.eval_dataset")
+                within = ["split"] if str(self.below[key]).startswith(_BUILT_IN) else ["name", "revision"]
+                self._forget(key.removesuffix("path") + name for name in within)
+        if self._now("data.held_out") != 0:  # which frees only what an earlier stage held out
+            self._either("data.held_out", "data.eval_dataset", even_users=True)
         if overlaps("data.mixture", self.keys) and self._now("data.mixture"):
             self._forget(["data.dataset"])
-        was_replaced = "data.dataset.path" in self.below and self._replaces("data.dataset.path")
-        if was_replaced and "data.eval_dataset.path" in self.below:
-            self._forget(["data.eval_dataset", "data.max_eval_rows", "trainer.sample_prompts"])
-        if was_replaced:
+        if self._replaces("data.dataset.path"):
             self._forget(["trainer.huggingface.private"])
+            if str(self.below.get("data.eval_dataset.path")).startswith(_BUILT_IN):
+                self._forget(["data.eval_dataset", "data.max_eval_rows", "trainer.sample_prompts"])
 
     def _either(self, first: str, second: str, even_users: bool = False) -> None:
         for chosen, other in ((first, second), (second, first)):

@@ -47,7 +47,7 @@ def _preview(options: argparse.Namespace) -> None:
         context = open_architecture(config, origin, tokenizer).context_length
     config = config.with_collator(config.data.collator.within(context))
     collator = objective_class(config.trainer.target)(config).make_collator(tokenizer)
-    record = DataRecord.following(origin.metadata if origin else None)
+    record = DataRecord.following(origin.run_metadata if origin else None)
     pipeline, _, account = open_pipelines(config, collator, [origin], record)
     if options.json:
         print_json(pipeline, config, account, options.rows)

@@ -15,7 +15,7 @@ data:
 
 trainer:
   rewards: [math]
-  max_steps: 10
+  max_steps: 16
   num_generations_eval: 2
   groups:
     slow:

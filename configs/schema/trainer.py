@@ -69,7 +69,9 @@ class CheckpointConfig(Section):
 
     def badness(self, value: float) -> float:
         """Sorts values of `best_metric` from the best on."""
-        is_lower_better = self.best_is == "lowest" or (self.best_is == "auto" and _LOSSES.search(self.best_metric))
+        # The name of a task or a reward says nothing of its scores.
+        own = re.sub(r"eval_(tasks|rewards)/[^/]*/", "", self.ranked_metric)
+        is_lower_better = self.best_is == "lowest" or (self.best_is == "auto" and _LOSSES.search(own))
         return value if is_lower_better else -value
 
 
@@ -202,8 +204,6 @@ class TrainerConfig(Section):
     def _check_export_is_on(self) -> Self:
         if not self.export_final and (self.checkpoint.remove_after_export or self.huggingface.push_final):
             raise ValueError("checkpoint.remove_after_export and huggingface.push_final need trainer.export_final=true")
-        if self.early_stopping_patience and not (self.eval_interval or self.checkpoint.keep_best):
-            raise ValueError("early_stopping_patience counts evaluations, so set trainer.eval_interval too")
         return self
 
     def check_run(self, run: Any) -> None:

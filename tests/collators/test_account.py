@@ -114,6 +114,9 @@ QUESTION = {"question": "Which town is it?", "answer": "Bergen"}
         ({"text": "A very long text.", "summary": "It is short."}, "sft", "summary"),
         (PLAIN | {"context": ["x", "y"]}, "sft", "context"),
         (PAIR | {"document": "x"}, "dpo", "document"),
+        (QUESTION | {"passage": "In Q1/Q2 he sailed, see example.com"}, "sft", "passage"),
+        (QUESTION | {"topic": "Where does Per sail from in the spring"}, "sft", "topic"),
+        (QUESTION | {"metadata": {"passage": "Per sails from Bergen."}}, "sft", "metadata"),
     ],
 )
 def test_a_column_that_the_example_needs_stops_the_run_with_the_keys_to_set(preview, row, recipe, name):
@@ -342,3 +345,12 @@ def test_the_input_of_an_instance_is_part_of_a_prompt(preview):
     row = {"instruction": "Shout", "instances": [{"input": "out", "output": "OUT"}]}
     ((tokens, _),) = examples(preview([row], "trainer.rewards=[exact]", recipe="grpo"))
     assert bytes(token for token in tokens if token < 256) == b"user\nShout\n\nout\nassistant\n"
+
+
+def test_a_column_that_alone_tells_equal_prompts_apart_is_needed(preview):
+    rows = [
+        {"prompt": "Shout it.", "word": word, "batch": f"b{n}", "completion": word.upper()}
+        for n, word in enumerate("xyz")
+    ]
+    preview(rows).failed_with("all have the same prompt", "columns={context:word}")
+    assert len(examples(preview(rows, "data.dataset.ignore_columns=[word]"))) == 3

@@ -13,6 +13,7 @@ from tests.support.runs import SftRun, call
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
 
 ANSWERS = {"a": "one = 1", "bb": "é = 2", "ccc": "no = 3"}
+OTHER_ANSWERS = {"a": "uno = 1", "ccc": "no = 4"}
 
 
 def write(file, answers):
@@ -23,10 +24,8 @@ def write(file, answers):
 def learnt(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("learnt")
     run = SftRun(folder / "run", tiny_model, write(folder / "rows.jsonl", ANSWERS))
-    held_out = write(folder / "held_out.jsonl", ANSWERS | {"a": "uno = 1", "ccc": "no = 4"})
-    run.train("trainer.max_steps=150", "trainer.groups.slow.lr=1e-2").succeeded()
-    # Only now, or the row that both files have would not be learnt.
-    run.train("trainer.max_steps=151", "trainer.groups.slow.lr=1e-2", f"data.eval_dataset.path={held_out}").succeeded()
+    held_out = write(folder / "held_out.jsonl", OTHER_ANSWERS)
+    run.train("trainer.max_steps=150", "trainer.groups.slow.lr=1e-2", f"data.eval_dataset.path={held_out}").succeeded()
     return run
 
 
@@ -55,9 +54,9 @@ def test_evaluate_gives_the_runs_held_out_loss_and_counts_matches(learnt):
 
     metrics = evaluate("--exact-match")
     assert metrics["eval_loss"] == pytest.approx(learnt.metrics()[-1]["eval_loss"], rel=1e-5)
-    assert (metrics["exact_match"], metrics["answers"]) == (1 / 3, 3)
+    assert (metrics["exact_match"], metrics["answers"]) == (0, 2)
     assert evaluate(f"data.dataset.path={learnt.data}")["train_loss"] < 0.1 < metrics["eval_loss"]
-    assert evaluate("--answer-pattern", "= (.*)")["exact_match"] == 2 / 3
+    assert evaluate("--answer-pattern", "= (.*)")["exact_match"] == 1 / 2
     assert (
         evaluate("name=horizon", f"data.dataset.path={learnt.data}", "data.collator.max_length=64", "--exact-match")[
             "exact_match"
@@ -67,7 +66,8 @@ def test_evaluate_gives_the_runs_held_out_loss_and_counts_matches(learnt):
 
 
 def test_evaluate_writes_its_generations(learnt, tmp_path):
-    call(tools.evaluate.main, [learnt.folder, "--max-tokens", 16, "--generations", tmp_path / "out"]).succeeded()
+    rows = f"data.dataset.path={write(tmp_path / 'rows.jsonl', ANSWERS | OTHER_ANSWERS)}"
+    call(tools.evaluate.main, [learnt.folder, rows, "--max-tokens", 16, "--generations", tmp_path / "out"]).succeeded()
     lines = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
     assert [(line["completion"], line["expected"], line["matches"]) for line in lines] == [
         ("one = 1", "uno = 1", False),

@@ -4,8 +4,11 @@ import shutil
 
 import pytest
 
+from configs.schema import CheckpointConfig
 from horizonlm import Callback, SFTTrainer, UserError, load_config, open_model
+from tests.support import tiny
 from tests.support.runs import SftRun, assert_same_arrays, export, read_tensors
+from trainers.storage.checkpoints.ranking import best_first
 
 SCORES = {0: 9, 2: 3, 4: 5, 6: 4, 8: 5, 10: 7}
 KEYS = "data.held_out=2", "trainer.eval_interval=2", "trainer.checkpoint.best_metric=accuracy", "trainer.max_steps=6"
@@ -81,3 +84,28 @@ def test_patience_ends_the_run_at_the_same_step_however_it_is_stopped_and_wherev
 def test_a_metric_that_no_evaluation_gives_is_named_before_training(sft):
     sft.train(*KEYS, KEEP, "trainer.checkpoint.best_metric=los").failed_with("best_metric", "Did you mean eval_loss?")
     assert not sft.metrics()
+
+
+def test_scores_on_other_rows_do_not_compete(sft, tmp_path):
+    first, second = (tiny.write_rows(tmp_path / f"{n}.jsonl", [{"prompt": n, "completion": "b"}]) for n in "xy")
+    keys = "data.held_out=null", KEEP
+    assert train(sft, *keys, f"data.eval_dataset.path={first}", "trainer.max_steps=4").best_step == 4
+    with pytest.raises(UserError, match="do not compare"):
+        train(sft, *keys, f"data.eval_dataset.path={second}")
+    assert (
+        train(sft, *keys, f"data.eval_dataset.path={second}", "trainer.checkpoint.accept_changes=true").best_step == 6
+    )
+    assert open_model(sft.folder).checkpoint.step == 6
+
+
+@pytest.mark.parametrize(
+    ("metric", "best"),
+    [
+        ("eval_tasks/error_detection/acc", 2),
+        ("rewards/no_error/mean", 2),
+        ("eval_tasks/a/word_perplexity", 1),
+        ("kl", 1),
+    ],
+)
+def test_the_metric_and_not_its_tasks_name_says_which_way_is_better(metric, best):
+    assert best_first({1: 0.1, 2: 0.9}, CheckpointConfig(best_metric=metric))[0] == best

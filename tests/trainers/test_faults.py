@@ -73,7 +73,7 @@ def test_a_bad_row_found_late_saves_first(run, unbroken, tmp_path, monkeypatch):
 def test_a_failed_evaluation_saves_first(run, tmp_path, monkeypatch):
     run.train("trainer.max_steps=2").succeeded()
     monkeypatch.setattr(horizon, "_EPISODES_CHECKED", 1)
-    held_out = tiny.write_rows(tmp_path / "held.jsonl", [*tiny.horizons(2), {"episode_00": "oops"}])
+    held_out = tiny.write_rows(tmp_path / "held.jsonl", [*tiny.horizons(22)[20:], {"episode_00": "oops"}])
     run.train(f"data.eval_dataset.path={held_out}", "trainer.eval_interval=3").failed_with(
         "held.jsonl, line 3", "saved at step 3"
     )

@@ -87,3 +87,30 @@ def test_rows_that_a_run_has_learnt_are_never_called_held_out(sft, tmp_path):
 
     assert metrics() == {"train_loss", "train_target_count"}
     assert metrics(f"data.dataset.path={other}") == {"eval_loss", "eval_target_count"}
+
+
+def test_an_export_in_its_runs_folder_hands_the_rows_on(parent, tmp_path):
+    run = SftRun(tmp_path / "removed", parent.model, parent.data)
+    run.train("data.held_out=8", "trainer.export_final=true", "trainer.checkpoint.remove_after_export=true").succeeded()
+    for model in (run.folder, run.folder / "export"):
+        assert not held_out_of(parent, 3) & set(trained_on(model, parent.data, "data.held_out=3"))
+
+
+def test_an_edited_or_sliced_source_is_still_one_that_was_learnt(sft, tmp_path):
+    tiny.write_rows(sft.data, ROWS)
+    sft.train("data.dataset.split=train[:12]", "trainer.max_steps=1").succeeded()
+    later = "name=sft", f"initialization={sft.folder}", f"data.dataset.path={sft.data}", "data.held_out=2"
+    call(tools.preview.main, [*later, "data.dataset.split=train[:8]"]).failed_with("has trained on")
+    call(tools.preview.main, [*later, "data.dataset.split=train[12:]"]).succeeded()
+    tiny.write_rows(sft.data, [*ROWS, {"question": "new", "answer": "row"}])
+    call(tools.preview.main, later).failed_with("has trained on")
+
+
+def test_a_run_that_goes_on_keeps_its_rows_out_and_evaluates_none_that_it_has_learnt(sft, tmp_path):
+    tiny.write_rows(sft.data, [row | {"text": f"{row['question']} {row['answer']}"} for row in ROWS])
+    first, second = (tiny.write_rows(tmp_path / f"{count}.jsonl", ROWS[:count]) for count in (2, 6))
+    sft.train(f"data.eval_dataset.path={first}", "trainer.max_steps=1").succeeded()
+    sft.train("trainer.max_steps=4").succeeded()
+    assert "4 rows of" in sft.train(f"data.eval_dataset.path={second}", "trainer.max_steps=5").succeeded().err
+    assert sum(sft.column("target_count")) == sum(len(row["answer"]) + 1 for row in ROWS[2:])
+    assert sft.metrics()[-1]["eval_target_count"] == 2 + 3

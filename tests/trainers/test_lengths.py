@@ -5,6 +5,7 @@ import json
 import pytest
 
 import tools.evaluate
+import tools.plan
 import tools.preview
 import trainers.run
 from collators import sizing
@@ -72,7 +73,7 @@ def test_a_horizon_has_all_its_episodes_however_many_each_row_has(tiny_model, tm
 
 
 def test_a_longer_row_that_turns_up_late_gets_longer_programs(sft, monkeypatch):
-    answers = ["a"] * 8 + ["b" * 200] + ["c"] * 3
+    answers = ["a"] * 8 + ["b" * 1200] + ["c"] * 3
     tiny.write_rows(sft.data, [{"question": str(n), "answer": text} for n, text in enumerate(answers)])
     whole = SftRun(sft.folder.with_name("whole"), sft.model, sft.data)
     assert "larger programs" not in whole.train(*OPEN, "data.shuffle=false").succeeded().out
@@ -95,3 +96,8 @@ def test_exact_match_has_room_for_the_longest_right_answer(tiny_model, tmp_path)
     call(tools.evaluate.main, [tiny_model, *asked]).succeeded()
     line = json.loads((tmp_path / "out").read_text())
     assert line["stopped"] or len(line["completion"]) > 300
+
+
+def test_a_plan_assumes_no_example_longer_than_the_micro_batch(tiny_model):
+    keys = "name=dpo", f"initialization={tiny_model}", "trainer.micro_batch_tokens=1024", "--gpu", "h100-1", "--json"
+    assert json.loads(call(tools.plan.main, keys).succeeded().out)["example_tokens"] == 1024

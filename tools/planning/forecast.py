@@ -78,6 +78,9 @@ def forecast(
     if (keys := config.data.collator).is_length_open and example_tokens:  # the data is not read here
         longest = min(architecture.context_length, example_tokens * 3 // 2)
         config = config.with_collator(keys.within(max(keys.length_limit, longest, example_tokens)))
+    if (keys := config.data.collator).is_length_open and (most := config.trainer.micro_batch_tokens) != "auto":
+        episodes = [keys.examples_in_a_row] * (keys.examples_in_a_row > 1)
+        config = config.with_collator(keys.sized((most, *episodes)))
     companions = companions_of(config)
     with contextlib.ExitStack() as stack:
         if cluster.topology:

@@ -147,6 +147,8 @@ def open_inputs(
             keys = size_keys(config, (training, held_out), record.sizes, larger, answer, watchdog.note_progress)
     config, record.sizes = config.with_collator(keys), keys.sizes
     objective.config = config
+    # The sample may hold a row that the measuring has not met, and that gets larger programs when it comes.
+    demand = demand._replace(lengths=[min(length, keys.longest_example) for length in demand.lengths])
     if answering := objective.answering():
         demand = answering.demand(demand, config.data.collator.longest_example)
     workers = choose_workers(layout) if config.data.workers == "auto" else config.data.workers

@@ -8,7 +8,7 @@ from typing import Any
 from horizonlm_base.errors import UserError, log
 from horizonlm_base.patterns import last_match, without_thought
 from horizonlm_base.watchdog import Watchdog
-from collators.data_record import DataRecord, find_in_stage, stage_of
+from collators.data_record import DataRecord, find_in_stage
 from collators.sources.base import Source
 from collators.sources.mixture import Mixture
 from configs.registry import objective_class
@@ -46,12 +46,11 @@ class Assessment:
         others = {name: _open(name, each, config, metadata, given, named).compact() for name, each in declared.items()}
         fixed = {name: dataclasses.replace(each, following=None, precomputing=None) for name, each in declared.items()}
         models = Models(model, fixed, others)
-        has_own_rows = metadata and _data_paths(metadata["config"]) == _data_paths(config.to_dict())
+        run = model.run_metadata
+        has_own_rows = run and _data_paths(run["config"]) == _data_paths(config.to_dict())
         lay_out = functools.partial(ModelLayout.from_config, config, companions=models.companions)
-        record = DataRecord.going_on(metadata) if metadata and has_own_rows else DataRecord.following(metadata)
-        stages = DataRecord.following(metadata).earlier_stages
-        if metadata and has_own_rows and not metadata["config"]["data"].get("held_out"):
-            record.trained_on = stage_of(metadata)
+        record = DataRecord.going_on(run) if run and has_own_rows else DataRecord.following(run)
+        stages = DataRecord.following(run).earlier_stages
         if not (has_own_rows or config.data.held_out or config.data.eval_dataset):
             record = DataRecord()  # the data is evaluated whole, also where the run held it out
         inputs, is_learnt = open_inputs(objective, models, lay_out, Watchdog(None), record), False

@@ -15,6 +15,8 @@ from pathlib import Path
 from horizonlm_base.errors import UserError, log
 from configs.loading import public_config
 from trainers.inspection.report.runs import claim_report, read_run
+from trainers.storage.checkpoints.checkpoint import newest_metadata
+from trainers.storage.checkpoints.ranking import best_first
 from trainers.storage.guard import begins_with, claim
 from trainers.storage.input_places import inputs_of_config
 from trainers.storage.metrics_file import METRICS_FILE
@@ -125,7 +127,16 @@ def _compare(sweep: Sweep, finished: Sequence[SweptRun]) -> None:
     (file := sweep.folder / REPORT).write(render_report(runs).encode())
     width = max(len(run.name) for run in runs)
     log.info("")
-    for run in runs:
-        last = (f"{name} {run.curves[name][1][-1]:.4g}" for name in _COMPARED if name in run.curves)
-        log.info("  ".join([run.name.ljust(width), *last]))
+    for run, swept in zip(runs, finished, strict=True):
+        best = _best_step(swept)
+        curves = {name: dict(zip(*run.curves[name], strict=True)) for name in _COMPARED if name in run.curves}
+        values = (f"{name} {by_step.get(best, by_step[max(by_step)]):.4g}" for name, by_step in curves.items())
+        log.info("  ".join([run.name.ljust(width), *values, *[f"at its best step, {best}"] * bool(best)]))
     log.info(f"The report of {len(runs)} of the sweep's {len(sweep.runs)} runs is in {file}.")
+
+
+def _best_step(run: SweptRun) -> int | None:
+    """That of a run with `keep_best`, which it stands for."""
+    keys = run.config.trainer.checkpoint
+    scores = (newest_metadata([run.folder]) or {}).get("progress", {}).get("scores", {}).get(keys.ranked_metric)
+    return best_first({int(step): scores[step] for step in scores}, keys)[0] if scores and keys.keep_best else None

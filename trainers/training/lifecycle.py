@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from horizonlm_base.errors import UserError, log, logging_to_terminal
 from horizonlm_base.interactive import is_interactive
 from horizonlm_base.watchdog import Watchdog
-from collators.data_record import DataRecord, stage_of
+from collators.data_record import DataRecord
 from collators.sizing import LargerRow, largest
 from configs.loading import config_as_begun
 from configs.schema.data import Sizes
@@ -124,13 +124,8 @@ def _open_inputs(request: _Request, places: Destinations, watchdog: Watchdog, ea
         watched_paths(config.trainer.weight_stats, layout.params)  # refuses a pattern that matches nothing
         return layout
 
-    record = (
-        DataRecord.going_on(earlier)
-        if earlier
-        else DataRecord.following(models.origin.metadata if models.origin else None)
-    )
-    if earlier and not earlier["config"]["data"].get("held_out"):
-        record.trained_on = stage_of(earlier)
+    parent = models.origin.run_metadata if models.origin and not earlier else None
+    record = DataRecord.going_on(earlier) if earlier else DataRecord.following(parent)
     return open_inputs(objective, models, lay_out, watchdog, record, request.in_memory, request.larger)
 
 

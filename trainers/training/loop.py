@@ -135,7 +135,7 @@ class Loop:
 
     def _is_evaluation_due(self, milestone: Milestone) -> bool:
         trainer = self.config.trainer
-        ranks_a_checkpoint = bool(trainer.checkpoint.keep_best) and milestone.completes(trainer.checkpoint.interval)
+        ranks_a_checkpoint = trainer.ranks_evaluations and milestone.completes(trainer.checkpoint.interval)
         return ranks_a_checkpoint or milestone.completes(trainer.eval_interval)
 
     def _announce_saves(self) -> None:

@@ -27,7 +27,7 @@ from trainers.step.state import StateLayout, TrainState
 from trainers.storage.adapters import BEGAN_ADAPTED, describe_adapters, lora_keys
 from trainers.storage.checkpoints.checkpoint import REWARD_MODEL, Checkpoint
 from trainers.storage.checkpoints.identity import listed, training_changes
-from trainers.storage.checkpoints.ranking import ranking_keys
+from trainers.storage.checkpoints.ranking import is_evaluated_alike, ranking_keys
 from trainers.storage.checkpoints.resume import (
     check_fresh_start,
     newest_intact_state,
@@ -87,8 +87,7 @@ def find_starting_point(config: RunConfig, inputs: Inputs[StateLayout], folders:
             log.info(
                 "This run began under an earlier reading of rows. From here on they are read as CHANGELOG.md says."
             )
-        if not ranking_keys(resumed).keep_best and config.trainer.checkpoint.keep_best:
-            progress.scores = {}  # their weights were not kept
+        _check_scores_compare(config, resumed, description, progress)
     else:
         description |= {"wandb_run_id": secrets.token_hex(4), "export_dtype": _export_dtype(inputs).name}
         description["run_id"] = check_fresh_start(folders[0], description, accept_changes) or secrets.token_hex(8)
@@ -124,6 +123,19 @@ def _resumed_progress(state: Checkpoint, current: dict[str, Any], accept_changes
             f"This run has skipped {progress.batches_skipped} batches, so data.skip_batches cannot be less."
         )
     return progress
+
+
+def _check_scores_compare(config: RunConfig, state: Checkpoint, current: dict[str, Any], progress: Progress) -> None:
+    keys = config.trainer.checkpoint
+    if progress.scores and config.trainer.ranks_evaluations and not is_evaluated_alike(state.metadata, current):
+        if not keys.accept_changes:
+            raise UserError(
+                "This run has ranked its steps on other held-out rows or tasks, and those scores do not compare with "
+                f"new ones. Restore them, or start the ranking anew with {_CONFIRM}."
+            )
+        progress.scores = {}
+    if keys.keep_best and not ranking_keys(state).keep_best:
+        progress.scores = {}  # their weights were not kept
 
 
 def _first_weights(inputs: Inputs, continued: Checkpoint | None) -> StoredArrays | None:
@@ -195,7 +207,7 @@ def _first_position(
         return START
     current = {"config": public_config(config)} | inputs.describe()
     changes = training_changes({key: continued.metadata.get(key, {}) for key in ("config", "fingerprints")}, current)
-    if any(what.startswith((*_ROW_ORDER, "seed", "data.shuffle")) for what in changes):
+    if any(what.startswith((*_ROW_ORDER, "seed", "data.shuffle")) for what in changes.keys() - {"data.held_out"}):
         log.info(f"The data or its order is not that of {continued.location}, so it starts from its beginning.")
         return START
     return Progress.from_dict(continued.metadata["progress"]).position

@@ -19,11 +19,20 @@ def best_first(scores: Mapping[int, float], config: CheckpointConfig) -> list[in
 
 def scores_of(checkpoints: Sequence[Checkpoint], config: CheckpointConfig) -> dict[int, float]:
     """By step, for those that have one. The newest also knows of an evaluation that came after its step was saved."""
-    metric, progresses = config.ranked_metric, in_parallel(_progress, checkpoints)
-    steps = [each.step for each in checkpoints]
-    own = {step: progress.get("metrics", {}).get(metric) for step, progress in zip(steps, progresses, strict=True)}
-    later = _ranked_scores(progresses[steps.index(max(steps))], metric) if steps else {}
-    return {step: score for step, score in (own | later).items() if step in steps and score is not None}
+    stored = dict(zip((each.step for each in checkpoints), in_parallel(_metadata, checkpoints), strict=True))
+    newest, metric = stored[max(stored)] if stored else {}, config.ranked_metric
+    alike = {step: each.get("progress", {}) for step, each in stored.items() if is_evaluated_alike(each, newest)}
+    scores = {step: progress.get("metrics", {}).get(metric) for step, progress in alike.items()}
+    scores |= _ranked_scores(newest, metric)
+    return {step: score for step, score in scores.items() if step in stored and score is not None}
+
+
+def is_evaluated_alike(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
+    """From two metadata: whether `best_metric` is measured on the same rows or tasks."""
+    trainers = [each.get("config", {}).get("trainer", {}) for each in (earlier, later)]
+    if "tasks/" in trainers[1].get("checkpoint", {}).get("best_metric", ""):
+        return trainers[0].get("tasks") == trainers[1].get("tasks")
+    return earlier.get("evaluated") in (None, later.get("evaluated"))
 
 
 def ranking_keys(checkpoint: Checkpoint) -> CheckpointConfig:
@@ -36,7 +45,7 @@ def best_step(checkpoints: Sequence[Checkpoint], place: object) -> int:
     newest = max(checkpoints, key=lambda each: each.step)
     config = ranking_keys(newest)
     saved = scores_of(checkpoints, config)
-    promised = _ranked_scores(_progress(newest), config.ranked_metric) if config.keep_best else {}
+    promised = _ranked_scores(_metadata(newest), config.ranked_metric) if config.keep_best else {}
     if not (ranked := best_first(saved | promised, config)):
         raise UserError(
             f"No checkpoint of {place} has {config.ranked_metric}, so none is the best. Name the step `last`."
@@ -52,11 +61,12 @@ def stands_for_its_best(checkpoints: Sequence[Checkpoint]) -> bool:
     return bool(config.keep_best and scores_of(checkpoints, config))
 
 
-def _progress(checkpoint: Checkpoint) -> dict[str, Any]:
+def _metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     with contextlib.suppress(DamagedCheckpoint):
-        return checkpoint.metadata.get("progress", {})
+        return checkpoint.metadata
     return {}
 
 
-def _ranked_scores(progress: Mapping[str, Any], metric: str) -> dict[int, float]:
+def _ranked_scores(metadata: Mapping[str, Any], metric: str) -> dict[int, float]:
+    progress = metadata.get("progress", {})
     return {int(step): score for step, score in progress.get("scores", {}).get(metric, {}).items()}

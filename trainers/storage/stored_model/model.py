@@ -19,9 +19,9 @@ from models.hf.safetensors_header import StoredTensor
 from models.lora import MergedWeights
 from models.quantized_weights import WidenedWeights
 from models.weights import StoredArrays
-from trainers.storage.checkpoints.checkpoint import (
-    Checkpoint,
-)
+from trainers.storage.checkpoints.checkpoint import Checkpoint, newest_metadata
+from trainers.storage.finished import read_finished
+from trainers.storage.location import Location
 
 
 class Surroundings(NamedTuple):
@@ -66,11 +66,15 @@ class StoredModel:
     """Of a PEFT adapter."""
     note: str | None = None
     """What an export says of its base, in the log and in the model card."""
+    exported_by: Location | None = None
+    """The folder whose `export` it is."""
 
     @property
-    def metadata(self) -> dict[str, Any] | None:
-        """Of the run that made it, if it is a checkpoint."""
-        return self.checkpoint.metadata if self.checkpoint else None
+    def run_metadata(self) -> dict[str, Any] | None:
+        """What the run that made it says of its data, if it is a checkpoint or still lies in that run's folder."""
+        if self.checkpoint:
+            return self.checkpoint.metadata
+        return (newest_metadata([self.exported_by]) or read_finished(self.exported_by)) if self.exported_by else None
 
     @property
     def held_architecture(self) -> Architecture:

@@ -86,11 +86,12 @@ def _find(reference: str | Path, step: Step | None, revision: str | None, base: 
     if step is None and _is_an_adapter(reference, names, base):
         return _Adapter(reference, location, lambda: location)
     if "config.json" in names and step is None:
-        return _open_hf_folder(reference, location)
+        run = locate(location.url.removesuffix("/export")) if location.name == "export" else None
+        return dataclasses.replace(_open_hf_folder(reference, location), exported_by=run)
     if checkpoint := _find_checkpoint(location, names, step):
         return from_checkpoint(checkpoint)
     if "export" in names:
-        return _open_hf_folder(reference, location / "export")
+        return dataclasses.replace(_open_hf_folder(reference, location / "export"), exported_by=location)
     raise UserError(
         f"There is no model in {reference}. Give a Hub id, a folder with config.json and safetensors weights, "
         "a PEFT adapter, a run folder with a complete checkpoint, or a checkpoint's folder."
