@@ -57,7 +57,8 @@ def check_size(size: int, subject: object, limit: int = JSON_BYTES) -> None:
 
 def read_file(path: Path, limit: int = JSON_BYTES) -> bytes:
     with path.open("rb") as stream:
-        check_size(len(content := stream.read(limit + 1)), path, limit)
+        size = min(path.stat().st_size or limit, limit)  # a pipe has no size, and `read` reserves all that is asked for
+        check_size(len(content := stream.read(size + 1)), path, limit)
     return content
 
 

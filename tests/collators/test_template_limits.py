@@ -37,6 +37,10 @@ def chat(*texts):
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
 
 
+def render(template, origin, messages, arguments):
+    return sandbox.run(origin, len(messages), sandbox.Renderer(template, arguments), messages, False)
+
+
 @pytest.fixture
 def _impatient(monkeypatch):
     monkeypatch.setattr(sandbox, "_SECONDS", 0.3)
@@ -59,7 +63,7 @@ def _impatient(monkeypatch):
 )
 def test_a_template_past_a_limit_is_refused(program, limit):
     with pytest.raises(UserError, match=f"The chat template of it .*{limit}"):
-        sandbox.render(program, "it", chat("now"), {})
+        render(program, "it", chat("now"), {})
 
 
 @pytest.mark.usefixtures("_impatient")
@@ -75,7 +79,7 @@ def test_a_template_past_a_limit_is_refused(program, limit):
 def test_another_thread_is_held_to_the_limits(program):
     def attempt():
         with pytest.raises(UserError, match=f"{TIME}|{MEMORY}"):
-            sandbox.render(program, "it", chat("now"), {})
+            render(program, "it", chat("now"), {})
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(attempt).result()
@@ -95,7 +99,7 @@ def test_a_template_that_fails_makes_a_bad_row():
 
 def test_threads_get_their_own_texts_also_after_the_process_was_killed():
     def rendered(number):
-        return sandbox.render("{{ messages[0].content }}", "it", chat(str(number)), {})
+        return render("{{ messages[0].content }}", "it", chat(str(number)), {})
 
     rendered(0)
     psutil.Process(sandbox._SANDBOX._running[0].pid).kill()
@@ -136,7 +140,7 @@ def test_the_largest_conversation_is_rendered_as_by_transformers(name):
     tokenizer = tokenizer_for(name)
     expected = tokenizer.apply_chat_template(messages, tokenize=False, date_string="03 Feb 2001")
     is_same = (
-        sandbox.render(published(name), name, messages, tokenizer.special_tokens_map | {"date_string": "03 Feb 2001"})
+        render(published(name), name, messages, tokenizer.special_tokens_map | {"date_string": "03 Feb 2001"})
         == expected
     )
     assert is_same

@@ -205,9 +205,9 @@ def test_only_an_earlier_import_is_replaced():
     run_import(TRL, "--overwrite", out="mine.yaml").failed_with("did not write")
     assert Path("mine.yaml").read_text() == "defaults: [sft]"
     os.link("theirs.yaml", "link.yaml")
-    run_import(TRL, "--overwrite", out="link.yaml").failed_with("which this command reads")
+    run_import(TRL, "--overwrite", out="link.yaml").failed_with("an input of this command")
     written(TRL)
-    run_import(FACTORY, "--overwrite", "--dataset-info", "ours.yaml").failed_with("which this command reads")
+    run_import(FACTORY, "--overwrite", "--dataset-info", "ours.yaml").failed_with("an input of this command")
     assert written(TRL | {"seed": 3}, "--overwrite")["seed"] == 3
 
 

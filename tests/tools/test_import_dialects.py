@@ -264,7 +264,8 @@ def test_trls_grpo_counts_answers_and_ours_prompts(tiny_model, tmp_path):
     assert (trainer.global_batch_size, config.data.collator.max_length, trainer.groups["slow"].lr) == (2, 128, 1e-6)
     assert ([each.name for each in trainer.rewards], trainer.scale_rewards) == (["math", "regex"], "none")
     tiny.write_rows(tmp_path / "sums.jsonl", [{"prompt": f"{n}+1?", "solution": str(n + 1)} for n in range(4)])
-    train(tiny_model, tmp_path, "data.dataset.path=sums.jsonl", "trainer.log_rollouts=true")
+    with pytest.raises(AssertionError, match="has learnt nothing"):  # the tiny model earns neither reward
+        train(tiny_model, tmp_path, "data.dataset.path=sums.jsonl", "trainer.log_rollouts=true")
     assert len((tmp_path / "run" / "rollouts.jsonl").read_text().splitlines()) == 2 * 8
     run_import(TRL | theirs | {"num_generations": 3}).failed_with("8 answers", "groups of 3")
 

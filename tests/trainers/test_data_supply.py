@@ -16,7 +16,7 @@ from trainers.tracking.metrics import DataWait, Padding
 
 @pytest.mark.parametrize(
     ("command", "platform", "workers"),
-    [("-m trainers.run", "gpu", 5), ("-m trainers.run", "cpu", 0), ("unguarded_script.py", "gpu", 0)],
+    [("-m trainers.run", "gpu", 8), ("-m trainers.run", "cpu", 0), ("unguarded_script.py", "gpu", 0)],
 )
 def test_workers_are_started_only_by_our_own_command_and_for_accelerators(command, platform, workers, monkeypatch):
     config = load_config(["name=baseline-fixed"])

@@ -48,7 +48,8 @@ def test_qwen_code_sft(hub, tmp_path):
     data = tiny.write_rows(tmp_path / "ids.jsonl", [*rows, {"input_ids": [1] * 200, "completion_mask": [1] * 200}])
     model = tiny.write_model(tmp_path / "model", **tiny.VARIANTS["qwen2"])
     settings = f"data.dataset.path={data}", "trainer.checkpoint.min_free_gb=0", "trainer.huggingface.repo_id=me/qwen"
-    run = train("qwen-code-sft", model, tmp_path / "run", *settings)
+    destinations = "trainer.huggingface.push_final=true", "trainer.checkpoint.remove_after_export=true"
+    run = train("qwen-code-sft", model, tmp_path / "run", *settings, *destinations)
     assert sum(run.column("target_count")) == 3 * sum(sum(row["completion_mask"]) for row in rows)
     assert tiny.END in json.loads((run.folder / "export" / "generation_config.json").read_text())["eos_token_id"]
     assert run.steps() == []

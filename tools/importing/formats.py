@@ -82,5 +82,6 @@ def _spell_out_the_originals_ways(ledger: Ledger) -> None:
         if key.startswith("trainer.groups.") and key.endswith(".warmup_steps") and updates:
             ledger.recipe.setdefault(key.removesuffix("warmup_steps") + "initial_lr", 0.0)
     target, per_turn = ledger.recipe.get("trainer._target_"), "data.collator.example_per_turn"
-    if target in OBJECTIVES and per_turn in keys_of(objective_class(target)):
+    has_only_prompts = ledger.recipe.get("trainer.on_policy") == 1
+    if target in OBJECTIVES and per_turn in keys_of(objective_class(target)) and not has_only_prompts:
         ledger.recipe.setdefault(per_turn, False)
