@@ -45,6 +45,7 @@ def test_a_row_of_many_megabytes_takes_little_memory(tiny_model, tmp_path):
     def peak_megabytes(words):
         file = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "q", "answer": "word " * words}])
         arguments = ["name=sft", f"initialization={tiny_model}", f"data.dataset.path={file}"]
+        arguments.append("data.collator.max_length=2048")
         status, peak = subprocess.check_output([sys.executable, "-c", script, *arguments], cwd=ROOT).split()[-2:]
         assert status == b"0"
         return int(peak)

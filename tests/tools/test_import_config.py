@@ -73,14 +73,16 @@ def test_a_reference_file_trains_as_its_shipped_recipe(
     ours, shipped = recipe(tmp_path), load_config([f"name={name}"], {"": "unused"})
     assert ours.trainer.global_batch_size == shipped.trainer.global_batch_size == batch
     for key in ("target", "groups", "epochs", "max_steps", "max_grad_norm", "beta"):
-        assert getattr(ours.trainer, key) == getattr(shipped.trainer, key), key
+        assert getattr(ours.trainer, key, None) == getattr(shipped.trainer, key, None), key
     assert ours.data.collator.longest_example == shipped.data.collator.longest_example
     schedule = resolve_schedule("slow", ours.trainer.groups["slow"], updates)
     assert all(math.isclose(schedule(done), rate(done), rel_tol=1e-6) for done in range(updates))
     assert all(key in outcome.out for key in yaml.safe_load((REFERENCES / file).read_text()))
 
     rows = {"baseline-fixed": tiny.horizons(8), "marin-dpo": pairs.rows(8)}
-    data = tiny.write_rows(tmp_path / "rows.jsonl", rows.get(name, [{"question": "q", "answer": "a"}] * 8))
+    data = tiny.write_rows(
+        tmp_path / "rows.jsonl", rows.get(name, [{"question": f"q{n}", "answer": "a"} for n in range(8)])
+    )
     sources = [f"data.mixture.{each}.path={data}" for each in ours.data.mixture] or [
         f"data.dataset={{path:'{data}',name:null}}"
     ]

@@ -25,7 +25,7 @@ def assert_same_training(run, other):
 
 
 def test_a_run_on_two_hosts_goes_on_on_four_and_on_one(run, unbroken, tmp_path):
-    five = tiny.write_rows(tmp_path / "five.jsonl", tiny.horizons(5))
+    five = tiny.write_rows(tmp_path / "five.jsonl", tiny.horizons(105)[100:])
     leader, other = train(run, 2, "trainer.max_steps=3", f"data.eval_dataset.path={five}")
     assert "on 2 hosts" in leader.out
     assert "loss" not in other.out

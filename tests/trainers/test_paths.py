@@ -41,7 +41,7 @@ names = st.lists(st.sampled_from(PARTS), min_size=2, max_size=5).map(lambda part
 
 @pytest.mark.parametrize("scheme", ["", "s3", "gs"])
 def test_a_run_trains_resumes_and_exports_under_any_name(scheme, unbroken, tmp_path, monkeypatch):
-    export(unbroken.folder, tmp_path / "expected", "--step", 2).succeeded()
+    export(unbroken.folder, tmp_path / "expected", "--step", 4).succeeded()
 
     @settings(max_examples=2 if scheme else 5, phases=[Phase.explicit, Phase.generate])
     @example(f"a{''.join(PARTS)}z", f"a{''.join(PARTS[::-1])}z")
@@ -54,8 +54,8 @@ def test_a_run_trains_resumes_and_exports_under_any_name(scheme, unbroken, tmp_p
         root = locate(f"{scheme}://runs/{local.parent.name}/{parent}" if scheme else local)
         run = TinyRun(root / name, model, data)
         keys = f"name={name}", "recipe=baseline-fixed", f"trainer.checkpoint.persist_root={root / 'copy'}"
-        run.train(*keys, "trainer.max_steps=1").succeeded()
-        assert "resuming after 1" in run.train(*keys, "trainer.max_steps=2").succeeded().out
+        run.train(*keys, "trainer.max_steps=2").succeeded()
+        assert "resuming after 2" in run.train(*keys, "trainer.max_steps=4").succeeded().out
         export(root / "copy" / name, root / f"{name} out").succeeded()
         export(root / f"{name} out", local / "again").succeeded()
         assert_same_arrays(read_tensors(local / "again"), read_tensors(tmp_path / "expected"))

@@ -53,7 +53,7 @@ def test_two_hosts_load_train_save_resume_and_export_with_a_tenth_of_the_state_a
 
 def test_pruning_ten_thousand_objects_far_away_does_not_hold_up_training(port, run, monkeypatch):
     folder, settings = locate("s3://runs/old"), ("trainer.run_dir=s3://runs/old", "trainer.checkpoint.interval=1")
-    run.train(*settings, "trainer.max_steps=1").succeeded()
+    run.train(*settings, "trainer.max_steps=2").succeeded()
     client = fsspec.filesystem("s3")
     names = [f"runs/old/checkpoints/000000000001/state/old.{number % 100}/{number}" for number in range(10_000)]
     client.pipe(dict.fromkeys(names, b""), batch_size=16)

@@ -93,8 +93,9 @@ def test_orpo_takes_the_odds_of_likely_answers_and_is_finite_for_certain_ones(ce
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["simpo", "orpo"])
-def test_a_lora_run_learns_and_is_evaluated_with_no_reference(recipe, run):
-    held_out = f"data.eval_dataset.path={run.data}"
+def test_a_lora_run_learns_and_is_evaluated_with_no_reference(recipe, run, tmp_path):
+    reworded = tiny.write_rows(tmp_path / "reworded.jsonl", [row | {"prompt": f"{row['prompt']}!"} for row in ROWS])
+    held_out = f"data.eval_dataset.path={reworded}"
     run.train(f"recipe={recipe}", "trainer.beta=2", "model.lora.rank=4", held_out).succeeded()
     first, *_, last = run.metrics()
     assert last["eval_rewards/margins"] > first["initial_eval_rewards/margins"]

@@ -37,7 +37,8 @@ def test_sigterm_does_not_wait_for_a_call_that_blocks(sft, tmp_path, blocked):
     script = (
         "import hashlib, sys, trainers.run; from trainers.training import lifecycle, stopping; "
         "stopping.GRACE_SECONDS = 0.1; "
-        f"{blocked} = lambda *_: print('blocked', flush=True) or hashlib.pbkdf2_hmac('sha1', b'', b'', 2**31 - 1); "
+        f"{blocked} = lambda *_, **__: print('blocked', flush=True) "
+        "or hashlib.pbkdf2_hmac('sha1', b'', b'', 2**31 - 1); "
         "trainers.run.main(sys.argv[1:])"
     )
     command = [sys.executable, "-c", script, *sft.arguments("trainer.export_final=true", "trainer.max_steps=1")]
