@@ -127,7 +127,8 @@ def test_20_updates_match_trl(sft, tmp_path):
     sft.data = tiny.write_rows(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
     group = "{schedule:cosine,warmup_steps:3,decay_steps:null,b2:0.999,weight_decay:0.5,no_weight_decay:'bias|scale'}"
     whole = "data.shuffle=false", "data.collator.max_length=128", "trainer.epochs=2"
-    sft.train(f"trainer.groups.slow={group}", *whole).succeeded()
+    from_zero = "trainer.groups.slow.initial_lr=0"  # TRL's first update has the rate 0
+    sft.train(f"trainer.groups.slow={group}", from_zero, *whole).succeeded()
 
     settings = trl.SFTConfig(
         str(tmp_path / "trl"),
