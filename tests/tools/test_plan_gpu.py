@@ -139,9 +139,8 @@ def test_an_offloaded_optimizer_takes_memory_only_while_it_is_applied(compile_fo
 
 def test_a_sampling_step_copies_neither_weights_nor_cache(compile_for):
     layers, answers = 2, 256
-    result, _ = compile_for(
-        "h100-1", *with_shape("grpo", SHAPE_1B, num_hidden_layers=layers), "trainer.global_batch_size=32"
-    )
+    sizes = "trainer.global_batch_size=32", "data.collator.max_length=1024"
+    result, _ = compile_for("h100-1", *with_shape("grpo", SHAPE_1B, num_hidden_layers=layers), *sizes)
     work = result["sampling"]["work_per_step"]
     cache = layers * (answers + 32) * 512 * 2 * 512 * 2  # slots, keys and values, features, bytes
     assert work["needed_bytes"] == pytest.approx(cache + 2 * (layers * LAYER_WEIGHTS + 2 * 2048 * VOCABULARY), rel=1e-3)
