@@ -19,6 +19,8 @@ from trainers.rollouts.mathematics.spelling import after_working, as_latex, pair
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = r"[-+]?(?:\d{1,1000}(?:\.\d{1,1000})?|\.\d{1,1000})(?:[eE][-+]?\d{1,3})?"
 _DATE = r"\d{4}-\d\d-\d\d|\d\d?([/-])\d\d?\1\d{4}|\d\.\d+\.\d"
+_SPREADSHEET_ERROR = r"#\S+/0!|Err:\d+"  # the others have no digit
+_ACCOUNTANTS_NEGATIVE = r"\p{Sc}? ?\(\p{Sc}?(\d+(?:\.\d+)?|[1-9]\d{0,2}(?:,\d{3})+\.\d+)\)"
 _CLOCK = r"\d\d?:[0-5]\d(?::[0-5]\d)?"
 _ARITHMETIC = r"[\d.$() ]+(?:(?:[-+*]|\\times|\\cdot)[\d.$() ]+)+"
 _EQUALS = r"(?<![<>!])="
@@ -43,6 +45,10 @@ class _Value(NamedTuple):
 @functools.lru_cache(1024)
 def read_right_answer(text: str, decimal_comma: bool | None = None) -> list[list[_Value]]:
     """Each way to read it, as the values that it lists. Raises `BadRow` if it is ambiguous or no mathematics."""
+    if regex.fullmatch(_SPREADSHEET_ERROR, text.strip()):
+        raise BadRow(f"the right answer {_shown(text)} is a spreadsheet's error. Correct the cell")
+    if amount := regex.fullmatch(_ACCOUNTANTS_NEGATIVE, text.strip()):
+        raise BadRow(f"the right answer {_shown(text)} may be negative. Write it as `-{amount[1]}` or `{amount[1]}`")
     respelt = respell(text, bool(decimal_comma))
     is_latex = regex.search(r"\\[A-Za-z(\[]|\$.+\$", after_working(text))
     result = final_result(respelt) or Result(respelt.strip() if is_latex else "")
