@@ -28,7 +28,7 @@ from configs.schema import CollatorConfig
 
 UNMASKED = "rows mark no answer, so all of their tokens carry loss"
 
-_ROWS_CHECKED, _TOKENS_CHECKED = 1000, 2_000_000
+ROWS_CHECKED, _TOKENS_CHECKED = 1000, 2_000_000
 NO_TEMPLATE = f"the row is a conversation, and the tokenizer has no chat template. {BORROW}"
 UNUSED_ARGUMENTS = (
     f"the row has `{ARGUMENTS}`, and no chat template applies to it. Set data.dataset.ignore_columns=[{ARGUMENTS}]."
@@ -98,7 +98,7 @@ class SFTCollator:
         """Check the form of a source's first rows, and that one of them gives an example."""
         guard, notices = RowGuard(self.config), Counter[str]()
         good, has_example, tokens, asked = 0, False, 0, list[tuple[str, Row]]()
-        for record in itertools.islice(source, _ROWS_CHECKED):
+        for record in itertools.islice(source, ROWS_CHECKED):
             with guard.around(record, notices) as own:
                 row, content = self._read(record, own)
                 if not has_example or tokens < _TOKENS_CHECKED:

@@ -149,7 +149,7 @@ def _take_held_out_rows(
 
 
 def _of_earlier_stages(source: Source, config: DatasetConfig, count: int | None, record: DataRecord) -> list[int]:
-    """The only rows of the source that the model has not learnt. None if the source is new to it."""
+    """The only rows of the source that the model has not learnt. Empty if the source is new to it."""
 
     def refuse(stage: Mapping[str, Any]) -> NoReturn:
         raise UserError(
@@ -159,7 +159,8 @@ def _of_earlier_stages(source: Source, config: DatasetConfig, count: int | None,
 
     # A run of the first release that holds rows out has not recorded them, and chooses the same ones again.
     stages = [record.so_far] if record.so_far and not record.so_far["asked"] else []
-    for stage in (stages := stages + record.earlier_stages[::-1]):
+    stages += reversed(record.earlier_stages)
+    for stage in stages:
         is_trained_on, choice = find_in_stage(stage, config, source)
         if choice and (numbers := rows_again(source, choice, config.path)):
             return numbers

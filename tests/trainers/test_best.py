@@ -1,13 +1,15 @@
 """The best step, and early stopping. A callback gives each evaluation its score."""
 
+import re
 import shutil
 
 import pytest
 
+import trainers.run
 from configs.schema import CheckpointConfig
 from horizonlm import Callback, SFTTrainer, UserError, load_config, open_model
 from tests.support import tiny
-from tests.support.runs import SftRun, assert_same_arrays, export, read_tensors
+from tests.support.runs import SftRun, assert_same_arrays, call, export, read_tensors
 from trainers.storage.checkpoints.ranking import best_first
 
 SCORES = {0: 9, 2: 3, 4: 5, 6: 4, 8: 5, 10: 7}
@@ -53,6 +55,16 @@ def test_a_run_with_keep_best_stands_for_its_best_step(sft, tmp_path, caplog):
     shutil.rmtree(sft.saved(4, "resume"), ignore_errors=True)
     with pytest.raises(UserError, match="is 4, whose checkpoint is gone"):
         open_model(sft.folder)
+
+
+@pytest.mark.slow
+def test_a_sweep_compares_its_runs_at_their_best_steps(sft):
+    arguments = ["--multirun", *sft.arguments(*KEYS[:2], KEEP, "trainer.max_steps=4", "seed=choice(1,2)")]
+    out = call(trainers.run.main, [*arguments, "trainer.checkpoint.best_is=highest"]).succeeded().out
+    for name in ("seed-1", "seed-2"):
+        lines = SftRun(sft.folder / name, None, None).metrics()
+        loss, step = max((line["eval_loss"], line["step"]) for line in lines if "eval_loss" in line)
+        assert re.search(rf"{name} .*eval_loss {loss:.4g} .*at its best step, {step}\n", out)
 
 
 def test_the_lowest_loss_is_best_also_without_keep_best(sft):

@@ -255,7 +255,7 @@ def test_such_rows_can_be_explained_or_skipped(grpo):
 
 
 def test_a_later_such_row_stops_the_run_saved(grpo, monkeypatch):
-    monkeypatch.setattr(collators.sft, "_ROWS_CHECKED", 4)
+    monkeypatch.setattr(collators.sft, "ROWS_CHECKED", 4)
     write_table(grpo, ["4"] * 70 + ["Oslo", "4"])
     keys = "trainer.rewards=[math]", "data.shuffle=false", "data.skip_batches=16"
     grpo.train(*keys).failed_with("sums.csv, line 72", "no number or formula", "saved at step 1")

@@ -19,16 +19,13 @@ from configs.schema import RunConfig
 from configs.stored_run import DESTINATIONS
 from tools.importing.ledger import CARRIED, FATES, OPEN, SAME, UNSUPPORTED, WITHHELD, Ledger
 from trainers.step.schedule import resolve_schedule
-from trainers.storage.location import Location, locate
+from trainers.storage.guard import begins_with
+from trainers.storage.location import locate
 
 _ORDER = ("name", "notes", "seed", "initialization", "model", "data", "trainer", "mesh", "distributed")
 _PLACEHOLDERS = {"trainer.rewards": "[math]"}
 _FIRST_WORDS = "Imported from "
-
-
-def is_imported(place: Location) -> bool:
-    start = f"# {_FIRST_WORDS}".encode()
-    return bool(place.path and place.path.is_file()) and next(place.blocks(), b"").startswith(start)
+is_imported = begins_with(f"# {_FIRST_WORDS}".encode())
 
 
 def account(ledger: Ledger) -> str:

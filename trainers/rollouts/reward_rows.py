@@ -11,11 +11,12 @@ from horizonlm_base.patterns import without_thought
 from horizonlm_base.watchdog import TimeIsUp, call_within
 from collators.prompts import Prompt, PromptCollator
 from collators.rows import HIDDEN
+from collators.sft import ROWS_CHECKED
 from collators.sources.base import BadRow, Record, Source, blamed
 from configs.schema.rewards import RewardConfig
 from trainers.rollouts.mathematics.spelling import after_working, has_decimal_comma, respell
 
-_ROWS_CHECKED, _ROWS_SEARCHED_FOR_COLUMNS = 1000, 20_000
+_ROWS_SEARCHED_FOR_COLUMNS = 20_000
 _READING_SECONDS = 30
 _OR_SKIP = "data.collator.skip_bad_rows=true leaves such rows out."
 
@@ -25,10 +26,8 @@ class RewardRows(PromptCollator):
         self, config: Any, tokenizer: Any, rewards: Sequence[RewardConfig], parameters: Collection[str] = ()
     ) -> None:
         """`parameters` are those that the user's functions cannot be called without."""
-        self._judges, self._has_functions = (
-            [each for each in rewards if each.needs_reference],
-            any(each.file for each in rewards),
-        )
+        self._judges = [each for each in rewards if each.needs_reference]
+        self._has_functions = any(each.file for each in rewards)
         super().__init__(config, tokenizer, [each.column for each in self._judges], self._has_functions)
         self._parameters = parameters
         self._columns: dict[str, None] = {}
@@ -46,16 +45,14 @@ class RewardRows(PromptCollator):
         return [each._replace(columns=self._columns | each.columns) for each in super().prompts(records, notices)]
 
     def _read(self, record: Record, notices: Counter[str]) -> tuple[Any, Any]:
-        row, question = self._read_unchecked(record, notices)
+        question: Any
+        row, question = super()._read(record, notices)
         for judge in self._judges:
             if not (reference := without_thought(question.references[judge.column], pattern=judge.pattern)).strip():
                 raise BadRow(f"the right answer is only a thought. Put the result after it. {_OR_SKIP}")
             if judge.name == "math":
                 self._check_mathematics(reference, judge.decimal_comma, self._decimal_commas.get(_file_of(record)))
         return row, question
-
-    def _read_unchecked(self, record: Record, notices: Counter[str]) -> tuple[Any, Any]:
-        return super()._read(record, notices)
 
     def _check_mathematics(self, reference: str, decimal_comma: bool | None, row_with_comma: str | None) -> None:
         from trainers.rollouts.mathematics.judging import read_right_answer  # with it comes SymPy
@@ -74,7 +71,7 @@ class RewardRows(PromptCollator):
             )
 
     def _find_columns(self, source: Source) -> None:
-        most = _ROWS_SEARCHED_FOR_COLUMNS if source.num_rows else _ROWS_CHECKED
+        most = _ROWS_SEARCHED_FOR_COLUMNS if source.num_rows else ROWS_CHECKED
         for record in itertools.islice(source, most):
             with _passing_over_a_bad(record):
                 self._columns |= dict.fromkeys(name.removeprefix(HIDDEN) for name in record.load())
@@ -82,10 +79,10 @@ class RewardRows(PromptCollator):
             self._columns |= dict.fromkeys(self._parameters)
 
     def _find_decimal_commas(self, source: Source) -> None:
-        for record in itertools.islice(source, _ROWS_CHECKED):
+        for record in itertools.islice(source, ROWS_CHECKED):
             with _passing_over_a_bad(record):
-                references = self._read_unchecked(record, Counter())[1].references.values()
-                if any(has_decimal_comma(after_working(each)) for each in references):
+                question: Any = super()._read(record, Counter())[1]
+                if any(has_decimal_comma(after_working(each)) for each in question.references.values()):
                     self._decimal_commas.setdefault(_file_of(record), record.origin)
 
 

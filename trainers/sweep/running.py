@@ -16,7 +16,7 @@ from horizonlm_base.errors import UserError, log
 from configs.loading import public_config
 from trainers.inspection.report.runs import claim_report, read_run
 from trainers.storage.checkpoints.checkpoint import newest_metadata
-from trainers.storage.checkpoints.ranking import best_first
+from trainers.storage.checkpoints.ranking import best_first, ranked_scores
 from trainers.storage.guard import begins_with, claim
 from trainers.storage.input_places import inputs_of_config
 from trainers.storage.metrics_file import METRICS_FILE
@@ -138,5 +138,5 @@ def _compare(sweep: Sweep, finished: Sequence[SweptRun]) -> None:
 def _best_step(run: SweptRun) -> int | None:
     """That of a run with `keep_best`, which it stands for."""
     keys = run.config.trainer.checkpoint
-    scores = (newest_metadata([run.folder]) or {}).get("progress", {}).get("scores", {}).get(keys.ranked_metric)
-    return best_first({int(step): scores[step] for step in scores}, keys)[0] if scores and keys.keep_best else None
+    scores = ranked_scores(newest_metadata([run.folder]) or {}, keys.ranked_metric)
+    return best_first(scores, keys)[0] if scores and keys.keep_best else None

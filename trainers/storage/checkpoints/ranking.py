@@ -23,7 +23,7 @@ def scores_of(checkpoints: Sequence[Checkpoint], config: CheckpointConfig) -> di
     newest, metric = stored[max(stored)] if stored else {}, config.ranked_metric
     alike = {step: each.get("progress", {}) for step, each in stored.items() if is_evaluated_alike(each, newest)}
     scores = {step: progress.get("metrics", {}).get(metric) for step, progress in alike.items()}
-    scores |= _ranked_scores(newest, metric)
+    scores |= ranked_scores(newest, metric)
     return {step: score for step, score in scores.items() if step in stored and score is not None}
 
 
@@ -45,7 +45,7 @@ def best_step(checkpoints: Sequence[Checkpoint], place: object) -> int:
     newest = max(checkpoints, key=lambda each: each.step)
     config = ranking_keys(newest)
     saved = scores_of(checkpoints, config)
-    promised = _ranked_scores(_metadata(newest), config.ranked_metric) if config.keep_best else {}
+    promised = ranked_scores(_metadata(newest), config.ranked_metric) if config.keep_best else {}
     if not (ranked := best_first(saved | promised, config)):
         raise UserError(
             f"No checkpoint of {place} has {config.ranked_metric}, so none is the best. Name the step `last`."
@@ -67,6 +67,6 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     return {}
 
 
-def _ranked_scores(metadata: Mapping[str, Any], metric: str) -> dict[int, float]:
+def ranked_scores(metadata: Mapping[str, Any], metric: str) -> dict[int, float]:
     progress = metadata.get("progress", {})
     return {int(step): score for step, score in progress.get("scores", {}).get(metric, {}).items()}
