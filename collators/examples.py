@@ -1,16 +1,20 @@
-"""An example, and the micro-batch that examples are packed into."""
+"""The containers that carry tokens to the device: an example, a packed micro-batch, and one update's batch."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from collators.order import Position
+
 
 class Targets(NamedTuple):
-    """A list of predictions: the hidden state at `sources` should give `ids`.
+    """A list of predictions: the hidden state at index `sources` should predict the token `ids`.
 
-    A list and not a shifted row, because one token may predict several: a prompt's last starts each answer.
-    Each target's loss counts by its weight, and is reported under its group.
+    It is a list and not a shifted row, because one token may predict several: a prompt's last token starts each of its
+    answers. Each target's loss is scaled by its weight, and is reported under its group.
     """
 
     sources: Any
@@ -22,7 +26,10 @@ class Targets(NamedTuple):
 
 
 class Example(NamedTuple):
-    """Tokens that attend only to each other, `[length]` each, and at most `length` targets among them."""
+    """Tokens that attend only to each other. Its arrays are `[length]`, and it has at most `length` targets.
+
+    A token attends causally to branch 0 and to its own branch, so that several answers can share one prompt.
+    """
 
     tokens: np.ndarray
     positions: np.ndarray
@@ -31,16 +38,17 @@ class Example(NamedTuple):
 
     @classmethod
     def from_sequence(cls, tokens: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> "Example":
-        """`weights[i]` is the weight on predicting token `i`. Nothing predicts the first token."""
+        """Make a next-token example, where `weights[i]` is the weight on predicting token `i` (from 1 on)."""
         predicted = np.flatnonzero(weights[1:]) + 1
         targets = Targets(predicted - 1, tokens[predicted], weights[predicted], groups[predicted])
         return cls(tokens, np.arange(len(tokens)), np.zeros_like(tokens), targets)
 
 
 class MicroBatch(NamedTuple):
-    """Packed rows, `[rows, row_tokens]` in every field.
+    """Examples packed into rows. Every array is `[rows, row_tokens]`.
 
-    Segment 0 is padding. A row's targets come first in its target arrays, and the rest have weight 0.
+    Each example of a row has its own segment number, and segment 0 is padding. A row's targets come first in its target
+    arrays, and the remaining entries have weight 0.
     """
 
     tokens: Any
@@ -49,9 +57,9 @@ class MicroBatch(NamedTuple):
     branches: Any
     targets: Targets
     companions: Any = None
-    """What each companion model gives for these rows, `[rows, …]`, by its name."""
+    """The outputs of each companion model for these rows, `[rows, …]`, by the companion's name."""
     dropout_keys: Any = None
-    """Each token's randomness, where a training pass drops anything."""
+    """A random key for each token, if the training pass uses dropout."""
 
     @classmethod
     def empty(cls, rows: int, row_tokens: int, extras: Iterable[str] = ()) -> "MicroBatch":
@@ -60,3 +68,19 @@ class MicroBatch(NamedTuple):
 
         targets = Targets(zeros(), zeros(), zeros(np.float32), zeros(), {name: zeros(np.float32) for name in extras})
         return cls(zeros(), zeros(), zeros(), zeros(), targets)
+
+
+@dataclass
+class UpdateBatch:
+    """The data of one update: this host's micro-batches and notices, and the origins of all hosts' rows."""
+
+    micro_batches: list[MicroBatch]
+    origins: list[str]
+    notices: Counter[str]
+    """Counts of what happened to the rows, such as being cut or skipped, by the message that reports it."""
+    position: Position
+    """The data position once this update is done."""
+    is_last: bool
+    ends_epoch: bool
+    beside: Sequence[Any] = ()
+    """What the pipeline prepared besides the micro-batches, such as prompts for the model to answer."""

@@ -1,4 +1,4 @@
-"""Horizons to examples: each episode is rendered, cut, and weighted by whose tokens they are."""
+"""Rows for the horizon objective. Each episode becomes an example, whose tokens are weighted by their speaker."""
 
 import itertools
 import math
@@ -11,16 +11,16 @@ import numpy as np
 from pydantic import PositiveInt
 
 from horizonlm_base.errors import UserError
-from collators.account import Account
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import Conversation, find_conversations, read_conversation
 from collators.chat.template import template_of
 from collators.chat.turns import shared_length
 from collators.examples import Example
-from collators.fields import Fields, parse_row
 from collators.lengths import refuse_past_context
+from collators.parsing import Fields, parse_row
 from collators.rows import CONVERSATION_COLUMNS, RowGuard, lower_keys, missing_columns
 from collators.sources.base import BadRow, Record, Row, Source
+from collators.unused import UnusedInputs
 from configs.schema import CollatorConfig
 from configs.schema.data import Sizes
 
@@ -37,14 +37,15 @@ _EPISODES_CHECKED, _TOKENS_CHECKED, _PLAIN_EPISODES = 10_000, 1_000_000, 8
 
 class EpisodeKeys(CollatorConfig):
     cluster_length: PositiveInt | None = None
-    """The conversations, called episodes, in one row, which is called a horizon. By default all that a row has, or 8
-    plain conversations."""
+    """One row, called a horizon, has this many conversations, called episodes. By default it has all of the row's
+    `episode_*` columns, or 8 plain conversations."""
 
     @property
     def follows_data(self) -> bool:
         return self.is_length_open or self.cluster_length is None
 
     def sizes_of(self, example: Example) -> Sizes:
+        """The sizes are the length of an episode and the number of episodes."""
         length = len(example.tokens) if self.is_length_open else self.length_limit
         return length, self.cluster_length or int(example.targets.groups.max(initial=0)) // 2 + 1
 
@@ -68,38 +69,36 @@ class HorizonCollator:
 
     def __init__(self, config: EpisodeKeys, tokenizer: Any, aux_loss_weight: float) -> None:
         self.config, self.aux_loss_weight = config, aux_loss_weight
-        self.account = Account()
+        self.unused_inputs = UnusedInputs()
         self.template = template_of(tokenizer, config)
         self._encode = ChatEncoder(tokenizer)
 
     def __call__(self, records: Sequence[Record], notices: Counter[str]) -> list[Example]:
-        """One horizon's examples, from one row of episodes or up to `cluster_length` plain conversations."""
+        """Make one horizon's examples from one row of episodes or up to `cluster_length` plain conversations."""
         examples: list[Example] = []
         episodes, most = 0, self.config.cluster_length or (_PLAIN_EPISODES if len(records) > 1 else math.inf)
         for record in records:
-            with RowGuard(self.config).around(record, notices) as own:
-                conversations = self._read(record, own)
+            with RowGuard(self.config).around(record, notices) as pending:
+                conversations = self._read(record, pending)
                 if episodes + len(conversations) > most:
                     raise BadRow("the data mixes horizons and plain conversations. Keep them in separate sources.")
-                own_examples = [self._examples(each, n, own) for n, each in enumerate(conversations, episodes)]
-                examples += itertools.chain(*own_examples)
+                by_episode = [self._examples(each, n, pending) for n, each in enumerate(conversations, episodes)]
+                examples += itertools.chain(*by_episode)
                 episodes += len(conversations)
         return examples
 
     def inspect(self, source: Source, label: str) -> int:
-        """Check the start of a source before anything is compiled, and give the records that make one horizon."""
+        """Check the start of a source before anything is compiled, and return how many records make one horizon."""
         guard, notices = RowGuard(self.config), Counter[str]()
         seen, tokens, has_answer, has_episodes = 0, 0, False, False
         for record in itertools.islice(source, _EPISODES_CHECKED):
-            with guard.around(record, notices) as own:
-                conversations = self._read(record, own)
-                self.account.take(own, label)
+            with guard.around(record, notices) as pending:
+                conversations = self._read(record, pending)
+                self.unused_inputs.collect(pending, label)
                 for conversation in conversations if tokens < _TOKENS_CHECKED or not has_answer else ():
-                    for example in self._examples(conversation, 0, own):
-                        tokens, has_answer = (
-                            tokens + len(example.tokens),
-                            has_answer or ASSISTANT in example.targets.groups,
-                        )
+                    for example in self._examples(conversation, 0, pending):
+                        tokens += len(example.tokens)
+                        has_answer = has_answer or ASSISTANT in example.targets.groups
                 has_episodes = has_episodes if seen else bool(_episode_columns(lower_keys(record.load())))
                 seen += len(conversations)
             if seen >= _EPISODES_CHECKED:
@@ -134,11 +133,11 @@ class HorizonCollator:
                 f"the column {spelling.format(missing[0])} is missing or null. The row has {len(columns)} episodes, "
                 f"and data.collator.cluster_length is {wanted}; lower that, or complete the row."
             )
-        row.taken.update(columns.values())  # those left out are counted
+        row.taken.update(columns.values())  # The episodes that are left out get a notice of their own.
         return [read_conversation(row[columns[number]], row, columns[number]) for number in numbers]
 
     def _examples(self, conversation: Conversation, episode: int, notices: Counter[str]) -> list[Example]:
-        """One, unless each answer needs its own prompt. What two prompts share then carries loss once."""
+        """Make one example, or one for each answer if the template needs that. A shared start carries loss once."""
         if any(message["role"] == "assistant" and message.get("weight") == 0 for message in conversation.messages):
             raise BadRow("a message has a `weight`, and this objective weighs all answers alike. Remove the field.")
         examples, limit, before = list[Example](), self.config.length_limit, np.zeros(0, np.int32)

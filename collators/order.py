@@ -1,29 +1,58 @@
-"""The one global order of rows, and a place in it that can be saved.
+"""The global order of rows, and a position in it that a checkpoint can store.
 
-An epoch reads the source in windows and permutes each by `(seed, epoch, first row of the window)`. So the order does
-not depend on hosts, workers or devices, and going on from a position reads one window again and nothing before it.
-In a mixture each source is ordered so on its own, and they take turns.
+An epoch reads the source in windows, and shuffles each by `(seed, epoch, first row of the window)`. So the order does
+not depend on hosts, workers or devices, and resuming reads one window again and nothing before it. In a mixture, each
+source is ordered like that on its own, and the sources take turns.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from horizonlm_base.errors import UserError
 from collators.sources.base import Cursor, Record, Source
-from collators.sources.mixture import Mixture
 
 STREAM_WINDOW = 1000
 
 
-class Position(NamedTuple):
-    """`row` rows of `epoch` are done. `cursor` leads to the window that starts at `window_row`.
+class Mixture:
+    """Sources that take turns in the proportion of their weights.
 
-    A mixture's cursor has, for each source, the rows that it has given in this epoch and its own position.
+    Source `s` gives its row `k`, from 0, at the time `(2 k + 1) / weight[s]`, and ties go to the first source. Nothing
+    is random, so every update has the shares that were asked for, to within a row or two.
+    """
+
+    def __init__(self, sources: Sequence[Source], weights: Sequence[float]) -> None:
+        exact = [Fraction(str(weight)) for weight in weights]
+        self.sources, self.shares = sources, [weight / sum(exact) for weight in exact]
+        self.fingerprint = " + ".join(f"{share} {s.fingerprint}" for share, s in zip(self.shares, sources, strict=True))
+        common = math.lcm(*(share.numerator for share in self.shares))
+        self._periods = [int(common / share) for share in self.shares]
+        self.rows_taken = self._count_rows()
+        """How many rows each source gives until all have been read through, or `None` if one is a stream."""
+        self.num_rows = sum(self.rows_taken) if self.rows_taken else None
+
+    def next_turn(self, taken: Sequence[int]) -> int:
+        """Return the index of the source that gives the next row, from the rows that each has given so far."""
+        return min(range(len(taken)), key=lambda s: (2 * taken[s] + 1) * self._periods[s])
+
+    def _count_rows(self) -> list[int] | None:
+        sizes = [source.num_rows for source in self.sources if source.num_rows]
+        if len(sizes) < len(self.sources):
+            return None
+        end, last = max(((2 * size - 1) * self._periods[s], s) for s, size in enumerate(sizes))
+        return [((end - (s > last)) // period + 1) // 2 for s, period in enumerate(self._periods)]
+
+
+class Position(NamedTuple):
+    """A point in the data: `row` rows of `epoch` are done, and `cursor` opens the window that starts at `window_row`.
+
+    A mixture's cursor holds, for each source, the number of rows that it has given in this epoch and its own position.
     """
 
     epoch: int = 0
@@ -32,7 +61,7 @@ class Position(NamedTuple):
     cursor: Cursor = None
 
     def without_cursor(self) -> "Position":
-        """The same count of rows, for a source that is not the one the cursor was taken from."""
+        """Keep only the count of rows, for resuming on a source that differs from the one that gave the cursor."""
         return Position(self.epoch, self.row)
 
 
@@ -46,20 +75,22 @@ class RecordBatch(NamedTuple):
     position: Position
     is_last: bool = False
     ends_epoch: bool = False
-    """The next batch ends in a later epoch, or there is none."""
+    """Whether the next batch ends in a later epoch, or there is none."""
 
 
 @dataclass(frozen=True)
 class DataOrder:
+    """Cuts a source's rows into batches of `batch_records`, shuffled and over several epochs."""
+
     source: Source | Mixture
     batch_records: int
     seed: int | None = None
-    """`None` keeps the source's order."""
+    """The seed of the shuffle. `None` keeps the source's order."""
     window: int | None = None
     epochs: int | None = 1
     last_batch: Literal["short", "drop", "wrap"] = "short"
     max_records: int | None = None
-    """Ends each epoch early."""
+    """If set, each epoch ends after this many records."""
 
     def batches(self, start: Position = START) -> Iterator[RecordBatch]:
         batches = self._cut_into_batches(start)
@@ -71,7 +102,7 @@ class DataOrder:
             current = following
 
     def count_batches(self, num_rows: int | None, start: Position = START) -> int | None:
-        """The length of `batches(start)` for a source of `num_rows`, if it is known and finite."""
+        """Count the batches from `start` on for a source of `num_rows`, or return `None` if unknown or endless."""
         if num_rows is None or self.epochs is None:
             return None
         if start.epoch >= self.epochs:
@@ -85,7 +116,7 @@ class DataOrder:
     def _cut_into_batches(self, position: Position) -> Iterator[RecordBatch]:
         pending: list[Record] = []
         while pending or self._is_within_epochs(position):
-            for record, position in itertools.islice(self._rest_of_epoch(position), self._room(position)):  # noqa: B020
+            for record, position in itertools.islice(self._rest_of_epoch(position), self._records_left(position)):  # noqa: B020
                 pending.append(record)
                 if len(pending) == self.batch_records:
                     yield RecordBatch(pending, position)
@@ -102,7 +133,7 @@ class DataOrder:
     def _is_within_epochs(self, position: Position) -> bool:
         return self.epochs is None or position.epoch < self.epochs
 
-    def _room(self, position: Position) -> int | None:
+    def _records_left(self, position: Position) -> int | None:
         return None if self.max_records is None else self.max_records - position.row
 
     def _check_epoch_length(self, rows: int) -> None:
@@ -120,7 +151,7 @@ class DataOrder:
         return self._shuffled(self.source, start)
 
     def _mixed(self, mixture: Mixture, start: Position) -> Iterator[tuple[Record, Position]]:
-        """An epoch ends once every source has been read through. One that runs out before that starts over."""
+        """Interleave the sources until each has been read through. One that runs out earlier starts over."""
         states = start.cursor or [[0, *START]] * len(mixture.sources)
         taken, positions = [state[0] for state in states], [Position(*state[1:]) for state in states]
         streams = [self._endless(source, positions[n], start.epoch, n) for n, source in enumerate(mixture.sources)]
@@ -133,7 +164,7 @@ class DataOrder:
                 yield record, Position(start.epoch, sum(taken), cursor=cursor)
 
     def _endless(self, source: Source, start: Position, *salt: int) -> Iterator[tuple[Record, Position]]:
-        """The position after an epoch's last row is the start of the next."""
+        """Repeat a source without end. The position after an epoch's last row is the start of the next epoch."""
         while True:
             rows, end = self._shuffled(source, start, *salt), Position(start.epoch + 1)
             if (current := next(rows, None)) is None:

@@ -13,25 +13,25 @@ _UPDATES_SIMULATED, _MOST_EXAMPLES_SIMULATED = 32, 512
 
 
 class Demand(NamedTuple):
-    """What an update brings to the packer."""
+    """The lengths and the number of an update's examples, from which a micro-batch's shape is planned."""
 
     lengths: Sequence[int]
-    """Of a sample of examples."""
+    """The lengths of a sample of examples."""
     examples: float
-    """How many an update has."""
+    """The average number of examples in an update."""
 
     @property
     def tokens(self) -> float:
         return self.examples * sum(self.lengths) / max(1, len(self.lengths))
 
     def fill(self, rows: int, row_tokens: int) -> float:
-        """The share of real tokens to expect in micro-batches of `[rows, row_tokens]`, from seeded draws."""
+        """Estimate the share of real tokens in micro-batches of `[rows, row_tokens]`, by simulating updates."""
         updates = self._draw_updates()
         micro_batches = sum(-(-len(assign_rows(update, row_tokens)) // rows) for update in updates.tolist())
         return updates.sum() / (micro_batches * rows * row_tokens)
 
     def rows_needed(self, row_tokens: int) -> np.ndarray:
-        """For each of some seeded draws of an update."""
+        """Return the number of packed rows that each of several simulated updates needs."""
         updates = self._draw_updates()
         counts = np.array([len(assign_rows(update, row_tokens)) for update in updates.tolist()])
         return counts * max(1, self.examples / _MOST_EXAMPLES_SIMULATED)
@@ -42,7 +42,7 @@ class Demand(NamedTuple):
 
 
 def assign_rows(lengths: Sequence[int], row_tokens: int) -> list[list[int]]:
-    """The indices that share each row. Nothing is split."""
+    """Solve the bin packing: return the indices of the examples that share each row. No example is split."""
     if max(lengths, default=0) > row_tokens:
         raise ValueError(f"An example of {max(lengths)} tokens does not fit a row of {row_tokens}.")
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
@@ -54,7 +54,7 @@ def assign_rows(lengths: Sequence[int], row_tokens: int) -> list[list[int]]:
 
 
 def _best_fit(lengths: Sequence[int], order: list[int], row_tokens: int) -> list[list[int]]:
-    """Each example goes into the smallest gap that holds it."""
+    """Put each example into the smallest gap that holds it."""
     rows: list[list[int]] = []
     gaps: list[tuple[int, int]] = []  # (free tokens, row), sorted
     for index in order:
@@ -70,7 +70,7 @@ def _best_fit(lengths: Sequence[int], order: list[int], row_tokens: int) -> list
 
 
 def _fullest_rows(lengths: Sequence[int], order: list[int], row_tokens: int) -> list[list[int]]:
-    """Each row takes the next example, and the subset of the rest that leaves the smallest gap."""
+    """Fill each row with the next example, and with the subset of the rest that leaves the smallest gap."""
     rows = []
     while order:
         first, *rest = order
@@ -89,9 +89,9 @@ def _fullest_rows(lengths: Sequence[int], order: list[int], row_tokens: int) -> 
 
 
 def pack(examples: Sequence[Example], rows: int, row_tokens: int, lanes: int = 1) -> list[MicroBatch]:
-    """Micro-batches of `[rows, row_tokens]`, with each example within one of a row's `lanes`.
+    """Pack examples into micro-batches of `[rows, row_tokens]`. A row has `lanes` equal parts that no example crosses.
 
-    The last may have empty lanes. Its full ones are dealt to the rows in turn, so that all have about as many targets.
+    The last micro-batch may have empty lanes. Its full ones are dealt out in turn, so that the rows have similar loads.
     """
     lane_tokens = row_tokens // lanes
     assigned = assign_rows([len(example.tokens) for example in examples], lane_tokens)

@@ -18,20 +18,19 @@ import grain
 import numpy as np
 
 from horizonlm_base.errors import UserError, first_line, log
-from collators.examples import Example, MicroBatch
-from collators.held_out import COPIES, example_key
+from collators.examples import Example, MicroBatch, UpdateBatch
+from collators.held_out import HELD_OUT_COPIES, example_key
+from collators.lengths import LargerRow, refuse_larger
 from collators.order import START, DataOrder, Position, RecordBatch
 from collators.packing import pack
-from collators.sizing import LargerRow, refuse_larger
 from collators.sources.base import Record
-from collators.update_batch import UpdateBatch
 from configs.schema import CollatorConfig
 
 Collate = Callable[[Sequence[Record], Counter[str]], list[Example]]
-"""One row's records -> its examples. What was cut, split or lost on the way is counted in the second argument."""
+"""Turns one row's records into examples, and counts what was cut, split or lost in its second argument."""
 
 _Content = Callable[[Sequence[Record], Counter[str]], tuple[list[MicroBatch], Sequence[Any]]]
-"""An update's records -> its micro-batches, and what it has beside them."""
+"""Turns an update's records into its micro-batches and its `UpdateBatch.beside`."""
 
 _Prepared = UpdateBatch | UserError | LargerRow
 _UPDATES_AHEAD = 2
@@ -40,21 +39,26 @@ _ALL = slice(None)
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Prepares each update's batch in a background thread, or in `workers` processes."""
+
     order: DataOrder
     collate: Collate
     records_per_row: int
+    """The number of records that make one row. It is 1, except where conversations are grouped into horizons."""
     workers: int = 0
-    kept_out: frozenset[str] = frozenset()
-    """The `example_key`s of held-out rows."""
+    excluded_keys: frozenset[str] = frozenset()
+    """The `example_key`s of held-out rows, whose copies are skipped."""
     sized: CollatorConfig | None = None
-    """The keys with the sizes that the programs are made for, where those follow the data."""
+    """The collator's config with the sizes that the programs were compiled for, if those follow the data."""
+    side_examples: Callable[[Collate, Sequence[Record], slice], list[Example]] | None = None
+    """Makes further examples from `examples_of`, an update's records and this host's share. They go into `beside`."""
 
     def examples_of(self, records: Sequence[Record], notices: Counter[str]) -> list[Example]:
-        """One row's."""
+        """Collate the records of one row."""
         return self._read(self.collate, records, notices)
 
     def rows(self, notices: Counter[str]) -> Iterator[tuple[int, Sequence[Record], list[Example]]]:
-        """For each row of the first epoch, in the order of training: its batch's number, records and examples."""
+        """Yield the batch number, records and examples of each row of the first epoch, in the order of training."""
         order = dataclasses.replace(self.order, epochs=1, last_batch="short")
         for number, batch in enumerate(order.batches()):
             for first in range(0, len(batch.records), self.records_per_row):
@@ -64,23 +68,23 @@ class Pipeline:
     def updates(
         self, rows: int, row_tokens: int, start: Position = START, skip: int = 0, share: slice = _ALL, lanes: int = 1
     ) -> contextlib.AbstractContextManager[Iterator[UpdateBatch]]:
-        """The updates after `start`, less the first `skip`, as micro-batches of `[rows, row_tokens]`.
+        """Iterate over the updates after `start`, less the first `skip`, as micro-batches of `[rows, row_tokens]`.
 
-        Only the `share` of each update's rows is parsed and tokenised.
+        Only this host's `share` of each update's rows is parsed and tokenised.
         """
         return self._prepared_ahead(functools.partial(self._packed, share, rows, row_tokens, lanes), start, skip)
 
     def prompts(
         self, read: Callable[[Sequence[Record], Counter[str]], Sequence[Any]], start: Position = START, skip: int = 0
     ) -> contextlib.AbstractContextManager[Iterator[UpdateBatch]]:
-        """The same updates, with what `read` gives of all their rows as `beside`, and no micro-batches."""
+        """Iterate over the same updates without micro-batches. `beside` holds what `read` returns for all rows."""
         return self._prepared_ahead(lambda *given: ([], self._read(read, *given)), start, skip)
 
     def _read(self, read: Callable[..., Any], records: Sequence[Record], notices: Counter[str]) -> Any:
-        if self.kept_out:
+        if self.excluded_keys:
             cached = [record._replace(load=functools.cache(record.load)) for record in records]
-            records = [record for record in cached if example_key(record) not in self.kept_out]
-            notices.update([COPIES] * (len(cached) - len(records)))
+            records = [record for record in cached if example_key(record) not in self.excluded_keys]
+            notices.update([HELD_OUT_COPIES] * (len(cached) - len(records)))
         examples = read(records, notices)
         if self.sized:
             refuse_larger(self.sized, examples)
@@ -91,7 +95,10 @@ class Pipeline:
     ) -> tuple[list[MicroBatch], Sequence[Any]]:
         firsts = range(0, len(records), self.records_per_row)[share]
         by_row = (self.examples_of(records[first : first + self.records_per_row], notices) for first in firsts)
-        return pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes), ()
+        micro_batches = pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes)
+        if self.side_examples is None:
+            return micro_batches, ()
+        return micro_batches, pack(self.side_examples(self.examples_of, records, share), rows, row_tokens, lanes)
 
     @contextlib.contextmanager
     def _prepared_ahead(self, content: _Content, start: Position, skip: int) -> Iterator[Iterator[UpdateBatch]]:
@@ -104,7 +111,7 @@ class Pipeline:
                 for batch in map(_raise_if_error, iterator):
                     yield batch
                     place = batch.position, 0
-            except (RuntimeError, OSError) as error:  # how Grain reports a dead worker, or lost shared memory
+            except (RuntimeError, OSError) as error:  # Grain raises these for a dead worker or lost shared memory
                 if not self.workers:
                     raise
                 log.warning(f"A data worker has ended, so this process prepares the data: {first_line(error)}")
@@ -114,7 +121,7 @@ class Pipeline:
         dataset = prepared(start, skip)
         if self.workers:
             options = grain.MultiprocessingOptions(num_workers=self.workers, per_worker_buffer_size=1)
-            # Grain sends an array through shared memory. Half of a large message in its pipe would block for ever.
+            # Grain sends arrays through shared memory. In its pipe, a worker that died mid-message would block us.
             dataset = dataset.map(lambda batch: np.frombuffer(pickle.dumps(batch), np.uint8))
             dataset = dataset.mp_prefetch(options, worker_init_fn=_start_worker).map(pickle.loads)
         with contextlib.ExitStack() as stack:
@@ -161,12 +168,14 @@ def _start_worker(*_: int) -> None:
 
 
 class _RecordBatches(grain.IterDataset):
+    """The data order as a Grain data set."""
+
     def __init__(self, order: DataOrder, start: Position, skip: int) -> None:
         super().__init__()
         self._order, self._start, self._skip, self._stride = order, start, skip, 1
 
     def set_slice(self, own: slice, sequential_slice: bool = False) -> None:
-        """Grain's way of giving a worker its share. Each walks the whole order, which parses nothing."""
+        """Take a worker's share, as Grain asks. Each worker walks the whole order, which parses nothing."""
         self._skip, self._stride = self._skip + own.start, own.step
 
     def __iter__(self) -> grain.DatasetIterator:

@@ -1,41 +1,45 @@
-"""A preference pair as one example: the prompt, then the chosen and the rejected answer on branches of their own."""
+"""Rows of preference pairs. A pair becomes one example: the prompt once, and each answer on a branch of its own."""
 
+import contextlib
+import os
 from collections import Counter
 from typing import Any, Self
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from collators.chat.messages import Conversation
-from collators.chat.pairs import is_bare_text, read_pair
+from collators.chat.messages import Conversation, instruction_text, read_conversation, read_exchange, with_context
 from collators.chat.template import Rendering
 from collators.examples import Example, Targets
-from collators.fields import Fields
 from collators.lengths import refuse_past_context
+from collators.parsing import Fields
+from collators.rows import MESSAGE_LISTS, PAIR_PROMPTS, missing_columns, parsed
 from collators.sft import SFTCollator
 from collators.sources.base import BadRow
+from collators.unused import REASONING_COLUMNS
 from configs.schema import CollatorConfig
 
+PAIR_COLUMNS = "`chosen` and `rejected`; `output_1`, `output_2` and `label`"
 CUT_PROMPT = "prompts were cut, keeping their end"
 CUT_ANSWER = "answers were cut, keeping their start"
 IDENTICAL = "pairs have identical answers, so they teach no preference"
 EMPTY = "answers are empty, so only their end-of-turn token is scored"
 
-_Sequence = tuple[np.ndarray, np.ndarray]
-"""Token ids, and which of them are scored."""
+MaskedTokens = tuple[np.ndarray, np.ndarray]
+"""These are token ids, with a mask of those that are targets."""
 
 
 class PairKeys(CollatorConfig):
     max_length: int | None = Field(default=None, ge=2)
-    """The most tokens in a prompt with one answer. By default none is cut."""
+    """A prompt with one answer is cut to this many tokens. By default nothing is cut."""
     max_prompt_length: PositiveInt | None = None
-    """A prompt keeps its last so many tokens."""
+    """A longer prompt keeps only this many tokens from its end."""
     max_completion_length: PositiveInt | None = None
-    """An answer keeps its first so many tokens. Under `max_length`, by default what `max_prompt_length` leaves, and at
-    least half."""
+    """A longer answer keeps only this many tokens from its start. By default it may take what `max_prompt_length`
+    leaves of `max_length`, and at least half."""
 
     @property
-    def longest_answer(self) -> int:
+    def answer_limit(self) -> int:
         limit = self.length_limit
         left_to_the_prompt = 1 if self.is_length_open else min(self.max_prompt_length or 1, limit // 2)
         return min(self.max_completion_length or limit - left_to_the_prompt, limit - 1)
@@ -43,15 +47,16 @@ class PairKeys(CollatorConfig):
     @property
     def longest_allowed(self) -> int:
         """A pair has a second answer beside its `max_length` tokens."""
-        prompt = min(self.max_prompt_length or self.length_limit, self.length_limit - self.longest_answer)
-        return prompt + 2 * self.longest_answer
+        prompt = min(self.max_prompt_length or self.length_limit, self.length_limit - self.answer_limit)
+        return prompt + 2 * self.answer_limit
 
     def answers_only(self) -> Self:
         return super().answers_only().model_copy(update={"max_completion_length": None})
 
 
-class PreferenceCollator(SFTCollator):
-    Keys = PairKeys
+class PairCollator(SFTCollator):
+    """This base class parses and tokenizes pairs. A subclass makes the examples."""
+
     branch_names = "chosen", "rejected"
     advice = "A pair needs two answers that differ within data.collator.max_length."
 
@@ -62,33 +67,7 @@ class PreferenceCollator(SFTCollator):
     def _teaches(self, notices: Counter[str]) -> bool:
         return not notices[IDENTICAL]
 
-    def _examples(self, row: Fields, content: Any, notices: Counter[str]) -> list[Example]:
-        return [pair_example(*self._prompt_and_answers(row, content, notices))]
-
-    def _prompt_and_answers(
-        self, row: Fields, pair: list[Conversation], notices: Counter[str]
-    ) -> tuple[np.ndarray, list[_Sequence]]:
-        """Cut to their limits. `pair` may lack its second conversation."""
-        config = self.config
-        for conversation in pair:
-            answer = conversation.messages[conversation.completion_start :]
-            if not any(message["content"].strip() or message.get("tool_calls") for message in answer):
-                notices[EMPTY] += 1
-        prompt, answers = _split_off_prompt(*self._tokenise(pair, row, notices))
-
-        longest, length = config.longest_answer, max(len(tokens) for tokens, _ in answers)
-        kept = len(prompt[-(config.max_prompt_length or 0) :]) + min(length, config.max_completion_length or length)
-        refuse_past_context(kept, config, "the prompt with its answer")
-        notices.update(CUT_ANSWER for tokens, _ in answers if len(tokens) > longest)
-        answers = [(tokens[:longest], is_scored[:longest]) for tokens, is_scored in answers]
-        room = min(config.max_prompt_length or len(prompt), config.length_limit - max(len(a) for a, _ in answers))
-        if len(prompt) > room:
-            notices[CUT_PROMPT] += 1
-        if len(answers) == 2 and np.array_equal(answers[0][0], answers[1][0]):
-            notices[IDENTICAL] += 1
-        return prompt[-room:], answers
-
-    def _tokenise(self, pair: list[Conversation], row: Fields, notices: Counter[str]) -> list[_Sequence]:
+    def _tokenize(self, pair: list[Conversation], row: Fields, notices: Counter[str]) -> list[MaskedTokens]:
         if self.template is None or is_bare_text(row):
             return [self._joined(conversation) for conversation in pair]
         renderings = self._render_pair(list(map(self._with_weights, pair)), notices)
@@ -102,45 +81,154 @@ class PreferenceCollator(SFTCollator):
         return [self._encode(each) for each in renderings]
 
     def _render_pair(self, pair: list[Conversation], notices: Counter[str]) -> list[Rendering]:
-        """Each answer as the model would write it after the one prompt."""
+        """Render each answer as the model would write it after the shared prompt."""
         assert self.template is not None
-        own = Counter[str]()
-        renderings = [self.template.render_as_served(conversation, own) for conversation in pair]
+        pending = Counter[str]()
+        renderings = [self.template.render_as_served(conversation, pending) for conversation in pair]
         if any(each[0].is_served for each in renderings):
-            own.clear()
-            renderings = [self.template.render_turns(conversation, own) for conversation in pair]
+            pending.clear()
+            renderings = [self.template.render_turns(conversation, pending) for conversation in pair]
         if any(len(each) > 1 for each in renderings):
             raise BadRow(
                 "an answer has several messages of the assistant, and the chat template rewrites the earlier ones or "
                 "drops their reasoning. Put all but the last into the prompt, or set data.collator.chat_template."
             )
-        notices.update(own)
+        notices.update(pending)
         return [rendering for (rendering,) in renderings]
 
 
-def pair_example(prompt: np.ndarray, answers: list[_Sequence], keeps_last_tokens: bool = True) -> Example:
-    """All answers go on from the prompt's positions. Answer `n` is on branch `n + 1`, and its targets in group `n`."""
+class PreferenceCollator(PairCollator):
+    """This collator cuts a pair to the limits of its keys, and makes a target of every token of both answers."""
+
+    Keys = PairKeys
+    config: PairKeys
+
+    def _examples(self, row: Fields, content: Any, notices: Counter[str]) -> list[Example]:
+        return [branched_example(*self._prompt_and_answers(row, content, notices))]
+
+    def _prompt_and_answers(
+        self, row: Fields, pair: list[Conversation], notices: Counter[str]
+    ) -> tuple[np.ndarray, list[MaskedTokens]]:
+        """Tokenize one or two conversations, and return their shared prompt and their answers, cut to the limits."""
+        config = self.config
+        for conversation in pair:
+            answer = conversation.messages[conversation.completion_start :]
+            if not any(message["content"].strip() or message.get("tool_calls") for message in answer):
+                notices[EMPTY] += 1
+        prompt, answers = _split_off_prompt(*self._tokenize(pair, row, notices))
+
+        limit, length = config.answer_limit, max(len(tokens) for tokens, _ in answers)
+        kept = len(prompt[-(config.max_prompt_length or 0) :]) + min(length, config.max_completion_length or length)
+        refuse_past_context(kept, config, "the prompt with its answer")
+        notices.update(CUT_ANSWER for tokens, _ in answers if len(tokens) > limit)
+        answers = [(tokens[:limit], is_scored[:limit]) for tokens, is_scored in answers]
+        room = min(config.max_prompt_length or len(prompt), config.length_limit - max(len(a) for a, _ in answers))
+        if len(prompt) > room:
+            notices[CUT_PROMPT] += 1
+        if len(answers) == 2 and np.array_equal(answers[0][0], answers[1][0]):
+            notices[IDENTICAL] += 1
+        return prompt[-room:], answers
+
+
+def branched_example(prompt: np.ndarray, answers: list[MaskedTokens], keeps_last_tokens: bool = True) -> Example:
+    """Put the prompt on branch 0 and answer `n` on branch `n + 1`, with its targets in group `n`.
+
+    Every answer's positions continue the prompt's, so each is computed as if it alone followed the prompt.
+    """
     parts, targets, start = [(prompt, np.arange(len(prompt)), np.zeros_like(prompt))], [], len(prompt)
-    for side, (tokens, is_scored) in enumerate(answers):
-        own = np.arange(len(tokens))
-        sources = np.where(own == 0, len(prompt), start + own) - 1
-        fields = sources, tokens, np.ones(len(tokens), np.float32), np.full(len(tokens), side)
+    for number, (tokens, is_scored) in enumerate(answers):
+        offsets = np.arange(len(tokens))
+        sources = np.where(offsets == 0, len(prompt), start + offsets) - 1
+        fields = sources, tokens, np.ones(len(tokens), np.float32), np.full(len(tokens), number)
         targets.append([field[is_scored] for field in fields])
-        kept = own if keeps_last_tokens else own[:-1]
-        parts.append((tokens[kept], len(prompt) + kept, np.full(len(kept), side + 1)))
+        kept = offsets if keeps_last_tokens else offsets[:-1]
+        parts.append((tokens[kept], len(prompt) + kept, np.full(len(kept), number + 1)))
         start += len(kept)
     tokens, positions, branches = map(np.concatenate, zip(*parts, strict=True))
     return Example(tokens, positions, branches, Targets(*map(np.concatenate, zip(*targets, strict=True))))
 
 
-def _split_off_prompt(*sequences: _Sequence) -> tuple[np.ndarray, list[_Sequence]]:
-    """Where one answer's first token swallows the prompt's last characters, those are scored in both answers."""
+def _split_off_prompt(*sequences: MaskedTokens) -> tuple[np.ndarray, list[MaskedTokens]]:
+    """If one answer's first token includes the prompt's last characters, those become targets in both answers."""
     starts = [int(is_scored.argmax()) for _, is_scored in sequences]
     first, last = (tokens[: min(starts)] for tokens, _ in (sequences[0], sequences[-1]))
     if (shared := int(np.append(first != last, True).argmax())) == 0:
         raise BadRow("the prompt is empty, so nothing predicts an answer's first token. Give it text.")
     answers = []
     for (tokens, is_scored), start in zip(sequences, starts, strict=True):
-        own = slice(shared, np.flatnonzero(is_scored)[-1] + 1)  # without the separator after the end of the turn
-        answers.append((tokens[own], (is_scored | (np.arange(len(tokens)) < start))[own]))
+        span = slice(shared, np.flatnonzero(is_scored)[-1] + 1)  # This drops the separator after the end of the turn.
+        answers.append((tokens[span], (is_scored | (np.arange(len(tokens)) < start))[span]))
     return first[:shared], answers
+
+
+def read_pair(row: Fields) -> list[Conversation]:
+    """Parse a row into two conversations, the chosen one first, that are the same up to their answers."""
+    answers, prompt = _answers(row), _prompt(row)
+    row.spare.append(REASONING_COLUMNS)  # Reasoning beside a pair is a judge's, and is not meant to be learnt.
+    if is_bare_text(row):
+        return _split_texts(answers[0], answers[1], row)
+    if prompt is not None:
+        pair = [read_exchange(prompt, answer, row, "prompt/answer") for answer in answers]
+        # Some sets give the prompt, and then give it again at the start of each answer.
+        if all(each.messages[each.completion_start or 0]["role"] == "assistant" for each in pair):
+            return pair
+    pair = _split_conversations(*(read_conversation(answer, row, "chosen/rejected") for answer in answers))
+    if isinstance(prompt, str) and not any(prompt.strip() in message["content"] for message in pair[0].messages):
+        row.taken -= {"context", *(column for columns in PAIR_PROMPTS for column in columns)}
+    return pair
+
+
+def is_pair(row: Fields) -> bool:
+    return ("chosen" in row and "rejected" in row) or "output_1" in row
+
+
+def is_bare_text(row: Fields) -> bool:
+    """Tell whether the pair is two whole texts with no prompt. They are formatted already, so no template applies."""
+    return is_pair(row) and _prompt(row) is None and all(isinstance(answer, str) for answer in _answers(row))
+
+
+def _answers(row: Fields) -> list[Any]:
+    if "chosen" in row and "rejected" in row:
+        return [text_or_messages(row["chosen"]), text_or_messages(row["rejected"])]
+    if not {"output_1", "output_2", "label"} <= row.keys():
+        raise missing_columns(row, PAIR_COLUMNS)
+    if (label := str(row["label"]).strip().removesuffix(".0")) not in ("1", "2"):
+        raise BadRow(f"`label` is {row['label']!r}. It must be 1 or 2, the number of the better output.")
+    return [text_or_messages(row[f"output_{number}"]) for number in ("12" if label == "1" else "21")]
+
+
+def _prompt(row: Fields) -> Any:
+    column = next((columns[0] for columns in PAIR_PROMPTS if columns[0] in row), None)
+    if column == "instruction":
+        return instruction_text(row)
+    if column in MESSAGE_LISTS:
+        messages = parsed(row[column], column)
+        return None if messages == row.get("chosen") else messages
+    return with_context(text_or_messages(row[column]), row) if column else None
+
+
+def text_or_messages(field: Any) -> Any:
+    """Return a field as text or as a list of messages, which a CSV file holds as JSON."""
+    if isinstance(field, str) and field.lstrip().startswith("[") and '"role"' in field:
+        with contextlib.suppress(BadRow):  # Then it is an answer that only looks like JSON.
+            return parsed(field, "a field")
+    return [field] if isinstance(field, dict) else field
+
+
+def _split_conversations(chosen: Conversation, rejected: Conversation) -> list[Conversation]:
+    before_the_last = zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)
+    same = [first == second for first, second in before_the_last]
+    start = [*same, False].index(False)
+    if start == 0 or any(each.messages[start]["role"] != "assistant" for each in (chosen, rejected)):
+        raise BadRow(
+            "`chosen` and `rejected` must share a prompt, and first differ in a message of the assistant. "
+            "Correct the row, or add a `prompt`."
+        )
+    return [each._replace(completion_start=start) for each in (chosen, rejected)]
+
+
+def _split_texts(chosen: str, rejected: str, row: Fields) -> list[Conversation]:
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
+    if (start := max(shared.rfind(" "), shared.rfind("\n"))) <= 0:  # An answer starts with a whole word.
+        raise BadRow("the row has no `prompt`, and `chosen` and `rejected` do not start with the same text. Add one.")
+    return [read_exchange(shared[:start], text[start:], row, "chosen/rejected") for text in (chosen, rejected)]

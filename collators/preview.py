@@ -1,4 +1,4 @@
-"""A pipeline's examples for people and for scripts, in the order of training."""
+"""Printing a pipeline's examples and their statistics, as coloured text or as JSON, in the order of training."""
 
 import itertools
 import json
@@ -11,12 +11,12 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from collators.account import Account
 from collators.examples import Example
 from collators.packing import assign_rows
 from collators.pipeline import Pipeline
 from collators.reward import NO_TOKEN
 from collators.splits import describe_sources
+from collators.unused import UnusedInputs
 from configs.schema import RunConfig
 
 _EXAMPLES_MEASURED = 2000
@@ -35,8 +35,8 @@ class _Statistics:
         self.rows, self.examples = self.rows + 1, self.examples + len(examples)
         self.targets += sum(len(example.targets.ids) for example in examples)
 
-    def describe(self, config: RunConfig, account: Account) -> str:
-        account.take(self.notices, "the data")
+    def describe(self, config: RunConfig, unused_inputs: UnusedInputs) -> str:
+        unused_inputs.collect(self.notices, "the data")
         lengths = np.array(list(itertools.chain(*self.updates.values())), int)
         lines = {"Measured": f"{self.rows:,} rows, which give {self.examples:,} examples"}
         if self.examples:
@@ -52,13 +52,13 @@ class _Statistics:
                 f"{low:,}, {median:,}, {high:,}; longest {lengths.max():,}",
                 "Packing": f"{total / slots:.1%} fill of micro-batches of {row_tokens:,} tokens on one device",
             }
-        lines |= {"Not read": quiet} if (quiet := account.report()) else {}
+        lines |= {"Not read": unused} if (unused := unused_inputs.report()) else {}
         notes = [("Note", f"{count:,} {notice}") for notice, count in self.notices.items()]
         return "\n".join(f"{name:<10}{text}" for name, text in [*lines.items(), *notes])
 
 
-def print_json(pipeline: Pipeline, config: RunConfig, account: Account, rows: int | None) -> None:
-    """The statistics go to standard error."""
+def print_json(pipeline: Pipeline, config: RunConfig, unused_inputs: UnusedInputs, rows: int | None) -> None:
+    """Print a line of JSON for each example. The statistics go to standard error."""
     statistics = _Statistics()
     for update, origin, examples in itertools.islice(_rows(pipeline, config, statistics.notices), rows):
         statistics.add(update, examples)
@@ -67,10 +67,13 @@ def print_json(pipeline: Pipeline, config: RunConfig, account: Account, rows: in
             if example.branches.any():
                 line |= {"branches": example.branches.tolist(), "positions": example.positions.tolist()}
             print(json.dumps(line))
-    print(statistics.describe(config, account), file=sys.stderr)
+    print(statistics.describe(config, unused_inputs), file=sys.stderr)
 
 
-def print_preview(pipeline: Pipeline, config: RunConfig, account: Account, rows: int, tokenizer: Any) -> None:
+def print_preview(
+    pipeline: Pipeline, config: RunConfig, unused_inputs: UnusedInputs, rows: int, tokenizer: Any
+) -> None:
+    """Print the examples of the first `rows` rows, coloured by loss weight, and statistics of a larger sample."""
     console, statistics = Console(highlight=False, markup=False, emoji=False, soft_wrap=True), _Statistics()
     has_colour = console.color_system is not None and not console.no_color
     legend = "Weight 1 is green, 0 is dim, others yellow." if has_colour else "⟦w|text⟧ has the weight w; the rest, 0."
@@ -88,11 +91,11 @@ def print_preview(pipeline: Pipeline, config: RunConfig, account: Account, rows:
         if is_enough and statistics.rows % batch_rows == 0:
             break
     console.print(f"\n{'Data':<10}{describe_sources(config.data, pipeline.order.source)}")
-    console.print(statistics.describe(config, account))
+    console.print(statistics.describe(config, unused_inputs))
 
 
 def _rows(pipeline: Pipeline, config: RunConfig, notices: Counter[str]) -> Iterator[tuple[int, str, list[Example]]]:
-    """For each row of the first epoch: its update, where it is from, and its examples."""
+    """Yield the update number, origin and examples of each row of the first epoch."""
     for update, records, examples in pipeline.rows(notices):
         if update < config.data.skip_batches:
             notices.clear()
@@ -101,7 +104,7 @@ def _rows(pipeline: Pipeline, config: RunConfig, notices: Counter[str]) -> Itera
 
 
 def _weights(example: Example) -> list[float]:
-    """The weight on predicting each token, or on the reward that is read at it."""
+    """Return each token's weight: on predicting it, or on the reward that is read at it."""
     weights = np.zeros(len(example.tokens))
     predicted = example.targets.sources + 1
     if example.branches.any():  # the prompt's last token also predicts the start of the later answers

@@ -1,4 +1,4 @@
-"""A row's columns: the forms that are recognised, other names for them, limits, and what a bad row leads to."""
+"""A row's columns: the known forms, renaming and ignoring columns, size limits, and skipping bad rows."""
 
 import contextlib
 import functools
@@ -15,14 +15,14 @@ from collators.sources.base import (
     TOO_DEEP,
     TOO_LARGE,
     BadRow,
+    MappedSource,
     Record,
     Row,
     RowError,
     Source,
-    blamed,
+    errors_at,
     load_json,
 )
-from collators.sources.views import MappedSource
 from configs.schema import CollatorConfig
 
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
@@ -43,37 +43,37 @@ CONVERSATION_COLUMNS = (
 )
 SKIPPED = "bad rows were skipped, as data.collator.skip_bad_rows allows"
 HIDDEN = "~"
-"""Put before the name of a column that `columns` takes out of use."""
+"""The prefix that hides a column from the collators when `data.dataset.columns` selects another form."""
 
-_BESIDE = ("input", "context", "reasoning_content", "system", "tools")
+_OPTIONAL_COLUMNS = ("input", "context", "reasoning_content", "system", "tools")
 _REFERENCES = {"answer", "solution"}
-"""The right answer to a prompt, for a reward."""
+"""The columns that hold the right answer to a prompt, for a reward."""
 _CONVERSATION_FORMS = [
     *({column, "system", "tools"} for column in MESSAGE_LISTS),
-    *({*pair, "history", *_BESIDE} for pair in (*INSTRUCTIONS, ("instruction", "instances"))),
-    *({*pair, *_BESIDE} for pair in EXCHANGES),
+    *({*pair, "history", *_OPTIONAL_COLUMNS} for pair in (*INSTRUCTIONS, ("instruction", "instances"))),
+    *({*pair, *_OPTIONAL_COLUMNS} for pair in EXCHANGES),
 ]
 _FORMS = [
     *_CONVERSATION_FORMS,
     *({"input_ids", mask} for mask in MASKS),
     {"text"},
-    *({*prompt, *answers, *_BESIDE} for prompt in PAIR_PROMPTS for answers in PAIR_ANSWERS),
+    *({*prompt, *answers, *_OPTIONAL_COLUMNS} for prompt in PAIR_PROMPTS for answers in PAIR_ANSWERS),
 ]
-"""The columns that are read together."""
+"""Each form of row, as the set of columns that are read together."""
 READ_COLUMNS = set().union(*_FORMS, _REFERENCES, ["problem", "ground_truth"]) - {"label", *MASKS}
-"""Those that hold an example's texts."""
+"""The columns that hold an example's texts."""
 _ROWS_SEARCHED = 1000
 _BAD_ROWS_SHOWN = 3
 
 
 def lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:
-    """The entries that are not null, under lower-case names. Of `Text` and `text`, the second is taken."""
+    """Drop null entries and lower the case of the names. If both `Text` and `text` exist, `text` wins."""
     present = {key: value for key, value in mapping.items() if value is not None}
     return {key.strip().lower(): present.get(key.strip().lower(), value) for key, value in present.items()}
 
 
 def parsed(value: Any, place: str) -> Any:
-    """A field that may be given as JSON text, as any list in a CSV file is."""
+    """Parse a value if it is JSON text, as any list in a CSV file is. `place` names it in messages."""
     try:
         return within_limits(load_json(value)) if isinstance(value, str) else value
     except RecursionError as error:
@@ -91,7 +91,7 @@ def missing_columns(row: Row, needed: str) -> BadRow:
 
 
 def with_columns(source: Source, columns: Mapping[Any, str | list[str]], label: str) -> Source:
-    """`columns` gives the source's name for each of ours. Columns that would make the row another form are hidden."""
+    """Rename columns by a mapping from our names to the source's, and hide those that would suggest another form."""
     labelled = [{*form, "label"} for form in _CONVERSATION_FORMS if "label" in columns]
     checked = [{*form, *_REFERENCES} for form in _CONVERSATION_FORMS if columns.keys() & _REFERENCES]
     if not (forms := [form for form in (*_FORMS, *labelled, *checked) if form >= columns.keys()]):
@@ -104,7 +104,7 @@ def with_columns(source: Source, columns: Mapping[Any, str | list[str]], label: 
 
 
 def without_columns(source: Source, names: Collection[str]) -> Source:
-    """Also without such fields in its messages, but for those that make a message."""
+    """Drop the named columns, and message fields of those names, except for the fields that a message needs."""
     ignored = {name.strip().lower() for name in names}
     fields = ignored - {"role", "content", "from", "value", "text", "type", "input", "output", "weight"}
 
@@ -134,10 +134,10 @@ class RowGuard:
 
     @contextlib.contextmanager
     def around(self, record: Record, notices: Counter[str]) -> Iterator[Counter[str]]:
-        """Gives a counter for the row's notices, which are kept only if the row is."""
+        """Guard the handling of one row. It yields a counter for the row's notices, which count only if it is good."""
         own: Counter[str] = Counter()
         try:
-            with blamed(record.origin):
+            with errors_at(record.origin):
                 yield own
         except RowError as error:
             if not self._skips:
@@ -147,7 +147,7 @@ class RowGuard:
         notices.update(own)
 
     def report(self, label: str, any_is_good: bool) -> None:
-        """After a look at the start of a source."""
+        """After a source's first rows were checked, raise if none is good, and otherwise warn of the first bad ones."""
         if not any_is_good and self._errors:
             raise UserError(f"All of the first {len(self._errors):,} rows of {label} are bad. {self._errors[0]}")
         if not any_is_good:
@@ -157,6 +157,7 @@ class RowGuard:
 
 
 def within_limits(value: Any) -> Any:
+    """Return a parsed value, or raise `BadRow` if it is too large or too deeply nested."""
     level, size = [value], 0
     for _ in range(MAX_DEPTH):
         inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
@@ -172,7 +173,7 @@ def within_limits(value: Any) -> Any:
 def _check_columns_exist(source: Source, wanted: set[str], label: str) -> None:
     found: set[str] = set()
     for record in itertools.islice(source, _ROWS_SEARCHED):
-        with blamed(record.origin), contextlib.suppress(BadRow):  # the collator reports or counts a bad row
+        with errors_at(record.origin), contextlib.suppress(BadRow):  # the collator reports or counts a bad row
             found |= lower_keys(record.load()).keys()
         if wanted <= found:
             return
@@ -187,14 +188,14 @@ def _check_columns_exist(source: Source, wanted: set[str], label: str) -> None:
 def _renamed(theirs: dict[str, list[str]], hidden: set[str], raw: Row) -> Row:
     row = lower_keys(raw)
     mapped = {ours: _joined(ours, [row[name] for name in names if name in row]) for ours, names in theirs.items()}
-    # A column whose name goes to a null one is left out too, or a reader of hidden columns would take it instead.
+    # If the mapped column is null, the row's own column of that name goes too, or it would be read in its place.
     gone = set().union(*theirs.values(), (ours for ours, value in mapped.items() if value is None))
     rest = {HIDDEN * (name in hidden) + name: value for name, value in row.items() if name not in gone}
     return type(raw)(rest | mapped)
 
 
 def _joined(column: str, values: list[Any]) -> Any:
-    """Several columns as paragraphs, and a context that is a list, such as of choices, as lines."""
+    """Join several columns as paragraphs. A context that is a list, such as of choices, becomes lines."""
 
     def as_text(value: Any) -> str:
         if isinstance(value, list):

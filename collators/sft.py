@@ -1,4 +1,4 @@
-"""Conversations, texts and token ids to examples whose targets all weigh the same."""
+"""The collators for SFT and pre-training, which turn conversations, texts and token ids into examples."""
 
 import itertools
 from collections import Counter
@@ -9,33 +9,31 @@ import numpy as np
 from pydantic import model_validator
 
 from horizonlm_base.errors import UserError
-from collators.account import FIELD, Account, unread
 from collators.chat import reasoning
-from collators.chat.arguments import KEY, check_arguments
+from collators.chat.compatibility import LOST_PROMPT, LOST_REASONING
 from collators.chat.encoder import ChatEncoder
-from collators.chat.losses import LOST_PROMPT, LOST_REASONING
+from collators.chat.jinja import ARGUMENTS_KEY, check_arguments
 from collators.chat.messages import ARGUMENTS, Conversation, find_conversations, read_content
-from collators.chat.template import BORROW, OTHER_START, Rendering, template_of, without_end
+from collators.chat.template import OTHER_START, TEMPLATE_ADVICE, Rendering, template_of, without_end
 from collators.examples import Example
-from collators.fields import Fields, NeededColumn, parse_row
 from collators.lengths import fit
-from collators.rows import CONVERSATION_COLUMNS, RowGuard, missing_columns
-from collators.sources.base import BadRow, Record, Row, Source
-from collators.sources.text_files import CONTINUES
-from collators.tokenized import read_tokenized
-from collators.unread import missing_input
+from collators.parsing import Fields, NeededColumn, parse_row
+from collators.rows import CONVERSATION_COLUMNS, MASKS, RowGuard, missing_columns, parsed
+from collators.sources.base import CONTINUES, BadRow, Record, Row, Source, VerbatimFloat
+from collators.unused import FIELD, UnusedInputs, distinguishing_column, unused_notice
 from configs.schema import CollatorConfig
 
 UNMASKED = "rows mark no answer, so all of their tokens carry loss"
 
 ROWS_CHECKED, _TOKENS_CHECKED = 1000, 2_000_000
-NO_TEMPLATE = f"the row is a conversation, and the tokenizer has no chat template. {BORROW}"
+NO_TEMPLATE = f"the row is a conversation, and the tokenizer has no chat template. {TEMPLATE_ADVICE}"
 UNUSED_ARGUMENTS = (
     f"the row has `{ARGUMENTS}`, and no chat template applies to it. Set data.dataset.ignore_columns=[{ARGUMENTS}]."
 )
 _Masked = tuple[np.ndarray, np.ndarray | None]
-"""Token ids and which of them are targets; `None` where the row does not say."""
+"""Token ids and a mask of the targets. The mask is `None` if the row marks no answer."""
 _Content = _Masked | list[Conversation] | str
+_NO_LABEL = -100
 
 
 class TextKeys(CollatorConfig):
@@ -65,22 +63,28 @@ class SFTKeys(TextKeys):
 
 
 class SFTCollator:
+    """Turns rows into examples whose targets all have weight 1.
+
+    A row goes through `_content`, which parses its columns, and `_examples`, which tokenises the result and fits it to
+    the length limit. The collators of other objectives override these two.
+    """
+
     Keys: type[CollatorConfig] = SFTKeys
     advice = (
         "A conversation needs a message with the role `assistant` within data.collator.max_length, "
         "and a mask needs a 1."
     )
-    """For data that gives no example."""
+    """The advice in the error for data that gives no example."""
 
     def __init__(self, config: Any, tokenizer: Any) -> None:
-        self.config, self.loss_on, self.account = config, getattr(config, "loss_on", "auto"), Account()
+        self.config, self.loss_on, self.unused_inputs = config, getattr(config, "loss_on", "auto"), UnusedInputs()
         self._per_turn = getattr(config, "example_per_turn", "auto")
-        check_arguments(tokenizer, config.template_arguments, KEY)
+        check_arguments(tokenizer, config.template_arguments, ARGUMENTS_KEY)
         self.template = None
         if tokenizer.chat_template:
             self.template = template_of(tokenizer, config)
         elif self._per_turn is True:
-            raise UserError(f"data.collator.example_per_turn needs a chat template. {BORROW}")
+            raise UserError(f"data.collator.example_per_turn needs a chat template. {TEMPLATE_ADVICE}")
         self._encode, self._vocabulary = ChatEncoder(tokenizer), max(tokenizer.get_vocab().values()) + 1
         starts_with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos: int | None = tokenizer.bos_token_id if starts_with_bos else None
@@ -95,7 +99,7 @@ class SFTCollator:
         return examples
 
     def inspect(self, source: Source, label: str) -> int:
-        """Check the form of a source's first rows, and that one of them gives an example."""
+        """Check that a source's first rows parse and give an example. Return the number of records in a row."""
         guard, notices = RowGuard(self.config), Counter[str]()
         good, has_example, tokens, asked = 0, False, 0, list[tuple[str, Row]]()
         for record in itertools.islice(source, ROWS_CHECKED):
@@ -105,12 +109,12 @@ class SFTCollator:
                     examples = self._examples(row, content, own)
                     tokens += sum(len(example.tokens) for example in examples)
                     has_example = has_example or (bool(examples) and self._teaches(own))
-                if isinstance(content, list) and row.passed_over:
-                    asked.append((repr(content[0].messages[:-1]), row.passed_over))
-                self.account.take(own, label)
+                if isinstance(content, list) and row.unused_columns:
+                    asked.append((repr(content[0].messages[:-1]), row.unused_columns))
+                self.unused_inputs.collect(own, label)
                 good += 1
         guard.report(label, any_is_good=good > 0)
-        if len(asked) == good and (name := missing_input(asked)):
+        if len(asked) == good and (name := distinguishing_column(asked)):
             raise UserError(
                 f"The first rows of {label} all have the same prompt, and {NeededColumn(name, asked[0][1][name])}"
             )
@@ -120,14 +124,14 @@ class SFTCollator:
         return 1
 
     def _teaches(self, notices: Counter[str]) -> bool:
-        """Whether the examples of a row with these notices give a gradient."""
+        """Tell whether the examples of a row with these notices give a gradient."""
         return True
 
     def _read(self, record: Record, notices: Counter[str]) -> tuple[Fields, _Content]:
         row, content = parse_row(record, self._content, self._renders, notices)
         messages = (message for each in content for message in each.messages) if isinstance(content, list) else ()
         if self.loss_on == "all" and any(message.get("weight") == 0 for message in messages):
-            notices[unread(FIELD, "weight, or the like, since every token carries loss")] = 1
+            notices[unused_notice(FIELD, "weight, or the like, since every token carries loss")] = 1
         return row, content
 
     def _renders(self, role: str, field: str) -> bool:
@@ -136,9 +140,9 @@ class SFTCollator:
         return self.template is not None and self.template.renders(role, field)
 
     def _content(self, row: Fields) -> _Content:
-        """A row in several forms, as Alpaca's with its `text`, is read in the one that marks the answer."""
+        """Parse a row. If it has several forms, as Alpaca's has with `text`, the one that marks the answer wins."""
         if "input_ids" in row:
-            return read_tokenized(row, self._vocabulary)
+            return _read_tokenized(row, self._vocabulary)
         if conversations := find_conversations(row):
             return self._ended_once(conversations, row)
         if "text" in row:
@@ -152,6 +156,7 @@ class SFTCollator:
         return text.rstrip() if is_ended else text  # or a second end token would follow the last line break
 
     def _ended_once(self, conversations: list[Conversation], row: Fields, is_bare: bool = False) -> list[Conversation]:
+        """Strip end tokens that a row spells out, and recognise a template that is applied already."""
         if self.template is None or is_bare:
             # An end token that is the last thing in the text is taken as it is.
             return [
@@ -209,7 +214,7 @@ class SFTCollator:
         return [whole]
 
     def _with_weights(self, conversation: Conversation) -> Conversation:
-        """Weight 0 on the messages before those that `loss_on` selects."""
+        """Give weight 0 to the messages before those that `loss_on` selects."""
         messages, first = conversation.messages, conversation.completion_start or 0
         last = {message["role"]: index for index, message in enumerate(messages)}
         if self.loss_on == "last_turn":
@@ -222,7 +227,7 @@ class SFTCollator:
         return conversation._replace(messages=[each | {"weight": 0} for each in messages[:first]] + messages[first:])
 
     def _joined(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
-        """Without a template, a `completion` goes on from its `prompt` as plain text."""
+        """Encode a `prompt` and its `completion` as plain text, for a tokenizer without a chat template."""
         roles = [message["role"] for message in conversation.messages]
         if roles != ["user", "assistant"] or conversation.tools:
             raise BadRow(NO_TEMPLATE)
@@ -236,7 +241,7 @@ class SFTCollator:
         return framed, np.pad(mask, (before, len(framed) - len(tokens) - before), constant_values=(False, True))
 
     def _framed(self, tokens: np.ndarray, ends: bool) -> tuple[np.ndarray, int]:
-        """With one start token, if the tokenizer uses that, and one end token; and how many were put in front."""
+        """Add missing start and end tokens. Return the result, and the number of tokens that were put in front."""
         if self._eos is None:
             raise UserError("The tokenizer has no token to end a text with. Choose one with data.collator.end_of_turn.")
         start = [] if self._bos is None or self._bos in tokens[:1] else [self._bos]
@@ -245,7 +250,7 @@ class SFTCollator:
 
 
 class PretrainCollator(SFTCollator):
-    """Every token is a target, whatever the row marks."""
+    """Makes every token a target, whatever the row marks."""
 
     Keys = TextKeys
 
@@ -261,5 +266,43 @@ class PretrainCollator(SFTCollator):
 
 
 def _last_run(mask: np.ndarray) -> np.ndarray:
+    """Keep only the last run of true values in a mask."""
     starts = np.flatnonzero(mask[1:] & ~mask[:-1])
     return mask & (np.arange(len(mask)) > starts[-1]) if len(starts) else mask
+
+
+def _read_tokenized(row: Row, vocabulary: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return a tokenised row's ids without padding, and the intersection of its masks if it has any."""
+    tokens = _integers(row, "input_ids")
+    if outside := tokens[(tokens < 0) | (tokens >= vocabulary)].tolist():
+        raise BadRow(
+            f"`input_ids` holds {outside[0]}, and the tokenizer has {vocabulary:,} tokens. "
+            "Tokenise the data with the model's own tokenizer."
+        )
+    masks = {column: _mask(row, column, tokens) for column in (*MASKS, "attention_mask") if column in row}
+    is_real = masks.pop("attention_mask", slice(None))
+    is_target = np.all(list(masks.values()), axis=0)[is_real] if masks else None
+    return tokens[is_real].astype(np.int32), is_target
+
+
+def _mask(row: Row, column: str, tokens: np.ndarray) -> np.ndarray:
+    values = _integers(row, column)
+    if len(values) != len(tokens):
+        raise BadRow(f"`{column}` has {len(values)} entries and `input_ids` {len(tokens)}. Give one for each token.")
+    if column != "labels":
+        if not np.isin(values, (0, 1)).all():
+            raise BadRow(f"`{column}` must hold only 0 and 1.")
+        return values == 1
+    if ((values != tokens) & (values != _NO_LABEL)).any():
+        raise BadRow(f"each of `labels` must be {_NO_LABEL} or the id at the same place in `input_ids`, not shifted.")
+    return values != _NO_LABEL
+
+
+def _integers(row: Row, column: str) -> np.ndarray:
+    values = parsed(row[column], f"`{column}`")
+    if isinstance(values, list) and set(map(type, values)) <= {int, bool, float, VerbatimFloat}:
+        array = np.array(values)
+        # pandas turns a column's integers into floats once any is missing.
+        if array.dtype.kind in "bif" and (np.abs(array) < 2**31).all() and (array == array.astype(np.int64)).all():
+            return array.astype(np.int64)
+    raise BadRow(f"`{column}` must be a list of whole numbers.")

@@ -1,4 +1,4 @@
-"""A config's training rows and held-out rows."""
+"""Opening a run's data, and dividing it into training rows and held-out rows."""
 
 import hashlib
 import itertools
@@ -10,45 +10,52 @@ from typing import Any, NoReturn
 import numpy as np
 
 from horizonlm_base.errors import UserError, log
-from collators.account import Account
-from collators.data_record import DataRecord, find_in_stage
-from collators.held_out import Choice, example_key, fresh_rows, hold_out, rows_again, rows_among
+from collators.held_out import (
+    DataRecord,
+    HeldOutRows,
+    choose_rows,
+    example_key,
+    find_in_stage,
+    find_keys,
+    hold_out,
+    relocate_rows,
+)
+from collators.order import Mixture
 from collators.rows import with_columns, without_columns
-from collators.sources.base import Record, Source
-from collators.sources.finding import MissingSplit
-from collators.sources.mixture import Mixture
+from collators.sources.base import Record, Source, source_of
+from collators.sources.files import MissingSplit
 from collators.sources.opening import open_source
-from collators.sources.views import source_of
+from collators.unused import UnusedInputs
 from configs.schema import DataConfig, DatasetConfig
-from configs.schema.data import USUAL_LENGTH
+from configs.schema.data import FALLBACK_LENGTH
 
 _MOST_HELD_OUT, _ROWS_RECORDED = 500_000, 32
 
 Inspect = Callable[[Source, str], int]
-"""Checks a source, and gives the number of its records that make one row."""
+"""Checks a source's first rows, and returns the number of its records that make one row."""
 
 
 @dataclass(frozen=True)
 class Split:
     source: Source | Mixture
     records_per_row: int
-    kept_out: frozenset[str] = frozenset()
-    """The `example_key`s of rows that are passed over."""
+    excluded_keys: frozenset[str] = frozenset()
+    """The `example_key`s of the rows to skip."""
 
 
 def open_splits(
     data: DataConfig,
     inspect: Inspect,
-    account: Account | None = None,
+    unused_inputs: UnusedInputs | None = None,
     record: DataRecord | None = None,
     in_memory: Mapping[str, Any] | None = None,
 ) -> tuple[Split, Split | None]:
-    """The training rows, and the held-out ones if there are any. `record` is brought up to date."""
+    """Open the training rows, and the held-out ones if there are any. `record` is updated in place."""
     configs, record, keys = data.sources, record or DataRecord(), data.collator
-    passage_tokens = min(USUAL_LENGTH, keys.length_limit) if keys.is_length_open else keys.length_limit
+    passage_tokens = min(FALLBACK_LENGTH, keys.length_limit) if keys.is_length_open else keys.length_limit
 
     def open_rows(config: DatasetConfig) -> Source:
-        source = open_source(config, passage_tokens, account, in_memory)
+        source = open_source(config, passage_tokens, unused_inputs, in_memory)
         source = without_columns(source, config.ignore_columns) if config.ignore_columns else source
         return with_columns(source, config.columns, config.path) if config.columns else source
 
@@ -66,24 +73,24 @@ def open_splits(
             raise UserError(f"The run {stage['name']} has trained on data.eval_dataset. Name rows that it has not.")
         rows = inspect(source, config.path)
         evaluated = _keys_of(itertools.islice(source, data.max_eval_rows and data.max_eval_rows * rows))
-        learnt = _keys_among(sources, evaluated - keys_before) if record.so_far else frozenset()
+        learnt = _keys_among(sources, evaluated - keys_before) if record.current_stage else frozenset()
         if learnt:
             log.warning(f"{len(learnt):,} rows of {config.path} are not evaluated, as the run may have learnt them.")
         evaluated -= learnt
         held_out = Split(source, rows, learnt) if evaluated or not learnt else None
     record.evaluated = hashlib.sha256(" ".join(sorted(evaluated)).encode()).hexdigest()[:16]
     record.held_out_keys = " ".join(sorted(keys_before | evaluated))
-    kept_out = keys_before | evaluated | (frozenset() if data.held_out == 0 else record.earlier_keys)
+    excluded_keys = keys_before | evaluated | (frozenset() if data.held_out == 0 else record.earlier_keys)
     first_rows = (each for source in sources for each in itertools.islice(source, _ROWS_RECORDED))
-    record.training_keys = " ".join(sorted(_keys_of(first_rows) - kept_out))
+    record.training_keys = " ".join(sorted(_keys_of(first_rows) - excluded_keys))
     for config, source in zip(configs, sources, strict=True):
-        if kept_out and all(example_key(each) in kept_out for each in source):
+        if excluded_keys and all(example_key(each) in excluded_keys for each in source):
             raise UserError(
                 f"Every row of {config.path} repeats a held-out one, so none is left to train on. Set "
                 "data.eval_dataset to other rows, or use data.held_out; 0 frees those that `initialization` held out."
             )
     training = Mixture(sources, [config.weight for config in configs]) if len(sources) > 1 else sources[0]
-    return Split(training, per_row, kept_out), held_out
+    return Split(training, per_row, excluded_keys), held_out
 
 
 def describe_sources(data: DataConfig, source: Source | Mixture) -> str:
@@ -107,12 +114,13 @@ def _keys_of(records: Iterable[Record]) -> frozenset[str]:
 
 
 def _keys_among(sources: Sequence[Source], keys: frozenset[str]) -> frozenset[str]:
-    return frozenset(key for source in sources for key in rows_among(source, keys))
+    return frozenset(key for source in sources for key in find_keys(source, keys))
 
 
 def _open_eval_split(
     config: DatasetConfig, open_rows: Callable[[DatasetConfig], Source]
 ) -> tuple[DatasetConfig, Source]:
+    """Open `data.eval_dataset`. The split `auto` is the first of `test`, `validation` and `train` that exists."""
     *preferred, last = ("test", "validation", "train") if config.split == "auto" else (config.split,)
     for split in preferred:
         try:
@@ -125,7 +133,7 @@ def _open_eval_split(
 def _take_held_out_rows(
     data: DataConfig, sources: Sequence[Source], per_row: int, record: DataRecord
 ) -> tuple[list[Source], list[Record]]:
-    """What is left of each source, and the rows to evaluate on."""
+    """Return each source without its held-out rows, and the rows to evaluate on."""
     choices, record.held_out = record.held_out, {}
     rests, records, asked = list(sources), list[Record](), [data.held_out, data.max_eval_rows]
     for number, (name, config) in enumerate(zip(sorted(data.mixture) or ["dataset"], data.sources, strict=True)):
@@ -133,14 +141,14 @@ def _take_held_out_rows(
             break
         source, share = sources[number], config.weight / sum(each.weight for each in data.sources)
         count = _rows_to_hold_out(data, source, share, per_row, config.path) if data.held_out else None
-        own = Choice(**choices[name]) if name in choices else None
-        numbers = rows_again(source, own, config.path) if own else _of_earlier_stages(source, config, count, record)
+        own = HeldOutRows(**choices[name]) if name in choices else None
+        numbers = relocate_rows(source, own, config.path) if own else _inherited_rows(source, config, count, record)
         is_as_before = own and own.asked == asked and len(numbers) == len(own.digests)
         if 0 < len(numbers) < (count or 0) and not is_as_before:
             log.warning(
                 f"Only {len(numbers):,} rows of {config.path} are held out, as the others may have been trained on."
             )
-        if numbers := numbers or (fresh_rows(source, count) if count else []):
+        if numbers := numbers or (choose_rows(source, count) if count else []):
             rests[number], rows, choice = hold_out(source, numbers, asked, config.path)
             record.held_out[name] = choice._asdict()
             shown = min(count or len(rows), len(rows)) if isinstance(data.held_out, int) else len(rows)
@@ -148,8 +156,8 @@ def _take_held_out_rows(
     return rests, records
 
 
-def _of_earlier_stages(source: Source, config: DatasetConfig, count: int | None, record: DataRecord) -> list[int]:
-    """The only rows of the source that the model has not learnt. Empty if the source is new to it."""
+def _inherited_rows(source: Source, config: DatasetConfig, count: int | None, record: DataRecord) -> list[int]:
+    """Return the rows of a source that earlier stages held out, or an empty list if the source is new to the model."""
 
     def refuse(stage: Mapping[str, Any]) -> NoReturn:
         raise UserError(
@@ -158,20 +166,20 @@ def _of_earlier_stages(source: Source, config: DatasetConfig, count: int | None,
         )
 
     # A run of the first release that holds rows out has not recorded them, and chooses the same ones again.
-    stages = [record.so_far] if record.so_far and not record.so_far["asked"] else []
+    stages = [record.current_stage] if record.current_stage and not record.current_stage["asked"] else []
     stages += reversed(record.earlier_stages)
     for stage in stages:
         is_trained_on, choice = find_in_stage(stage, config, source)
-        if choice and (numbers := rows_again(source, choice, config.path)):
+        if choice and (numbers := relocate_rows(source, choice, config.path)):
             return numbers
         if is_trained_on and (asked := stage["asked"]) and not choice:
-            return fresh_rows(source, asked if asked >= 1 else max(1, round(asked * (source.num_rows or 0))))
+            return choose_rows(source, asked if asked >= 1 else max(1, round(asked * (source.num_rows or 0))))
         if is_trained_on:
             return refuse(stage) if count else []
-    # The same rows may have been sorted, added to or saved in another form. A few that match are chance.
+    # The same rows may have been sorted, added to or saved in another form. A few matches may be coincidence.
     for stage in stages:
         held, learnt = (frozenset(stage[kind].split()) for kind in ("held_out_keys", "training_keys"))
-        found = rows_among(source, held | learnt if count else held)
+        found = find_keys(source, held | learnt if count else held)
         numbers = [number for key, number in found.items() if key in held]
         if numbers and 2 * len(numbers) >= len(held) and (source.num_rows or numbers == list(range(len(numbers)))):
             return numbers
@@ -181,7 +189,7 @@ def _of_earlier_stages(source: Source, config: DatasetConfig, count: int | None,
 
 
 def _rows_to_hold_out(data: DataConfig, source: Source, share: float, per_row: int, label: str) -> int:
-    """A number of rows, and the cap, are divided among a mixture's sources by their weights."""
+    """Count the rows to hold out. A mixture's sources divide a number, and the cap, by their weights."""
     if isinstance(data.held_out, int):
         wanted = data.held_out * share
     elif data.held_out and source.num_rows:

@@ -1,8 +1,8 @@
-"""The schema as a flat table of dotted keys: for suggestions, overrides and the manual."""
+"""Dotted keys such as `trainer.max_steps`: looking them up in the schema, and using them on nested dicts."""
 
 import functools
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -13,7 +13,7 @@ from configs.schema.base import NAMES_INPUT, Section
 
 
 def leaf_types(annotation: Any) -> Iterator[Any]:
-    """The classes and literals inside unions, lists and `Annotated`."""
+    """Yield the classes and literals inside unions, lists and `Annotated`."""
     if typing.get_origin(annotation) is typing.Annotated:
         yield from leaf_types(typing.get_args(annotation)[0])
     elif typing.get_origin(annotation) is None or typing.get_origin(annotation) is typing.Literal:
@@ -24,6 +24,7 @@ def leaf_types(annotation: Any) -> Iterator[Any]:
 
 
 def walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    """Yield each dotted key of a section, and of the sections within it, with its pydantic field."""
     for name, field in section.model_fields.items():
         key = prefix + (field.alias or name)
         yield key, field
@@ -34,33 +35,34 @@ def walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]
 
 
 def keys_of(trainer: Any) -> dict[str, FieldInfo]:
-    """The two sections that a trainer's class extends."""
+    """Return the keys under `trainer` and `data.collator` that a trainer class takes."""
     collator = getattr(trainer.Collator, "Keys", CollatorConfig)
     return dict(walk(trainer.Keys, "trainer.")) | dict(walk(collator, "data.collator."))
 
 
 @functools.cache
 def all_keys() -> dict[str, FieldInfo]:
-    """Every key of every objective. `*` stands for a group's name or a list index."""
+    """Return the keys of all objectives. `*` stands for a group's name or a list index."""
     keys = dict(walk(RunConfig, ""))
     for target in registry.OBJECTIVES:
         keys |= {key: field for key, field in keys_of(registry.objective_class(target)).items() if key not in keys}
     return keys
 
 
-def learn_keys(trainer: Any) -> None:
-    """Of a trainer from outside the package, so that overrides and messages treat them like ours."""
+def register_keys(trainer: Any) -> None:
+    """Add the keys of a user's trainer class to `all_keys`, so that overrides and messages treat them like ours."""
     for key, field in keys_of(trainer).items():
         all_keys().setdefault(key, field)
 
 
 def names_an_input(key: str) -> bool:
+    """Tell whether the key's value names a model, a tokenizer or data."""
     field = all_keys().get(generic_key(key))
     return field is not None and NAMES_INPUT in field.metadata
 
 
 def generic_key(key: str) -> str:
-    """`key` as `all_keys` spells it: `trainer.groups.slow.lr` becomes `trainer.groups.*.lr`."""
+    """Spell a key as `all_keys` does: `trainer.groups.slow.lr` becomes `trainer.groups.*.lr`."""
     parts: list[str] = []
     for part in key.split("."):
         parent = all_keys().get(".".join(parts))
@@ -69,27 +71,40 @@ def generic_key(key: str) -> str:
 
 
 def overlaps(key: str, others: Iterable[str]) -> bool:
-    """Whether any of the dotted `others` is `key`, a section around it or a key within it."""
+    """Tell whether any of `others` is `key`, a section around it, or a key within it."""
     return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in others)
 
 
-def takes_text(key: str) -> bool:
+def is_map(key: str) -> bool:
+    """Tell whether the key holds entries that the user names, as `data.mixture` does."""
     field = all_keys().get(generic_key(key))
-    if field is None and (parent := all_keys().get(generic_key(key).removesuffix(".*"))):
-        return (
-            next(leaf_types(typing.get_args(parent.annotation)[-1]), None) is str
-            and typing.get_origin(parent.annotation) is dict
-        )  # an entry of a map to text
-    if field is None or any(
-        typing.get_origin(part) in (list, dict) for part in (field.annotation, *typing.get_args(field.annotation))
-    ):
+    return field is not None and typing.get_origin(field.annotation) is dict
+
+
+def takes_text(key: str) -> bool:
+    """Tell whether the key takes a single string, so that an override's value is taken as it is typed."""
+    if (field := all_keys().get(generic_key(key))) is None:
+        if is_map(parent := key.rpartition(".")[0]):
+            entry_type = typing.get_args(all_keys()[generic_key(parent)].annotation)[-1]
+            return next(leaf_types(entry_type), None) is str
+        return key == "recipe"
+    if any(typing.get_origin(part) in (list, dict) for part in (field.annotation, *typing.get_args(field.annotation))):
         return False
     return set(leaf_types(field.annotation)) <= {str, type(None)}
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A nested config as `{dotted key: value}`. Lists stay whole."""
+    """Return a nested config as `{dotted key: value}`. Lists stay whole."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {f"{prefix}{name}": value}
     return flat
+
+
+def without_keys(tree: dict[str, Any], keys: Collection[str], prefix: str = "") -> dict[str, Any]:
+    """Return a copy of a nested config without the given dotted keys."""
+    return {
+        name: without_keys(value, keys, f"{prefix}{name}.") if isinstance(value, dict) else value
+        for name, value in tree.items()
+        if f"{prefix}{name}" not in keys
+    }

@@ -1,41 +1,55 @@
-"""From `name=… key=value` arguments to a checked `RunConfig`."""
+"""Loads a run's config: reads the recipe, applies the `key=value` overrides, resolves `${…}` and validates the result.
+
+Hydra composes a recipe's `defaults`, OmegaConf merges values and resolves references, and pydantic checks them.
+"""
 
 import dataclasses
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
+from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
-from horizonlm_base.errors import UserError, first_line, redact_within, suggest
-from horizonlm_base.limits import check_recipe, check_references
-from configs.composition import Layer, plain_keys
-from configs.foreign_keys import advise_on_key
-from configs.keys import all_keys, flatten, generic_key, keys_of, learn_keys, names_an_input, overlaps
+from horizonlm_base import limits
+from horizonlm_base.errors import UserError, first_line, suggest
+from configs.keys import flatten, is_map, register_keys
+from configs.linked_keys import flat_values, update_linked_keys
+from configs.migrations import migrate
 from configs.optimizers import resolve_optimizer
 from configs.overrides import (
+    FREE_TEXT_KEYS,
     Override,
     apply_override,
-    clear_architecture,
     escape_interpolation,
-    overrides_in,
+    overrides_from_dict,
     parse_override,
 )
-from configs.recipe_files import is_metadata, read_recipe, shipped_recipes
-from configs.registry import OBJECTIVES, objective_class
 from configs.schema import ArchitectureConfig, RunConfig
 from configs.schema.data import IN_MEMORY
 from configs.schema.run import Provenance
-from configs.stored_run import idle_keys, shipped_keys, values_as_begun
+from configs.stored_run import public_config, recipe_from_metadata, refuse_stored_code
+from configs.validation import parse_config
 
-_ONLY_IN_A_WHOLE_CONFIG = {"model._target_", "trainer._target_", "data.collator._target_", "mesh.data_axis_size"}
-"""A dict with these, as `RunConfig.to_dict` gives one, needs no recipe."""
-_MAY_HOLD_ANYTHING = ("notes", "trainer.sample_prompts", "trainer.tasks.system", "data.collator.template_arguments")
+RECIPE_FOLDER = Path(__file__).parent / "recipes"
+PROVENANCE = "_provenance_"
+"""A launcher writes out every key for its workers, and lists under this one the keys that the user set."""
+
+_SIGNS_OF_A_COMPLETE_CONFIG = {"model._target_", "trainer._target_", "data.collator._target_", "mesh.data_axis_size"}
+"""A dict with all of these keys comes from `RunConfig.to_dict`, and needs no recipe."""
+_UNDER_EVERY_RECIPE = {
+    "name": "???",
+    "initialization": "???",
+    "trainer": {"run_dir": "local_data/runs/${name}"},
+    "data": {"collator": {"tokenizer_url": "${initialization}"}},
+}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -44,111 +58,47 @@ def load_config(
 ) -> RunConfig:
     """Compose the recipe with the overrides, and check every key. Nothing is downloaded.
 
-    `arguments` are `key=value` texts, or a dict whose keys are dotted or nested. `fallbacks` gives values, by the start
-    of their key, for what the recipe leaves open. `trainer` is a class of your own, if it has keys of its own.
+    `arguments` is a list of `key=value` strings, or a dict with dotted or nested keys. `fallbacks` maps a key's prefix
+    to the value to use where the recipe has `???`. `trainer` is your own trainer class, if it has keys of its own.
     """
     if isinstance(arguments, str):
         raise UserError("load_config takes a list of key=value texts or a dict, and not one text. Split it.")
-    check_recipe(arguments, "The config")
+    limits.check_recipe(arguments, "The config")
     if trainer is not None:
-        learn_keys(trainer)
+        register_keys(trainer)
     try:
         if isinstance(arguments, Mapping):
             fallbacks = {"data.dataset.path": f"{IN_MEMORY}rows", **(fallbacks or {})}
-            overrides = overrides_in(arguments)
+            overrides = overrides_from_dict(migrate(dict(arguments)))
         else:
             overrides = list(map(parse_override, arguments))
-        values, provenance = _compose(overrides, fallbacks or {}, trainer)
+        given = {override.key: override.value for override in overrides}
+        tree, provenance = _read_recipe(given, trainer)
+        provenance = _apply_overrides(tree, overrides, provenance)
+        values = _resolve(tree, fallbacks or {})
     except RecursionError as error:
         raise UserError("The recipe or a value is nested too deeply, or refers to itself. Flatten it.") from error
-    check_recipe(values, "The config")
-    for key, value in flatten(values).items():
-        if _SURROGATE.search(json.dumps([key, value], ensure_ascii=False, default=str)):
-            raise UserError(f"{key!a} is given in bytes that are not UTF-8, so it cannot be saved. Type it anew.")
+    limits.check_recipe(values, "The config")
+    _refuse_invalid_utf8(values)
     config = parse_config(values, trainer).with_provenance(provenance)
-    _refuse_stored_code(config, flatten({override.key: override.value for override in overrides}))
+    if _is_metadata(str(given.get("recipe"))):
+        refuse_stored_code(config, flatten(given))
     for name, group in config.trainer.groups.items():
         resolve_optimizer(name, group)
     return config
 
 
-def _compose(
-    overrides: list[Override], fallbacks: Mapping[str, str], trainer: Any
-) -> tuple[dict[str, Any], Provenance]:
-    given = {override.key: override.value for override in overrides}
-    is_whole = not given.get("recipe") and given.keys() >= _ONLY_IN_A_WHOLE_CONFIG
-    tree, provenance = (
-        (OmegaConf.create(), Provenance()) if is_whole else read_recipe(choose_recipe(given), given, trainer)
-    )
-    auto, below, idle = Override("model", "auto"), plain_keys(tree), idle_keys(given) if is_whole else []
-    own = [override for override in overrides if override != auto and override.key not in ("recipe", *idle)]
-    keys = [key for override in own for key in flatten({override.key: override.value})]
-    if auto in overrides:
-        clear_architecture(tree)
-    for override in own:
-        apply_override(tree, override)
-    Layer(tree, below, keys, provenance.keys).drop_outlived_values()
-    _fill_open_keys(tree, fallbacks)
-    values = _resolve(tree)
-    if values["initialization"] is None and isinstance(values["trainer"], dict):
-        values["trainer"].setdefault("frozen", [])  # what an objective freezes by default would stay random
-    keys += [f"model.{key}" for key in ArchitectureConfig.model_fields if auto in overrides]
-    return values, dataclasses.replace(provenance, in_command=(*provenance.in_command, *keys))
-
-
-def _refuse_stored_code(config: RunConfig, given: Mapping[str, Any]) -> None:
-    """A checkpoint may come from anyone, so no code runs on its word."""
-    for key, named in config.trainer.named_code().items() if is_metadata(str(given.get("recipe"))) else ():
-        if named and f"trainer.{key}" not in given:
-            raise UserError(
-                f"The checkpoint's trainer.{key} names code ({', '.join(named)}), which runs only if you name it "
-                f"yourself. If you trust it, give the whole list: 'trainer.{key}=[…]'."
-            )
-
-
-def stored_config(metadata: Mapping[str, Any]) -> RunConfig:
-    """A checkpoint's, as the shipped objective sees it."""
-    return parse_config(shipped_keys(metadata))
-
-
-def config_as_begun(config: RunConfig, metadata: Mapping[str, Any], trainer: Any) -> RunConfig:
-    """For a run that goes on: keys that the user has not set keep their stored values, whatever today's defaults."""
-    try:
-        values = values_as_begun(config, stored_config(metadata), metadata)
-        return config if values is None else parse_config(values, trainer).with_provenance(config.provenance)
-    except UserError:  # the user's keys do not go with the stored ones, which the comparison of the two will say
-        return config
-
-
-def parse_config(values: dict[str, Any], trainer: Any = None) -> RunConfig:
-    try:
-        return RunConfig.model_validate(values, context={"trainer": trainer})
-    except ValidationError as error:
-        # A union reports once for each of its members.
-        by_key: dict[str, list[ErrorDetails]] = {}
-        for detail in error.errors():
-            by_key.setdefault(_key_of(detail), []).append(detail)
-        raise UserError("\n".join(_describe(key, details) for key, details in by_key.items())) from error
-
-
-def public_config(config: RunConfig) -> dict[str, Any]:
-    """The config as it may be printed, stored or sent: plain data without credentials."""
-    free = (*_MAY_HOLD_ANYTHING, *(key for key in config.own_keys() if not names_an_input(key)))
-
-    def public(value: Any, key: str) -> Any:
-        if isinstance(value, dict):
-            return {name: public(item, f"{key}.{name}".removeprefix(".")) for name, item in value.items()}
-        # A path or a column that happens to spell a password must still be found again.
-        return redact_within(value, of_environment=overlaps(key, free))
-
-    return public(config.to_dict(), "")
-
-
 def config_as_yaml(config: RunConfig) -> str:
+    """Render the config, without credentials, as a recipe that loads to the same config."""
     return yaml.safe_dump(escape_interpolation(public_config(config)), sort_keys=False, allow_unicode=True)
 
 
-def choose_recipe(given: dict[str, Any]) -> str:
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in RECIPE_FOLDER.glob("*.yaml"))
+
+
+def choose_recipe(given: Mapping[str, Any]) -> str:
+    """Return the recipe that the overrides select: `recipe=`, or else the shipped one that `name=` names."""
     name, shipped = given.get("name"), shipped_recipes()
     if given.get("recipe"):
         return given["recipe"]
@@ -162,63 +112,138 @@ def choose_recipe(given: dict[str, Any]) -> str:
     )
 
 
-def _fill_open_keys(tree: DictConfig, fallbacks: Mapping[str, str]) -> None:
-    unresolved: Any = OmegaConf.to_container(tree)
-    for key, value in flatten(unresolved).items():
-        is_replaced = key == "data.dataset.path" and OmegaConf.select(tree, "data.mixture")
-        for start, fallback in fallbacks.items():
-            if value == "???" and key.startswith(start) and not is_replaced:
-                OmegaConf.update(tree, key, escape_interpolation(fallback))
-
-
-def _resolve(tree: DictConfig) -> dict[str, Any]:
-    followers = {
-        "trainer": {"run_dir": "local_data/runs/${name}"},
-        "data": {"collator": {"tokenizer_url": "${initialization}"}},
-    }
+def _read_recipe(given: Mapping[str, Any], trainer: Any) -> tuple[DictConfig, Provenance]:
+    """Read the recipe that the overrides select: a shipped one, a YAML file, or a checkpoint's `metadata.json`."""
+    if not given.get("recipe") and given.keys() >= _SIGNS_OF_A_COMPLETE_CONFIG:
+        return OmegaConf.create(), Provenance()
+    recipe, shipped = choose_recipe(given), shipped_recipes()
+    if recipe in shipped:
+        return _compose({}, [recipe]), Provenance(recipe)
+    if not (path := Path(recipe).expanduser()).is_file():
+        raise UserError(
+            f"recipe={recipe} is neither a file nor a shipped recipe ({', '.join(shipped)}).{suggest(recipe, shipped)}"
+        )
     try:
-        merged = OmegaConf.merge({"name": "???", "initialization": "???"}, followers, tree)
-        check_references(OmegaConf.to_container(merged), "The config")
-        if OmegaConf.select(merged, "data.mixture") and merged.data.get("dataset") == {"path": "???"}:
-            merged.data.dataset = None  # the recipe asks for data, and the mixture is that
+        if not _is_metadata(recipe):
+            return _read_yaml_recipe(path)
+        values = recipe_from_metadata(limits.parse_json(limits.read_file(path), path), path, given, trainer)
+        # The file may have been downloaded, so `${oc.env:…}` in it must not read the user's environment.
+        return OmegaConf.create(limits.check_references(escape_interpolation(values), path)), Provenance()
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException, HydraException) as error:
+        reason = " ".join(str(error).split()) if isinstance(error, yaml.YAMLError) else first_line(error)
+        raise UserError(f"Cannot read the recipe {path}: {reason}") from error
+
+
+def _is_metadata(recipe: str) -> bool:
+    return Path(recipe).suffix == ".json"
+
+
+def _read_yaml_recipe(path: Path) -> tuple[DictConfig, Provenance]:
+    """Read the user's YAML file, and merge it with the shipped recipes that its `defaults` names."""
+    values = migrate(_parse_yaml(path))
+    defaults = values.pop("defaults", None) or []
+    defaults = [defaults] if isinstance(defaults, str) else defaults
+    launched = values.pop(PROVENANCE, None)
+    if is_auto := values.get("model") == "auto":
+        del values["model"]  # Hydra would refuse to merge a word over a base recipe's section.
+    keys = tuple(flatten(values))
+    base = _compose({}, [name for name in defaults if name != "_self_"])
+    tree = _compose(values, defaults)
+    if is_auto:
+        _clear_architecture(tree)
+    update_linked_keys(tree, flat_values(base), keys)
+    if isinstance(launched, dict):
+        in_file, in_command = (tuple(launched.get(where, ())) for where in ("in_file", "in_command"))
+        return tree, Provenance(launched.get("recipe"), in_file, in_command)
+    return tree, Provenance("file", keys)
+
+
+def _parse_yaml(path: Path) -> dict[str, Any]:
+    """Parse a recipe into plain data, with dotted keys nested and with `${…}` in free text escaped."""
+    text = limits.read_file(path, limits.RECIPE_BYTES).decode("utf-8-sig")
+    if not isinstance(limits.compose_yaml(text, path), yaml.MappingNode):
+        raise UserError(f"The recipe {path} must be a mapping of keys, like the output of --cfg job.")
+    values: dict[str, Any] = {}
+    # `OmegaConf.load` uses this loader too, but would refuse a stray `${` in free text before it could be escaped.
+    for parts, value in _leaves(yaml.load(text, get_yaml_loader())):
+        if ".".join(map(str, parts)) in FREE_TEXT_KEYS:
+            value = escape_interpolation(value, keep_escaped=True)
+        _insert(values, parts, value)
+    return limits.check_references(values, path)
+
+
+def _leaves(mapping: dict[Any, Any], parents: tuple = ()) -> Iterator[tuple[tuple, Any]]:
+    """Yield each value with the parts of its key. A name that the user chose, such as a source's, keeps its dots."""
+    keeps_dots = is_map(".".join(map(str, parents)))
+    for name, value in mapping.items():
+        parts = (*parents, *(name.split(".") if isinstance(name, str) and not keeps_dots else [name]))
+        yield from _leaves(value, parts) if isinstance(value, dict) and value else [(parts, value)]
+
+
+def _insert(section: dict[Any, Any], parts: tuple, value: Any) -> None:
+    name, inner = parts[0], parts[1:]
+    is_section = bool(inner) or value == {}
+    if name in section and not (is_section and isinstance(section[name], dict)):
+        raise ValueError(f"found duplicate key {name}")
+    section.setdefault(name, {} if is_section else value)
+    if inner:
+        _insert(section[name], inner, value)
+
+
+def _compose(values: dict[str, Any], defaults: Sequence[Any]) -> DictConfig:
+    """Have Hydra merge `values` with the shipped recipes in `defaults`. Unless `_self_` says otherwise, they win."""
+    order = list(defaults) if "_self_" in defaults else [*defaults, "_self_"]
+    ConfigStore.instance().store("users_recipe", values | {"defaults": order})
+    with initialize_config_dir(str(RECIPE_FOLDER), version_base="1.3"):
+        tree = compose("users_recipe")
+    OmegaConf.set_struct(tree, False)  # The schema, not the recipe, decides which keys exist.
+    return tree
+
+
+def _apply_overrides(tree: DictConfig, overrides: Sequence[Override], provenance: Provenance) -> Provenance:
+    """Apply the overrides in place, and return `provenance` with the keys that they set."""
+    before, auto = flat_values(tree), Override("model", "auto")
+    ordinary = [override for override in overrides if override != auto and override.key != "recipe"]
+    if auto in overrides:
+        _clear_architecture(tree)
+    for override in ordinary:
+        apply_override(tree, override)
+    keys = [key for override in ordinary for key in flatten({override.key: override.value})]
+    update_linked_keys(tree, before, keys, provenance.keys)
+    if auto in overrides:
+        keys += [f"model.{key}" for key in ArchitectureConfig.model_fields]
+    return dataclasses.replace(provenance, in_command=(*provenance.in_command, *keys))
+
+
+def _clear_architecture(tree: DictConfig) -> None:
+    """Carry out `model=auto`: drop the model's shape, and keep its sharding, compute type and attention back end."""
+    model: Any = tree.model if isinstance(tree.get("model"), DictConfig) else {}
+    tree.model = {key: model[key] for key in model if key not in ArchitectureConfig.model_fields}
+
+
+def _resolve(tree: DictConfig, fallbacks: Mapping[str, str]) -> dict[str, Any]:
+    """Fill in the fallbacks and the derived defaults, resolve every `${…}`, and return plain data."""
+    try:
+        has_mixture = bool(OmegaConf.select(tree, "data.mixture"))
+        for key, value in flat_values(tree).items():
+            for prefix, fallback in fallbacks.items():
+                if value == "???" and key.startswith(prefix) and not (has_mixture and key == "data.dataset.path"):
+                    OmegaConf.update(tree, key, escape_interpolation(fallback))
+        merged = OmegaConf.merge(_UNDER_EVERY_RECIPE, tree)
+        limits.check_references(OmegaConf.to_container(merged), "The config")
+        if has_mixture and merged.data.get("dataset") == {"path": "???"}:
+            merged.data.dataset = None  # The mixture is the data that the recipe asks for.
         values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise UserError(f"This recipe needs a value for {error.full_key}: add {error.full_key}=….") from error
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key}: {first_line(error)}") from error
+    if values["initialization"] is None and isinstance(values["trainer"], dict):
+        values["trainer"].setdefault("frozen", [])  # What an objective freezes by default would stay random.
     return values
 
 
-def _key_of(detail: ErrorDetails) -> str:
-    """The dotted key of an error, without the names of union members that pydantic puts among its parts."""
-    parts: list[str] = []
-    for part in map(str, detail["loc"]):
-        if part == "[key]":  # the name of a map's entry is wrong, not its value
-            return ".".join(parts[:-1])
-        generic = generic_key(".".join([*parts, part]))
-        if generic in all_keys() or generic.endswith("*"):
-            parts.append(part)
-    is_unknown = detail["type"] == "extra_forbidden" and tuple(parts[-2:]) != detail["loc"][-2:]
-    return ".".join([*parts, str(detail["loc"][-1])] if is_unknown else parts)
-
-
-def _describe(key: str, details: list[ErrorDetails]) -> str:
-    first = details[0]
-    if first["type"] == "extra_forbidden":
-        owners = (each for each in map(objective_class, OBJECTIVES) if key in keys_of(each))
-        if names := " and ".join(each.__name__ for each in owners):
-            return f"{key} has no effect outside {names}; leave it out."
-        full_key = next(iter(flatten({key: first["input"]})))
-        return f"Unknown key {full_key}.{advise_on_key(full_key) or ' --cfg job lists the keys.'}"
-    if first["type"] == "missing":
-        return f"{key} is not set: add {key}=…."
-    reason = ", or ".join(dict.fromkeys(_reason(detail) for detail in details))
-    if isinstance(first["input"], dict):
-        return f"{key}: {reason}." if key else f"{reason}."
-    return f"{key} cannot be {first['input']!r}: {reason}."
-
-
-def _reason(detail: ErrorDetails) -> str:
-    if detail["type"] == "model_type":
-        return "it is a section, so set the keys under it"
-    return detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+def _refuse_invalid_utf8(values: dict[str, Any]) -> None:
+    for key, value in flatten(values).items():
+        if _SURROGATE.search(json.dumps([key, value], ensure_ascii=False, default=str)):
+            raise UserError(f"{key!a} is given in bytes that are not UTF-8, so it cannot be saved. Type it anew.")

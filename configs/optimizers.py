@@ -1,4 +1,4 @@
-"""Checking a group's `_target_` and arguments against the Optax optimizer that it names."""
+"""Finds the Optax optimizer that a parameter group names, and checks the group's arguments against its signature."""
 
 import functools
 import inspect
@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from horizonlm_base.errors import UserError, suggest
-from configs.foreign_keys import foreign_advice
 from configs.schema import GroupConfig
+from configs.validation import foreign_advice
 
 _UNSUPPORTED = {
     "schedule_free": "the weights that it trains are not the ones to evaluate or export",
@@ -17,7 +17,7 @@ _UNSUPPORTED = {
 
 
 def resolve_optimizer(name: str, group: GroupConfig) -> Callable[..., Any]:
-    """The group's optimizer with its arguments bound, all but `learning_rate`."""
+    """Return the group's Optax optimizer with all its arguments bound but `learning_rate`."""
     key = f"trainer.groups.{name}"
     optimizers = _optax_optimizers()
     if group.target not in optimizers:
@@ -42,7 +42,7 @@ def resolve_optimizer(name: str, group: GroupConfig) -> Callable[..., Any]:
                 f"Unknown key {key}.{argument}: {group.target} has no such argument.{hint} "
                 f"If the recipe sets it, remove it with {key}.{argument}=null."
             )
-        arguments[argument] = _typed(f"{key}.{argument}", value, parameters[argument].default)
+        arguments[argument] = _checked_argument(f"{key}.{argument}", value, parameters[argument].default)
     return functools.partial(factory, **arguments)
 
 
@@ -52,7 +52,7 @@ def takes_argument(target: object, argument: str) -> bool:
 
 
 def _optax_optimizers() -> dict[str, Callable[..., Any]]:
-    # Looked up in a table, never imported by name: a `_target_` may come from a downloaded file.
+    """List the optimizers by name. A `_target_` is never imported, since it may come from a downloaded file."""
     import optax
     import optax.contrib
 
@@ -64,7 +64,7 @@ def _optax_optimizers() -> dict[str, Callable[..., Any]]:
     }
 
 
-def _typed(key: str, value: Any, default: Any) -> Any:
+def _checked_argument(key: str, value: Any, default: Any) -> Any:
     if isinstance(default, bool) and not isinstance(value, bool):
         raise UserError(f"{key} cannot be {value!r}: it should be true or false.")
     if type(default) in (int, float) and type(value) not in (int, float):

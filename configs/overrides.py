@@ -1,4 +1,4 @@
-"""`key=value` arguments, in Hydra's grammar."""
+"""Parses `key=value` overrides and the sweeps of `--multirun`, whose values are in Hydra's grammar."""
 
 import itertools
 import re
@@ -18,12 +18,12 @@ from omegaconf.errors import OmegaConfBaseException
 from horizonlm_base.errors import UserError, first_line, suggest
 from horizonlm_base.limits import check_override, check_recipe, check_references
 from configs.keys import all_keys, flatten, takes_text
-from configs.schema import ArchitectureConfig
 
 _ARGUMENT = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w.-]+)(=(?P<text>.*))?", re.DOTALL)
 _MAY_BE_A_SWEEP = re.compile(r".*,.*|(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\(.*", re.DOTALL)
-MOST_RUNS = 1000
+MAX_RUNS = 1000
 FREE_TEXT_KEYS = ("name", "notes", "trainer.sample_prompts")
+"""In the values of these keys, `${…}` is ordinary text."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Override:
 
 
 def parse_override(argument: str) -> Override:
-    """Read `key=value` or `~key`. Hydra's `+` is allowed and not needed, since the schema decides what is a key."""
+    """Parse `key=value` or `~key`. Hydra's `+` is allowed but not needed, since the schema decides what is a key."""
     match = _ARGUMENT.fullmatch(argument)
     if match and match["prefix"] == "~":
         return Override(match["key"], delete=True)
@@ -44,15 +44,9 @@ def parse_override(argument: str) -> Override:
     check_recipe({key: text}, f"The override {key[:80]}")
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     # A path or a note may hold commas, brackets or any script, all of which Hydra's grammar would trip on.
-    if (key == "recipe" or takes_text(key)) and text != "null" and not is_quoted:
+    if takes_text(key) and text != "null" and not is_quoted:
         return Override(key, text)
-    check_override(key, text)
-    try:
-        parsed = OverridesParser.create().parse_override(f"key={text}")
-    except HydraException as error:
-        raise UserError(
-            f"Cannot read the value of {key}: {first_line(error)}. Put text in quotes, as in key='[\"a, b\"]'."
-        ) from error
+    parsed = _parse_value(key, text, "value", "Put text in quotes, as in key='[\"a, b\"]'.")
     if parsed.is_sweep_override():
         raise UserError(
             f"{key}={text} gives several values. Add --multirun for a run of each, or write a list as [a,b]."
@@ -60,20 +54,14 @@ def parse_override(argument: str) -> Override:
     return Override(key, parsed.value())
 
 
-def swept_arguments(argument: str) -> list[str] | None:
-    """A `key=value` for each value of a sweep such as `key=a,b`, or `None` for an argument with one value."""
+def expand_sweep(argument: str) -> list[str] | None:
+    """Return a `key=value` for each value of a sweep such as `key=a,b`, or `None` if the argument has one value."""
     match = _ARGUMENT.fullmatch(argument)
     if not match or match["prefix"] == "~" or not _MAY_BE_A_SWEEP.fullmatch(match["text"] or ""):
         return None
     key, text = match["key"], match["text"]
-    check_override(key, text)
-    try:
-        parsed = OverridesParser.create().parse_override(f"key={text}")
-    except HydraException as error:
-        raise UserError(
-            f"Cannot read the values of {key}: {first_line(error)}. Under --multirun a comma separates values, so put "
-            f"each text in quotes, as in \"{key}='a, b','c'\"."
-        ) from error
+    advice = f"Under --multirun a comma separates values, so put each text in quotes, as in \"{key}='a, b','c'\"."
+    parsed = _parse_value(key, text, "values", advice)
     if not parsed.is_sweep_override():
         return None
     span = parsed.value()
@@ -81,19 +69,29 @@ def swept_arguments(argument: str) -> list[str] | None:
         raise UserError(f"{key}={text} does not list its values. Write a,b or choice(a,b) or range(start,stop,step).")
     every: Iterator[Any] = parsed.sweep_iterator()
     if isinstance(span, RangeSweep) and isinstance(span.range(), FloatRange):
-        # From binary fractions, range(0.1,0.4,0.1) would give 0.30000000000000004, and then its stop.
+        # In floats, range(0.1,0.4,0.1) would give 0.30000000000000004, and would include its stop.
         every = FloatRange(*(Decimal(str(each)) for each in (span.start, span.stop, span.step)))
-    values = list(itertools.islice(every, MOST_RUNS + 1))
-    if not 0 < len(values) <= MOST_RUNS:
-        raise UserError(f"{key}={text} must give from 1 to {MOST_RUNS:,} values. A range leaves out its stop.")
-    if key == "recipe" or takes_text(key):
-        if any(isinstance(value, float | bool) for value in values):  # 1.10 would become 1.1
+    values = list(itertools.islice(every, MAX_RUNS + 1))
+    if not 0 < len(values) <= MAX_RUNS:
+        raise UserError(f"{key}={text} must give from 1 to {MAX_RUNS:,} values. A range leaves out its stop.")
+    if takes_text(key):
+        if any(isinstance(value, float | bool) for value in values):  # The text 1.10 would become 1.1.
             raise UserError(f"{key} takes text, and {text} would be respelt as numbers or the like. Quote each value.")
         return [f"{key}={value if isinstance(value, str) else Transformer.str(value)}" for value in values]
     return [f"{key}={Transformer.str(value)}" for value in values]
 
 
-def overrides_in(settings: Mapping[str, Any]) -> list[Override]:
+def _parse_value(key: str, text: str, noun: str, advice: str) -> Any:
+    check_override(key, text)
+    try:
+        return OverridesParser.create().parse_override(f"key={text}")
+    except HydraException as error:
+        raise UserError(f"Cannot read the {noun} of {key}: {first_line(error)}. {advice}") from error
+
+
+def overrides_from_dict(settings: Mapping[str, Any]) -> list[Override]:
+    """Make an override of each value in a nested dict. Paths, dates and NumPy values become plain data."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {name: plain(item) for name, item in value.items()}
@@ -104,24 +102,17 @@ def overrides_in(settings: Mapping[str, Any]) -> list[Override]:
     return [Override(key, value) for key, value in flatten(plain(settings)).items()]
 
 
-def escape_interpolation(value: Any) -> Any:
-    """Make `${…}` plain text in every string of a nested value."""
+def escape_interpolation(value: Any, keep_escaped: bool = False) -> Any:
+    """Escape `${` in every string of a nested value, so that OmegaConf takes it for text.
+
+    With `keep_escaped`, one that is already escaped, as in the output of `--cfg job`, stays as it is.
+    """
     if isinstance(value, dict):
-        return {key: escape_interpolation(item) for key, item in value.items()}
+        return {key: escape_interpolation(item, keep_escaped) for key, item in value.items()}
     if isinstance(value, list):
-        return [escape_interpolation(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def clear_architecture(config: DictConfig) -> None:
-    """`model=auto`: forget the shape, and keep the sharding, compute type and attention back end."""
-    model = config.get("model")
-    kept = (
-        {key: model[key] for key in model if key not in ArchitectureConfig.model_fields}
-        if isinstance(model, DictConfig)
-        else {}
-    )
-    config.model = kept
+        return [escape_interpolation(item, keep_escaped) for item in value]
+    opening = r"(?<!\\)((?:\\\\)*)\$\{" if keep_escaped else r"(\\*)\$\{"
+    return re.sub(opening, r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def apply_override(config: DictConfig, override: Override) -> None:

@@ -1,4 +1,4 @@
-"""The manual's table of keys, from the schema: `python -m configs.reference > docs/keys.md`."""
+"""Generates the manual's page of keys from the schema: `python -m configs.reference > docs/keys.md`."""
 
 import json
 import typing

@@ -1,4 +1,4 @@
-"""The one place that names the objectives and the model families, and the defaults that released configs hold."""
+"""The registry of the shipped objectives and model families."""
 
 import importlib
 from typing import Any
@@ -15,7 +15,7 @@ OBJECTIVES = (
     "trainers.simpo_trainer.SimPOTrainer",
     "trainers.orpo_trainer.ORPOTrainer",
 )
-"""The first is that of a config without `trainer._target_`."""
+"""These are the values of `trainer._target_`. The first is the default."""
 
 FAMILIES = (
     "llama",
@@ -33,31 +33,9 @@ FAMILIES = (
     "qwen3_moe",
     "qwen3_5_moe_text",
 )
-"""Each has a file in `models/families`. The first is that of a config without `model_type`."""
+"""These are the values of `model.model_type`, each with a file in `models/families`. The first is the default."""
 
 DECODER = "models.llama.LlamaForCausalLM"
-
-FIRST_RELEASES_KEYS = {
-    "trainer.aux_loss_weight": 0.0,
-    "trainer.beta": 0.1,
-    "trainer.loss_type": "sigmoid",
-    "trainer.discopop_tau": 0.05,
-    "trainer.rpo_alpha": None,
-    "trainer.use_weighting": False,
-    "trainer.reference_free": False,
-    "trainer.ref_model": None,
-    "trainer.sync_ref_model": False,
-    "trainer.ref_model_mixup_alpha": 0.6,
-    "trainer.ref_model_sync_steps": 512,
-    "trainer.precompute_ref_log_probs": False,
-    "trainer.ref_cache_dir": None,
-    "data.collator.max_prompt_length": None,
-    "data.collator.max_completion_length": None,
-    "data.collator.overlong": "auto",
-    "data.collator.loss_on": "auto",
-    "data.collator.cluster_length": 1,
-}
-"""In the first release every config had the keys of all objectives, and those of the others at these values."""
 
 
 def target_of(cls: type) -> str:
@@ -65,10 +43,11 @@ def target_of(cls: type) -> str:
 
 
 def objective_class(target: str) -> Any:
-    """Only a shipped one, since a `_target_` may come from a downloaded file."""
+    """Import a shipped trainer class. No other is imported, since a `_target_` may come from a downloaded file."""
     module, _, name = OBJECTIVES[OBJECTIVES.index(target)].rpartition(".")
     return getattr(importlib.import_module(module), name)
 
 
 def shipped_ancestor(trainer: type) -> str | None:
+    """Return the `_target_` of the shipped trainer that this class is or derives from, if there is one."""
     return next((target for target in map(target_of, trainer.__mro__) if target in OBJECTIVES), None)

@@ -14,28 +14,29 @@ from horizonlm import Companion, NamesInput, Predictions, SFTTrainer, Sums, load
 
 class AnchoredKeys(SFTTrainer.Keys):
     kl_weight: NonNegativeFloat = 0.1
-    """Of KL(anchor || model) at each target, beside its negative log-likelihood."""
+    """KL(anchor || model) at each target has this weight beside the target's negative log-likelihood."""
     anchor: NamesInput[str | None] = None
-    """A model with the same tokenizer. By default the weights that the run starts from."""
+    """The anchor is this model, which must have the same tokenizer. By default it is `initialization`."""
 
 
 class AnchoredTrainer(SFTTrainer):
     Keys = AnchoredKeys
+    keys: AnchoredKeys  # This line is only for a type checker.
 
     def companions(self) -> dict[str, Companion]:
-        return {"anchor": Companion(model=self.config.trainer.anchor, key="trainer.anchor")}
+        return {"anchor": Companion(model=self.keys.anchor, key="trainer.anchor")}
 
     def row_sums(self, predictions: Predictions) -> Sums:
         ids, weights = predictions.targets.ids, predictions.targets.weights
         nll, kl = weights @ predictions.map_logits(nll_and_kl, ids, beside=[predictions.companions["anchor"]])
-        return {"loss": nll + self.config.trainer.kl_weight * kl, "divisor": weights.sum(), "nll": nll, "kl": kl}
+        return {"loss": nll + self.keys.kl_weight * kl, "divisor": weights.sum(), "nll": nll, "kl": kl}
 
     def summary_metrics(self, sums: Sums) -> dict[str, float]:
         return {name: float(sums[name] / max(sums["divisor"], 1)) for name in ("nll", "kl")}
 
 
 def nll_and_kl(logits: jax.Array, anchor_logits: jax.Array, ids: jax.Array) -> jax.Array:
-    """`[chunk, vocabulary]` twice and `[chunk]` -> `[chunk, 2]`"""
+    """Map both models' logits, `[chunk, vocabulary]`, and the target ids, `[chunk]`, to `[chunk, 2]`."""
     ours, theirs = jax.nn.log_softmax(logits), jax.nn.log_softmax(anchor_logits)
     nll = -jnp.take_along_axis(ours, ids[:, None], axis=-1)[:, 0]
     return jnp.stack([nll, (jnp.exp(theirs) * (theirs - ours)).sum(axis=-1)], axis=-1)

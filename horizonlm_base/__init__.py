@@ -1,7 +1,7 @@
-"""What all of HorizonLM stands on: its error and log, the Hub client, and the check that its packages can be imported.
+"""The bottom layer: errors and logging, file access, the Hub client, limits on untrusted input, and the watchdog.
 
-Those packages have common names. They have no `__init__.py`, so that they hide no other project's folder of such a
-name. In turn another project can hide them, so each entry point imports this package first.
+Importing it checks that no other project shadows our top-level packages, so each entry point imports it first. Those
+packages have common names, and have no `__init__.py` so that they shadow nobody else's in turn.
 """
 
 import importlib.util
@@ -19,7 +19,8 @@ if sys.argv[:1] == ["-m"]:  # Python is still importing the parents of that modu
     _MODULE_RUN = sys.orig_argv[-len(sys.argv)]
 
 
-def _hiders() -> Iterator[str]:
+def _shadowing_paths() -> Iterator[str]:
+    """Yield the modules that Python would import in place of ours."""
     for package in PACKAGES:
         if (spec := importlib.util.find_spec(package)) is None:
             continue
@@ -41,10 +42,10 @@ def _is_our_module(name: str) -> bool:
 # `python -m` looks in the working folder first, and our commands need nothing from there.
 if _is_our_module(_MODULE_RUN) and sys.path[0] == os.getcwd() and Path.cwd().resolve() != ROOT:
     del sys.path[0]
-if _hider := next(_hiders(), None):
+if _shadowing := next(_shadowing_paths(), None):
     _message = (
-        f"{_hider} hides a part of HorizonLM that has the same name. Rename it, or keep its folder off Python's path: "
-        "run from another folder, or with `python -P`."
+        f"{_shadowing} hides a part of HorizonLM that has the same name. Rename it, or keep its folder off Python's "
+        "path: run from another folder, or with `python -P`."
     )
     _is_command = _is_our_module(_MODULE_RUN) or Path(sys.argv[0]).name == "horizonlm"
     raise SystemExit(f"error: {_message}") if _is_command else ImportError(_message)

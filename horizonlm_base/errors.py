@@ -1,4 +1,4 @@
-"""The error that a user can fix, and how a command reports it."""
+"""The error that a user can fix, the log, and the redaction of secrets from both."""
 
 import contextlib
 import difflib
@@ -24,18 +24,18 @@ class UserError(Exception):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence with the choice nearest to `word`, or nothing if none is near."""
+    """Return a "Did you mean" sentence for the closest choice, or an empty string if none is close."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_few(items: Sequence[str], most: int = 8, separator: str = "; ") -> str:
-    """Joined for a message, which shows that there are more."""
+    """Join the first items for a message, with an ellipsis if there are more."""
     return separator.join([*items[:most], *["…"] * (len(items) > most)])
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote in a message of ours."""
+    """Shorten a library's exception so that it can be quoted in one of our messages."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
@@ -45,7 +45,7 @@ def redact(text: str) -> str:
 
 
 def redact_within(value: Any, of_environment: bool = True) -> Any:
-    """The same in every text of a nested value."""
+    """Apply `redact` to every string in nested dicts and lists."""
     variables = os.environ.items() if of_environment else ()
     secrets = [each for name, each in variables if len(each) >= _SHORTEST_SECRET and _SECRET_NAME.search(name)]
     # A variable such as SSH_KEY may name the file that holds the secret.
@@ -58,7 +58,7 @@ def redact_within(value: Any, of_environment: bool = True) -> Any:
             return list(map(hidden, item))
         if not isinstance(item, str):
             return item
-        for secret in reversed(secrets):  # one may be a part of another
+        for secret in reversed(secrets):  # longest first, since one secret may contain another
             item = item.replace(secret, HIDDEN_SECRET)
         item = re.sub(r"\bhf_[A-Za-z0-9]{30,}", HIDDEN_SECRET, item)
         return re.sub(r"(?<=://)[^/\s:@]+:[^/\s@]+@", f"{HIDDEN_SECRET}@", item)
@@ -71,7 +71,7 @@ def _redact_record(record: logging.LogRecord) -> bool:
     return True
 
 
-log.addFilter(_redact_record)  # on the logger, so that it holds for a script's own handlers too
+log.addFilter(_redact_record)  # a filter on the logger also covers a script's own handlers
 
 
 class _TerminalHandler(logging.Handler):

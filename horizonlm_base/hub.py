@@ -31,7 +31,7 @@ def looks_like_hub_id(text: str) -> bool:
 
 
 def is_hub_id(text: str) -> bool:
-    """A local path of the same name comes first."""
+    """Tell whether `text` names a Hub repository. A local path of the same name takes precedence."""
     return looks_like_hub_id(text) and not os.path.exists(text)
 
 
@@ -45,16 +45,16 @@ def download(repo_id: str, patterns: Sequence[str], revision: str | None = None,
 
 
 def _commit_of_files(repo_id: str, revision: str | None) -> str | None:
-    """Asked of a file, since a mirror's API may name a commit that the mirror does not hold."""
+    """Resolve a revision by fetching a file, since a mirror's API may name a commit that the mirror lacks."""
     try:
         return Path(huggingface_hub.hf_hub_download(repo_id, "config.json", revision=revision)).parent.name
-    except errors.EntryNotFoundError:  # a repository of checkpoints or of a tokenizer has none
+    except errors.EntryNotFoundError:  # a repository of checkpoints or of a tokenizer has no config.json
         return None
 
 
 @contextlib.contextmanager
 def _progress_bars(are_shown: bool) -> Iterator[type]:
-    """A class of bars that vanish at the end. The client leaves its own open, and they would garble later lines."""
+    """Yield a tqdm class whose bars close on exit. The client leaves its own open, which garbles later lines."""
     with contextlib.ExitStack() as stack:
 
         class Bar(utils.tqdm):
@@ -69,7 +69,7 @@ def _progress_bars(are_shown: bool) -> Iterator[type]:
 
 @functools.cache
 def list_files(repo_id: str, commit: str) -> dict[str, int]:
-    """With their sizes. From the cache where it has the listing, so that it works offline."""
+    """Return a commit's files with their sizes. A cached listing is preferred, so that this works offline."""
     with explain_failures(repo_id, "model"):
         return cached_listing(repo_id, commit) or _sizes(
             huggingface_hub.list_repo_tree(repo_id, revision=commit, recursive=True)
@@ -77,7 +77,7 @@ def list_files(repo_id: str, commit: str) -> dict[str, int]:
 
 
 def cached_listing(repo_id: str, commit: str) -> dict[str, int] | None:
-    """`download` leaves one."""
+    """Return the file listing that `download` left in the cache, if there is one."""
     try:
         return _sizes(huggingface_hub.get_cached_repo_tree(repo_id, revision=commit))
     except errors.CachedRepoTreeNotFoundError:
@@ -85,10 +85,11 @@ def cached_listing(repo_id: str, commit: str) -> dict[str, int] | None:
 
 
 def _sizes(entries: Iterable[Any]) -> dict[str, int]:
-    return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}  # a folder has none
+    return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}  # folders have no size
 
 
 def read_range(repo_id: str, commit: str, name: str, start: int, stop: int) -> bytes:
+    """Read a byte range of a file on the Hub, without caching it."""
     url = huggingface_hub.hf_hub_url(repo_id, name, revision=commit)
     with explain_failures(repo_id, "model"):
         for is_retry in (False, True):
@@ -99,14 +100,14 @@ def read_range(repo_id: str, commit: str, name: str, start: int, stop: int) -> b
             headers = utils.build_hf_headers() if urlsplit(target).netloc == urlsplit(url).netloc else {}
             headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
             response = utils.http_backoff("GET", target, headers=headers, follow_redirects=True)
-            if response.status_code not in (401, 403):  # a signed address runs out after a while
+            if response.status_code not in (401, 403):  # a signed URL expires after a while
                 break
         utils.hf_raise_for_status(response)
         return response.content
 
 
 def _resolve(url: str) -> str:
-    """Where a file's bytes are. The Hub limits how often it may be asked, and its file servers do not."""
+    """Follow a URL's redirects once, because the Hub is rate-limited and its file servers are not."""
     response = utils.http_backoff("HEAD", url, headers=utils.build_hf_headers(), follow_redirects=True)
     utils.hf_raise_for_status(response)
     return str(response.url)
@@ -114,15 +115,16 @@ def _resolve(url: str) -> str:
 
 @contextlib.contextmanager
 def explain_failures(repo_id: str, kind: Kind) -> Iterator[None]:
-    limit_waiting()
+    """Turn the Hub client's failures into a `UserError` that says how to get access."""
+    set_default_timeout()
     try:
         yield
     except (OSError, RuntimeError, httpx2.HTTPError) as error:  # Xet downloads fail with a RuntimeError
         raise UserError(_explain(repo_id, kind, error)) from error
 
 
-def limit_waiting() -> None:
-    """The client's API calls have no time-out, so a silent connection would hold a run for ever."""
+def set_default_timeout() -> None:
+    """Give the client's API calls a timeout. Without one, a silent connection would hold a run for ever."""
     hooks = huggingface_hub.get_session().event_hooks["request"]
     if _add_timeout not in hooks:
         hooks.append(_add_timeout)
@@ -134,7 +136,7 @@ def _add_timeout(request: httpx2.Request) -> None:
 
 
 def http_status(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error, however deeply the client wrapped it."""
+    """Find the HTTP status behind an error of the Hub, S3 or Cloud Storage client, however deeply it is wrapped."""
     while error is not None:
         response = getattr(error, "response", None)
         of_s3 = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
@@ -145,17 +147,17 @@ def http_status(error: BaseException | None) -> int | None:
     return None
 
 
-def own_words(error: BaseException | None) -> str:
-    """The Hub's reason for a refusal, to follow its status in a message. Nothing if it gave none."""
+def server_reason(error: BaseException | None) -> str:
+    """Return the Hub's reason for a refusal, in parentheses for a message, or an empty string if it gave none."""
     while error is not None:
-        if words := " ".join((getattr(error, "server_message", None) or "").split()):
-            return f' ("{words[:500]}")'
+        if reason := " ".join((getattr(error, "server_message", None) or "").split()):
+            return f' ("{reason[:500]}")'
         error = error.__cause__
     return ""
 
 
-def is_passing(status: int) -> bool:
-    """Whether a request that got this answer is worth repeating."""
+def is_transient(status: int) -> bool:
+    """Tell whether a request that got this HTTP status is worth retrying."""
     return status in (408, 429) or status >= 500
 
 
@@ -168,7 +170,7 @@ def _explain(repo_id: str, kind: Kind, error: Exception) -> str:
         return (
             f"Cannot download the {noun} {repo_id}: the disk is full. Free some space, or move the cache with HF_HOME."
         )
-    answer = f"the Hub answered {status}{own_words(error)}"
+    answer = f"the Hub answered {status}{server_reason(error)}"
     if status in (401, 403, 404):
         cause = f"{answer}, so it is gated, private or misspelt"
     else:
@@ -176,5 +178,5 @@ def _explain(repo_id: str, kind: Kind, error: Exception) -> str:
     return (
         f"Cannot reach the {noun} {repo_id}. No local path has that name, and {cause}.\n"
         f"To get access, request it at https://huggingface.co/{page}, then run `hf auth login` or set HF_TOKEN.\n"
-        "To try HorizonLM without an account, run: python -m trainers.run name=quickstart"
+        "To try HorizonLM without an account, run: horizonlm train name=quickstart"
     )

@@ -1,7 +1,7 @@
-"""A second process, for calls whose time and memory a stranger's text decides.
+"""A subprocess that limits the time and memory of calls on untrusted input, such as chat templates and patterns.
 
 Nothing within a process can stop `'a' * 10**10` or `9**9**9`, and only its main thread takes signals. The kernel's
-limits on another process hold for any operation, whichever thread asks.
+limits on another process hold for any operation, whichever thread makes the call.
 """
 
 import atexit
@@ -24,16 +24,16 @@ from horizonlm_base import ROOT
 from horizonlm_base.errors import UserError
 
 T = TypeVar("T")
-MOST_MEMORY = 2**30
+MEMORY_LIMIT = 2**30
 _PYTHON_PATH = os.pathsep.join(str(entry or ROOT) for entry in sys.path)
 
 
-class Excess(Exception):
-    """A limit was passed. The message names it, and lacks only a subject, as in "is larger than the limit of …"."""
+class LimitExceeded(Exception):
+    """A limit was passed. The message is a sentence without its subject, as in "is larger than the limit of …"."""
 
 
 class Sandbox:
-    """The process starts with the first call. It imports `modules` before any limit holds."""
+    """A subprocess that starts with the first call, and imports `modules` before any limit applies."""
 
     _running: tuple[subprocess.Popen, Connection] | None
 
@@ -44,7 +44,10 @@ class Sandbox:
         atexit.register(self._stop)
 
     def call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
-        """It gets `seconds` of processor time, and one more for each MiB of its arguments. All must pickle."""
+        """Call `function` in the subprocess. The function, its arguments and its result must pickle.
+
+        It gets `seconds` of processor time, and one more second for each MiB of its arguments.
+        """
         request = pickle.dumps((function, arguments))
         seconds += len(request) / 2**20
         with self._lock:
@@ -66,8 +69,8 @@ class Sandbox:
                 self._stop()
                 raise
             if status == -signal.SIGPROF:
-                raise Excess(f"runs for longer than its limit of {seconds:.2g} s of processor time")
-        raise Excess(f"has twice ended the process that limits its time and memory, with status {status}")
+                raise LimitExceeded(f"runs for longer than its limit of {seconds:.2g} s of processor time")
+        raise LimitExceeded(f"has twice ended the process that limits its time and memory, with status {status}")
 
     def _start(self) -> tuple[subprocess.Popen, Connection]:
         ours, theirs = Pipe()
@@ -93,7 +96,7 @@ class Sandbox:
 
 
 def serve(descriptor: int, modules: Sequence[str]) -> None:
-    """The other process. It ends with an `EOFError` once its parent is gone."""
+    """Answer calls in the subprocess, until an `EOFError` shows that the parent is gone."""
     # Ctrl-C and a shutdown reach every process, and a run needs this one until it has saved.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -101,14 +104,14 @@ def serve(descriptor: int, modules: Sequence[str]) -> None:
     for module in modules:
         importlib.import_module(module)
     with contextlib.suppress(ValueError, OSError):  # a lower limit holds already, or the system has none
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MOST_MEMORY,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_LIMIT,) * 2)
     connection = Connection(descriptor)
     while True:
         connection.send_bytes(_answer(*connection.recv()))
 
 
-def restart_clock() -> None:
-    """In the other process, for a call of several parts that each get its whole time."""
+def restart_timer() -> None:
+    """Give the current sandboxed call its whole time limit again, for a call that has several parts."""
     seconds = signal.getitimer(signal.ITIMER_PROF)[1]
     signal.setitimer(signal.ITIMER_PROF, seconds, seconds)
 
@@ -119,9 +122,11 @@ def _answer(seconds: float, request: bytes) -> bytes:
         signal.setitimer(signal.ITIMER_PROF, seconds, seconds)
         return pickle.dumps((function(*arguments), None))
     except MemoryError:
-        failure: Exception = Excess(f"needs more memory than the limit of {MOST_MEMORY // 2**30} GiB")
+        failure: Exception = LimitExceeded(f"needs more memory than the limit of {MEMORY_LIMIT // 2**30} GiB")
     except RecursionError:
-        failure = Excess(f"is nested too deeply, or refers to itself: the limit is {sys.getrecursionlimit():,} calls")
+        failure = LimitExceeded(
+            f"is nested too deeply, or refers to itself: the limit is {sys.getrecursionlimit():,} calls"
+        )
     except Exception as error:
         failure = error.with_traceback(None)
     finally:

@@ -1,4 +1,4 @@
-"""Ending a run, or a call, that hangs."""
+"""Timeouts: a watchdog that ends a run that hangs, and a time limit for a single call."""
 
 import _thread
 import contextlib
@@ -18,8 +18,6 @@ from concurrent.futures import Future
 from types import FrameType
 from typing import TypeVar
 
-from horizonlm_base.interactive import is_interactive
-
 HANG_EXIT_STATUS = 3
 _TICKS, _LONGEST_TICK = 10, 1.0
 _SHORTEST_PAUSE = 0.002
@@ -29,7 +27,7 @@ T = TypeVar("T")
 
 
 class Watchdog:
-    """Turns a wait without end into a stack dump and an exit, so that the job can be restarted.
+    """Dumps all stacks and exits if a watched activity makes no progress, so that the job can be restarted.
 
     A notebook is interrupted instead.
     """
@@ -71,16 +69,16 @@ class Watchdog:
                 os._exit(HANG_EXIT_STATUS)
 
 
-class TimeIsUp(Exception):
-    """A call has outlasted its limit."""
+class CallTimeout(Exception):
+    """A call took longer than its limit."""
 
 
 class _Interrupt(BaseException):
-    """No `Exception`, which the code that hangs is likelier to catch."""
+    """Unwinds a call that has timed out. It is a `BaseException`, so that `except Exception` does not catch it."""
 
 
 def call_within(seconds: float | None, function: Callable[[], T]) -> T:
-    """Raises `TimeIsUp` after that long, whatever the function catches. Limits may lie within each other."""
+    """Call `function`, and raise `CallTimeout` after `seconds`, whatever it catches. Such calls may be nested."""
     if seconds is None:
         return function()
     is_main = threading.current_thread() is threading.main_thread()
@@ -88,17 +86,17 @@ def call_within(seconds: float | None, function: Callable[[], T]) -> T:
 
 
 def _call_until_signalled(seconds: float, function: Callable[[], T]) -> T:
-    """The function stays on the main thread and keeps `SIGALRM`, since libraries set their own limits with that."""
+    """Interrupt the call with `SIGVTALRM`. It keeps the main thread and `SIGALRM`, which libraries use themselves."""
     done, is_late, main, tracer = threading.Event(), threading.Event(), threading.get_ident(), sys.gettrace()
 
     def signal_when_late() -> None:
         pause = seconds
-        while not done.wait(pause):  # ever faster, as a function may try again from within its `except`
+        while not done.wait(pause):  # signal ever faster, as the function may retry inside its `except`
             is_late.set()
             signal.pthread_kill(main, signal.SIGVTALRM)
             pause = max(min(pause, _LONGEST_TICK) / 2, _SHORTEST_PAUSE)
 
-    signal.signal(signal.SIGVTALRM, _interrupt)  # for good, since by default a late signal would end the process
+    signal.signal(signal.SIGVTALRM, _interrupt)  # never restored, since a late signal would then end the process
     threading.Thread(target=signal_when_late, daemon=True).start()
     try:
         return _interruptible(function, is_late)
@@ -107,15 +105,16 @@ def _call_until_signalled(seconds: float, function: Callable[[], T]) -> T:
         if is_late.is_set():
             sys.settrace(tracer)
             _has_interrupted.set()
-            raise TimeIsUp from None  # also in place of what the function made of the interruption
+            raise CallTimeout from None  # this replaces whatever the function raised or returned
 
 
 def _interruptible(function: Callable[[], T], is_late: threading.Event) -> T:
-    """Its frame tells `_interrupt` how much of the stack is late."""
+    """Call `function`. This frame shows `_interrupt` where the timed call begins on the stack."""
     return function()
 
 
 def _interrupt(_: int, frame: FrameType | None) -> None:
+    """Handle the signal: raise `_Interrupt` within a call that is late, and trace its frames in case they catch it."""
     stack = [each for each, _ in traceback.walk_stack(frame)]
     while stack and not (stack[-1].f_code is _interruptible.__code__ and stack[-1].f_locals["is_late"].is_set()):
         stack.pop()
@@ -131,7 +130,7 @@ def _trace(frame: FrameType) -> None:
 
 
 def _interrupt_again(frame: FrameType, event: str, _: object) -> None:
-    """At the first line after the interruption was swallowed, as by a bare `except:`. Clean-ups run undisturbed."""
+    """Raise again at the first line after a bare `except:` has swallowed the interrupt. Clean-ups run undisturbed."""
     enters_handler = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "PUSH_EXC_INFO"
     if event == "line" and not enters_handler and not isinstance(sys.exception(), _Interrupt):
         weakref.finalize(frame.f_trace, _trace, frame)  # Python drops a tracer that raises
@@ -139,7 +138,7 @@ def _interrupt_again(frame: FrameType, event: str, _: object) -> None:
 
 
 def _call_in_a_thread(seconds: float, function: Callable[[], T]) -> T:
-    """No signal reaches the calling thread, so it waits for another one, which it can leave behind."""
+    """Run the call in a thread that can be abandoned, since signals reach only the main thread."""
     outcome: Future[T] = Future()
 
     def call() -> None:
@@ -155,14 +154,20 @@ def _call_in_a_thread(seconds: float, function: Callable[[], T]) -> T:
         return outcome.result()
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Interrupt))
     _has_interrupted.set()
-    raise TimeIsUp
+    raise CallTimeout
 
 
 def exit_soon(status: int) -> int:
-    """For the end of a command. A call that timed out may have left threads, which Python would wait for."""
+    """Make sure that a failed command exits, even if a call that timed out has left threads. Return `status`."""
     if status and _has_interrupted.is_set():
         sys.stdout.flush()
         timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [status])
         timer.daemon = True
         timer.start()
     return status
+
+
+def is_interactive() -> bool:
+    """Tell whether this is a notebook or a REPL, whose process holds the user's work and must not be ended."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return shell is not None or hasattr(sys, "ps1") or bool(sys.flags.interactive)

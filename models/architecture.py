@@ -1,40 +1,40 @@
-"""A decoder's shape, and the parameters that follow from it."""
+"""`Architecture`: a model's hyperparameters, layers and table of parameters, and how a config resolves into one."""
 
 import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
+from pydantic import ValidationError
 
-from horizonlm_base.errors import UserError
+from horizonlm_base.errors import UserError, log, suggest
 from horizonlm_base.limits import MOST_EXPERTS, check_model_sizes
 from configs.registry import FAMILIES
-from configs.schema import ArchitectureConfig, LoraConfig, RopeConfig
-from configs.schema.model import Quantization
+from configs.schema import ArchitectureConfig, LoraConfig, ModelConfig, RopeConfig
+from configs.schema.model import SCALING_KEYS, Quantization
 from models.families import Family, family_named
 from models.layers.attention import AttentionSpec
-from models.layers.block import rms_norm
 from models.layers.experts import ExpertsSpec
-from models.layers.layer import LayerKind
-from models.layers.layer_inputs import LayerInputSpec
-from models.parameters import EMBEDDING, HEAD, LORA_A, LORA_B, REWARD_HEAD, ParameterSpec, Table, norm, under
+from models.layers.layer import LayerInputSpec, LayerKind
+from models.parameters import (
+    EMBEDDING,
+    HEAD,
+    LORA_A,
+    LORA_B,
+    REWARD_HEAD,
+    Adapter,
+    ParameterSpec,
+    Table,
+    norm,
+    prefixed,
+)
 from models.quantization import quantized_table
 
-
-class Adapter(NamedTuple):
-    """LoRA on one projection of every layer: its kernel becomes `kernel + alpha / rank * lora_a @ lora_b`."""
-
-    module: str
-    rank: int
-    alpha: float
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
+T = TypeVar("T")
+_REQUIRED_KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_SHAPE_KEYS = (*_REQUIRED_KEYS, "num_key_value_heads", "head_dim")
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,12 @@ class Architecture:
     model_type: str = FAMILIES[0]
     sliding_window: int | None = None
     adapters: tuple[Adapter, ...] = ()
-    # The repr names the folder of a reference's precomputed scores, so it stays as released runs have it.
-    has_reward_head: bool = field(default=False, repr=False)
-    """The head gives one number, in place of a logit for each token of the vocabulary."""
-    options: Any = field(default=None, repr=False)
-    """The family's own keys, if it has any."""
-    adapter_dropout: float = field(default=0.0, repr=False)
-    quantization: Quantization | None = field(default=None, repr=False)
+    has_reward_head: bool = False
+    """Whether the head gives one score for each token, in place of logits."""
+    options: Any = None
+    """The config keys that only this family has, as an instance of `Family.options`."""
+    adapter_dropout: float = 0.0
+    quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
         if self.options is None and self.family.options:
@@ -92,7 +91,7 @@ class Architecture:
 
     @property
     def keys(self) -> dict[str, Any]:
-        """The values of an `ArchitectureConfig` that gives it."""
+        """The values of the `ArchitectureConfig` that describes this model."""
         options = self.options and self.options.model_dump(mode="json")
         return {key: getattr(self, key) for key in ArchitectureConfig.model_fields} | {"options": options}
 
@@ -100,48 +99,48 @@ class Architecture:
     def layers(self) -> tuple[LayerKind, ...]:
         return tuple(self.family.layers(self))
 
+    def blocks(self, spec_type: type[T]) -> dict[int, T]:
+        """Returns the mixers or the feed-forward blocks of one type, by the index of their layer."""
+        blocks = ((index, block) for index, kind in enumerate(self.layers) for block in (kind.mixer, kind.mlp))
+        return {index: block for index, block in blocks if isinstance(block, spec_type)}
+
     @property
     def attentions(self) -> list[AttentionSpec]:
-        """Of each layer that has softmax attention."""
-        return [kind.mixer for kind in self.layers if isinstance(kind.mixer, AttentionSpec)]
+        return list(self.blocks(AttentionSpec).values())
 
     @property
     def windows(self) -> Counter[int | None]:
-        """For each window, the features of the queries in all layers that have it."""
+        """For each sliding window, the total query width of the layers that have it."""
         return sum((Counter({spec.window: spec.heads * spec.head_dim}) for spec in self.attentions), Counter())
 
     @property
     def context_length(self) -> int:
-        """Published configs often switch YaRN on and leave `max_position_embeddings` as it was."""
+        """The usable length. Published configs often enable YaRN without raising `max_position_embeddings`."""
         stretched = self.rope.original_context_len * (self.rope.factor or 0) * (self.rope.type == "yarn")
         return max(self.max_position_embeddings, round(stretched))
 
     def rows_needed(self, vocabulary: Mapping[str, int]) -> int:
-        """Of the embedding, for a tokenizer's vocabulary."""
+        """Returns how many embedding rows a tokenizer with this vocabulary needs."""
         return 1 + max(number for token, number in vocabulary.items() if token not in self.family.unembedded_tokens)
 
     @property
     def expert_layers(self) -> dict[int, ExpertsSpec]:
-        return {layer: kind.mlp for layer, kind in enumerate(self.layers) if isinstance(kind.mlp, ExpertsSpec)}
+        return self.blocks(ExpertsSpec)
 
     @property
     def experts(self) -> ExpertsSpec | None:
-        """All layers that have any have the same."""
+        """The model's experts, which are alike in all layers that have any."""
         return next(iter(self.expert_layers.values()), None)
 
     @property
     def layer_input(self) -> LayerInputSpec | None:
-        return self.layers[0].own_input
-
-    def normalise(self, inputs: jax.Array, scale: jax.Array, axis: str | None = None) -> jax.Array:
-        scale = 1 + scale.astype(jnp.float32) if self.family.has_centred_norms else scale
-        return rms_norm(inputs, scale, self.rms_norm_eps, axis)
+        return self.layers[0].layer_input
 
     def adapter(self, module: str) -> Adapter | None:
         return next((adapter for adapter in self.adapters if adapter.module == module), None)
 
     def adapter_of(self, kernel: str) -> Adapter | None:
-        """By the path of a projection's kernel."""
+        """Returns the adapter of the projection whose kernel has this path, if it has one."""
         module = kernel.removesuffix("/kernel")
         return self.adapter(module.rpartition("/")[2]) if f"{module}/{LORA_A}" in self.parameters else None
 
@@ -156,7 +155,7 @@ class Architecture:
 
     @functools.cached_property
     def unquantized(self) -> "Architecture":
-        """Counts, and users' patterns and rules, are of its parameters."""
+        """The same model with plain kernels. Parameter counts and users' patterns refer to this form."""
         return dataclasses.replace(self, quantization=None) if self.quantization else self
 
     @property
@@ -171,12 +170,12 @@ class Architecture:
 
     @functools.cached_property
     def parameters(self) -> Table:
-        """Checkpoints and users' patterns depend on the paths. A stack holds the layers that have its parameter."""
+        """The spec of every parameter, by path. Checkpoints and users' patterns depend on these paths."""
         hidden, is_centred = self.hidden_size, self.family.has_centred_norms
         table = {EMBEDDING: ParameterSpec.of("embedding", "normal", vocabulary=self.vocab_size, hidden=hidden)}
         if self.layer_input:
             table |= self.layer_input.model_parameters(hidden, self.num_hidden_layers)
-        by_kind = {kind: under("layers", kind.parameters(hidden, is_centred)) for kind in self.layers}
+        by_kind = {kind: prefixed("layers", kind.parameters(hidden, is_centred)) for kind in self.layers}
         for path, spec in {path: spec for own in by_kind.values() for path, spec in own.items()}.items():
             table[path] = spec.stacked(tuple(n for n, kind in enumerate(self.layers) if path in by_kind[kind]))
         # Biases and the heads' norms come last, as in the fingerprints that released runs took of their weights.
@@ -184,7 +183,7 @@ class Architecture:
         table |= norm("norm", is_centred, hidden=hidden) | late
         for adapter in self.adapters:
             for path in [path for path in table if path.endswith(f"/{adapter.module}/kernel")]:
-                table |= under(path.removesuffix("/kernel"), _factors(table[path], adapter.rank))
+                table |= prefixed(path.removesuffix("/kernel"), _lora_factors(table[path], adapter.rank))
         if self.has_reward_head:
             table[REWARD_HEAD] = ParameterSpec.of("head", "normal", hidden=hidden, reward=1)
         elif not self.tie_word_embeddings:
@@ -196,7 +195,7 @@ class Architecture:
 
     @property
     def stacks(self) -> dict[str, tuple[int, ...]]:
-        """The layers of each parameter whose axis 0 runs over layers."""
+        """For each parameter that is stacked along axis 0, the layers that it holds."""
         return {path: spec.layers for path, spec in self.parameters.items() if spec.is_stacked}
 
     @property
@@ -205,7 +204,7 @@ class Architecture:
 
     @property
     def input_paths(self) -> list[str]:
-        """Of the parameters that come before the first layer."""
+        """The paths of the parameters that are used before the first layer."""
         others = self.layer_input.model_parameters(self.hidden_size, self.num_hidden_layers) if self.layer_input else ()
         return [EMBEDDING, *others]
 
@@ -214,7 +213,7 @@ class Architecture:
         return sum(spec.size for spec in self.unquantized.parameters.values())
 
 
-def _factors(kernel: ParameterSpec, rank: int) -> Table:
+def _lora_factors(kernel: ParameterSpec, rank: int) -> Table:
     (*leading, inputs, outputs), (*outer, from_axis, to_axis) = kernel.shape, kernel.axes
     return {
         LORA_A: ParameterSpec(
@@ -222,3 +221,97 @@ def _factors(kernel: ParameterSpec, rank: int) -> Table:
         ),
         LORA_B: ParameterSpec((*leading, rank, outputs), (*outer, "rank", to_axis), "adapter", "zeros", kernel.layers),
     }
+
+
+def resolve_architecture(config: ArchitectureConfig, stored: Architecture | None = None) -> Architecture:
+    """Takes each key that the config leaves out from `stored`, and refuses keys that contradict its weights."""
+    given = {key: value for key in ArchitectureConfig.model_fields if (value := getattr(config, key)) is not None}
+    given["rope"] = rope = _resolve_rope(config.rope or RopeConfig(), stored)
+    if stored is None:
+        return _from_scratch(config, given)
+    given["options"] = _resolve_options(config.options or {}, stored.model_type, stored.options)
+    if rope.type in ("yarn", "linear") and (rope.type, rope.factor) != (stored.rope.type, stored.rope.factor):
+        unscaled = rope.original_context_len if rope.type == "yarn" else _unscaled_context(stored)
+        given.setdefault("max_position_embeddings", round(unscaled * (rope.factor or 1)))
+    changed = {key: value for key, value in given.items() if value != getattr(stored, key)}
+    is_larger = changed.get("vocab_size", 0) > stored.vocab_size
+    if is_larger and isinstance(config, ModelConfig) and config.extend_vocabulary:
+        stored = dataclasses.replace(stored, vocab_size=changed.pop("vocab_size"))
+    # Untying copies the embedding, which is sound; tying would throw a trained head away.
+    if contradictions := [key for key in changed if key in (*_SHAPE_KEYS, "model_type") or changed[key] is True]:
+        details = "; ".join(f"model.{key} is {changed[key]}, not {getattr(stored, key)}" for key in contradictions)
+        raise UserError(
+            f"The config contradicts the weights of `initialization`: {details}. "
+            "Add model=auto to take the architecture from the weights."
+            + " To add rows to the vocabulary, set model.extend_vocabulary=true."
+            * (is_larger and contradictions == ["vocab_size"])
+        )
+    if dataclasses.replace(stored, options=given["options"]).parameters != stored.parameters:
+        raise UserError("model.options gives other parameters than the weights of `initialization` have. Leave it out.")
+    for key in changed.keys() - {"pad_token_id"}:
+        log.warning(
+            f"Using model.{key} ({changed[key]}) from the config, not that of the weights ({getattr(stored, key)}). "
+            "model=auto keeps the weights' own."
+        )
+    return dataclasses.replace(stored, **changed)
+
+
+def checkpoint_architecture(section: Mapping[str, Any], has_reward_head: bool) -> Architecture:
+    """Builds the model that a checkpoint's `config["model"]` describes, with its adapters and its quantisation."""
+    config = ArchitectureConfig.model_validate({key: section.get(key) for key in ArchitectureConfig.model_fields})
+    if missing := missing_shape_keys(config):
+        raise UserError(f'The config lacks {missing[0]}. It must be metadata["config"]["model"] of a checkpoint.')
+    lora = LoraConfig.model_validate(section["lora"]) if section.get("lora") else None
+    architecture = resolve_architecture(config).with_adapters(lora)
+    return dataclasses.replace(architecture, quantization=section.get("quantize"), has_reward_head=has_reward_head)
+
+
+def missing_shape_keys(config: ArchitectureConfig) -> list[str]:
+    """Lists the keys that the config lacks to describe a model without any weights."""
+    return [f"model.{key}" for key in _REQUIRED_KEYS if getattr(config, key) is None]
+
+
+def _from_scratch(config: ArchitectureConfig, given: dict) -> Architecture:
+    if missing := missing_shape_keys(config):
+        raise UserError(f"With initialization=null the shape must be given: set {', '.join(missing)}.")
+    heads = given["num_attention_heads"]
+    given["options"] = _resolve_options(config.options or {}, config.model_type or FAMILIES[0])
+    return Architecture(**{"num_key_value_heads": heads, "head_dim": given["hidden_size"] // heads} | given)
+
+
+def _resolve_rope(given: RopeConfig, stored: Architecture | None) -> RopeConfig:
+    base = stored.rope if stored else RopeConfig()
+    if "type" in given.model_fields_set and given.type != base.type:  # the other type's keys do not carry over
+        context = {"original_context_len": _unscaled_context(stored)} if stored and given.type == "yarn" else {}
+        base = RopeConfig.model_validate({"theta": base.theta, **context})
+    try:
+        rope = given.over(base)
+    except ValidationError as error:
+        raise UserError("model.rope.high_freq_factor must be larger than low_freq_factor. Set both.") from error
+    for key in given.model_fields_set - {"theta", "type", *SCALING_KEYS[rope.type]}:
+        if getattr(given, key) != getattr(RopeConfig(), key):
+            raise UserError(f"model.rope.{key} has no effect with model.rope.type={rope.type}. Leave it out.")
+    if rope.factor is None and rope.type != "llama3":
+        if given.type != "llama3":
+            raise UserError(f"model.rope.type={rope.type} needs model.rope.factor, how far it stretches the context.")
+        return RopeConfig(theta=rope.theta).over(RopeConfig())
+    return rope
+
+
+def _unscaled_context(stored: Architecture) -> int:
+    rope = stored.rope
+    if rope.factor is None:
+        return stored.max_position_embeddings
+    return round(stored.max_position_embeddings / rope.factor) if rope.type == "linear" else rope.original_context_len
+
+
+def _resolve_options(given: dict[str, Any], model_type: str, stored: Any = None) -> Any:
+    schema = family_named(model_type).options
+    known = list(schema.model_fields) if schema else []
+    for key in given.keys() - known:
+        raise UserError(f"A {model_type} model has no model.options.{key}.{suggest(key, known) or ' Leave it out.'}")
+    try:
+        return schema and schema.model_validate(dict(stored or ()) | given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"model.options.{first['loc'][0]} is not valid: {first['msg']}.") from error

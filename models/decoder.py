@@ -5,50 +5,49 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
 
 from models.architecture import Architecture
-from models.attention.blockwise import blockwise_attention
-from models.attention.delta_rule import delta_rule
-from models.attention.lanes import in_lanes
-from models.attention.layout import Backend, TokenLayout
 from models.dropout import DROPOUT_KEYS
-from models.initialization import initial_params
-from models.layers.attention import AttentionSpec
-from models.layers.block import BlockEdges, Context, Routing, Setting, Stream
-from models.layers.layer import Layer, LayerKind
-from models.layers.layer_inputs import LAYER_INPUT
+from models.kernels.attention import Backend
+from models.kernels.blockwise import blockwise_attention
+from models.layers.base import BlockConfig, Context, PackedRows, Parallelism, RMSNorm, Routing, SharedKV, Stream
+from models.layers.layer import LAYER_INPUT, Layer
 from models.matmul import contract
-from models.parameters import EMBEDDING, FINAL_NORM
-from models.stacks import in_periods, rows_in
+from models.parameters import EMBEDDING, FINAL_NORM, initial_params
+from models.stacks import periodic_blocks, stack_rows
+from models.token_layout import TokenLayout
 from sharding.platforms import Platform, local_platform
 
 Params = dict[str, jax.Array]
-"""Parameters by path, such as `layers/mlp/up_proj/kernel`."""
+"""A flat dict of parameters by path, such as `layers/mlp/up_proj/kernel`."""
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """The stages are separate methods, so that training can shard and differentiate them from outside."""
+    """The forward pass, in separate stages so that training can shard and differentiate each from outside."""
 
     architecture: Architecture
     dtype: Any = jnp.float32
     attention: Backend = blockwise_attention
-    edges: BlockEdges = BlockEdges()  # noqa: RUF009 (a tuple)
+    parallelism: Parallelism = Parallelism()  # noqa: RUF009 (a tuple)
     platform: Platform = field(default_factory=local_platform)
     lanes: int = 1
-    """Equal parts of a row, each of whole examples."""
+    """How many equal parts a row is cut into for attention. No example crosses from one into the next."""
 
     def __call__(self, params: Params, tokens: jax.Array, layout: TokenLayout | None = None) -> jax.Array:
-        """Float32 logits `[batch, length, vocabulary]`. Training takes them a chunk at a time instead."""
+        """Returns float32 logits `[batch, length, vocabulary]`. Training computes them in chunks instead."""
+        chex.assert_rank(tokens, 2)
         hidden = self.hidden_states(params, tokens, layout or TokenLayout.unpacked(*tokens.shape))
         logits = contract("blh,vh->blv", hidden, self.head(params))
         return self.soft_cap(logits) if self.soft_cap else logits
 
     def hidden_states(self, params: Params, tokens: jax.Array, layout: TokenLayout) -> jax.Array:
-        """Tokens `[batch, length]` -> the final ones, `[batch, length, hidden]`."""
+        """Maps tokens `[batch, length]` to the final hidden states `[batch, length, hidden]`."""
+        chex.assert_equal_shape([tokens, layout.positions, layout.segments, layout.branches])
         contexts, (stream, inputs) = self.contexts(layout), self.begin(params, self.look_up(params, tokens))
         stacks = {path: jnp.asarray(params[path]) for path in self.architecture.stacks} | inputs
 
@@ -57,78 +56,75 @@ class Decoder:
                 stream = self.layer({path: stacks[path][row] for path, row in own.items()}, stream, contexts[layer])
             return stream, None
 
-        for block in in_periods(self.architecture.layers):
-            stream, _ = jax.lax.scan(functools.partial(apply_period, block[0]), stream, rows_in(self.stacks, block))
+        for block in periodic_blocks(self.architecture.layers):
+            stream, _ = jax.lax.scan(functools.partial(apply_period, block[0]), stream, stack_rows(self.stacks, block))
         return self.final_norm(params, stream.hidden)
 
     @property
     def stacks(self) -> dict[str, tuple[int, ...]]:
-        """The layers of each stack that `layer` takes a slice of: the parameters, and the inputs from `begin`."""
+        """The layers in each stacked array that `layer` takes a slice of, including the inputs from `begin`."""
         layers = tuple(range(self.architecture.num_hidden_layers))
         return self.architecture.stacks | ({LAYER_INPUT: layers} if self.architecture.layer_input else {})
 
     def look_up(self, params: Params, tokens: jax.Array) -> Params:
-        """The tokens' rows of each embedding in `params`."""
+        """Returns the tokens' rows of each embedding table in `params`."""
         tables = (path for path in self.architecture.embeddings if path in params)
         return {path: jnp.take(params[path], tokens, axis=0).astype(self.dtype) for path in tables}
 
     def begin(self, params: Params, rows: Params) -> tuple[Stream, Params]:
-        """From those rows, what the first layer gets, and any stack of inputs for all layers."""
+        """Turns the embedding `rows` into the first layer's input, and any per-layer inputs."""
         shape, hidden = self.architecture, rows[EMBEDDING]
         if shape.family.scales_embedding:
             hidden *= shape.hidden_size**0.5
-
-        def placeholder(spec: AttentionSpec) -> jax.Array:
-            """Until a layer lends its own. A scan's carry needs it from the start."""
-            tokens = self.edges.enter(hidden).shape[:2]
-            return jnp.zeros((*tokens, spec.kv_heads // self.edges.parts, spec.head_dim), self.dtype)
-
-        shared = {spec.name: (placeholder(spec),) * 2 for spec in shape.attentions if spec.sharing == "lends"}
-        inputs = (
-            {LAYER_INPUT: shape.layer_input.inputs(self._setting, params, rows, hidden)} if shape.layer_input else {}
-        )
+        config, shared, inputs = self.block_config(), SharedKV(), Params()
+        for kind in shape.layers:
+            shared |= kind.mixer.initial_shared(config, hidden)
+        if shape.layer_input:
+            inputs[LAYER_INPUT] = shape.layer_input.inputs(config, params, rows, hidden)
         routing = None
         if shape.experts:
             routing = Routing(jnp.zeros((len(shape.expert_layers), shape.experts.count)), jnp.zeros(()))
         return Stream(hidden, shared, routing), inputs
 
     def contexts(self, layout: TokenLayout) -> list[Context]:
-        """For each layer. What several have in common is computed once."""
-        attend = functools.cache(lambda window: in_lanes(self.attention, self.lanes)(layout.within_window(window)))
-        rotation = functools.cache(lambda rotary: rotary and rotary.rotation(layout))
-
-        @functools.cache
-        def of_kind(kind: LayerKind) -> Context:
-            if isinstance(kind.mixer, AttentionSpec):
-                return Context(kind, attend(kind.mixer.window), rotation(kind.mixer.rotary), layout.segments)
-            return Context(kind, in_lanes(delta_rule, self.lanes)(layout), None, layout.segments)
-
-        return list(map(of_kind, self.architecture.layers))
+        """Returns each layer's context. Layers of one kind share theirs."""
+        rows, kinds = PackedRows(layout, self.lanes, self.attention), self.architecture.layers
+        by_kind = {kind: Context(kind, *kind.mixer.prepare(rows), layout.segments) for kind in dict.fromkeys(kinds)}
+        return [by_kind[kind] for kind in kinds]
 
     def layer(self, weights: Params, stream: Stream, context: Context, keeps_mlp: bool = False) -> Stream:
-        """`weights` holds one layer's slice of each of its stacks."""
+        """Runs one layer on `weights`, its slice of each stacked array."""
         variables = {"params": unflatten_dict(weights, sep="/")["layers"]}
-        setting = self._setting._replace(dropout_keys=weights.get(DROPOUT_KEYS), keeps_mlp=keeps_mlp)
-        outputs: Any = Layer(setting).apply(variables, stream, context)
+        config = self.block_config(weights.get(DROPOUT_KEYS), keeps_mlp)
+        outputs: Any = Layer(config, parent=None).apply(variables, stream, context)
         return outputs
 
     def final_norm(self, params: Params, hidden: jax.Array) -> jax.Array:
-        return self.architecture.normalise(hidden, params[FINAL_NORM])
+        return self.block_config().norm(hidden, params[FINAL_NORM])
 
     def head(self, params: Params) -> jax.Array:
-        """The output matrix `[vocabulary, hidden]`, or a reward model's `[1, hidden]`."""
+        """Returns the output matrix `[vocabulary, hidden]`, or a reward model's `[1, hidden]`."""
         path = self.architecture.head_path
         return (params[path] if path == EMBEDDING else params[path].T).astype(self.dtype)
 
     @property
     def soft_cap(self) -> Callable[[jax.Array], jax.Array] | None:
-        """What the head's logits go through, in a model that limits them."""
+        """The function that limits the logits, in a model that has one."""
         cap = None if self.architecture.has_reward_head else self.architecture.family.logit_cap(self.architecture)
         return (lambda logits: cap * jnp.tanh(logits / cap)) if cap else None
 
     def initial_params(self, key: jax.Array) -> Params:
         return initial_params(self.architecture.parameters, self.architecture.num_hidden_layers, key)
 
-    @property
-    def _setting(self) -> Setting:
-        return Setting(self.architecture, self.platform, self.edges)
+    def block_config(self, dropout_keys: jax.Array | None = None, keeps_mlp: bool = False) -> BlockConfig:
+        shape = self.architecture
+        return BlockConfig(
+            self.platform,
+            self.parallelism,
+            RMSNorm(shape.rms_norm_eps, shape.family.has_centred_norms),
+            shape.parameters,
+            {adapter.module: adapter for adapter in shape.adapters},
+            shape.adapter_dropout,
+            dropout_keys,
+            keeps_mlp,
+        )

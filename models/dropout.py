@@ -1,6 +1,6 @@
-"""Dropout on the adapters' inputs. A mask is a hash of what it belongs to, so nothing depends on where it is computed.
+"""LoRA dropout. Each mask is a hash, so it does not depend on the packing, the mesh or recomputation.
 
-The host gives each token a key. A layer folds its number into that, a module its path, and a feature its index.
+The host gives each token a key. The layer's index, the module's path and the feature's index are folded into it.
 """
 
 import zlib
@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 DROPOUT_KEYS = "layers/dropout_keys"
-"""The keys of all layers, `[layers, batch, length]`, travel under this path as if they were weights."""
+"""The keys of all layers, `[layers, batch, length]`, are passed under this path like a stacked parameter."""
 
 
 def token_keys(batch: Any, seed: int, update: int) -> np.ndarray:
-    """Uint32 `[rows, length]` for a `MicroBatch`, from a token's position and the content of branch 0 and of its own.
+    """Returns uint32 keys `[rows, length]` for a `MicroBatch`, from each token's position, prompt and own branch.
 
     A group of answers is cut into examples wherever a row ends, and only some cuts keep the answers' last tokens. So
-    the other branches have no part, nor have an answer's tokens that predict nothing.
+    the key ignores the other branches, and an answer's tokens that predict nothing.
     """
     ids, positions, segments, branches = (
         np.asarray(field).astype(np.uint32) for field in (batch.tokens, batch.positions, batch.segments, batch.branches)
@@ -34,12 +34,12 @@ def token_keys(batch: Any, seed: int, update: int) -> np.ndarray:
 
 
 def layer_keys(keys: jax.Array, depth: int) -> jax.Array:
-    """`[batch, length]` -> `[layers, batch, length]`"""
+    """Derives each layer's keys, `[layers, batch, length]`, from the tokens' keys."""
     return _fold(keys, jnp.arange(depth, dtype=jnp.uint32)[:, None, None])
 
 
 def drop(inputs: jax.Array, keys: jax.Array, rate: float, module: str, first_feature: Any = 0) -> jax.Array:
-    """`inputs` are `[…, features]`, and a layer's `keys` `[…]`. What is kept grows, so that the mean stays."""
+    """Applies dropout to `inputs` `[…, features]` by one layer's `keys` `[…]`, and rescales what is kept."""
     features = jnp.arange(inputs.shape[-1], dtype=jnp.uint32) + jnp.asarray(first_feature, jnp.uint32)
     draws = _fold(_fold(keys, np.array([zlib.crc32(module.encode())], np.uint32))[..., None], features)
     return jnp.where(draws >= np.uint32(rate * 2**32), inputs.astype(jnp.float32) / (1 - rate), 0).astype(inputs.dtype)
@@ -50,7 +50,7 @@ def _fold(keys: Any, numbers: Any) -> Any:
 
 
 def _scramble(bits: Any) -> Any:
-    """A bijection of uint32 in which each bit changes half of the others. The constants are MurmurHash3's."""
+    """Mixes the bits of a uint32 with MurmurHash3's finaliser, which is a bijection."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ (bits >> shift)) * np.uint32(factor)
     return bits ^ (bits >> 16)

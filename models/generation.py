@@ -1,4 +1,4 @@
-"""One answer for each prompt, from weights as they lie on their devices."""
+"""Text generation: one answer for each prompt, from weights that stay on their devices."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from horizonlm_base.errors import UserError
 from models.architecture import Architecture
 from models.decoder import Decoder, Params
-from models.sampling.drawing import draw, random_keys
+from models.sampling.drawing import random_keys
 from models.sampling.generator import Generator, Sampling
 from models.sampling.programs import BURST
 from sharding.mesh import AXES
@@ -19,7 +19,7 @@ _STREAMED_BURST = 4
 
 
 def room_for_answer(architecture: Architecture, prompt: Sequence[int]) -> int:
-    """In tokens, within the model's positions. An answer's last token is not read, so it needs none."""
+    """Returns the longest answer that fits the context. Its last token is never read, so it needs no position."""
     if len(prompt) > (positions := architecture.context_length):
         raise UserError(f"A prompt has {len(prompt):,} tokens, and the model reads {positions:,}. Shorten it.")
     return positions + 1 - len(prompt)
@@ -34,7 +34,7 @@ def stream_tokens(
     first_number: int = 0,
     burst: int = _STREAMED_BURST,
 ) -> Iterator[tuple[int, int]]:
-    """`(the prompt's index, its next token)`, up to and including a stop token, or to the model's last position.
+    """Yields `(prompt's index, next token)`, up to and including a stop token, or until the context is full.
 
     A prompt's randomness follows from the seed and `first_number` plus its index, so batching does not change it.
     """
@@ -68,12 +68,6 @@ def generate(
     for index, token in stream_tokens(model, params, prompts, stop_ids, sampling, burst=BURST):
         answers[index].append(token)
     return answers
-
-
-def choose_tokens(logits: jax.Array, sampling: Sampling, first_number: int, step: int) -> jax.Array:
-    """`[batch, vocabulary]` -> `[batch]`: those that `stream_tokens` would take."""
-    keys = jax.numpy.asarray(_keys(sampling, first_number, len(logits)))
-    return draw(jax.numpy.asarray(logits), keys, step, sampling.temperature, sampling.top_p).tokens
 
 
 def _keys(sampling: Sampling, first_number: int, count: int) -> np.ndarray:

@@ -6,18 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from models.quantization import widen
+from models.quantization import dequantize
 from sharding.platforms import Platform
 
 
 def contract(subscripts: str, left: jax.Array, right: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
-    """An einsum that gives `dtype`. Float32 inputs get full precision, which is not a TPU's or GPU's default."""
+    """An einsum with a result in `dtype`. Float32 inputs get full precision, unlike a TPU's or GPU's default."""
     precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=dtype)
 
 
 def outer_sum(platform: Platform, left: jax.Array, right: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
-    """`[tokens, a]` and `[tokens, b]` -> `[a, b]`: a weight's gradient."""
+    """Multiplies `[tokens, a]` and `[tokens, b]` into `[a, b]`, as for a weight's gradient."""
     if not platform.is_slow_to_move(left):
         return contract("ta,tb->ab", left, right, dtype)
     if left.shape[1] > right.shape[1]:  # transpose the narrower side
@@ -26,13 +26,13 @@ def outer_sum(platform: Platform, left: jax.Array, right: jax.Array, dtype: Any 
 
 
 def product_type(platform: Platform, inputs: jax.Array) -> Any:
-    """What to ask of a product whose result is wanted in the inputs' type."""
+    """Returns the result type to ask of a product that is wanted in the type of `inputs`."""
     return inputs.dtype if platform.rounds_products else jnp.float32
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def project(platform: Platform, inputs: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`[tokens, in] @ [in, out]` in the inputs' type.
+    """Computes `[tokens, in] @ [in, out]` in the type of `inputs`.
 
     Autodiff would hand the backward products a float32 gradient, and they would leave the fast bfloat16 path.
     """
@@ -55,8 +55,8 @@ project.defvjp(_project_forward, _project_backward)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def project_quantized(platform: Platform, inputs: jax.Array, codes: jax.Array, scales: jax.Array) -> jax.Array:
-    """The same with a quantised kernel. Each pass widens it, so that only its codes and scales are kept between."""
-    return project(platform, inputs, widen(codes, scales).astype(inputs.dtype))
+    """`project` with a quantised kernel. Each pass dequantises it, so only the codes and scales are kept."""
+    return project(platform, inputs, dequantize(codes, scales).astype(inputs.dtype))
 
 
 def _quantized_forward(platform: Platform, inputs: jax.Array, *kernel: jax.Array) -> tuple[jax.Array, tuple]:
@@ -64,7 +64,9 @@ def _quantized_forward(platform: Platform, inputs: jax.Array, *kernel: jax.Array
 
 
 def _quantized_backward(platform: Platform, kernel: tuple, gradient: jax.Array) -> tuple[jax.Array, None, None]:
-    d_inputs = contract("to,io->ti", gradient, widen(*kernel).astype(gradient.dtype), product_type(platform, gradient))
+    d_inputs = contract(
+        "to,io->ti", gradient, dequantize(*kernel).astype(gradient.dtype), product_type(platform, gradient)
+    )
     return d_inputs.astype(gradient.dtype), None, None
 
 

@@ -1,7 +1,16 @@
-"""What a parameter is. Sharding, optimizers, counts, spectra and exports read that here, and not from its name."""
+"""Parameter specs, and random initial values.
 
+Sharding, optimizers, FLOP counts, spectra and exports take a parameter's meaning from its spec, not from its name.
+"""
+
+import functools
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import flax.core
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 
 from sharding.mesh import EXPERT, TENSOR
 
@@ -12,9 +21,9 @@ LORA_A, LORA_B = "lora_a", "lora_b"
 Role = Literal[
     "embedding", "head", "projection", "router", "adapter", "scale", "bias", "filter", "constant", "quantized"
 ]
-"""A `constant` is stored with the weights, and never trained. Nor are the codes and scales of a `quantized` kernel."""
+"""A `constant`, and the codes and scales of a `quantized` kernel, are stored but never trained."""
 Initializer = Literal["normal", "fan_in", "zeros", "ones", "log_rate"]
-"""`fan_in` is uniform within one over the root of the inputs."""
+"""`fan_in` is uniform within `1 / sqrt(inputs)`."""
 NORMAL_DEVIATION = 0.02
 
 _STACKING_AXES = ("layer", "expert")
@@ -27,15 +36,15 @@ class ParameterSpec(NamedTuple):
     role: Role
     initializer: Initializer
     layers: tuple[int, ...] = ()
-    """Those that have this parameter. Axis 0 then runs over them."""
+    """The layers that have this parameter, which axis 0 runs over. It is empty outside the layers."""
     is_precise: bool = False
-    """Published files hold it in float32, whatever the type of the rest."""
+    """Whether published files hold it in float32, whatever the type of the rest."""
     dtype: str | None = None
-    """Of one that is never cast."""
+    """The fixed type of a parameter that is never cast."""
 
     @classmethod
     def of(cls, role: Role, initializer: Initializer, **sizes: int) -> "ParameterSpec":
-        """`sizes` are the axes, in their order."""
+        """Makes a spec whose axes are the names and values of `sizes`, in order."""
         return cls(tuple(sizes.values()), tuple(sizes), role, initializer)
 
     def stacked(self, layers: tuple[int, ...]) -> "ParameterSpec":
@@ -54,7 +63,7 @@ class ParameterSpec(NamedTuple):
 
     @property
     def stacking_axes(self) -> int:
-        """How many leading axes only hold separate parameters together."""
+        """How many leading axes run over layers or experts."""
         return sum(axis in _STACKING_AXES for axis in self.axes)
 
     @property
@@ -63,23 +72,34 @@ class ParameterSpec(NamedTuple):
 
     @property
     def is_transposed(self) -> bool:
-        """Ours are `[in, out]`, and Hugging Face's `[out, in]`."""
+        """Whether Hugging Face stores it as `[out, in]`, where we have `[in, out]`."""
         return self.is_matrix and self.role != "embedding"
 
     @property
     def tensor_axis(self) -> int | None:
-        """The axis, from the end, that the devices along `tensor` share."""
+        """The axis that tensor parallelism splits, as a negative index."""
         return next((n - len(self.axes) for n, axis in enumerate(self.axes) if axis in _TENSOR_AXES), None)
 
     @property
     def shared_axes(self) -> dict[int, str]:
-        """For each axis, from the end, of which a device computes with its own share: the mesh's axis that has them."""
+        """The axes that stay split during computation, as negative indices, each with its mesh axis."""
         experts = {self.axes.index("expert") - len(self.axes): EXPERT} if "expert" in self.axes else {}
         return experts | ({} if self.tensor_axis is None else {self.tensor_axis: TENSOR})
 
 
 Table = dict[str, ParameterSpec]
-"""By path."""
+
+
+class Adapter(NamedTuple):
+    """LoRA on one projection in every layer: its kernel acts as `kernel + alpha / rank * lora_a @ lora_b`."""
+
+    module: str
+    rank: int
+    alpha: float
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 def projection(name: str, **sizes: int) -> Table:
@@ -91,5 +111,41 @@ def norm(name: str, is_centred: bool = False, **sizes: int) -> Table:
     return {f"{name}/scale": ParameterSpec.of("scale", "zeros" if is_centred else "ones", **sizes)}
 
 
-def under(module: str, table: Table) -> Table:
+def prefixed(module: str, table: Table) -> Table:
     return {f"{module}/{path}": spec for path, spec in table.items()}
+
+
+def sibling_path(path: str, name: str) -> str:
+    """Returns the path of the array `name` in the same module as `path`."""
+    return f"{path.rpartition('/')[0]}/{name}"
+
+
+_INITIALIZERS: dict[Initializer, Any] = {
+    "normal": nn.initializers.normal(NORMAL_DEVIATION),
+    "fan_in": lambda key, shape: jax.random.uniform(key, shape, minval=-1) * shape[-2] ** -0.5,
+    "zeros": nn.initializers.zeros,
+    "ones": nn.initializers.ones,
+    "log_rate": lambda key, shape: jnp.log(jax.random.uniform(key, shape, minval=0.01, maxval=16)),
+}
+
+
+def initial_params(table: Table, depth: int, key: jax.Array) -> dict[str, jax.Array]:
+    """The embedding, the head and each layer have a key of their own, into which Flax folds a module's path."""
+    keys, params = jax.random.split(key, 2 + depth), {}
+    for number, (path, spec) in enumerate(table.items()):
+        if not spec.is_stacked:
+            own = jax.random.fold_in(key, 2 + depth + number) if number else keys[0]
+            params[path] = _INITIALIZERS[spec.initializer](keys[1] if spec.role == "head" else own, spec.shape)
+    for layers in dict.fromkeys(spec.layers for spec in table.values() if spec.is_stacked):
+        draw = functools.partial(_draw_layer, {path: spec for path, spec in table.items() if spec.layers == layers})
+        params |= jax.vmap(flax.core.init(draw))(keys[2:][jnp.array(layers)])[0]
+    return params
+
+
+def _draw_layer(table: Table, layer: flax.core.Scope) -> dict[str, jax.Array]:
+    params = {}
+    for path, spec in table.items():
+        _, *modules, name = path.split("/")
+        scope = functools.reduce(lambda outer, module: outer.push(module, reuse=True), modules, layer)
+        params[path] = scope.param(name, _INITIALIZERS[spec.initializer], spec.shape[1:])
+    return params

@@ -1,4 +1,4 @@
-"""An array that lies in pieces in files, of which any slice is read by byte range."""
+"""Reading any slice of an array that is stored in pieces in files, by byte range."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from horizonlm_base.parallel import in_parallel
+from horizonlm_base.location import in_parallel
 from models.weights import Index
 
 _REQUEST_BYTES = 8 * 2**20
-_LARGEST_GAP = 2**20  # reading across it takes no longer than another request
+_LARGEST_GAP = 2**20  # Reading across such a gap takes no longer than another request.
 
 Box = tuple[range, ...]
 
@@ -21,17 +21,16 @@ class RangedFile(Protocol):
 
 
 class Piece(NamedTuple):
-    """The elements `box` of an array. The first is at byte `offset` of `file`."""
+    """The part `box` of an array, whose first element is at byte `offset` of `file`."""
 
     file: RangedFile
     offset: int
     box: Box
-    strides: tuple[int, ...]
-    """In bytes, for each axis of the array."""
+    strides: tuple[int, ...]  # in bytes
     dtype: Any
 
     def span(self, box: Box) -> int:
-        """The bytes from the first element of a part to the end of its last."""
+        """Counts the bytes from the first element of `box` to the end of its last."""
         last = sum((len(axis) - 1) * stride for axis, stride in zip(box, self.strides, strict=True))
         return last + np.dtype(self.dtype).itemsize
 
@@ -44,7 +43,7 @@ class Piece(NamedTuple):
 
 
 def box_of(index: Index, shape: Sequence[int]) -> Box:
-    """Axes that `index` leaves out are whole."""
+    """Turns slices into a range for each axis. Axes that `index` leaves out are taken whole."""
     return tuple(range(size)[index[axis] if axis < len(index) else slice(None)] for axis, size in enumerate(shape))
 
 
@@ -61,7 +60,7 @@ def row_major_strides(shape: Sequence[int], dtype: Any) -> tuple[int, ...]:
 
 
 def read_pieces(pieces: Sequence[Piece], array: jax.ShapeDtypeStruct, index: Index) -> np.ndarray:
-    """Beside the result, only the requests under way take memory."""
+    """Assembles the slice `index`. Beside the result, only the requests under way take memory."""
     wanted = box_of(index, array.shape)
     result, requests = np.empty(shape_of(wanted), array.dtype), list[tuple[Piece, Box]]()
     for piece in pieces:
@@ -81,7 +80,7 @@ def read_pieces(pieces: Sequence[Piece], array: jax.ShapeDtypeStruct, index: Ind
 
 
 def _requests(piece: Piece, box: Box) -> Iterator[Box]:
-    """Cut along the outermost axis, until each part is small and has no large gap."""
+    """Cuts `box` along its outermost axis, until each part is small and spans no large gap."""
     if not (axes := [axis for axis, part in enumerate(box) if len(part) > 1]):
         yield box
         return

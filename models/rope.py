@@ -12,19 +12,19 @@ import numpy as np
 
 from horizonlm_base.errors import UserError
 from configs.schema import RopeConfig
-from models.attention.layout import TokenLayout
+from models.token_layout import TokenLayout
 
 Rotation = tuple[jax.Array, jax.Array]
-"""Cosines and sines, `[batch, length, 1, width / 2]`."""
+"""The cosines and the sines, each `[batch, length, 1, width / 2]`."""
 
 
 @dataclass(frozen=True)
 class Rotary:
     config: RopeConfig
     width: int
-    """The first features of a head, which are turned in pairs."""
+    """How many of a head's first features are rotated, in pairs."""
     share: float = 1.0
-    """Of those pairs. The slowest others stand still."""
+    """The fraction of those pairs that rotates. The rest, with the lowest frequencies, get a frequency of 0."""
 
     def __post_init__(self) -> None:
         factors = self.config.short_factor, self.config.long_factor
@@ -44,7 +44,7 @@ class Rotary:
 
 
 def inverse_frequencies(rope: RopeConfig, width: int, is_long: bool = False) -> np.ndarray:
-    """Radians a position, `[width / 2]`. LongRoPE has others for a long example."""
+    """Returns the radians per position, `[width / 2]`. LongRoPE has a second set for long examples."""
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     periods = (rope.theta ** exponents.astype(np.float64)).astype(np.float32)
     frequencies = 1 / periods
@@ -65,7 +65,7 @@ def inverse_frequencies(rope: RopeConfig, width: int, is_long: bool = False) -> 
 
 
 def rotate(heads: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turn `[batch, length, heads, head_dim]`, pairing feature `i` with feature `i + width / 2`."""
+    """Rotates `[batch, length, heads, head_dim]`, pairing feature `i` with feature `i + width / 2`."""
     pairs = cos.shape[-1]
     first, second, rest = jnp.split(heads.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(heads.dtype)
@@ -76,7 +76,7 @@ def yarn_amplitude(factor: float, strength: float = 1.0) -> float:
 
 
 def amplitude(rope: RopeConfig) -> float:
-    """Queries and keys grow by this, since attention over more tokens would be flatter."""
+    """Returns the factor of queries and keys that keeps attention as sharp over a stretched context."""
     if rope.factor is None or rope.type not in ("yarn", "longrope"):
         return 1.0
     if rope.attention_factor is not None:
@@ -87,7 +87,7 @@ def amplitude(rope: RopeConfig) -> float:
 
 
 def _yarn_ramp(rope: RopeConfig, width: int) -> np.ndarray:
-    """From 0 at the pair that turns `beta_fast` times in the original context, to 1 at that of `beta_slow`."""
+    """Rises from 0 at the pair that turns `beta_fast` times in the original context to 1 at that of `beta_slow`."""
 
     def pair_with(turns: float) -> float:
         return width / 2 * math.log(rope.original_context_len / (2 * math.pi * turns), rope.theta)
@@ -97,7 +97,7 @@ def _yarn_ramp(rope: RopeConfig, width: int) -> np.ndarray:
 
 
 def _last_positions(layout: TokenLayout) -> jax.Array:
-    """For each token, the highest in its example."""
+    """Returns, for each token, the highest position in its example."""
 
     def in_row(positions: jax.Array, segments: jax.Array) -> jax.Array:
         # Segments are counted anew, since a sampler's row numbers them by its prompts.

@@ -1,4 +1,4 @@
-"""Reading and adding to one entry of a stacked array inside a compiled loop."""
+"""Loops over stacked arrays: grouping layers into scans, and reading or updating one entry inside a loop."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +13,12 @@ from sharding.platforms import Platform
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stack:
-    """Made outside the loop and indexed inside it."""
+    """A stacked array in the type that is fastest to slice. Make it outside a loop, and index it inside."""
 
     bits: jax.Array
     dtype: Any = field(metadata={"static": True})
     first: Any = 0
-    """The entry of `bits` that is this stack's first."""
+    """The index in `bits` of this stack's first entry."""
 
     @classmethod
     def of(cls, platform: Platform, array: jax.Array) -> "Stack":
@@ -31,14 +31,14 @@ class Stack:
         return self[indices[0]][None] if len(indices) == 1 else self.bits[self.first + indices].view(self.dtype)
 
     def within(self, index: Any) -> "Stack":
-        """One entry as a stack itself, with no copy."""
+        """Returns one entry as a stack over its own first axis, without a copy."""
         return Stack(jax.lax.collapse(self.bits, 0, 2), self.dtype, (self.first + index) * self.bits.shape[1])
 
 
-def in_periods(kinds: Sequence[Any], first: int = 0) -> list[np.ndarray]:
-    """The layers from `first` on, as blocks `[repeats, layers of a period]` in which a column is of one kind.
+def periodic_blocks(kinds: Sequence[Any], first: int = 0) -> list[np.ndarray]:
+    """Groups the layers from `first` on into blocks of indices `[repeats, period]`, with one kind in each column.
 
-    A loop over a block compiles one period. So each block is the longest that repeats, with the shortest period.
+    A scan over a block compiles one period. So each block is the longest that repeats, with the shortest period.
     """
     blocks = []
     while rest := list(kinds[first:]):
@@ -52,8 +52,8 @@ def in_periods(kinds: Sequence[Any], first: int = 0) -> list[np.ndarray]:
     return blocks
 
 
-def rows_in(stacks: Mapping[str, Sequence[int]], block: np.ndarray) -> list[dict[str, Any]]:
-    """For each column of a block, its layers' rows in the stacks that have them. `stacks` gives each one's layers."""
+def stack_rows(stacks: Mapping[str, Sequence[int]], block: np.ndarray) -> list[dict[str, Any]]:
+    """For each column of `block`, returns its layers' indices in each stack. `stacks` lists each stack's layers."""
     return [
         {path: np.searchsorted(layers, column) for path, layers in stacks.items() if column[0] in layers}
         for column in block.T
@@ -61,6 +61,6 @@ def rows_in(stacks: Mapping[str, Sequence[int]], block: np.ndarray) -> list[dict
 
 
 def add_at(stack: jax.Array, index: jax.Array | int, addend: jax.Array, axis: int = 0) -> jax.Array:
-    """In place. `.at[].add` would be a scatter, which is several times slower."""
+    """Adds to one entry in place. `.at[].add` would be a scatter, which is several times slower."""
     current = jax.lax.dynamic_index_in_dim(stack, index, axis)
     return jax.lax.dynamic_update_index_in_dim(stack, current + addend, index, axis)

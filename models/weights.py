@@ -1,4 +1,4 @@
-"""Stored parameters, read a slice at a time straight into their shards."""
+"""Loading stored parameters onto the devices, a slice at a time and straight into their shards."""
 
 import functools
 import math
@@ -25,14 +25,14 @@ class StoredArrays(Protocol):
 
     @property
     def outer_axes(self) -> Mapping[str, int]:
-        """For the arrays that are stored unsharded, the axis whose slices of a layer are each one range of bytes."""
+        """For each array that is stored unsharded, the axis along which a layer's slices are contiguous bytes."""
 
     def read(self, path: str, index: Index) -> np.ndarray:
-        """The part of one array that `index` selects, with a slice for each axis."""
+        """Returns the part of one array that `index` selects, with a slice for each axis."""
 
 
-class Combined:
-    """Each of `paths` from the first of `sources` that has it."""
+class CombinedArrays:
+    """Takes each of `paths` from the first of `sources` that has it."""
 
     def __init__(self, paths: Iterable[str], *sources: StoredArrays) -> None:
         self._sources = {path: next(each for each in sources if path in each.types) for path in paths}
@@ -46,7 +46,7 @@ class Combined:
 
 
 def by_path(tree: Any) -> dict[str, Any]:
-    """A pytree's leaves, in its order, under slash-separated paths."""
+    """Returns a pytree's leaves, in order, under slash-separated paths."""
     return {
         jax.tree_util.keystr(keys, simple=True, separator="/"): leaf for keys, leaf in jax.tree.leaves_with_path(tree)
     }
@@ -64,7 +64,7 @@ def check_shapes(weights: StoredArrays, architecture: Architecture, origin: str)
 
 
 def load_arrays(stored: StoredArrays, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-    """Build each target, with its type and sharding. All of its hosts call this, and each reads only its share."""
+    """Loads each target in its type and sharding. All hosts call this, and each reads only its own shards."""
     return {path: _load(stored, path, target) for path, target in targets.items()}
 
 
@@ -85,7 +85,7 @@ def _load(stored: StoredArrays, path: str, target: jax.ShapeDtypeStruct) -> jax.
 
 
 def _sharding_to_read(target: jax.ShapeDtypeStruct, outer_axis: int | None) -> jax.sharding.Sharding:
-    """A shard of columns is spread over all of a file's rows. So each device reads rows, and they trade afterwards."""
+    """A shard of columns is spread over a whole file, so each device reads rows, which are resharded afterwards."""
     sharding = target.sharding
     if outer_axis is None or sharding.num_devices == 1 or target.shape[outer_axis] % sharding.num_devices:
         return sharding

@@ -1,6 +1,6 @@
-"""What the hosts of a job tell each other. With one host, all of it costs nothing.
+"""Communication of plain Python values and errors between the hosts of a job. With one host, it costs nothing.
 
-An exchange is a collective: every host makes the same ones, in the same order, from its main thread.
+Each exchange is a collective: every host must make the same ones, in the same order, from its main thread.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class SharedError(UserError):
-    """Raised on all hosts at the same point, so they can still save or leave together."""
+    """An error that is raised on all hosts at the same point, so that they can still save or exit together."""
 
 
 def count() -> int:
@@ -32,12 +32,12 @@ def index() -> int:
 
 
 def is_leader() -> bool:
-    """The leader logs, holds the run folder and commits checkpoints."""
+    """Tell whether this is host 0, which logs, holds the run folder's lease and commits checkpoints."""
     return index() == 0
 
 
 def exchange(topic: str, value: T) -> list[T]:
-    """Every host's `value`, which must be plain JSON data, in the order of the hosts."""
+    """All-gather a JSON value, in the order of the hosts. `topic` detects hosts that are at different points."""
     if count() == 1:
         return [value]
     messages = _gather({"topic": topic, "value": value})
@@ -49,6 +49,7 @@ def exchange(topic: str, value: T) -> list[T]:
 
 
 def from_leader(topic: str, compute: Callable[[], T]) -> T:
+    """Run `compute` on the leader alone, and broadcast its result or its `UserError`."""
     with _sharing_errors():
         own = compute() if is_leader() else None
     return exchange(topic, own)[0]  # type: ignore[return-value]
@@ -56,9 +57,9 @@ def from_leader(topic: str, compute: Callable[[], T]) -> T:
 
 @contextlib.contextmanager
 def together(topic: str) -> Iterator[None]:
-    """All hosts leave the block at once, and a user's error on one is raised on all.
+    """End the block with a barrier, and raise one host's `UserError` on all hosts.
 
-    Inside, hosts may make exchanges and no other collective: an error takes the place of a host's next exchange.
+    The block may call `exchange` but no other collective, since an error is sent in place of a host's next exchange.
     """
     with _sharing_errors():
         yield
@@ -84,7 +85,7 @@ def _gather(message: dict[str, Any]) -> list[dict[str, Any]]:
 
     rows = padded(_USUAL_BYTES)
     if (longest := max(int.from_bytes(row[:8].tobytes(), "little") for row in rows)) > _USUAL_BYTES:
-        rows = padded(1 << longest.bit_length())  # few sizes, since each is compiled
+        rows = padded(1 << longest.bit_length())  # Each size is compiled, so round up to a power of two.
     messages = [json.loads(row[8:].tobytes()) for row in rows]
     if failed := [number for number, each in enumerate(messages) if "error" in each]:
         place = "" if len(failed) == len(messages) else f"On host {failed[0]}: "
@@ -93,7 +94,10 @@ def _gather(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 class RowShare(NamedTuple):
-    """This host's rows of each micro-batch. Hosts that differ only along `sequence` have the same share."""
+    """The part of each micro-batch that this host loads: it is share `number` of `shares`, with `rows` rows.
+
+    Hosts that differ only along `sequence` have the same share.
+    """
 
     number: int
     shares: int

@@ -1,19 +1,70 @@
-"""How much memory a device has for arrays."""
+"""Device memory: how much a device has for arrays, and the allocator settings that must be made at start-up.
 
+JAX and glibc read their settings only once, so this module imports no JAX.
+"""
+
+import importlib.util
+import os
+import platform
+import sys
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from horizonlm_base.watchdog import is_interactive
 
+GPU_MEMORY_SHARE = 0.9
+"""JAX's memory pool gets this share of a GPU. CUDA's context and NCCL's buffers lie outside the pool."""
 USABLE_SHARE = 0.95
-"""Of an accelerator's memory. The rest holds the programs and the batches."""
+"""Arrays may take this share of an accelerator's pool. The rest holds the programs and the batches."""
+
+# XLA allocates a micro-batch's activations anew each time, and the kernel would map them again 4 kB at a time.
+# So large blocks get huge pages, and small ones stay in the process. Keeping the large ones too is up to a tenth
+# faster, but the heap then fragments until it holds the activations two or three times.
+GLIBC_TUNABLES = (
+    "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:"
+    "glibc.malloc.trim_threshold=1073741824:glibc.malloc.arena_max=1"
+)
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def device_memory(device: Any, devices: int) -> int:
-    """The bytes that one device may use. CPU devices share the machine, and leave a fifth of it to the rest."""
+    """Return the bytes that one device may use. CPU devices share four fifths of the machine's memory."""
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
         return int(limit * USABLE_SHARE)
     texts = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
     return int(0.8 * min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())]) / devices)
+
+
+def claim_gpu_memory() -> None:
+    """Enlarge JAX's GPU pool from its default of 75%. Call this before anything uses a device."""
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_SHARE)
+
+
+def restart_with_tuned_allocator() -> None:
+    """Execute the command again with `GLIBC_TUNABLES` set, if it trains on the CPU.
+
+    It does nothing if the user has set that variable, or if HorizonLM runs inside another program.
+    """
+    if (
+        is_our_command()
+        and _trains_on_cpu()
+        and platform.libc_ver()[0] == "glibc"
+        and "GLIBC_TUNABLES" not in os.environ
+    ):
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": GLIBC_TUNABLES})
+
+
+def is_our_command() -> bool:
+    """Tell whether this process was started as HorizonLM's own command, and not as a script or a notebook."""
+    *python_flags, program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1] or [""]
+    is_named = os.path.basename(program) in ("trainers.run", "horizonlm")
+    return is_named and all(flag[0] == "-" for flag in python_flags) and not is_interactive()
+
+
+def _trains_on_cpu() -> bool:
+    # Asking JAX would start it.
+    has_plugin = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
+    return not has_plugin or os.environ.get("JAX_PLATFORMS") == "cpu"

@@ -1,4 +1,4 @@
-"""The device mesh."""
+"""The device mesh and the names of its axes."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from horizonlm_base.errors import UserError
 from configs.schema import MeshConfig
@@ -19,10 +19,15 @@ ROW_AXES = ("data", "fsdp", EXPERT, TENSOR)
 
 def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     devices = jax.devices() if devices is None else devices
-    return Mesh(_arrange(axis_sizes(config, len(devices)), devices), AXES)
+    return Mesh(_arrange(_axis_sizes(config, len(devices)), devices), AXES)
 
 
-def axis_sizes(config: MeshConfig, devices: int) -> list[int]:
+def abstract_mesh(config: MeshConfig, devices: int) -> Any:
+    """Return a mesh with no real devices, which is enough to work out shard shapes."""
+    return AbstractMesh(tuple(_axis_sizes(config, devices)), AXES)
+
+
+def _axis_sizes(config: MeshConfig, devices: int) -> list[int]:
     asked = config.sizes
     remaining = devices // math.prod(size for size in asked.values() if size != -1)
     sizes = [remaining if asked[axis] == -1 else asked[axis] for axis in AXES]
@@ -36,12 +41,12 @@ def axis_sizes(config: MeshConfig, devices: int) -> list[int]:
 
 
 def count_rows(mesh: Mesh) -> int:
-    """Of a micro-batch."""
+    """Return the number of packed rows in a micro-batch."""
     return math.prod(mesh.shape[axis] for axis in ROW_AXES)
 
 
 def _arrange(sizes: list[int], devices: Sequence[Any]) -> Any:
-    """The slow links, between TPU slices or GPU nodes, go to `data`, and to later axes only as far as they must."""
+    """Order the devices so that slow links, between TPU slices or GPU nodes, fall on `data` where possible."""
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
         return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)

@@ -1,4 +1,4 @@
-"""How each platform's step is made. Nothing in a record changes the result, beyond rounding."""
+"""Performance settings of the training step for CPUs, GPUs and TPUs. None changes a result beyond rounding."""
 
 import dataclasses
 import os
@@ -21,54 +21,55 @@ class Platform:
     name: str
 
     rows: Literal["tight", "long", "lanes"]
-    """How a micro-batch's row is sized: to what its examples fill best, as long as pays, or as several lanes."""
+    """A packed row is as long as its examples fill best (`tight`), as long as pays, or made of several lanes."""
     efficient_row: int
-    """From this many tokens on, a row keeps the matrix units busy."""
+    """A row of at least this many tokens keeps the matrix units busy."""
     longest_row: int
     logit_chunk: int
+    """The cross-entropy computes the logits of this many targets at a time."""
 
     casts_layers: bool
-    """Whether the layers' kernels get a copy in the compute type once an update, or are cast at each use."""
+    """If true, the layers' weights are cast to the compute type once an update, and not at each use."""
     rounds_products: bool
-    """Whether a projection gives the compute type itself. Either way it accumulates in float32."""
+    """If true, a matmul returns the compute type and not float32. It accumulates in float32 either way."""
     moves_bfloat16_slowly: bool
-    """Whether XLA would turn all of a bfloat16 array into float32 to slice it, or to multiply by its transpose."""
+    """If true, XLA converts a whole bfloat16 array to float32 to slice it or to multiply by its transpose."""
     repacks_right_side: bool
-    """Whether a product first copies its right side into another order, which with few rows takes most of its time."""
+    """If true, a matmul first copies its right operand into another layout, which dominates with few rows."""
     unrolled_layers: int
-    """A model up to this deep has its layers written out one by one, and a deeper one a scan over them."""
+    """The loop over layers is unrolled up to this depth. Deeper models use a scan."""
     sparse_embedding: bool
-    """Whether a trained embedding's gradient is added to its tokens' rows alone."""
+    """If true, the embedding's gradient is scatter-added to the rows of the batch's tokens alone."""
     online_softmax: bool
-    """Whether one pass over the logits gives both their peak and their sum."""
+    """If true, one pass over the logits gives both their maximum and their sum of exponentials."""
 
     kernel: str
-    """The attention back end that `auto` prefers."""
+    """`model.attention_backend=auto` prefers this back end."""
     attention_block: int
-    """Of `blockwise`."""
+    """`blockwise` attention uses blocks of this many tokens."""
 
     expert_block: int
-    """The fewest tokens of one expert that pay for reading its weights."""
+    """An expert's tokens go in blocks of this size, the smallest that pays for reading its weights."""
     expert_turn: int
-    """The loop over the experts' blocks takes up to this many tokens a turn, and at least one block."""
+    """An iteration of the loop over the experts' blocks takes up to this many tokens, and at least one block."""
 
     answer_block: int
     answers_kept: float
-    """As answers finish, the sampler's batch shrinks to this share of itself, in whole blocks."""
+    """As answers finish, the sampler's batch shrinks to this share of its size, in whole `answer_block`s."""
     first_answer_slots: int
-    """Its cache starts with so many tokens an answer, and doubles."""
+    """The sampler's KV cache starts with room for this many tokens an answer, and doubles as needed."""
 
     options: Options = ()
-    """For XLA."""
+    """XLA compiles every program with these options."""
     deterministic_options: Options = ()
-    """Further ones, where the step would not repeat to the bit without."""
+    """`trainer.deterministic=true` adds these, where the step would otherwise not repeat to the bit."""
     sampling_options: Options = ()
-    """Further ones for the sampler."""
+    """The sampler's programs add these."""
     is_simulated: bool = False
-    """The devices are of another platform, so a fused kernel runs in its portable form."""
+    """If true, the devices belong to another platform, so fused kernels run in their portable form."""
 
     def on(self, device: Any) -> "Platform":
-        """This platform's step, to be run on `device`."""
+        """Return these settings for running on `device`, with that device's own compiler options."""
         if device.platform == self.name:
             return self
         own = platform_of(device)
@@ -81,13 +82,16 @@ class Platform:
         )
 
     def for_experts(self, share: float) -> "Platform":
-        """Where an expert gets this `share` of a row's tokens: longer rows, and the sampler's care for few tokens."""
+        """Adapt the settings to a mixture of experts in which one expert gets `share` of a row's tokens.
+
+        Rows get longer, and the sampler's options apply, since an expert's matmuls also have few tokens.
+        """
         row = min(max(self.efficient_row, round(self.efficient_row / share / 2)), _LONGEST_ROW_FOR_EXPERTS)
         options = self.options + self.sampling_options
         return dataclasses.replace(self, efficient_row=row, longest_row=max(row, self.longest_row), options=options)
 
     def compiler_options(self, deterministic: bool = False, sampling: bool = False) -> dict[str, Any]:
-        """Without those that the user has set in `XLA_FLAGS`, which they would override."""
+        """Return XLA's options, except those that the user has set in `XLA_FLAGS`, which they would override."""
         given = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("XLA_FLAGS", "")))
         needed = dict(self.deterministic_options if deterministic else ())
         for name, value in needed.items():
@@ -100,14 +104,14 @@ class Platform:
         return self.moves_bfloat16_slowly and array.dtype == jnp.bfloat16
 
     def as_bits(self, array: jax.Array) -> jax.Array:
-        """The array in a type that is quick to store and slice. `.view(dtype)` undoes it."""
+        """Bitcast the array to a type that is quick to store and slice. `.view(dtype)` undoes it."""
         return array.view(jnp.uint16) if self.is_slow_to_move(array) else array
 
     def transposed(self, array: jax.Array) -> jax.Array:
-        """`array.mT`, for the left side of a product."""
+        """Return `array.mT` in a form that is fast as the left operand of a matmul."""
         if not self.is_slow_to_move(array):
             return array.mT
-        # Flattened behind a barrier, so that the compiler cannot fold the transposition back into the product.
+        # The barrier keeps the compiler from folding the transposition back into the matmul.
         flat = jax.lax.optimization_barrier(self.as_bits(array).mT.reshape(-1))
         return flat.view(array.dtype).reshape(array.mT.shape)
 
@@ -118,19 +122,19 @@ CPU = Platform(
     efficient_row=1024,
     longest_row=1024,
     logit_chunk=256,
-    casts_layers=False,  # the scan copies each layer out of its stack anyway, and casts on the way
-    rounds_products=False,  # only a float32 result takes the fast bfloat16 path
+    casts_layers=False,  # The scan copies each layer out of its stack anyway, and casts on the way.
+    rounds_products=False,  # Only a float32 result takes the fast bfloat16 path.
     moves_bfloat16_slowly=jax.__version_info__ < (0, 12),
     repacks_right_side=True,
     unrolled_layers=0,
     sparse_embedding=False,
     online_softmax=False,
     kernel="blockwise",
-    attention_block=64,  # stays in one core's cache
+    attention_block=64,  # A block stays in one core's cache.
     expert_block=32,
     expert_turn=1,
     answer_block=4,
-    answers_kept=0.75,  # the products take time by the answer
+    answers_kept=0.75,  # A matmul's time grows with the batch, so shrink it early.
     first_answer_slots=32,
     options=(
         # By default reductions go to the same library as matrix products, where a norm's gradient takes milliseconds.
@@ -140,37 +144,37 @@ CPU = Platform(
 )
 GPU = Platform(
     name="gpu",
-    rows="lanes",  # cuDNN computes the whole lower triangle of what it is given, across examples too
+    rows="lanes",  # cuDNN computes the whole lower triangle of what it is given, across examples too.
     efficient_row=2048,
     longest_row=65536,
     logit_chunk=2048,
     casts_layers=True,
-    rounds_products=True,  # cuBLAS would write float32 for another kernel to round
+    rounds_products=True,  # Otherwise cuBLAS writes float32, and another kernel rounds it.
     moves_bfloat16_slowly=False,
     repacks_right_side=False,
-    unrolled_layers=128,  # a scan copies what it keeps into stacks and out again, and cannot gather ahead
+    unrolled_layers=128,  # A scan copies its residuals in and out of stacks, and cannot prefetch weights.
     sparse_embedding=True,
     online_softmax=True,
     kernel="cudnn",
     attention_block=128,
     expert_block=128,
-    expert_turn=8192,  # each turn waits for the host, which reads the loop's condition
-    answer_block=16,  # with fewer, reading the weights is all that takes time
+    expert_turn=8192,  # Each iteration waits for the host, which reads the loop's condition.
+    answer_block=16,  # With fewer, reading the weights is all that takes time.
     answers_kept=0.5,
     first_answer_slots=256,
     options=(
-        # A layer's weights travel as one message, and so do its gradients. Both start with the neighbouring layer's
-        # first product. By default the scheduler hides one small message at a time, and waits for the others.
+        # A layer's weights are gathered in one collective, and its gradients reduced in one. Both overlap with the
+        # neighbouring layer's matmuls. By default the scheduler overlaps only one small collective at a time.
         ("xla_gpu_enable_latency_hiding_scheduler", True),
         ("xla_gpu_experimental_collective_start_as_early_as_possible", True),
         ("xla_gpu_experimental_parallel_collective_overlap_limit", 4),
         ("xla_gpu_all_gather_combine_threshold_bytes", 2**31 - 1),
         ("xla_gpu_reduce_scatter_combine_threshold_bytes", 2**31 - 1),
-        ("xla_gpu_enable_triton_gemm", False),  # leaves the products to cuBLAS, as `tools.plan` counts them
-        ("xla_disable_hlo_passes", "copy_fusion"),  # it makes the zeros that all layers' loops start from at once
+        ("xla_gpu_enable_triton_gemm", False),  # Matmuls go to cuBLAS, which is what `horizonlm plan` counts.
+        ("xla_disable_hlo_passes", "copy_fusion"),  # It would allocate all layers' zeroed loop carries at once.
     ),
     deterministic_options=(("xla_gpu_deterministic_ops", True),),
-    # To merge the products of one input, XLA would copy their weights side by side for every token.
+    # To merge the matmuls of one input, XLA would concatenate their weights anew for every token.
     sampling_options=(("xla_gpu_dot_merger_threshold_mb", 0),),
 )
 TPU = Platform(
@@ -208,6 +212,6 @@ def local_platform() -> Platform:
 
 
 def cpu_multiplies_bfloat16() -> bool:
-    """Whether this processor has instructions for it. Without them, float32 is faster."""
+    """Tell whether this processor has bfloat16 instructions. Without them, float32 is faster."""
     description = Path("/proc/cpuinfo")
     return description.exists() and "bf16" in description.read_text()

@@ -18,7 +18,11 @@ def parameter_shardings(
     mesh: Mesh,
     vocabulary_axes: Mapping[str, int] | None = None,
 ) -> dict[str, NamedSharding]:
-    """A matrix in `vocabulary_axes` whose vocabulary does not divide is split along its other axis instead."""
+    """Give each parameter the sharding of the first rule that matches its path, or the default.
+
+    `vocabulary_axes` names the vocabulary axis of the embedding and the head. If the vocabulary does not divide among
+    the devices, the matrix is sharded along its other axis.
+    """
     for rule in config.rules:
         if not rule.optional and not any(re.search(rule.pattern, path) for path in shapes):
             raise UserError(
@@ -30,7 +34,7 @@ def parameter_shardings(
         match = matching_rule(path, config)
         spec: list[Any] = match.spec if match else config.default
         if vocabulary_axes and path in vocabulary_axes:
-            spec = _spare_axis(spec, shape, vocabulary_axes[path], mesh)
+            spec = _unshard_if_indivisible(spec, shape, vocabulary_axes[path], mesh)
         if problem := _find_problem(spec, shape, mesh):
             origin = f"the rule {match.pattern!r}" if match else "model.sharding.default"
             raise UserError(f"Cannot shard {path} of shape {shape} as {spec}, from {origin}: {problem}")
@@ -43,7 +47,7 @@ def matching_rule(path: str, config: ShardingConfig) -> ShardingRule | None:
 
 
 def split_among_replicas(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    """`array` with its longest axis that divides also split along each mesh axis that holds copies of it."""
+    """Also shard an array over the mesh axes that replicate it (ZeRO-1), along its longest axis that divides."""
     mesh, spec = array.sharding.mesh, [*array.sharding.spec, *[None] * array.ndim][: array.ndim]
     for axis in replica_axes(array):
         sizes = NamedSharding(mesh, PartitionSpec(*spec)).shard_shape(array.shape)
@@ -54,16 +58,17 @@ def split_among_replicas(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 
 
 def replica_axes(array: jax.ShapeDtypeStruct) -> tuple[str, ...]:
+    """Return the mesh axes along which an array is replicated."""
     used = {axis for entry in array.sharding.spec for axis in axes_of(entry)}
     return tuple(axis for axis, size in array.sharding.mesh.shape.items() if axis not in used and size > 1)
 
 
 def axes_of(entry: Any) -> tuple[str, ...]:
-    """The mesh axes in one entry of a spec."""
+    """Return the mesh axes in one entry of a partition spec, which may be `None`, a name or several names."""
     return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
 
 
-def _spare_axis(spec: list[Any], shape: tuple[int, ...], axis: int, mesh: Mesh) -> list[Any]:
+def _unshard_if_indivisible(spec: list[Any], shape: tuple[int, ...], axis: int, mesh: Mesh) -> list[Any]:
     entries = [axes_of(entry) for entry in (*spec, None, None)]
     if len(spec) > 2 or shape[axis] % math.prod(mesh.shape.get(name, 1) for name in entries[axis]) == 0:
         return spec

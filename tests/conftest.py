@@ -2,6 +2,7 @@
 
 import gc
 import os
+import socket
 import sys
 import tempfile
 from importlib.metadata import version
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-import horizonlm_base.buckets  # noqa: F401 (it chooses gcsfs's class, before any test imports that)
+import horizonlm_base.location  # noqa: F401 (it chooses gcsfs's class, before any test imports that)
 from tests.support.hub_server import HubServer
 
 # Set before any library reads them. Tests of the real model start processes in the untouched `USER_ENV`.
@@ -19,6 +20,7 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
+    GOOGLE_AUTH_TOKEN_FOR_TESTING="stand-in-for-a-token",  # or TensorStore asks the cloud's metadata server for one
     FSSPEC_GCS='{"token": "anon"}',
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_ERROR_REPORTING="false",
@@ -26,6 +28,10 @@ os.environ.update(
 USER_ENV = dict(os.environ)
 _SCRATCH = tempfile.TemporaryDirectory(prefix="horizonlm-tests-")
 _HUB = HubServer()
+# TensorStore reads its address once, so all emulators of this process share one port. Binding it keeps others off it.
+_GCS_PORT = socket.socket()
+_GCS_PORT.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+_GCS_PORT.bind(("127.0.0.1", 0))
 for name in ("HF_ID", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "WANDB_API_KEY", "WANDB_MODE", "AWS_PROFILE"):
     os.environ.pop(name, None)
 os.environ.update(
@@ -41,6 +47,7 @@ os.environ.update(
     HF_HUB_DISABLE_XET="1",
     WANDB_BASE_URL=_HUB.url,
     STORAGE_EMULATOR_HOST=_HUB.url,  # a test that starts no bucket must not reach Google's
+    TENSORSTORE_GCS_HTTP_URL=f"http://127.0.0.1:{_GCS_PORT.getsockname()[1]}",
     WANDB_CONFIG_DIR=f"{_SCRATCH.name}/wandb",
     WANDB_CACHE_DIR=f"{_SCRATCH.name}/wandb",
     NETRC=f"{_SCRATCH.name}/netrc",
@@ -52,6 +59,22 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    missing = set()
+    for item in items:
+        if kept := item.get_closest_marker("long_except"):
+            missing |= {f"{item.nodeid.partition('[')[0]}[{case}]" for case in kept.args}
+            if item.callspec.id not in kept.args:
+                item.add_marker("long")
+    if (missing := missing - {item.nodeid for item in items}) and not any("[" in each for each in config.args):
+        raise pytest.UsageError(f"long_except names cases that do not exist, so CI would run none: {sorted(missing)}")
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or each worker ends by collecting for so long that xdist interrupts it
 
 
 def pytest_configure_node(node):
@@ -135,10 +158,12 @@ def one_device(monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _reuse_programs():
-    from tests.support.reuse import programs_for
-    from trainers.training import lifecycle
+def _reuse_recipes_and_programs():
+    from configs import loading
+    from tests.support.reuse import composed, programs_for
+    from trainers.runner import lifecycle
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "_compose", composed)
         patch.setattr(lifecycle, "Programs", programs_for)
         yield

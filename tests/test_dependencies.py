@@ -15,7 +15,7 @@ def test_all_that_the_product_imports_is_a_declared_dependency():
         return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
 
     imported = set()
-    for file in (file for package in own for file in (ROOT / package).rglob("*.py") if "contenders" not in file.parts):
+    for file in (file for package in own for file in (ROOT / package).rglob("*.py") if "systems" not in file.parts):
         for node in ast.walk(ast.parse(file.read_text())):
             names = [node.module] if isinstance(node, ast.ImportFrom) else []
             names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []

@@ -6,6 +6,7 @@ import pytest
 
 import horizonlm
 import tools.evaluate
+from tests.support import tiny
 from tests.support.runs import ROOT, SftRun, call
 
 
@@ -71,3 +72,15 @@ def test_an_objective_with_its_own_key_and_a_companion(sft, monkeypatch, tmp_pat
     refused("trainer.kl_weight=-1").failed_with("trainer.kl_weight cannot be -1")
     refused("trainer.kl_wieght=1").failed_with("Did you mean trainer.kl_weight?")
     assert "subclass AnchoredTrainer" in call(tools.evaluate.main, [anchored.folder]).succeeded().err
+
+
+def test_an_objective_on_pairs(sft, monkeypatch, tmp_path):
+    """Under a wide margin the hinge is linear, so its mean follows from SimPO's mean margin."""
+    rows = [{"prompt": f"Say {n}.", "chosen": f"It is {n}.", "rejected": "No" * n} for n in range(1, 5)]
+    sft.data = tiny.write_rows(tmp_path / "pairs.jsonl", rows)
+    keys = "recipe=simpo", "trainer.micro_batch_tokens=256"
+    run_example("pair_objective.py", sft.arguments(*keys, "trainer.margin=9", "trainer.epochs=2"), monkeypatch)
+    simpo = SftRun(tmp_path / "simpo", sft.model, sft.data)
+    simpo.train(*keys, "trainer.beta=1").succeeded()
+    assert sft.column("loss")[0] == pytest.approx(9 - simpo.column("rewards/margins")[0], rel=1e-5)
+    assert sft.column("loss")[1] < sft.column("loss")[0]

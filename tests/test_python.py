@@ -14,7 +14,7 @@ import pytest
 import horizonlm
 from horizonlm import Callback, SFTTrainer, UserError, load_config
 from tests.support.runs import ROOT, SftRun
-from trainers.updates import Bookmark
+from trainers.updates import ResumePoint
 
 pytestmark = pytest.mark.usefixtures("one_device")
 RELEASED_NAMES = (
@@ -116,7 +116,7 @@ def test_a_source_of_updates_sees_the_current_weights_and_gets_its_state_back(sf
             return self
 
         @contextlib.contextmanager
-        def open(self, start: Bookmark):
+        def open(self, start: ResumePoint):
             def counted(updates):
                 for count, update in enumerate(updates, (start.source_state or 0) + 1):
                     seen.append((count, float(self.offline.learner.state.params["norm/scale"].sum())))
@@ -135,8 +135,8 @@ def test_in_a_notebook_nothing_ends_or_restarts_the_process():
     script = """
 import os, signal, sys, time
 from horizonlm_base.watchdog import Watchdog
-from sharding.allocator import is_our_command
-from trainers.training.stopping import StopRequest
+from sharding.memory import is_our_command
+from trainers.runner.stopping import StopRequest
 sys.ps1, sys.orig_argv, sys.argv = ">>> ", ["python", "-m", "trainers.run"], ["run.py"]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # as a kernel does; a background job inherits it ignored
 assert not is_our_command()

@@ -26,7 +26,7 @@ CHAT = [
 
 @pytest.fixture(scope="module")
 def smollm2(user_env):
-    script = "from trainers.storage.stored_model import open_model as o; m = o('HuggingFaceTB/SmolLM2-135M-Instruct'); "
+    script = "from horizonlm_store.stored_model import open_model as o; m = o('HuggingFaceTB/SmolLM2-135M-Instruct'); "
     script += "m.weights(); print(m.tokenizer_folder())"
     return subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=user_env, text=True).splitlines()[-1]
 
@@ -42,6 +42,7 @@ def test_masks_and_logits(smollm2):
     np.testing.assert_allclose(our_logits(smollm2, *inputs), peer.logits(smollm2, *inputs), rtol=0, atol=1e-3)
 
 
+@pytest.mark.long
 def test_the_quickstart_learns_and_its_export_answers_and_stops(user_env, tmp_path):
     command = [sys.executable, "-m", "trainers.run", "name=quickstart", f"trainer.run_dir={tmp_path / 'run'}"]
     output = subprocess.check_output(command, cwd=ROOT, env=user_env, text=True)
@@ -63,6 +64,7 @@ def test_the_quickstart_learns_and_its_export_answers_and_stops(user_env, tmp_pa
     assert tokenizer.decode(answer) == "TICKET | item: plums | amount: 7 boxes | to: Riga | due: Monday<|im_end|>"
 
 
+@pytest.mark.long
 def test_greedy_generation_matches_transformers_token_for_token(smollm2, user_env):
     questions = ["Why is the sky blue?", "Write a Python function that reverses a list, and explain it."]
     command = [sys.executable, "-m", "tools.generate", smollm2, *questions, "--max-tokens", "40", "--json"]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from horizonlm_base.watchdog import TimeIsUp, call_within
+from horizonlm_base.watchdog import CallTimeout, call_within
 
 
 def sleeps_and_swallows():
@@ -67,7 +67,7 @@ def falls_back_on_a_default():
 )
 def test_catching_everything_does_not_outlast_the_limit(function):
     tracer = sys.gettrace()
-    with pytest.raises(TimeIsUp):
+    with pytest.raises(CallTimeout):
         call_within(0.02, function)
     assert sys.gettrace() is tracer
 
@@ -82,7 +82,7 @@ def test_an_interrupted_call_cleans_up():
         finally:
             cleaned.append(True)
 
-    with pytest.raises(TimeIsUp):
+    with pytest.raises(CallTimeout):
         call_within(0.2, hangs)
     assert (lock.locked(), cleaned) == (False, [True])
 
@@ -91,11 +91,11 @@ def test_limits_lie_within_each_other():
     def goes_on(seconds):
         try:
             call_within(seconds, sleeps_and_swallows)
-        except TimeIsUp:
+        except CallTimeout:
             return "went on"
 
     assert call_within(999, lambda: goes_on(0.02)) == "went on"
-    with pytest.raises(TimeIsUp):
+    with pytest.raises(CallTimeout):
         call_within(0.02, lambda: goes_on(999))
 
 
@@ -108,5 +108,5 @@ def test_outside_the_main_thread_there_is_a_limit_too():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(call_within, 999, lambda: 3).result() == 3
         assert isinstance(pool.submit(call_within, 999, lambda: 1 / 0).exception(), ZeroDivisionError)
-        assert isinstance(pool.submit(call_within, 0.02, release.wait).exception(), TimeIsUp)
+        assert isinstance(pool.submit(call_within, 0.02, release.wait).exception(), CallTimeout)
     release.set()

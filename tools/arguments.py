@@ -1,20 +1,17 @@
-"""Arguments that several commands take."""
+"""The argparse arguments and value types that several commands share."""
 
 import argparse
 import math
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a run folder, a checkpoint folder, a Hugging Face or PEFT folder, or a Hub id")
-    parser.add_argument(
-        "--step",
-        type=_step,
-        metavar="N",
-        help="a run's step, `best` or `last` (default: the best with keep_best, else the last)",
+    """Add the arguments that select a stored model."""
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a run folder, a checkpoint, a Hugging Face or PEFT folder, or a Hub id")
+    add(
+        "--step", type=_step, metavar="N", help="a run's step, `best` or `last` (default: best with keep_best, or last)"
     )
-    parser.add_argument(
-        "--base-model", metavar="MODEL", help="what a PEFT adapter goes on (default: the one that its config names)"
-    )
+    add("--base-model", metavar="MODEL", help="the base model of a PEFT adapter (default: the one that it names)")
 
 
 def _step(text: str) -> int | str:

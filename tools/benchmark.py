@@ -1,4 +1,4 @@
-"""Speed, memory and robustness, measured: `python -m tools.benchmark SUITE [--json FILE]`."""
+"""The command `horizonlm benchmark`, which runs one suite of `tools.benchmarks`."""
 
 import argparse
 import importlib
@@ -9,17 +9,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from horizonlm_base.errors import UserError, run_command
+from horizonlm_store.guard import claim_file
 from tools.arguments import positive, positive_number
-from trainers.storage.guard import claim_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MODULES = dict.fromkeys(("horizon", "sft", "lora", "dpo"), "cpu") | dict.fromkeys(("generate", "grpo"), "rollouts")
+_MODULES = {
+    **dict.fromkeys(("horizon", "sft", "lora", "dpo"), "cpu"),
+    **dict.fromkeys(("generate", "grpo"), "rollouts"),
+    "choices": "multiple_choice",
+}
+# An existing output file is replaced only if it matches one of these, which shows that this command wrote it.
 _RESULTS = rb'\{\n  "suite": "\w+",\n'
-_CHART = rb"(?s)\x89PNG.{12}\0\0\x03\x40.{,99}Matplotlib|<\?xml.*<!-- Useful tokens a second"  # a PNG 832 pixels wide
+_CHART = rb"(?s)\x89PNG.{12}\0\0\x03\x40.{,99}Matplotlib|<\?xml.*<!-- Useful tokens a second"
 
 
-def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.benchmark") -> int:
-    parser = argparse.ArgumentParser(prog, description="Run a benchmark suite. docs/performance.md has the methods.")
+def main(arguments: Sequence[str] | None = None, prog: str = "horizonlm benchmark") -> int:
+    parser = argparse.ArgumentParser(
+        prog,
+        description="Measure HorizonLM's speed, memory or robustness, mostly against other trainers on the same work.",
+        epilog="docs/performance.md has the results, and CONTRIBUTING.md the methods.",
+    )
     suites = parser.add_subparsers(dest="suite", required=True)
 
     def add_suite(name: str, summary: str) -> argparse.ArgumentParser:
@@ -27,26 +36,26 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
         suite.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
         return suite
 
-    horizon = add_suite("horizon", "SmolLM2-135M on this CPU, beside padding, TRL and Tunix")
-    sft = add_suite("sft", "The same with all parameters trained, beside TRL")
-    lora = add_suite("lora", "The same with LoRA, beside TRL and PEFT")
-    dpo = add_suite("dpo", "Preference pairs, beside TRL")
+    horizon = add_suite("horizon", "Train SmolLM2-135M on horizons on this CPU, against padding, TRL and Tunix.")
+    sft = add_suite("sft", "Fine-tune all of SmolLM2-135M on this CPU, against TRL.")
+    lora = add_suite("lora", "Fine-tune SmolLM2-135M with LoRA on this CPU, against TRL and PEFT.")
+    dpo = add_suite("dpo", "Train SmolLM2-135M on preference pairs on this CPU, against TRL.")
     dpo.add_argument(
         "--prompt-share", type=_share, default=1.0, metavar="X", help="a prompt's length over an answer's (1)"
     )
     for suite in (horizon, sft, lora):
         suite.add_argument("--data", metavar="FILE", help="conversations to train on, in place of generated ones")
     horizon.add_argument("--tunix-python", default=".venv-tunix/bin/python", metavar="PATH", help="a Python with Tunix")
-    accelerator = add_suite("accelerator", "Llama-3.2-1B's shape with random weights, beside a PyTorch loop")
+    accelerator = add_suite("accelerator", "Train Llama-3.2-1B's shape with random weights, against a PyTorch loop.")
     accelerator.add_argument("--model", metavar="FOLDER", help="take the shape from this folder's config.json")
     accelerator.add_argument(
         "--task", choices=["horizon", "sft", "lora", "dpo"], default="horizon", help="what is trained (%(default)s)"
     )
-    generate = add_suite("generate", "Groups of sampled answers of SmolLM2-135M on this CPU, beside transformers")
-    grpo = add_suite("grpo", "Whole steps of GRPO on those, beside TRL")
+    generate = add_suite("generate", "Sample groups of answers from SmolLM2-135M on this CPU, against transformers.")
+    grpo = add_suite("grpo", "Run whole GRPO steps with SmolLM2-135M on this CPU, against TRL.")
     for suite in (generate, grpo):
         suite.add_argument("--prompts", type=positive, default=4, help="prompts a batch (%(default)s)")
-        suite.add_argument("--group", type=positive, default=8, help="answers to each (%(default)s)")
+        suite.add_argument("--group", type=positive, default=8, help="answers to each prompt (%(default)s)")
         suite.add_argument("--prompt-tokens", type=positive, default=160, help="a prompt's length, about (%(default)s)")
         suite.add_argument(
             "--answers",
@@ -54,18 +63,25 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
             default="varied",
             help="whether they end by themselves (%(default)s)",
         )
-        suite.add_argument("--max-tokens", type=positive, default=96, help="of an answer (%(default)s)")
-    choices = add_suite("choices", "Multiple choice on SmolLM2-135M on this CPU, beside lm-eval's hf back end")
-    choices.add_argument("--questions", type=positive, default=24, help="of a task, with 4 choices each (%(default)s)")
+        suite.add_argument("--max-tokens", type=positive, default=96, help="most tokens in an answer (%(default)s)")
+    choices = add_suite("choices", "Score multiple-choice questions on this CPU, against lm-eval's hf back end.")
+    choices.add_argument("--questions", type=positive, default=24, help="questions in a task (%(default)s)")
     choices.add_argument("--prompt-words", type=positive, default=32, help="a question's mean length (%(default)s)")
     choices.add_argument("--choice-words", type=positive, default=6, help="a choice's mean length (%(default)s)")
-    experts = add_suite("experts", "Both passes of a mixture's layers, with few and many experts, beside transformers")
+    experts = add_suite("experts", "Time a mixture with few and with many experts, against transformers.")
     experts.add_argument(
-        "--experts", type=positive, nargs=2, default=[16, 128], metavar=("FEW", "MANY"), help="in a layer (16 128)"
+        "--experts",
+        type=positive,
+        nargs=2,
+        default=[16, 128],
+        metavar=("FEW", "MANY"),
+        help="experts in a layer (16 128)",
     )
     experts.add_argument("--chosen", type=positive, default=8, help="experts for each token (%(default)s)")
-    experts.add_argument("--width", type=int, choices=[64, 256, 512, 1024, 2048], default=512, help="(%(default)s)")
-    experts.add_argument("--tokens", type=positive, default=8192, help="of a pass, about (%(default)s)")
+    experts.add_argument(
+        "--width", type=int, choices=[64, 256, 512, 1024, 2048], default=512, help="the hidden size (%(default)s)"
+    )
+    experts.add_argument("--tokens", type=positive, default=8192, help="tokens in a pass, about (%(default)s)")
     for suite, episodes in ((horizon, 8), (sft, 8), (lora, 8), (dpo, 16), (accelerator, 1024)):
         suite.add_argument(
             "--episodes", type=positive, default=episodes, help="episodes or pairs an update (%(default)s)"
@@ -86,19 +102,19 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.be
             "--choices", type=_choices, default={}, metavar="JSON", help="the values to try for peers' settings"
         )
         suite.add_argument(
-            "--memory-gb", type=positive_number, default=14, help="end a contender that takes more (%(default)s)"
+            "--memory-gb", type=positive_number, default=14, help="end a process that takes more (%(default)s)"
         )
-    scaling = add_suite(
-        "scaling", "The data pipeline's speed, and how memory and time grow with rows, steps and length"
-    )
+    scaling = add_suite("scaling", "Measure the data pipeline, and how memory and time grow with a run's size.")
     for suite in (horizon, sft, lora, dpo, generate, grpo, choices, scaling):
         suite.add_argument("--model", default=SMOLLM2, help="a Hub id or folder (%(default)s)")
-    faults = add_suite("faults", "Kill a tiny run at random moments, and compare it with the unbroken run")
-    faults.add_argument("--kills", type=positive, default=50, help="(%(default)s)")
-    storage = add_suite("storage", "Disk and host memory of loading, saving and exporting, at 1 and 10 times a model")
+    faults = add_suite("faults", "Kill a tiny run at random moments, and compare it with an unbroken run.")
+    faults.add_argument("--kills", type=positive, default=50, help="how many runs to kill (%(default)s)")
+    storage = add_suite("storage", "Measure the disk and host memory that loading, saving and exporting take.")
     storage.add_argument("--place", metavar="URL", help="a bucket or folder to work in (default: a temporary folder)")
-    storage.add_argument("--layers", type=positive, default=3, help="of the smaller model (%(default)s)")
-    storage.add_argument("--width", type=int, choices=[64, 256, 1024, 4096], default=1024, help="(%(default)s)")
+    storage.add_argument("--layers", type=positive, default=3, help="layers of the smaller model (%(default)s)")
+    storage.add_argument(
+        "--width", type=int, choices=[64, 256, 1024, 4096], default=1024, help="the hidden size (%(default)s)"
+    )
     storage.add_argument(
         "--memory-gb", type=positive_number, default=14, help="end a run that takes more (%(default)s)"
     )
@@ -137,7 +153,7 @@ def _run(options: argparse.Namespace) -> None:
     if options.json:
         options.json.write_text(json.dumps({"suite": options.suite} | results, indent=2) + "\n")
     if chart:
-        from tools.benchmarks.chart import draw_speeds
+        from tools.benchmarks.harness import draw_speeds
 
         draw_speeds(results, chart)
     if results.get("failure"):

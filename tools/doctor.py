@@ -1,4 +1,4 @@
-"""Check this machine's devices before a long job: `python -m tools.doctor [--json FILE]`."""
+"""The command `horizonlm doctor`, which checks this machine before a long job."""
 
 import argparse
 import json
@@ -7,26 +7,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from horizonlm_base.errors import UserError, log, run_command
-from sharding.allocator import claim_gpu_memory
-from trainers.storage.guard import claim_file
+from horizonlm_store.guard import claim_file
+from sharding.memory import claim_gpu_memory
 
 
-def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.doctor") -> int:
+def main(arguments: Sequence[str] | None = None, prog: str = "horizonlm doctor") -> int:
     parser = argparse.ArgumentParser(
-        prog, description="Check that this machine trains correctly, and measure how fast. It downloads nothing."
+        prog,
+        description="Check that this machine's libraries, devices and attention kernels train correctly, and measure "
+        "how fast. It uses a model with random weights, and downloads nothing.",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings to this file")
     options = parser.parse_args(arguments)
-    return run_command(lambda: _examine(options.json))
+    return run_command(lambda: _check(options.json))
 
 
-def _examine(json_file: Path | None) -> None:
+def _check(json_file: Path | None) -> None:
     claim_file(json_file, "--json", [], rb'\{\s*"passed": \w+,\s*"findings": ')
     claim_gpu_memory()
-    from tools.diagnosis.examination import examine
+    from tools.diagnosis import run_checks
 
     findings = []
-    for finding in examine():
+    for finding in run_checks():
         log.info(f"{finding.verdict:<9}{finding.name}: {finding.summary}")
         findings.append(finding)
     failed = [finding.name for finding in findings if finding.verdict == "failed"]

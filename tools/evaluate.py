@@ -1,4 +1,7 @@
-"""Held-out metrics, or the scores of tasks: `python -m tools.evaluate MODEL [CONFIG | --tasks A,B]`."""
+"""Evaluate a model on held-out rows, or score it on lm-eval-harness's tasks (--tasks).
+
+A run is evaluated with its own objective and data, unless key=value arguments name others.
+"""
 
 import argparse
 import contextlib
@@ -14,44 +17,34 @@ from horizonlm_base.errors import UserError, log, run_command
 from horizonlm_base.watchdog import exit_soon
 from tools.arguments import add_model, non_negative, positive
 
-_Results = tuple[dict[str, float], list[dict[str, Any]]]
-"""The metrics, and the lines for `--generations`."""
-_HELD_OUT_KEYS = (
-    "data.eval_dataset",
-    "data.held_out",
-    "data.max_eval_rows",
-)
+_Results = tuple[dict[str, float], list[dict[str, Any]]]  # the metrics, and the lines for --generations
+_HELD_OUT_KEYS = ("data.eval_dataset", "data.held_out", "data.max_eval_rows")
+_START_OF_GENERATIONS = rb'\{"(prompt": .*"stopped": .*"matches"|task": .*"doc_id")'
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.evaluate") -> int:
-    parser = argparse.ArgumentParser(prog, description="Evaluate a model on a config's held-out rows, or on tasks.")
+    parser = argparse.ArgumentParser(prog, description=__doc__)
     add_model(parser)
-    parser.add_argument(
-        "--max-tokens", type=positive, metavar="N", help="of an answer (by the data's answers, or the task's)"
-    )
-    parser.add_argument("--generations", type=Path, metavar="FILE", help="write each answer here, as a line of JSON")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument
+    add("--max-tokens", type=positive, metavar="N", help="the longest answer (default: set by the data or the task)")
+    add("--generations", type=Path, metavar="FILE", help="write each answer here, as a line of JSON")
+    add("--json", action="store_true", help="print one JSON object instead of a table")
     add = parser.add_argument_group("held-out rows").add_argument
     for_rows = [
-        add(
-            "overrides",
-            nargs="*",
-            metavar="key=value",
-            help="what training takes; without name= or recipe=, the run's own",
-        ),
-        add("--exact-match", action="store_true", help="also generate answers and compare them"),
-        add("--answer-pattern", type=_regex, metavar="REGEX", help="compare only its last match, such as '#### (.*)'"),
+        add("overrides", nargs="*", metavar="key=value", help="change the run's config; name= or recipe= replaces it"),
+        add("--exact-match", action="store_true", help="also generate answers, and compare them with the data's"),
+        add("--answer-pattern", type=_regex, metavar="REGEX", help="compare only the last match, as of '#### (.*)'"),
     ]
     add = parser.add_argument_group("lm-eval-harness's tasks").add_argument
     for_tasks = [
-        add("--tasks", type=_names, action="extend", metavar="A,B", help="tasks, groups or tags"),
+        add("--tasks", type=_names, action="extend", metavar="A,B", help="the tasks, groups or tags to score"),
         add("--include-path", action="append", metavar="DIR", help="a folder with task files of your own"),
-        add("--limit", type=positive, metavar="N", help="only the first documents of each task"),
-        add("--num-fewshot", type=non_negative, metavar="N", help="solved examples before a question (the task's)"),
-        add("--apply-chat-template", action="store_true", help="ask in the model's chat template"),
-        add("--system", metavar="TEXT", help="a system message"),
-        add("--context-length", type=positive, metavar="N", help="tokens that the model reads at once (its positions)"),
-        add("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16"),
+        add("--limit", type=positive, metavar="N", help="score only the first N documents of each task"),
+        add("--num-fewshot", type=non_negative, metavar="N", help="solved examples in a prompt (default: the task's)"),
+        add("--apply-chat-template", action="store_true", help="put each question in the model's chat template"),
+        add("--system", metavar="TEXT", help="put this system message before each question"),
+        add("--context-length", type=positive, metavar="N", help="the longest input in tokens (default: the model's)"),
+        add("--dtype", choices=["float32", "bfloat16"], help="the compute type (float32 on a CPU, else bfloat16)"),
         add("--confirm-run-unsafe-code", action="store_true", help="allow tasks that run code which the model writes"),
     ]
     options = parser.parse_intermixed_args(arguments)
@@ -77,7 +70,7 @@ def _regex(text: str) -> str:
 
 def _print_metrics(options: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):
-        metrics, lines = _score_tasks(options) if options.tasks else _evaluate(options)
+        metrics, lines = _score_tasks(options) if options.tasks else _score_held_out(options)
     width = max([24, *map(len, metrics)]) + 2
     table = "\n".join(f"{name:<{width}}{value:.6g}" for name, value in metrics.items())
     print(json.dumps(metrics) if options.json else table)
@@ -89,23 +82,20 @@ def _print_metrics(options: argparse.Namespace) -> None:
 
 
 def _claim_generations(options: argparse.Namespace, model: Any, inputs: list[str]) -> None:
-    """`inputs` are those beside the model's own."""
-    from trainers.storage.guard import claim_file
-    from trainers.storage.input_places import inputs_of_model
+    """Check that --generations overwrites none of `inputs`, and none of the model's own."""
+    from horizonlm_store.guard import claim_file
+    from horizonlm_store.lineage import inputs_of_model
 
     if options.generations:
-        read = [*inputs_of_model(model), *inputs]
-        claim_file(
-            options.generations, "--generations", read, rb'\{"(prompt": .*"stopped": .*"matches"|task": .*"doc_id")'
-        )
+        claim_file(options.generations, "--generations", [*inputs_of_model(model), *inputs], _START_OF_GENERATIONS)
 
 
 def _score_tasks(options: argparse.Namespace) -> _Results:
     from configs.schema.trainer import TasksConfig
-    from trainers.inspection.sampler import Sampler
-    from trainers.inspection.tasks import open_tasks
-    from trainers.step.compilation import enable_compilation_cache
-    from trainers.storage.stored_model import open_model
+    from horizonlm_store.stored_model import open_model
+    from trainers.evaluation.tasks import open_tasks
+    from trainers.inference.sampler import Sampler
+    from trainers.step.planning import enable_compilation_cache
 
     model = open_model(options.model, options.step, base=options.base_model)
     _claim_generations(options, model, [])
@@ -113,33 +103,30 @@ def _score_tasks(options: argparse.Namespace) -> _Results:
         name: value for name, value in vars(options).items() if name in TasksConfig.model_fields and value is not None
     }
     keys = TasksConfig(names=options.tasks, **given)
-    suite = open_tasks(keys, max_tokens=options.max_tokens, runs_answers=options.confirm_run_unsafe_code)
+    suite = open_tasks(keys, max_tokens=options.max_tokens, allow_unsafe_code=options.confirm_run_unsafe_code)
     enable_compilation_cache()
     sampler = Sampler(model, options.dtype, raw=not keys.apply_chat_template)
     if keys.apply_chat_template and not sampler.template:
         raise UserError(f"{model.label} has no chat template. Leave out --apply-chat-template.")
-    return suite.score(sampler.queried(), sampler.tokenizer, sampler.template, details=True)
+    return suite.score(sampler.inference_model(), sampler.tokenizer, sampler.template, details=True)
 
 
-def _config(options: argparse.Namespace, trained: dict[str, Any], given: set[str]) -> Any:
-    """`trained` is the model's own config, and `given` the keys on the command line."""
+def _evaluation_config(options: argparse.Namespace, trained: dict[str, Any], given: set[str]) -> Any:
+    """Apply the overrides to the model's own config `trained`, unless their keys, `given`, select another recipe."""
+    from configs.keys import without_keys
     from configs.loading import load_config
-    from configs.stored_run import DESTINATIONS, remove_key
+    from configs.stored_run import DESTINATIONS
 
     overrides = options.overrides
     with tempfile.TemporaryDirectory(prefix="horizonlm-") as scratch:
         if not given & {"name", "recipe"}:
             if not trained:
                 raise UserError(f"{options.model} has no config of its own. Add one: name=sft data.dataset.path=….")
-            for key in DESTINATIONS:
-                remove_key(trained, key)
+            trained = without_keys(trained, DESTINATIONS)
             (recipe := Path(scratch, "metadata.json")).write_text(json.dumps({"config": trained}))
             has_other_data = any(key.startswith("data.dataset") for key in given)
-            cleared = [
-                f"{key}=null"
-                for key in _HELD_OUT_KEYS
-                if has_other_data and not any(each.startswith(_HELD_OUT_KEYS[:2]) for each in given)
-            ]
+            names_held_out = any(key.startswith(("data.eval_dataset", "data.held_out")) for key in given)
+            cleared = [f"{key}=null" for key in _HELD_OUT_KEYS if has_other_data and not names_held_out]
             cleared += [
                 "trainer.tasks=null",
                 "trainer.sample_held_out=0",
@@ -150,30 +137,30 @@ def _config(options: argparse.Namespace, trained: dict[str, Any], given: set[str
         return load_config(overrides, {"initialization": trained.get("initialization") or options.model})
 
 
-def _evaluate(options: argparse.Namespace) -> _Results:
-    from configs.stored_run import shipped_keys
-    from trainers.inspection.assessment import Assessment
-    from trainers.step.compilation import enable_compilation_cache
-    from trainers.storage.input_places import inputs_of_config
-    from trainers.storage.stored_model import open_model
+def _score_held_out(options: argparse.Namespace) -> _Results:
+    from configs.stored_run import stored_values
+    from horizonlm_store.guard import inputs_of_config
+    from horizonlm_store.stored_model import open_model
+    from trainers.evaluation.stored_model import StoredModelEvaluator
+    from trainers.step.planning import enable_compilation_cache
 
     model = open_model(options.model, options.step, base=options.base_model)
     metadata = model.checkpoint.metadata if model.checkpoint else {"config": {}}
     given = {override.lstrip("+~").partition("=")[0] for override in options.overrides}
-    config = _config(options, shipped_keys(metadata), given)
+    config = _evaluation_config(options, stored_values(metadata), given)
     if metadata["config"].get("trainer", {}).get("_target_") == config.trainer.target:
         shipped = config.trainer.target.rpartition(".")[2]
-        if (own := metadata.get("trainer_class", shipped)) != shipped:
+        if (own := metadata.get("trainer_class") or shipped) != shipped:
             log.warning(f"The run was trained by the subclass {own}. These are the metrics of {shipped}, not its own.")
     if config.trainer.tasks:
         log.warning("trainer.tasks is scored only in training. Here, name the tasks with --tasks.")
     _claim_generations(options, model, inputs_of_config(config.to_dict()))
     enable_compilation_cache()
-    assessment = Assessment(options.model, model, config, given)
-    metrics = assessment.held_out_metrics()
+    evaluator = StoredModelEvaluator(options.model, model, config, given)
+    metrics = evaluator.held_out_metrics()
     if not (options.exact_match or options.answer_pattern or options.generations):
         return metrics, []
-    matches, lines = assessment.exact_match(options.max_tokens, options.answer_pattern)
+    matches, lines = evaluator.exact_match(options.max_tokens, options.answer_pattern)
     return metrics | matches, lines
 
 

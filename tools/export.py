@@ -1,4 +1,7 @@
-"""Write a Hugging Face model folder or a GGUF file: `python -m tools.export MODEL --out DIR | --gguf FILE`."""
+"""Write a model as a Hugging Face folder (--out), or as a GGUF file for llama.cpp and Ollama (--gguf).
+
+LoRA adapters are merged into the weights unless --adapter is given. The export is read back and verified.
+"""
 
 import argparse
 import dataclasses
@@ -13,35 +16,33 @@ _QUANTISED = ("q8_0", "q4_0")
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.export") -> int:
-    parser = argparse.ArgumentParser(prog, description="Write a model for transformers, or for llama.cpp and Ollama.")
+    parser = argparse.ArgumentParser(prog, description=__doc__)
     add_model(parser)
     target = parser.add_mutually_exclusive_group(required=True)
-    target.add_argument("--out", metavar="DIR", help="a folder, gs://… or s3://…")
-    target.add_argument("--gguf", metavar="FILE", help="one file for llama.cpp, with a Modelfile for Ollama beside it")
-    parser.add_argument(
-        "--dtype",
-        choices=["bfloat16", "float16", "float32", *_QUANTISED],
-        help="q8_0 and q4_0 need --gguf. Default: the type that the model came in, or float32 if training needs it",
-    )
-    part = parser.add_mutually_exclusive_group()
-    part.add_argument(
-        "--adapter", action="store_true", help="write a LoRA run's adapter for PEFT, not the merged model"
-    )
-    part.add_argument("--base", action="store_true", help="write the model that a LoRA run's adapter goes on")
-    part.add_argument(
+    target.add_argument("--out", metavar="DIR", help="write a model folder here, on a disk or at gs://… or s3://…")
+    target.add_argument("--gguf", metavar="FILE", help="write one file for llama.cpp, and a Modelfile for Ollama")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--adapter", action="store_true", help="write a LoRA run's adapter for PEFT, not the merged model")
+    add("--base", action="store_true", help="write a LoRA run's frozen base model")
+    add(
         "--merge-into",
         choices=["quantized", "original"],
-        help="for a run with model.quantize: the widened base that training saw (default), or the original weights",
+        help="after model.quantize, merge into the base that training saw (the default) or into the original weights",
     )
-    parser.add_argument("--text-only", action="store_true", help="leave out a vision-language model's towers")
-    parser.add_argument("--no-modelfile", action="store_true", help="with --gguf: write nothing for Ollama")
-    parser.add_argument("--tokenizer", metavar="SOURCE", help="a Hub id or folder, in place of the model's own")
-    parser.add_argument(
-        "--max-shard-gb", type=positive_number, metavar="GB", help="size of a weights file (default: 5)"
+    add = parser.add_argument
+    add(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32", *_QUANTISED],
+        help="the weights' type; q8_0 and q4_0 need --gguf (default: the initial model's, or float32 if that would "
+        "round the training away)",
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace the file, or the model in a folder")
-    parser.add_argument("--push", metavar="REPO", help="also upload the export to this Hub repository")
-    parser.add_argument("--public", action="store_true", help="with --push: allow a public repository")
+    add("--text-only", action="store_true", help="leave out a vision-language model's towers")
+    add("--no-modelfile", action="store_true", help="with --gguf, write no Modelfile for Ollama")
+    add("--tokenizer", metavar="SOURCE", help="take the tokenizer from this Hub id or folder")
+    add("--max-shard-gb", type=positive_number, metavar="GB", help="the largest size of a weights file (default: 5)")
+    add("--overwrite", action="store_true", help="replace the GGUF file, or the model in the folder")
+    add("--push", metavar="REPO", help="also upload the export to this Hub repository")
+    add("--public", action="store_true", help="with --push, allow a public repository")
     options = parser.parse_args(arguments)
     if options.public and not options.push:
         parser.error("--public needs --push")
@@ -55,24 +56,24 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
 
 
 def _export(options: argparse.Namespace) -> None:
-    os.environ["JAX_PLATFORMS"] = "cpu"  # a run may be using the accelerator
-    from trainers.storage.export.adapter_folder import export_adapter, merged_into, without_adapter
-    from trainers.storage.export.gguf_file import claim_gguf, export_gguf, folder_of
-    from trainers.storage.export.hub_repo import HubRepo
-    from trainers.storage.export.model_folder import export_model
-    from trainers.storage.export.staging import claim_folder
-    from trainers.storage.input_places import inputs_of_model
-    from trainers.storage.location import locate
-    from trainers.storage.stored_model import find_tokenizer, open_model
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A run may be using the accelerator.
+    from horizonlm_base.location import locate
+    from horizonlm_store.export.adapter_folder import export_adapter, merged_into, without_adapter
+    from horizonlm_store.export.gguf_file import claim_gguf, export_gguf, folder_of
+    from horizonlm_store.export.model_folder import export_model
+    from horizonlm_store.hub_repo import HubRepo
+    from horizonlm_store.lineage import inputs_of_model
+    from horizonlm_store.model_files import claim_model_folder
+    from horizonlm_store.stored_model import find_tokenizer, open_model
 
     repo = HubRepo(options.push, private=not options.public) if options.push else None
     model = open_model(options.model, options.step, base=options.base_model)
-    # --tokenizer and --base change what the model says of its inputs, so the guard is asked here too.
+    # --tokenizer and --base hide some of the model's inputs from the exporters, so the guard is called here too.
     inputs = list(inputs_of_model(model))
     if options.tokenizer:
         inputs += [options.tokenizer, find_tokenizer(options.tokenizer)]
     if options.gguf is None:
-        claim_folder(out := locate(options.out), "--out", inputs, options.overwrite)
+        claim_model_folder(out := locate(options.out), "--out", inputs, options.overwrite)
     else:
         out = folder_of(file := locate(options.gguf))
         claim_gguf(file, inputs, options.overwrite)

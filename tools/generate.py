@@ -1,4 +1,4 @@
-"""Sample from a model: `python -m tools.generate MODEL PROMPT…`."""
+"""Answer prompts with a model, and stream the answers in order. Decoding is greedy unless a temperature is given."""
 
 import argparse
 import json
@@ -14,31 +14,35 @@ from tools.arguments import add_model, positive
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.generate") -> int:
-    parser = argparse.ArgumentParser(prog, description="Answer prompts, greedily unless a temperature is given.")
+    parser = argparse.ArgumentParser(prog, description=__doc__)
     add_model(parser)
-    parser.add_argument(
-        "prompts", nargs="*", metavar="PROMPT", help="a user's message; - reads one from standard input"
-    )
-    parser.add_argument("--file", metavar="FILE", help="rows of prompts or conversations, or a .txt with one a line")
-    parser.add_argument("--system", metavar="TEXT", help="a system message")
-    parser.add_argument(
+    add = parser.add_argument
+    add("prompts", nargs="*", metavar="PROMPT", help="a user's message; - reads one from standard input")
+    add("--file", metavar="FILE", help="read the prompts from a data file, or from a .txt file with one on each line")
+    add("--system", metavar="TEXT", help="put this system message before each prompt")
+    add(
         "--template-argument",
         type=_named_value,
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="for the chat template, such as enable_thinking=false; may be repeated",
+        help="pass a variable to the chat template, such as enable_thinking=false; may be repeated",
     )
-    parser.add_argument("--raw", action="store_true", help="continue the text itself, without the chat template")
-    parser.add_argument(
-        "--max-tokens", "--max-new-tokens", type=positive, default=256, metavar="N", help="(%(default)s)"
+    add("--raw", action="store_true", help="continue the text itself, without the chat template")
+    add(
+        "--max-tokens",
+        "--max-new-tokens",
+        type=positive,
+        default=256,
+        metavar="N",
+        help="cut an answer after this many tokens (default: %(default)s)",
     )
-    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="0 takes the likeliest token")
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="sample within this much probability")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="(%(default)s)")
-    parser.add_argument("--batch-size", type=positive, default=8, metavar="N", help="prompts at a time (%(default)s)")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: float32 on a CPU, else bfloat16")
-    parser.add_argument("--json", action="store_true", help="one line a prompt, with its text and token ids")
+    add("--temperature", type=float, default=0.0, metavar="T", help="sample at this temperature (default: 0, greedy)")
+    add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens up to this probability")
+    add("--seed", type=int, default=0, metavar="N", help="the seed for sampling (default: %(default)s)")
+    add("--batch-size", type=positive, default=8, metavar="N", help="prompts to answer at once (default: %(default)s)")
+    add("--dtype", choices=["float32", "bfloat16"], help="the compute type (default: float32 on a CPU, else bfloat16)")
+    add("--json", action="store_true", help="print a line of JSON for each prompt, with the answer's text and ids")
     options = parser.parse_intermixed_args(arguments)
     if bool(options.prompts) == bool(options.file):
         parser.error("give either prompts or --file")
@@ -60,18 +64,14 @@ def _named_value(text: str) -> tuple[str, Any]:
 
 
 def _generate(options: argparse.Namespace) -> None:
+    from horizonlm_store.stored_model import open_model
     from models.generation import Sampling
-    from trainers.inspection.sampler import Sampler
-    from trainers.step.compilation import enable_compilation_cache
-    from trainers.storage.stored_model import open_model
+    from trainers.inference.sampler import Sampler
+    from trainers.step.planning import enable_compilation_cache
 
     enable_compilation_cache()
-    sampler = Sampler(
-        open_model(options.model, options.step, base=options.base_model),
-        options.dtype,
-        options.raw,
-        dict(options.template_argument),
-    )
+    model = open_model(options.model, options.step, base=options.base_model)
+    sampler = Sampler(model, options.dtype, options.raw, dict(options.template_argument))
     sampling = Sampling(options.max_tokens, options.temperature, options.top_p, options.seed)
     texts: list[Any] = [sys.stdin.read() if text == "-" else text for text in options.prompts]
     prompts = [sampler.encode(text, options.system) for text in texts]
@@ -81,24 +81,21 @@ def _generate(options: argparse.Namespace) -> None:
     for first in range(0, len(prompts), options.batch_size):
         batch = prompts[first : first + options.batch_size]
         shown = ""
-        for index, tokens, is_whole in _in_order(sampler, sampler.stream(batch, sampling, first), len(batch)):
+        for index, tokens, is_done in _in_order(sampler, sampler.stream(batch, sampling, first), len(batch)):
             text, has_stopped = sampler.decode(tokens), tokens[-1] in sampler.stop_ids
-            if options.json and is_whole:
-                print(
-                    json.dumps(
-                        {"prompt": texts[first + index], "text": text, "token_ids": tokens, "stopped": has_stopped}
-                    )
-                )
-            elif not options.json and (is_whole or not text.endswith("\ufffd")):  # else a character is half there
+            if options.json and is_done:
+                line = {"prompt": texts[first + index], "text": text, "token_ids": tokens, "stopped": has_stopped}
+                print(json.dumps(line))
+            elif not options.json and (is_done or not text.endswith("\ufffd")):  # Wait for a whole character.
                 ending = "\n\n" if first + index + 1 < len(prompts) else "\n"
-                print(text[len(shown) :], end=ending if is_whole else "", flush=True)
-                shown = "" if is_whole else text
-                if is_whole and not has_stopped:
+                print(text[len(shown) :], end=ending if is_done else "", flush=True)
+                shown = "" if is_done else text
+                if is_done and not has_stopped:
                     log.warning(f"The answer was cut at --max-tokens {options.max_tokens}, or at the model's end.")
 
 
 def _in_order(sampler: Any, tokens: Iterator[tuple[int, int]], count: int) -> Iterator[tuple[int, list[int], bool]]:
-    """`(index, the answer so far, whether it is whole)`, for the first unfinished answer as it grows."""
+    """Reorder a batch's interleaved tokens by answer, and yield `(index, tokens so far, is the answer complete)`."""
     answers: list[list[int]] = [[] for _ in range(count)]
     current = 0
     for index, token in tokens:

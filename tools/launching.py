@@ -1,4 +1,4 @@
-"""What the launchers share: the config for the workers, checked against their devices."""
+"""What `horizonlm tpu` and `horizonlm kubernetes` share: resolving and checking the config that remote workers get."""
 
 import dataclasses
 import json
@@ -10,16 +10,19 @@ from typing import Any
 
 import yaml
 
-from horizonlm_base.buckets import BUCKET_EXTRAS
 from horizonlm_base.errors import UserError
-from configs.loading import load_config, public_config
+from horizonlm_base.hub import is_hub_id
+from horizonlm_base.location import BUCKET_EXTRAS
+from collators.sources.files import FORMATS, suffix_of
+from configs.loading import PROVENANCE, load_config
 from configs.overrides import escape_interpolation, parse_override
-from configs.recipe_files import PROVENANCE
 from configs.schema import RunConfig
 from configs.schema.run import Provenance
+from configs.stored_run import public_config
 
 
 def config_for_workers(overrides: Sequence[str], bucket: str | None, mount: str | None, secrets_flag: str) -> RunConfig:
+    """Resolve the config here, with the run folder under `bucket`, and refuse one that holds a credential."""
     if mount is not None and not os.path.isabs(mount):
         raise UserError(f"--mount {mount} must be the absolute path that the workers have it at.")
     config = load_config([*overrides, *_bucket_override(bucket, overrides)])
@@ -31,7 +34,7 @@ def config_for_workers(overrides: Sequence[str], bucket: str | None, mount: str 
 
 
 def as_recipe(values: dict[str, Any], provenance: Provenance) -> str:
-    """With which keys the user set, since a stored run keeps its own values for the others."""
+    """Write a config as YAML. It records which keys the user set, since a stored run keeps its own for the rest."""
     values = values | {PROVENANCE: json.loads(json.dumps(dataclasses.asdict(provenance)))}
     return yaml.safe_dump(escape_interpolation(values), sort_keys=False, allow_unicode=True)
 
@@ -41,17 +44,25 @@ def is_bucket(text: str) -> bool:
     return scheme in BUCKET_EXTRAS and bool(rest.strip("/"))
 
 
+def is_on_the_hub(text: str) -> bool:
+    return is_hub_id(text) and suffix_of(text) not in (*FORMATS, ".jinja")
+
+
 def is_under(text: str, mount: str | None) -> bool:
     return mount is not None and Path(os.path.normpath(text)).is_relative_to(mount)
 
 
 def task_folders_outside(config: RunConfig, *places: str | None) -> list[str]:
-    """They cannot be moved as other inputs are, since their files name their data by the working directory."""
+    """List the lm-eval task folders that are under none of `places`.
+
+    They cannot be moved as other inputs are, since their files name their data relative to the working directory.
+    """
     folders = config.trainer.tasks.include_path if config.trainer.tasks else []
     return [folder for folder in folders if not any(is_under(folder, place) for place in places)]
 
 
 def check_mirror(config: RunConfig, mount: str | None) -> None:
+    """Refuse a `persist_root` that would be lost with the worker."""
     if (root := config.trainer.checkpoint.persist_root) and not (is_bucket(root) or is_under(root, mount)):
         raise UserError(
             f"trainer.checkpoint.persist_root={root} is on a worker's own disk, so the copies would end with the "
@@ -60,6 +71,7 @@ def check_mirror(config: RunConfig, mount: str | None) -> None:
 
 
 def check_devices(config: RunConfig, hardware: str, devices: int, hosts: int) -> None:
+    """Refuse a mesh or a `distributed` setting that does not suit the hardware."""
     if hosts > 1 and config.distributed.initialize is False:
         raise UserError(f"A {hardware} has several hosts. Leave out distributed.initialize=false.")
     axes = {key: size for key, size in config.mesh.model_dump().items() if key.endswith("_axis_size")}

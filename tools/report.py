@@ -1,4 +1,4 @@
-"""One HTML file about one run, or several side by side: `python -m tools.report RUN…`."""
+"""Write one self-contained HTML page with the curves, samples and settings of a run, or of several side by side."""
 
 import argparse
 import os
@@ -9,20 +9,19 @@ from horizonlm_base.errors import log, run_command
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.report") -> int:
-    parser = argparse.ArgumentParser(prog, description="Write a self-contained page of a run's curves and settings.")
+    parser = argparse.ArgumentParser(prog, description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, on a disk or in a bucket")
-    parser.add_argument("--out", metavar="FILE", help="default: report.html, in the folder of a single run")
+    parser.add_argument("--out", metavar="FILE", help="the page (default: report.html, in a single run's folder)")
     options = parser.parse_intermixed_args(arguments)
     return run_command(lambda: _report(options))
 
 
 def _report(options: argparse.Namespace) -> None:
-    os.environ["JAX_PLATFORMS"] = "cpu"  # a run may be using the accelerator
-    from trainers.inspection.report.page import render_report
-    from trainers.inspection.report.runs import claim_report, read_run
-    from trainers.storage.input_places import inputs_of_config
-    from trainers.storage.location import locate
-    from trainers.training.destinations import REPORT
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A run may be using the accelerator.
+    from horizonlm_base.location import locate
+    from horizonlm_store.guard import inputs_of_config
+    from horizonlm_store.report import read_run, render_report
+    from horizonlm_store.run_folder import REPORT, claim_report
 
     runs = [read_run(locate(folder)) for folder in options.runs]
     out = runs[0].folder / REPORT if len(runs) == 1 and not options.out else locate(options.out or REPORT)

@@ -1,4 +1,4 @@
-"""Names that a cloud takes for a slice or a JobSet."""
+"""Valid names for cloud resources, such as a TPU slice or a JobSet."""
 
 import hashlib
 import re
@@ -9,7 +9,7 @@ def is_dns_label(name: str, longest: int = 63) -> bool:
 
 
 def name_for_run(run_name: str, longest: int = 63) -> str:
-    """The run's name if a cloud resource can have it, and otherwise a name that no other run's leads to."""
+    """Return the run's name if a cloud resource may have it, and otherwise a valid one made unique by a hash."""
     if is_dns_label(run_name, longest):
         return run_name
     words = re.findall(r"[a-z0-9]+", run_name.lower()[: min(40, longest - 11)])

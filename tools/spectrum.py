@@ -1,4 +1,4 @@
-"""The spectra of a model's matrices, and of their change in training: `python -m tools.spectrum MODEL`."""
+"""Show the norms and ranks of each weight matrix of a model, and of its change in training, from singular values."""
 
 import argparse
 import json
@@ -8,33 +8,32 @@ from collections.abc import Sequence
 from typing import Any
 
 from horizonlm_base.errors import UserError, log, run_command
+from horizonlm_store.spectra import ONE_CORE_A_WORKER
 from tools.arguments import add_model, positive
-from trainers.inspection.spectra import ONE_CORE_A_WORKER
 
 _COLUMNS = ("spectral_norm", "frobenius_norm", "stable_rank", "effective_rank")
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.spectrum") -> int:
-    parser = argparse.ArgumentParser(prog, description="Norms, ranks and singular values of each weight matrix.")
+    parser = argparse.ArgumentParser(prog, description=__doc__)
     add_model(parser)
-    parser.add_argument("--initial", metavar="MODEL", help="compare with this (default: the run's initialization)")
-    parser.add_argument(
-        "--full", action="store_true", help="also the singular values and a power-law fit of their tail"
-    )
-    parser.add_argument("--workers", type=positive, default=1, metavar="N", help="matrices at a time, on a core each")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, and not a table")
-    parser.add_argument("--save", action="store_true", help="also write it into the run's folder, for tools.report")
+    add = parser.add_argument
+    add("--initial", metavar="MODEL", help="measure the change from this model (default: the run's initialization)")
+    add("--full", action="store_true", help="add the singular values, and a power-law fit of their tail")
+    add("--workers", type=positive, default=1, metavar="N", help="matrices to analyse at once, on one core each")
+    add("--json", action="store_true", help="print one JSON object instead of a table")
+    add("--save", action="store_true", help="also write the result into the run's folder, for `horizonlm report`")
     options = parser.parse_args(arguments)
     return run_command(lambda: _print_spectra(options))
 
 
 def _print_spectra(options: argparse.Namespace) -> None:
     os.environ.update(ONE_CORE_A_WORKER)
-    from trainers.inspection.spectra.analysis import analyse, initial_model
-    from trainers.inspection.spectra.follower import claim_spectra
-    from trainers.storage.checkpoints.checkpoint import NUMBERED
-    from trainers.storage.location import locate
-    from trainers.storage.stored_model import open_model
+    from horizonlm_base.location import locate
+    from horizonlm_store.checkpoints.checkpoint import NUMBERED
+    from horizonlm_store.run_folder import claim_spectra
+    from horizonlm_store.spectra.analysis import analyse, initial_model
+    from horizonlm_store.stored_model import open_model
 
     model, folder = open_model(options.model, options.step, base=options.base_model), locate(options.model)
     if options.save and not (model.checkpoint and NUMBERED in folder.children()):

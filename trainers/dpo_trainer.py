@@ -1,7 +1,7 @@
-"""Preference training: the loss is the mean, over an update's pairs, of `trainer.loss_type`."""
+"""Direct preference optimisation (DPO) and its variants: the loss is the mean over an update's pairs."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from collators.preference import PreferenceCollator
 from configs.schema import RunConfig, TrainerConfig
 from configs.schema.base import Harmless, NamesInput
-from trainers.step.answers import PAIR_CHARTS, Answers, by_side, flat_log_probs, pair_means, smoothed_logistic
-from trainers.step.companion import Companion, Following, Precomputing
-from trainers.step.predictions import Predictions, Sums
+from trainers.step.pair_scores import PAIR_CHARTS, PairScores, by_side, flat_log_probs, pair_means, smoothed_logistic
+from trainers.step.predictions import Companion, Following, Precomputing, Predictions, Sums
 from trainers.trainer import Trainer
 
 LossType = Literal[
@@ -36,35 +35,31 @@ _SMOOTHED = ("sigmoid", "robust", "exo_pair", "udpo")
 
 class DPOKeys(TrainerConfig):
     beta: PositiveFloat = 0.1
-    """Scales the log-ratios to the reference. A larger one keeps the model closer to it."""
+    """This scales the log-ratios of the model to the reference. A larger value keeps the model closer to it."""
     loss_type: LossType = "sigmoid"
-    """The loss of a pair."""
+    """This selects the formula for a pair's loss."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
-    """The share of wrong labels."""
+    """This share of the pairs is assumed to be labelled the wrong way round."""
     discopop_tau: PositiveFloat = 0.05
-    """The temperature of `discopop`."""
+    """This is the temperature of the loss `discopop`."""
     rpo_alpha: NonNegativeFloat | None = None
     """Add this times the chosen answer's mean NLL to each pair's loss."""
     use_weighting: bool = False
     """Weigh each pair by how likely the model is to give its answers (WPO)."""
     reference_free: bool = False
-    """Use no reference."""
+    """Train without a reference model, on the model's own log-probabilities."""
     ref_model: NamesInput[str | None] = None
-    """Another model as the reference, with the same tokenizer. By default it is `initialization`."""
+    """This model is the reference, and must have the same tokenizer. By default it is `initialization`."""
     sync_ref_model: bool = False
-    """Let the reference follow the model (TR-DPO)."""
+    """Move the reference's weights towards the model's at an interval (TR-DPO)."""
     ref_model_mixup_alpha: float = Field(default=0.6, gt=0, le=1)
-    """The model's share in the following reference's new weights."""
+    """With `sync_ref_model`, the model has this share in the reference's new weights."""
     ref_model_sync_steps: PositiveInt = 512
-    """Updates between those mixes."""
+    """With `sync_ref_model`, the reference is moved after every so many updates."""
     precompute_ref_log_probs: bool = False
     """Score all pairs with the reference before training, and hold no reference afterwards."""
     ref_cache_dir: Harmless[str | None] = None
-    """Where those scores are kept, for any number of runs. By default `<run_dir>/reference_scores`."""
-
-    @property
-    def has_reference(self) -> bool:
-        return not self.reference_free
+    """Precomputed scores go to this folder, which runs may share. By default it is `<run_dir>/reference_scores`."""
 
     @model_validator(mode="after")
     def _check_keys_have_an_effect(self) -> Self:
@@ -87,7 +82,7 @@ class DPOKeys(TrainerConfig):
         return self
 
     def check_run(self, run: RunConfig) -> None:
-        if self.has_reference and run.initialization is None and self.ref_model is None:
+        if not self.reference_free and run.initialization is None and self.ref_model is None:
             raise ValueError("DPO from scratch has no reference: set trainer.ref_model, or trainer.reference_free=true")
         if self.precompute_ref_log_probs and any(source.streaming for source in run.data.sources):
             raise ValueError("trainer.precompute_ref_log_probs reads all rows first; set data.dataset.streaming=false")
@@ -101,52 +96,52 @@ class DPOKeys(TrainerConfig):
             )
 
 
-class Pairs(NamedTuple):
-    """`[pairs]` each. A reward is beta times the log-ratio of an answer's probability to the reference's."""
+class PairRewards(NamedTuple):
+    """Each field is `[pairs]`. A reward is beta times the log-ratio of the model's probability to the reference's."""
 
     chosen: jax.Array
     rejected: jax.Array
     margin_per_token: jax.Array
-    """With each reward divided by its answer's length."""
+    """This is the margin after each reward is divided by its answer's length."""
 
     @property
     def margin(self) -> jax.Array:
         return self.chosen - self.rejected
 
 
-def _robust(pairs: Pairs, config: DPOKeys) -> jax.Array:
-    wrong = config.label_smoothing
+def _robust(pairs: PairRewards, keys: DPOKeys) -> jax.Array:
+    wrong = keys.label_smoothing
     return ((1 - wrong) * softplus(-pairs.margin) - wrong * softplus(pairs.margin)) / (1 - 2 * wrong)
 
 
-def _exo(pairs: Pairs, config: DPOKeys) -> jax.Array:
-    """The divergence of the model's preference from the smoothed label."""
+def _exo(pairs: PairRewards, keys: DPOKeys) -> jax.Array:
+    """EXO's loss is the KL divergence of the model's preference from the smoothed label."""
     preference = log_sigmoid(jnp.stack([pairs.margin, -pairs.margin], axis=-1))
-    label = jnp.log(jnp.array([1 - config.label_smoothing, config.label_smoothing]))
+    label = jnp.log(jnp.array([1 - keys.label_smoothing, keys.label_smoothing]))
     return (jnp.exp(preference) * (preference - label)).sum(axis=-1)
 
 
-def _discopop(pairs: Pairs, config: DPOKeys) -> jax.Array:
-    gate = pairs.margin / config.discopop_tau
+def _discopop(pairs: PairRewards, keys: DPOKeys) -> jax.Array:
+    gate = pairs.margin / keys.discopop_tau
     return sigmoid(-gate) * softplus(-pairs.margin) + jnp.exp(log_sigmoid(gate) - pairs.margin)
 
 
-def _unbiased(pairs: Pairs, config: DPOKeys) -> jax.Array:
-    odds = config.label_smoothing / (1 - config.label_smoothing)
+def _unbiased(pairs: PairRewards, keys: DPOKeys) -> jax.Array:
+    odds = keys.label_smoothing / (1 - keys.label_smoothing)
     scale = (1 + odds**0.5) / (1 - odds**0.5)
     return scale * (softplus(pairs.margin) - jnp.logaddexp(pairs.margin, jnp.log(odds)))
 
 
-# docs/dpo.md names the papers.
-LOSSES: dict[str, Callable[[Pairs, DPOKeys], jax.Array]] = {
-    "sigmoid": lambda pairs, config: smoothed_logistic(pairs.margin, config.label_smoothing),
+# docs/preferences.md names the papers.
+LOSSES: dict[str, Callable[[PairRewards, DPOKeys], jax.Array]] = {
+    "sigmoid": lambda pairs, keys: smoothed_logistic(pairs.margin, keys.label_smoothing),
     "robust": _robust,
     "hinge": lambda pairs, _: jax.nn.relu(1 - pairs.margin),
-    "ipo": lambda pairs, config: ((pairs.margin_per_token - 0.5) / config.beta) ** 2,
+    "ipo": lambda pairs, keys: ((pairs.margin_per_token - 0.5) / keys.beta) ** 2,
     "exo_pair": _exo,
     "nca_pair": lambda pairs, _: softplus(-pairs.chosen) + (softplus(pairs.chosen) + softplus(pairs.rejected)) / 2,
     "bco_pair": lambda pairs, _: softplus(-pairs.chosen) + softplus(pairs.rejected),
-    "sppo_hard": lambda pairs, config: ((pairs.chosen - 0.5) ** 2 + (pairs.rejected + 0.5) ** 2) / config.beta**2,
+    "sppo_hard": lambda pairs, keys: ((pairs.chosen - 0.5) ** 2 + (pairs.rejected + 0.5) ** 2) / keys.beta**2,
     "apo_zero": lambda pairs, _: sigmoid(-pairs.chosen) + sigmoid(pairs.rejected),
     "apo_down": lambda pairs, _: sigmoid(pairs.chosen) + sigmoid(-pairs.margin),
     "discopop": _discopop,
@@ -157,30 +152,31 @@ LOSSES: dict[str, Callable[[Pairs, DPOKeys], jax.Array]] = {
 
 class DPOTrainer(Trainer):
     Keys = DPOKeys
-    Collator: ClassVar[Any] = PreferenceCollator
-    report_charts: ClassVar[Mapping[str, str]] = PAIR_CHARTS
+    keys: DPOKeys
+    Collator = PreferenceCollator
+    report_charts = PAIR_CHARTS
 
     def companions(self) -> dict[str, Companion]:
-        keys: Any = self.config.trainer
+        keys = self.keys
         following = Following(keys.ref_model_mixup_alpha, keys.ref_model_sync_steps) if keys.sync_ref_model else None
         precomputing = Precomputing(2, keys.ref_cache_dir) if keys.precompute_ref_log_probs else None
         reference = Companion(flat_log_probs, keys.ref_model, "trainer.ref_model", following, precomputing)
-        return {"reference": reference} if keys.has_reference else {}
+        return {} if keys.reference_free else {"reference": reference}
 
     def row_sums(self, predictions: Predictions) -> Sums:
-        config: Any = self.config.trainer
-        answers = Answers.of(predictions, collisions=config.use_weighting)
+        answers = PairScores.of(predictions, collisions=self.keys.use_weighting)
         log_probs, lengths = answers.log_probs, answers.lengths  # [2, pairs]
-        rewards = config.beta * (log_probs - (by_side(predictions.reference) if config.has_reference else 0))
-        pairs = Pairs(rewards[0], rewards[1], rewards[0] / lengths[0] - rewards[1] / lengths[1])
+        reference = 0 if self.keys.reference_free else by_side(predictions.companions["reference"])
+        rewards = self.keys.beta * (log_probs - reference)
+        pairs = PairRewards(rewards[0], rewards[1], rewards[0] / lengths[0] - rewards[1] / lengths[1])
 
-        losses = LOSSES[config.loss_type](pairs, config)
-        if config.rpo_alpha:
-            losses -= config.rpo_alpha * log_probs[0] / lengths[0]
-        if config.use_weighting:
+        losses = LOSSES[self.keys.loss_type](pairs, self.keys)
+        if self.keys.rpo_alpha:
+            losses -= self.keys.rpo_alpha * log_probs[0] / lengths[0]
+        if self.keys.use_weighting:
             aligned = (log_probs - answers.log_collisions) / lengths
             losses *= jax.lax.stop_gradient(jnp.exp(aligned.sum(axis=0)))
-        return answers.pair_sums(losses, config.z_loss, rewards, log_probs)
+        return answers.pair_sums(losses, self.keys.z_loss, rewards, log_probs)
 
     def summary_metrics(self, sums: Sums) -> dict[str, float]:
         return pair_means(sums)

@@ -1,68 +1,83 @@
-"""Reinforcement learning on groups of the model's own answers (GRPO). docs/grpo.md has the formulas."""
+"""Group relative policy optimisation (GRPO): its keys, its loss and its updates. docs/grpo.md has the formulas."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Literal, Self
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, ClassVar, Literal, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from pydantic import Field, FiniteFloat, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from collators.prompts import PromptCollator
+from collators.examples import UpdateBatch
+from collators.prompts import PromptCollator, PromptKeys, group_examples
 from configs.schema import RunConfig, TrainerConfig
 from configs.schema.base import Harmless, NamesInput
 from configs.schema.rewards import RewardConfig
 from configs.schema.trainer import Duration
-from trainers.rollouts.answers import CHARTS, answering_of, means_in
-from trainers.rollouts.groups import EXTRAS, NO_SIGNAL_ADVICE, GroupUpdates
-from trainers.rollouts.reward_rows import RewardRows
-from trainers.rollouts.reward_set import RewardModels, RewardSet, with_functions
-from trainers.rollouts.rewards import Reward
-from trainers.step.companion import Companion
+from horizonlm_store.metrics_file import ROLLOUTS_FILE, SAMPLES_FILE
+from trainers.rollouts import sampling, scoring
+from trainers.rollouts.collator import RewardedPromptCollator
+from trainers.rollouts.rewards import RewardFunction, RewardModels, RewardSet, with_functions
+from trainers.rollouts.types import Group, Reward, Rollout, ScoredCompletion, Scores
+from trainers.runner.callbacks import Callback
 from trainers.step.policy import Answering
-from trainers.step.predictions import Predictions, Sums
-from trainers.storage.metrics_file import ROLLOUTS_FILE, SAMPLES_FILE
+from trainers.step.predictions import Companion, Predictions, Sums
 from trainers.trainer import Trainer
-from trainers.training.callbacks import Callback
-from trainers.updates import OfflineUpdates, UpdateSource
+from trainers.updates import OfflineUpdates, ResumePoint, Update, UpdateSource, pack_update
+
+_EXTRAS = ("advantage", "share", "sampled_log_prob", "is_stale")
+"""Each target carries these. `share` is its weight in the loss, and it is stale after the first iteration."""
+_UNSCORED = "answers got None from every reward, so they teach nothing"
+_NO_SIGNAL = (
+    "prompts left their whole update without a signal, since each one's answers had equal rewards. If that goes on, "
+    f"see in {SAMPLES_FILE} whether the reward fits the answers, or the task is too hard or too easy"
+)
+# A reward is squared in float64 for its deviation. If that does not divide it, the gradient's norm does so in float32.
+_LARGEST_SCALED_REWARD, _LARGEST_UNSCALED_REWARD = 1e100, 1e15
 
 
 class GRPOKeys(TrainerConfig):
     rewards: list[RewardConfig] = Field(default_factory=list)
-    """Each is `math`, `exact`, `FILE.py:function`, a reward model, or a mapping with the keys below."""
+    """Each reward is `math`, `exact`, `FILE.py:function`, a reward model, or a mapping with the keys below."""
     reward_weights: list[FiniteFloat] | None = None
-    """One for each reward; by default 1."""
+    """This gives one weight for each reward. By default they are all 1."""
     reward_timeout: Harmless[Duration | None] = 300.0
     """Stop the run if a reward takes longer than this for an update's answers."""
     num_generations: int = Field(default=8, ge=2)
-    """Answers to each prompt."""
+    """The model samples this many answers to each prompt."""
     num_generations_eval: Harmless[PositiveInt | None] = None
-    """Answers to each held-out prompt; by default `num_generations`."""
+    """The model samples this many answers to each held-out prompt. By default it is `num_generations`."""
     temperature: PositiveFloat = 1.0
-    """For sampling, and for the probabilities in the loss."""
+    """This temperature applies to sampling, and to the probabilities in the loss."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample from the fewest likeliest tokens that together have this probability."""
     loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """How the tokens' losses are averaged."""
+    """This selects how the tokens' losses are averaged."""
     scale_rewards: Literal["group", "batch", "none"] | bool = "group"
-    """Whose standard deviation divides the advantages. True is `group`, and false `none`."""
+    """Advantages are divided by the standard deviation of these rewards. True means `group`, and false `none`."""
     mask_truncated_completions: bool = False
-    """Do not train on answers that were cut."""
+    """Do not train on answers that were cut at `max_completion_length`."""
     num_iterations: PositiveInt = 1
-    """Updates on each batch of answers."""
+    """Each batch of answers is trained on for this many updates."""
     epsilon: float = Field(default=0.2, gt=0, lt=1)
-    """From the second of those on, the ratio to the sampling model is clipped to 1 - this."""
+    """After the first iteration, a token's probability ratio to the sampling model is clipped below at 1 - this."""
     epsilon_high: PositiveFloat | None = None
-    """And to 1 + this; by default `epsilon`."""
+    """That ratio is clipped above at 1 + this. By default it is `epsilon`."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """`sequence` gives all tokens of an answer the geometric mean of their ratios (GSPO)."""
     beta: NonNegativeFloat = 0.0
-    """The weight of the KL divergence from the reference. At 0 there is no reference."""
+    """The KL divergence from the reference has this weight in the loss. At 0 there is no reference."""
     ref_model: NamesInput[str | None] = None
-    """Another model as the reference, with the same tokenizer. By default it is `initialization`."""
+    """This model is the reference, and must have the same tokenizer. By default it is `initialization`."""
     log_rollouts: Harmless[bool] = False
     """Write every answer to `<run_dir>/rollouts.jsonl`."""
 
@@ -73,8 +88,8 @@ class GRPOKeys(TrainerConfig):
 
     @field_validator("scale_rewards")
     @classmethod
-    def _as_word(cls, value: Any) -> Any:
-        return {True: "group", False: "none"}.get(value, value)
+    def _as_word(cls, value: str | bool) -> str:
+        return value if isinstance(value, str) else "group" if value else "none"
 
     @model_validator(mode="after")
     def _check_keys_have_an_effect(self) -> Self:
@@ -91,23 +106,29 @@ class GRPOKeys(TrainerConfig):
         return self.num_iterations
 
     def named_code(self) -> dict[str, list[str]]:
-        own = [f"{each.file}:{each.function}" for each in self.rewards if each.file]
-        return super().named_code() | {"rewards": own}
+        functions = [f"{each.file}:{each.function}" for each in self.rewards if each.file]
+        return super().named_code() | {"rewards": functions}
 
 
 class GRPOTrainer(Trainer):
     Keys = GRPOKeys
-    Collator: ClassVar[Any] = PromptCollator
+    keys: GRPOKeys
+    Collator = PromptCollator
+    collator_keys: PromptKeys
     headline = "reward"
-    no_change_advice: ClassVar[str] = NO_SIGNAL_ADVICE
-    target_extras = EXTRAS
+    no_change_advice = (
+        "GRPO learns only where the answers to one prompt get different rewards, and never from None or, with "
+        f"trainer.mask_truncated_completions, from a cut answer. See in {SAMPLES_FILE} whether trainer.rewards fits "
+        "the answers, data.collator.max_completion_length cuts them, or the task is too hard or too easy."
+    )
+    target_extras = _EXTRAS
     report_charts: ClassVar[Mapping[str, str]] = {
         "Reward": "(initial_)?(eval_)?reward",
         "Reward by function": "rewards/.*/mean",
         "Share of groups without signal": "frac_reward_zero_std",
         "KL divergence": "(initial_)?(eval_)?kl",
         "Share of tokens clipped": "clip_ratio",
-        **CHARTS,
+        **sampling.SAMPLING_CHARTS,
     }
 
     def __init__(
@@ -116,64 +137,60 @@ class GRPOTrainer(Trainer):
         rows: Any = None,
         eval_rows: Any = None,
         callbacks: Iterable[Callback] = (),
-        rewards: Iterable[Callable[..., Any]] = (),
+        rewards: Iterable[RewardFunction] = (),
     ) -> None:
-        """`rewards` are functions, which come after those of `trainer.rewards`."""
+        """`rewards` are Python functions, which are appended to `trainer.rewards`."""
         super().__init__(config, rows, eval_rows, callbacks)
-        self._given_rewards = [rewards] if callable(rewards) else list(rewards)
-        self.config = with_functions(self.config, self._given_rewards)
+        self._reward_functions = [rewards] if callable(rewards) else list(rewards)
+        if self._reward_functions and isinstance(self.keys, GRPOKeys):  # `train` refuses another objective's config.
+            keys = self.keys.model_copy(update={"rewards": with_functions(self.keys.rewards, self._reward_functions)})
+            self.config = self.config.model_copy(update={"trainer": keys})
 
     @functools.cached_property
     def _rewards(self) -> RewardSet:
-        keys: Any = self.config.trainer
-        return RewardSet(keys.rewards, self._given_rewards, keys.reward_weights)
+        return RewardSet(self.keys.rewards, self._reward_functions, self.keys.reward_weights)
 
     @functools.cached_property
     def _reward_models(self) -> RewardModels:
-        """Apart from `_rewards`, since a memory plan needs them and runs none of the user's files."""
-        keys: Any = self.config.trainer
-        return RewardModels(keys.rewards)
+        """They are apart from `_rewards`, since a memory plan needs them and must run none of the user's files."""
+        return RewardModels(self.keys.rewards)
 
-    def _rewards_for(self, offline: OfflineUpdates) -> list[Reward]:
-        return self._rewards.on(offline.learner.programs.layout.mesh, self.config, self._reward_models)
-
-    def make_collator(self, tokenizer: Any) -> Any:
-        keys: Any = self.config.trainer
-        rows: Any = RewardRows
-        if self.Collator is not PromptCollator:  # a subclass has named its own
-            rows = type(self.Collator.__name__, (RewardRows, self.Collator), {})
-        return rows(self.config.data.collator, tokenizer, keys.rewards, self._rewards.parameters)
+    def make_collator(self, tokenizer: Any) -> PromptCollator:
+        collator: Callable[..., PromptCollator] = RewardedPromptCollator
+        if self.Collator is not PromptCollator:  # A subclass's own collator gets the rewards' checks too.
+            collator = type(self.Collator.__name__, (RewardedPromptCollator, self.Collator), {})
+        return collator(self.collator_keys, tokenizer, self.keys.rewards, self._rewards.required_parameters)
 
     def companions(self) -> dict[str, Companion]:
-        keys: Any = self.config.trainer
-        reference = Companion(functools.partial(_log_probs, keys.temperature), keys.ref_model, "trainer.ref_model")
-        return {"reference": reference} if keys.beta else {}
+        log_probs = functools.partial(_log_probs, self.keys.temperature)
+        return {"reference": Companion(log_probs, self.keys.ref_model, "trainer.ref_model")} if self.keys.beta else {}
 
     def answering(self) -> Answering:
-        keys: Any = self.config.trainer
-        return answering_of(self.config, keys.num_generations, keys.top_p)
+        prompts, group_size = self.keys.global_batch_size, self.keys.num_generations
+        return sampling.sampling_needs(self.collator_keys, prompts, group_size, self.keys.temperature, self.keys.top_p)
 
     def reserved_bytes(self, mesh: Mesh) -> dict[str, int]:
-        return self._reward_models.reserved_bytes(self.config, mesh)
+        return self._reward_models.reserved_bytes(self.config, mesh, self.collator_keys.max_completion_length)
 
     def fingerprints(self) -> dict[str, str]:
         return self._reward_models.fingerprints()
 
     def record_files(self) -> list[str]:
-        keys: Any = self.config.trainer
-        return [SAMPLES_FILE] + [ROLLOUTS_FILE] * keys.log_rollouts
+        return [SAMPLES_FILE, ROLLOUTS_FILE] if self.keys.log_rollouts else [SAMPLES_FILE]
 
     def update_source(self, offline: OfflineUpdates) -> UpdateSource:
-        return GroupUpdates(self.config, offline, self._rewards_for(offline))
+        return _RolloutUpdates(self, offline, self._load_rewards(offline))
 
     def held_out_source(self, offline: OfflineUpdates) -> UpdateSource:
-        return GroupUpdates(self.config, offline, self._rewards_for(offline), is_held_out=True)
+        return _RolloutUpdates(self, offline, self._load_rewards(offline), is_held_out=True)
+
+    def _load_rewards(self, offline: OfflineUpdates) -> list[Reward]:
+        return self._rewards.load(offline.learner.programs.layout.mesh, self.config, self._reward_models)
 
     def row_sums(self, predictions: Predictions) -> Sums:
-        """The update's source gives the divisor, and the counts of the means, since it knows the answers left out."""
-        keys: Any = self.config.trainer
-        targets = predictions.targets
-        advantage, share, sampled, is_stale = (targets.extras[name] for name in EXTRAS)
+        """The divisor and the counts are 0 here. The source adds them, since it knows the completions it left out."""
+        keys, targets = self.keys, predictions.targets
+        advantage, share, sampled, is_stale = (targets.extras[name] for name in _EXTRAS)
         weights = targets.weights * share
         if keys.num_iterations == 1 and not keys.beta:
             # Every ratio is 1, so the gradient is that of a weighted NLL, which takes one pass over the logits.
@@ -184,19 +201,19 @@ class GRPOTrainer(Trainer):
         log_probs = _log_probs(keys.temperature, predictions)
         log_ratios = log_probs - jnp.where(is_stale, sampled, jax.lax.stop_gradient(log_probs))
         is_by_token = keys.importance_sampling_level == "token"
-        ratios = jnp.exp(log_ratios if is_by_token else _mean_of_own_answer(predictions, log_ratios))
+        ratios = jnp.exp(log_ratios if is_by_token else _mean_over_completion(predictions, log_ratios))
         clipped = jnp.clip(ratios, 1 - keys.epsilon, 1 + (keys.epsilon_high or keys.epsilon))
         is_clipped = clipped * advantage < ratios * advantage
         losses, totals = -advantage * jnp.where(is_clipped, clipped, ratios), {"clip_ratio": is_clipped}
         if keys.beta:
-            gap = predictions.reference - log_probs
+            gap = predictions.companions["reference"] - log_probs
             totals["kl"] = (jnp.expm1(gap) - gap) * jnp.exp(log_ratios)
             losses += keys.beta * totals["kl"]
         means = {name: jnp.array([(values * targets.weights).sum(), 0]) for name, values in totals.items()}
         return {"loss": (losses * weights).sum(), "divisor": 0.0, **means}
 
     def summary_metrics(self, sums: Sums) -> dict[str, float]:
-        return means_in(sums)
+        return sampling.mean_metrics(sums)
 
 
 def _tempered(temperature: float, predictions: Predictions) -> Predictions:
@@ -207,10 +224,131 @@ def _log_probs(temperature: float, predictions: Predictions) -> jax.Array:
     return -_tempered(temperature, predictions).scores().nll
 
 
-def _mean_of_own_answer(predictions: Predictions, values: jax.Array) -> jax.Array:
-    """`[targets]` -> `[targets]`. An answer's targets follow each other."""
+def _mean_over_completion(predictions: Predictions, values: jax.Array) -> jax.Array:
+    """Give each target the mean of `values` over its completion, whose targets are always neighbours."""
     targets = predictions.targets
     places = jnp.stack([predictions.segments[targets.sources], targets.groups])
-    answers = jnp.cumsum((places != jnp.roll(places, 1, axis=1)).any(axis=0).at[0].set(False))
-    totals, counts = (jax.ops.segment_sum(each * targets.weights, answers, len(values)) for each in (values, 1))
-    return (totals / jnp.maximum(counts, 1))[answers]
+    completions = jnp.cumsum((places != jnp.roll(places, 1, axis=1)).any(axis=0).at[0].set(False))
+    totals, counts = (jax.ops.segment_sum(each * targets.weights, completions, len(values)) for each in (values, 1))
+    return (totals / jnp.maximum(counts, 1))[completions]
+
+
+class _RolloutBuffer(NamedTuple):
+    """The iterations on one rollout need only this. A checkpoint between two of them stores it, as a JSON list."""
+
+    groups: list[Group]
+    sums: dict[str, Any]
+    origins: list[str]
+    is_last: bool
+    ends_epoch: bool
+
+    @classmethod
+    def from_json(cls, values: list[Any]) -> Self:
+        groups = [Group(prompt, [ScoredCompletion(*each) for each in completions]) for prompt, completions in values[0]]
+        return cls(groups, *values[1:])
+
+    @property
+    def has_signal(self) -> bool:
+        return any(np.float32(each.advantage) for group in self.groups for each in group.completions)
+
+
+class _RolloutUpdates(NamedTuple):
+    """For each batch of prompts, this source samples and scores a rollout, and makes `num_iterations` updates of it."""
+
+    trainer: GRPOTrainer
+    offline: OfflineUpdates
+    rewards: Sequence[Reward]
+    is_held_out: bool = False
+    """Held-out rollouts are only scored, and their loss is minus the mean reward."""
+
+    @property
+    def _collator(self) -> PromptCollator:
+        return cast(PromptCollator, self.offline.pipeline.collate)
+
+    @contextlib.contextmanager
+    def open(self, start: ResumePoint) -> Iterator[Iterator[Update]]:
+        with sampling.prompt_batches(self.offline, start, self._collator) as batches:
+            yield self._evaluations(batches, start) if self.is_held_out else self._updates(batches, start)
+
+    def _evaluations(self, batches: Iterator[UpdateBatch], start: ResumePoint) -> Iterator[Update]:
+        group_size = self.trainer.keys.num_generations_eval or self.trainer.keys.num_generations
+        for batch in batches:
+            rollout = self._sample(batch, group_size, sampling.HELD_OUT_STEP)
+            sums = rollout.sums | scoring.reward_sums(self._score(batch, rollout, start.step), group_size)
+            total, count = sums["reward"]
+            update = pack_update([], batch, self.offline.learner.programs)
+            yield update._replace(sums=sums | {"loss": -total, "divisor": count})
+
+    def _updates(self, batches: Iterator[UpdateBatch], start: ResumePoint) -> Iterator[Update]:
+        keys, first_step = self.trainer.keys, start.step + 1
+        if state := start.source_state:  # The run was saved between two iterations.
+            buffer = _RolloutBuffer.from_json(state["lesson"])
+            batch = UpdateBatch([], buffer.origins, Counter(), start.position, buffer.is_last, buffer.ends_epoch)
+            for iteration in range(state["iterations_done"], keys.num_iterations):
+                yield self._update(buffer, batch, iteration)
+                first_step += 1
+        for step, batch in zip(itertools.count(first_step, keys.num_iterations), batches, strict=False):
+            rollout = self._sample(batch, keys.num_generations, step)
+            started = time.monotonic()
+            scores = self._score(batch, rollout, step - 1)
+            seconds = {"sampling": rollout.seconds, "scoring": time.monotonic() - started}
+            by_group = scores.totals.reshape(-1, keys.num_generations)
+            advantages = scoring.group_advantages(by_group, str(keys.scale_rewards)).ravel()
+            batch.notices += Counter({_NO_SIGNAL: 0 if advantages.any() else len(batch.beside)})
+            buffer = self._buffer(batch, rollout, scores, advantages)
+            records = {SAMPLES_FILE: scoring.best_and_worst_records(rollout, scores, advantages)}
+            if keys.log_rollouts:
+                records[ROLLOUTS_FILE] = scoring.rollout_records(rollout, scores, advantages)
+            yield self._update(buffer, batch, 0)._replace(seconds=seconds, records=records)
+            for iteration in range(1, keys.num_iterations):
+                yield self._update(buffer, dataclasses.replace(batch, notices=Counter()), iteration)
+
+    def _sample(self, batch: UpdateBatch, group_size: int, step: int) -> Rollout:
+        seed = self.trainer.config.seed
+        return sampling.sample_rollout(self.offline, batch, self._collator.tokenizer, group_size, seed, step)
+
+    def _score(self, batch: UpdateBatch, rollout: Rollout, steps_done: int) -> Scores:
+        keys, policy = self.trainer.keys, self.offline.policy
+        assert policy is not None
+        state = SimpleNamespace(global_step=steps_done, max_steps=self.offline.total_steps or keys.max_steps)
+        largest = _LARGEST_UNSCALED_REWARD if keys.scale_rewards == "none" else _LARGEST_SCALED_REWARD
+        scores = scoring.score_rollout(self.rewards, rollout, state, keys.reward_timeout, policy.on_progress, largest)
+        batch.notices += Counter({_UNSCORED: int(np.isnan(scores.totals).sum())})
+        return scores
+
+    def _buffer(self, batch: UpdateBatch, rollout: Rollout, scores: Scores, advantages: np.ndarray) -> _RolloutBuffer:
+        """Keep the completions that give a gradient. The divisors count the others too."""
+        keys, size, tokens = self.trainer.keys, rollout.group_size, 0
+        groups = [Group(prompt.tokens, []) for prompt in batch.beside]
+        for index, (each, advantage) in enumerate(zip(rollout.completions, advantages.tolist(), strict=True)):
+            if each.is_truncated and keys.mask_truncated_completions:
+                continue
+            tokens += len(each.tokens)
+            if advantage or keys.beta:
+                groups[index // size].completions.append(ScoredCompletion(each.tokens, each.log_probs, advantage))
+        count, longest = len(rollout.completions), self.trainer.collator_keys.max_completion_length
+        sums = {name: pair.tolist() for name, pair in (rollout.sums | scoring.reward_sums(scores, size)).items()}
+        sums |= {name: [0, tokens] for name in ["kl"] * bool(keys.beta) + ["clip_ratio"] * (keys.num_iterations > 1)}
+        sums |= {"loss": 0.0, "divisor": {"dapo": tokens, "grpo": count, "dr_grpo": count * longest}[keys.loss_type]}
+        groups = [group for group in groups if group.completions]
+        return _RolloutBuffer(groups, sums, batch.origins, batch.is_last, batch.ends_epoch)
+
+    def _update(self, buffer: _RolloutBuffer, batch: UpdateBatch, iteration: int) -> Update:
+        keys, programs, examples = self.trainer.keys, self.offline.learner.programs, []
+
+        def extras(completion: ScoredCompletion) -> dict[str, Any]:
+            share = 1 / len(completion.tokens) if keys.loss_type == "grpo" else 1
+            return dict(zip(_EXTRAS, (completion.advantage, share, completion.log_probs, iteration > 0), strict=True))
+
+        # LongRoPE and the balancing loss depend on an example's extent, so there the plan must not decide the splits.
+        is_by_example = programs.layout.architecture.rope.long_from or keys.router_aux_loss_weight
+        room = self.trainer.collator_keys.longest_example if is_by_example else programs.plan.lane_tokens
+        for prompt, scored in buffer.groups:
+            examples += group_examples(prompt, [each.tokens for each in scored], list(map(extras, scored)), room)
+        is_final = iteration + 1 == keys.num_iterations
+        batch = dataclasses.replace(batch, is_last=batch.is_last and is_final, ends_epoch=batch.ends_epoch and is_final)
+        state = None if is_final else {"iterations_done": iteration + 1, "lesson": list(buffer)}  # The keys are stored.
+        seconds = {"sampling": 0.0, "scoring": 0.0}
+        return pack_update(examples, batch, programs)._replace(
+            source_state=state, sums=buffer.sums, seconds=seconds, has_signal=buffer.has_signal
+        )

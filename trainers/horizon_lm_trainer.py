@@ -1,8 +1,8 @@
-"""The horizon objective. A horizon is a row of related conversations, its episodes.
+"""The horizon objective. A horizon is one row of related conversations, which are called its episodes.
 
     loss = (sum of assistant NLL + w * sum of auxiliary NLL) / (assistant count + w * auxiliary count)
 
-over the whole global batch, with `w = trainer.aux_loss_weight`.
+The sums run over the global batch. Auxiliary tokens are all but the assistant's, and `w` is `trainer.aux_loss_weight`.
 """
 
 from collections.abc import Mapping
@@ -12,20 +12,21 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field, NonNegativeFloat
 
-from collators.horizon import ASSISTANT, AUXILIARY, HorizonCollator
+from collators.horizon import ASSISTANT, AUXILIARY, EpisodeKeys, HorizonCollator
 from configs.schema import FrozenLayers, TrainerConfig
 from configs.schema.base import Regex
 from trainers.step.predictions import Predictions, Sums
 from trainers.trainer import Trainer
 
 _KINDS = ((ASSISTANT, "total_loss", "lm_loss"), (AUXILIARY, "total_aux_loss", "aux_loss"))
+"""Each kind of token has one metric for the whole update, and a prefix for its metrics by episode."""
 
 
 class HorizonKeys(TrainerConfig):
     aux_loss_weight: NonNegativeFloat = 0.1
-    """The weight of tokens that are not the assistant's."""
+    """Tokens that are not the assistant's have this weight in the loss."""
     frozen: list[Regex | FrozenLayers] = Field(default=["^(embed_tokens|lm_head)/"])
-    """As for every objective, and by default the embedding and the head."""
+    """Parameters that match these patterns are not trained. By default those are the embedding and the head."""
 
     def answers_only(self) -> Self:
         return self.model_copy(update={"aux_loss_weight": 0.0})
@@ -33,20 +34,21 @@ class HorizonKeys(TrainerConfig):
 
 class HorizonLMTrainer(Trainer):
     Keys = HorizonKeys
-    Collator: ClassVar[Any] = HorizonCollator
+    keys: HorizonKeys
+    Collator = HorizonCollator
+    collator_keys: EpisodeKeys
     report_charts: ClassVar[Mapping[str, str]] = {"Loss by episode position": r"lm_loss/episode_(?P<episode>\d+)"}
 
     def make_collator(self, tokenizer: Any) -> HorizonCollator:
-        config: Any = self.config
-        return self.Collator(config.data.collator, tokenizer, config.trainer.aux_loss_weight)
+        return self.Collator(self.collator_keys, tokenizer, self.keys.aux_loss_weight)
 
     def row_sums(self, predictions: Predictions) -> Sums:
-        targets, episodes = predictions.targets, self.config.data.collator.examples_in_a_row
+        targets, episodes = predictions.targets, self.collator_keys.examples_in_a_row
 
         def by_group(values: jax.Array) -> jax.Array:  # [episodes, 2]
             return jax.ops.segment_sum(values, targets.groups, 2 * episodes).reshape(episodes, 2)
 
-        loss, nll = predictions.weighted_nll(self.config.trainer.z_loss, self.config.trainer.label_smoothing)
+        loss, nll = predictions.weighted_nll(self.keys.z_loss, self.keys.label_smoothing)
         counts = by_group((targets.weights != 0).astype(jnp.int32))
         return {"loss": loss, "divisor": targets.weights.sum(), "nll": by_group(nll), "counts": counts}
 
@@ -65,6 +67,6 @@ class HorizonLMTrainer(Trainer):
 
     @staticmethod
     def _means(sums: Sums, parts: dict[str, tuple]) -> dict[str, float]:
-        """The mean NLL of each part that has any target."""
+        """Return the mean NLL of each part that has a target. A part is an index into `[episodes, 2]`."""
         counts = {name: sums["counts"][part].sum() for name, part in parts.items()}
         return {name: float(sums["nll"][part].sum() / counts[name]) for name, part in parts.items() if counts[name]}

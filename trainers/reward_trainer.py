@@ -1,7 +1,7 @@
-"""A reward model: the loss is the mean, over an update's pairs, of `-log sigmoid(chosen - rejected - margin)`."""
+"""Reward modelling: the loss is the mean, over an update's pairs, of `-log sigmoid(chosen - rejected - margin)`."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat
 
 from collators.reward import MARGIN, RewardCollator
 from configs.schema import RunConfig, TrainerConfig
-from trainers.step.answers import pair_means
+from trainers.step.pair_scores import pair_means
 from trainers.step.predictions import Predictions, Sums
 from trainers.trainer import Trainer
 
@@ -30,7 +30,8 @@ class RewardKeys(TrainerConfig):
 
 class RewardTrainer(Trainer):
     Keys = RewardKeys
-    Collator: ClassVar[Any] = RewardCollator
+    keys: RewardKeys
+    Collator = RewardCollator
     target_extras = (MARGIN,)
     report_charts: ClassVar[Mapping[str, str]] = {
         "Reward model's margin": "(initial_)?(eval_)?margin",
@@ -38,27 +39,25 @@ class RewardTrainer(Trainer):
     }
 
     def row_sums(self, predictions: Predictions) -> Sums:
-        config: Any = self.config.trainer
-
         def by_answer(values: jax.Array) -> jax.Array:  # [2, pairs]
             return predictions.sum_by_answer(values, answers=2).T
 
-        rewards = predictions.map_logits(lambda logits: logits[:, 0])  # the head has one output
+        rewards = predictions.map_logits(lambda logits: logits[:, 0])  # The reward head has one output.
         chosen, rejected = by_answer(rewards)
         wanted_margin, is_pair = by_answer(predictions.targets.extras[MARGIN])[0], by_answer(jnp.ones_like(rewards))[0]
 
         losses = jax.nn.softplus(rejected + wanted_margin - chosen)
-        if config.center_rewards_coefficient:
-            losses += config.center_rewards_coefficient * (chosen + rejected) ** 2
+        if self.keys.center_rewards_coefficient:
+            losses += self.keys.center_rewards_coefficient * (chosen + rejected) ** 2
 
-        each: Sums = {
+        by_pair: Sums = {
             "loss": losses,
             "divisor": 1.0,
             "accuracy": chosen > rejected,
             "margin": chosen - rejected,
             "mean_reward": (chosen + rejected) / 2,
         }
-        return {name: jnp.where(is_pair > 0, values, 0.0).sum() for name, values in each.items()}
+        return {name: jnp.where(is_pair > 0, values, 0.0).sum() for name, values in by_pair.items()}
 
     def summary_metrics(self, sums: Sums) -> dict[str, float]:
         return pair_means(sums)

@@ -1,6 +1,4 @@
-"""Supervised fine-tuning: the loss is the mean NLL of all target tokens of an update."""
-
-from typing import Any, ClassVar
+"""Supervised fine-tuning: the loss is the mean negative log-likelihood (NLL) of all target tokens of an update."""
 
 from collators.sft import SFTCollator
 from trainers.step.predictions import Predictions, Sums
@@ -8,10 +6,10 @@ from trainers.trainer import Trainer
 
 
 class SFTTrainer(Trainer):
-    Collator: ClassVar[Any] = SFTCollator
+    Collator = SFTCollator
 
     def row_sums(self, predictions: Predictions) -> Sums:
-        loss, _ = predictions.weighted_nll(self.config.trainer.z_loss, self.config.trainer.label_smoothing)
+        loss, _ = predictions.weighted_nll(self.keys.z_loss, self.keys.label_smoothing)
         return {"loss": loss, "divisor": predictions.targets.weights.sum()}
 
     def summary_metrics(self, sums: Sums) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Where updates come from. Each host prepares its share of one, and all take as many micro-batches."""
+"""The sources of updates. Each host prepares its own rows, and all hosts run the same number of micro-batches."""
 
 import contextlib
 import dataclasses
@@ -9,89 +9,90 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import jax
 
 from horizonlm_base.errors import UserError, first_few
-from collators.examples import Example, MicroBatch
+from collators.examples import Example, MicroBatch, UpdateBatch
+from collators.lengths import LargerRow, largest
 from collators.order import START, Position
 from collators.packing import pack
-from collators.sizing import LargerRow, largest
-from collators.update_batch import UpdateBatch
 from configs.schema.data import Sizes
 from sharding import hosts
 from sharding.mesh import count_rows
-from trainers.step.forward import ForwardPrograms
 from trainers.step.learner import Learner
 from trainers.step.policy import Policy
-from trainers.step.work import Work
+from trainers.step.programs import ForwardPrograms
+from trainers.step.utilization import Work
 
 if TYPE_CHECKING:  # an objective imports without Grain
     from collators.pipeline import Pipeline
 
 
 class Update(NamedTuple):
+    """This is the input of one optimizer step."""
+
     batch: UpdateBatch
-    """With the notices of all hosts, and as many micro-batches on each."""
+    """It has this host's micro-batches, and the notices of all hosts."""
     work: Work
-    """Of all hosts."""
+    """It counts the tokens and targets of all hosts."""
     source_state: Any = None
-    """What its source needs, beside the batch's position, to go on after it. It is saved as JSON."""
+    """The source needs this, beside the batch's position, to resume after the update. It is saved as JSON."""
     sums: Mapping[str, Any] = {}
-    """Added to the rows' sums. With no micro-batch, they must hold the `loss` and the `divisor`."""
+    """These are added to the rows' sums. If there is no micro-batch, they must include `loss` and `divisor`."""
     seconds: Mapping[str, float] = {}
-    """What its source spent on making it, by activity."""
+    """The source spent this long on each activity, such as sampling."""
     records: Mapping[str, Sequence[dict[str, Any]]] = {}
-    """Lines for the objective's `record_files`, by file."""
+    """These lines are appended to the objective's `record_files`, by file name."""
     has_signal: bool = True
-    """False if any gradient that it gives is only that of a regulariser, such as a KL term."""
+    """This is false if only a regulariser, such as a KL term, can give a gradient."""
 
 
-class Bookmark(NamedTuple):
-    """Where a source goes on: `skip` batches after `position`, with the state that it gave for the last update done."""
+class ResumePoint(NamedTuple):
+    """A source starts `skip` batches after `position`, with the `source_state` of the last of `step` updates done."""
 
     position: Position
     skip: int
     source_state: Any
     step: int = 0
-    """The updates done."""
 
 
 class UpdateSource(Protocol):
-    def open(self, start: Bookmark) -> contextlib.AbstractContextManager[Iterator[Update]]:
-        """The loop asks for an update only once the one before is applied, so it may depend on the weights."""
+    def open(self, start: ResumePoint) -> contextlib.AbstractContextManager[Iterator[Update]]:
+        """Yield the updates. The loop asks for each only after applying the last, so it may depend on the weights."""
 
 
 class OfflineUpdates(NamedTuple):
-    """The data's own rows, prepared ahead. `learner` holds the current weights, for a source that builds on this."""
+    """The default source reads the data ahead of the loop. Other sources build on it, and on `learner`'s weights."""
 
     pipeline: "Pipeline"
     learner: Learner
     policy: Policy | None = None
-    """It samples from those weights, if the objective asks for that with `answering`."""
+    """It samples from the current weights. It is set only if the objective's `answering` asks for it."""
     total_steps: int | None = None
-    """The updates of the whole run, if that is known."""
+    """The whole run has this many updates, if that is known."""
 
-    def open(self, start: Bookmark) -> contextlib.AbstractContextManager[Iterator[Update]]:
-        return feed(self.pipeline, self.learner.programs, start.position, start.skip)
+    def open(self, start: ResumePoint) -> contextlib.AbstractContextManager[Iterator[Update]]:
+        return read_updates(self.pipeline, self.learner.programs, start.position, start.skip)
 
 
 @contextlib.contextmanager
-def feed(
+def read_updates(
     pipeline: "Pipeline", programs: ForwardPrograms, start: Position = START, skip: int = 0
 ) -> Iterator[Iterator[Update]]:
+    """Yield the pipeline's updates, packed for `programs`. Each host tokenizes only its own rows."""
     share, plan = hosts.RowShare.of(programs.rows, count_rows(programs.layout.mesh)), programs.plan
     own = slice(share.number, None, share.shares)
     with pipeline.updates(share.rows, plan.row_tokens, start, skip, own, plan.lanes) as batches:
-        yield _agreed(batches, share, MicroBatch.empty(share.rows, plan.row_tokens, programs.target_extras), programs)
+        yield _synchronized(batches, share, programs)
 
 
-def update_of(examples: Sequence[Example], batch: UpdateBatch, programs: ForwardPrograms) -> Update:
-    """From examples that every host has."""
+def pack_update(examples: Sequence[Example], batch: UpdateBatch, programs: ForwardPrograms) -> Update:
+    """Pack examples that every host has into an update, and keep this host's rows."""
     rows, plan = count_rows(programs.layout.mesh), programs.plan
     whole = pack(examples, rows, plan.row_tokens, plan.lanes)
-    own = dataclasses.replace(batch, micro_batches=own_rows(whole, programs))
+    own = dataclasses.replace(batch, micro_batches=host_rows(whole, programs))
     return Update(own, Work.of(whole, programs.layout.architecture.windows))
 
 
-def own_rows(whole: list[MicroBatch], programs: ForwardPrograms) -> list[MicroBatch]:
-    """This host's share of micro-batches that every host has."""
+def host_rows(whole: list[MicroBatch], programs: ForwardPrograms) -> list[MicroBatch]:
+    """Select this host's rows from micro-batches that every host has whole."""
     share = hosts.RowShare.of(programs.rows, count_rows(programs.layout.mesh))
     return jax.tree.map(lambda field: field[share.number :: share.shares], whole)
 
@@ -104,9 +105,9 @@ def _check_tokens(batch: UpdateBatch, vocab_size: int) -> None:
         )
 
 
-def _agreed(
-    batches: Iterator[UpdateBatch], share: hosts.RowShare, empty: MicroBatch, programs: ForwardPrograms
-) -> Iterator[Update]:
+def _synchronized(batches: Iterator[UpdateBatch], share: hosts.RowShare, programs: ForwardPrograms) -> Iterator[Update]:
+    """Pad each update to the most micro-batches that any host has, and raise any host's error on all of them."""
+    empty = MicroBatch.empty(share.rows, programs.plan.row_tokens, programs.target_extras)
     while True:
         batch, larger = None, Sizes()
         with hosts.together("reading data"):
@@ -127,6 +128,5 @@ def _agreed(
         lengths, works, notices = zip(*reports.values(), strict=True)
         padded = batch.micro_batches + [empty] * (max(1, *lengths) - len(batch.micro_batches))
         work = Work(*map(sum, zip(*works, strict=True)))._replace(slots=len(padded) * empty.tokens.size * share.shares)
-        yield Update(
-            dataclasses.replace(batch, micro_batches=padded, notices=sum(map(Counter, notices), Counter())), work
-        )
+        all_notices = sum(map(Counter, notices), Counter[str]())
+        yield Update(dataclasses.replace(batch, micro_batches=padded, notices=all_notices), work)

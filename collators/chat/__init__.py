@@ -1,1 +1,1 @@
-"""From a conversation to its tokens and the mask of what the assistant generates."""
+"""Chat formatting: from a conversation to its tokens, and to the mask of those that the assistant generates."""

@@ -1,4 +1,4 @@
-"""Tokenising a rendered conversation whole, and carrying its assistant spans over to the tokens."""
+"""Tokenising rendered conversations and prompts, with a mask of the assistant's tokens."""
 
 import copy
 from collections.abc import Iterator
@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from collators.chat.template import Rendering
-from collators.sources.base import BadRow
+from horizonlm_base.errors import UserError
+from collators.chat.messages import Message, read_conversation
+from collators.chat.template import ChatTemplate, Rendering
+from collators.parsing import Fields
+from collators.sources.base import BadRow, errors_at
 
 _WINDOW, _MARGIN, _MOST_WINDOWS = 2**17, 2**10, 8
-"""In characters. The tokenizer needs some 200 bytes for each, so a longer text goes through it in windows."""
+"""A text of more characters is tokenised in overlapping windows, since the tokenizer needs 200 bytes for each."""
 
 
 class ChatEncoder:
@@ -21,7 +24,7 @@ class ChatEncoder:
         self._backend.post_processor = None  # the template writes its own start token, and offsets must stay whole
 
     def __call__(self, rendering: Rendering) -> tuple[np.ndarray, np.ndarray]:
-        """Token ids, and for each whether it holds any of the assistant's text."""
+        """Return the token ids, and a mask of the tokens that hold any of the assistant's text."""
         return self._after_prompt(rendering) if rendering.is_served else self._whole(rendering)
 
     def _whole(self, rendering: Rendering) -> tuple[np.ndarray, np.ndarray]:
@@ -34,7 +37,7 @@ class ChatEncoder:
         return np.concatenate(ids), np.concatenate(masks)
 
     def _after_prompt(self, rendering: Rendering) -> tuple[np.ndarray, np.ndarray]:
-        """For one span at the end. A server tokenises the prompt alone, so no token may reach across its end."""
+        """Encode a prompt and one answer. A server tokenises the prompt alone, so no token may span its end."""
         tokens, mask = self._whole(rendering)
         for start, _ in rendering.assistant_spans:
             prompt = self.ids(rendering.text[:start])
@@ -44,14 +47,14 @@ class ChatEncoder:
         return tokens, mask
 
     def ids(self, text: str) -> np.ndarray:
-        """For text that needs no mask."""
+        """Encode a text that needs no mask."""
         if len(text) > _WINDOW:
             return self(Rendering(text, []))[0]
         (encoding,) = self._backend.encode_batch_fast([_checked(text)], add_special_tokens=False)
         return np.array(encoding.ids, np.int32)
 
     def _in_windows(self, text: str) -> Iterator[np.ndarray]:
-        """`[3, tokens]` for each: ids, starts and ends. Windows overlap, and are joined where both give the same."""
+        """Yield `[3, tokens]` arrays of ids, starts and ends. Windows overlap, and are joined where they agree."""
         first, end, done = 0, _WINDOW, 0
         current = self._encode(text, first, end)
         while end < len(text):
@@ -85,3 +88,20 @@ def _checked(text: str) -> str:
     except UnicodeEncodeError as error:
         raise BadRow("the text holds half of a surrogate pair, such as a cut-off emoji. Remove it.") from error
     return text
+
+
+def encode_prompt(
+    tokenizer: Any, template: ChatTemplate | None, text: str | list[Message], system: str | None = None
+) -> list[int]:
+    """Encode a user's message or a conversation as a server would. Without a template, `text` is to be continued."""
+    if template:
+        turns = [{"role": "system", "content": system}] * (system is not None)
+        turns += [{"role": "user", "content": text}] if isinstance(text, str) else text
+        with errors_at("the prompt"):
+            rendered = template.text(read_conversation(turns, Fields({}), "messages"), prompt=True)
+        return tokenizer.encode(rendered, add_special_tokens=False)
+    if system is not None or not isinstance(text, str):
+        raise UserError("A system message or a conversation needs a chat template, and none is in use. Give one text.")
+    if not (tokens := tokenizer.encode(text)):
+        raise UserError("The prompt is empty, so there is nothing to continue. Give it text.")
+    return tokens

@@ -1,22 +1,21 @@
-"""Checking a row's conversation and bringing it to the form that chat templates expect."""
+"""Parsing the conversation in a row, and normalising it to the messages that chat templates expect."""
 
 from typing import Any, NamedTuple
 
 from collators.chat.flags import flags_as_weight, refuse_bad_answer, refuse_flagged_parts
-from collators.dialects import as_typed
-from collators.fields import Fields
+from collators.parsing import Fields, with_verbatim_numbers
 from collators.rows import EXCHANGES, INSTRUCTIONS, MESSAGE_LISTS, lower_keys, parsed
 from collators.sources.base import BadRow
-from collators.unread import is_copy_of, repeats
+from collators.unused import is_copy_of, repeats
 
 Message = dict[str, Any]
 ARGUMENTS = "chat_template_kwargs"
 """The column with a row's own arguments for the chat template."""
 MAX_MESSAGES = 1000
-"""Finding the assistant's turns takes time in the square of their number."""
+"""The limit exists because finding the assistant's turns takes quadratic time."""
 
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
-_OWN_FIELDS = {"role", "content", "tool_calls", "weight"}
+_STANDARD_FIELDS = {"role", "content", "tool_calls", "weight"}
 _OTHER_ROLE_NAMES = {
     "developer": "system",
     "human": "user",
@@ -27,20 +26,20 @@ _OTHER_ROLE_NAMES = {
 
 class Conversation(NamedTuple):
     messages: list[Message]
-    """An assistant's message with `weight` 0 is context, and not to be learnt."""
+    """An assistant's message with `weight` 0 is only context, and carries no loss."""
     tools: list[dict[str, Any]] | None = None
     completion_start: int | None = None
-    """The first message of the completion, if the row tells that from its prompt."""
+    """The index of the completion's first message, if the row separates a completion from its prompt."""
     is_text: bool = False
-    """The row gives the prompt and the answer as texts, into which a chat template may have been written already."""
+    """Whether the row gives the prompt and the answer as strings, which may have a template applied already."""
     is_rendered: bool = False
-    """The prompt is such a text."""
+    """Whether the prompt does have the chat template applied already."""
     arguments: dict[str, Any] | None = None
-    """The row's own for the chat template."""
+    """The row's own arguments for the chat template."""
 
 
 def find_conversations(row: Fields) -> list[Conversation]:
-    """None if the row's columns are of no known form."""
+    """Parse the row's conversations. The list is empty if its columns are of no known form."""
     if conversations := _conversations(row):
         refuse_bad_answer(row, conversations[-1].messages[-1]["content"])
     return conversations
@@ -63,16 +62,16 @@ def _conversations(row: Fields) -> list[Conversation]:
 
 
 def instances_of(row: Fields) -> list[Fields]:
-    """Self-Instruct's row as one of Alpaca's for each instance."""
+    """Turn a Self-Instruct row into one Alpaca row for each of its instances."""
     instances = parsed(row["instances"], "`instances`")
     cases = [lower_keys(c) if isinstance(c, dict) else {} for c in instances] if isinstance(instances, list) else []
     if not cases or not all("output" in case for case in cases):
         raise BadRow("`instances` must be a list of one or more {input, output} objects.")
-    return [row.overlaid(as_typed(case)) for case in cases]
+    return [row.overlaid(with_verbatim_numbers(case)) for case in cases]
 
 
 def _with_reasoning(conversation: Conversation, row: Fields) -> Conversation:
-    """The column `reasoning_content` belongs to the last answer."""
+    """Add the column `reasoning_content` to the last answer."""
     if "reasoning_content" not in row:
         return conversation
     *before, answer = conversation.messages
@@ -81,7 +80,7 @@ def _with_reasoning(conversation: Conversation, row: Fields) -> Conversation:
 
 
 def read_exchange(prompt: Any, completion: Any, row: Fields, columns: str) -> Conversation:
-    """`prompt` and `completion` are each text or a list of messages."""
+    """Parse a prompt and a completion, each of which is text or a list of messages."""
     if not (answers := _as_turns(completion, "assistant")):
         raise BadRow(f"the second of `{columns}` is an empty list. Give it an answer.")
     conversation = read_conversation(_as_turns(prompt, "user") + answers, row, columns)
@@ -90,7 +89,7 @@ def read_exchange(prompt: Any, completion: Any, row: Fields, columns: str) -> Co
 
 
 def read_conversation(messages: Any, row: Fields, column: str) -> Conversation:
-    """`messages` from the row's `column`, with the row's `system`, `tools` and arguments for the template."""
+    """Check and normalise the messages of the row's `column`, and add its `system`, `tools` and template arguments."""
     messages, tools = parsed(messages, column), parsed(row.get("tools") or row.get("functions") or [], "tools")
     if not isinstance(messages, list) or not messages:
         raise BadRow(f"`{column}` must be a list of one or more {{role, content}} messages.")
@@ -119,7 +118,7 @@ def _read_arguments(row: Fields) -> dict[str, Any] | None:
 
 
 def with_context(prompt: Any, row: Fields) -> Any:
-    """An `input` and a `context` follow a prompt that is text, as they do an `instruction`, unless it has them."""
+    """Append the columns `input` and `context` to a text prompt, unless it contains them already."""
     for column in ("input", "context") if isinstance(prompt, str) else ():
         if isinstance(part := row.peek(column), str) and not (column == "input" and is_copy_of(part, [prompt])):
             prompt = prompt if repeats(prompt, row[column]) else "\n\n".join(filter(str.strip, (prompt, part)))
@@ -132,7 +131,7 @@ def instruction_text(row: Fields) -> str:
 
 
 def _read_instruction(row: Fields, answer: str) -> Conversation:
-    """Alpaca's form. The answers in `history` are trained on too, so no completion is marked."""
+    """Parse an Alpaca row. The answers in `history` are trained on too, so no completion is marked."""
     history = parsed(row.get("history") or [], "`history`")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow("`history` must be a list of [question, answer] pairs.")
@@ -147,9 +146,10 @@ def _as_turns(value: Any, role: str) -> list[Any]:
 
 
 def _read_message(raw: Any, row: Fields, place: str) -> Message:
+    """Normalise one message of OpenAI's or ShareGPT's form, and note its further fields in `row`."""
     if not isinstance(raw, dict):
         raise BadRow(f"{place} must be an object with `role` and `content`.")
-    message = as_typed(lower_keys(raw))
+    message = with_verbatim_numbers(lower_keys(raw))
     for ours, sharegpts in (("role", "from"), ("content", "value")):
         if ours not in message and sharegpts in message:
             message[ours] = message.pop(sharegpts)
@@ -171,7 +171,7 @@ def _read_message(raw: Any, row: Fields, place: str) -> Message:
     parts = list(map(lower_keys, message["content"])) if isinstance(message.get("content"), list) else []
     flags_as_weight(message, role, place)
     refuse_flagged_parts(parts, place)
-    row.message_fields += [(role, name, value) for name, value in message.items() if name not in _OWN_FIELDS]
+    row.message_fields += [(role, name, value) for name, value in message.items() if name not in _STANDARD_FIELDS]
     row.message_fields += [
         (role, f"content.{name}", part[name]) for part in parts for name in part.keys() - {"type", "text"}
     ]

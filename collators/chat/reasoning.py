@@ -1,4 +1,7 @@
-"""An assistant's reasoning: where a message holds it, and the part of it that a prompt writes ahead."""
+"""An assistant's reasoning: where a message holds it, and its prefill.
+
+The *prefill* is the start of the reasoning that a generation prompt writes for the model, such as `<think>`.
+"""
 
 import re
 
@@ -15,7 +18,7 @@ _LONGEST_PREFILL = 64
 
 
 def split_reasoning(message: Message) -> tuple[str, str]:
-    """The reasoning, from a field or else from a block at the start of `content`, and the rest of `content`."""
+    """Return the reasoning, from a field or else from a block at the start of `content`, and the rest of `content`."""
     for field in FIELDS:
         if text := str(message.get(field, "")).strip():
             return text, message["content"]
@@ -31,7 +34,7 @@ def has_reasoning(message: Message) -> bool:
 
 
 def with_reasoning_in(message: Message, field: str | None) -> Message:
-    """With its reasoning in that field, or for `None` in a block at the start of `content`."""
+    """Move a message's reasoning into `field`, or for `None` into a block at the start of `content`."""
     is_inline = not any(str(message.get(name, "")).strip() for name in FIELDS)
     if message["role"] != "assistant" or (is_inline and (field is None or not _INLINE.match(message["content"]))):
         return message
@@ -46,27 +49,27 @@ def as_block(reasoning: str) -> str:
     return f"<think>\n{reasoning}\n</think>\n\n"
 
 
-def with_tracer(message: Message, tracer: str) -> Message:
-    """With `tracer` inside its reasoning. The reasoning's own words may be in a rendering for other causes."""
+def with_marker(message: Message, marker: str) -> Message:
+    """Put `marker` into a message's reasoning. Its own words prove nothing, as they may be rendered elsewhere too."""
     if fields := [name for name in FIELDS if str(message.get(name, "")).strip()]:
-        return message | dict.fromkeys(fields, tracer)
-    return message | {"content": re.sub(_CLOSES, lambda mark: tracer + mark[0], message["content"], count=1)}
+        return message | dict.fromkeys(fields, marker)
+    return message | {"content": re.sub(_CLOSES, lambda mark: marker + mark[0], message["content"], count=1)}
 
 
 def split_prefill(prompt: str) -> tuple[str, str]:
-    """A prompt may end by opening the reasoning, or with an empty one. Gives what is before that, and that."""
+    """Split a prompt into the text before its prefill, and the prefill, which may be empty."""
     found = _PREFILL.search(prompt, max(len(prompt) - _LONGEST_PREFILL, 0))
     return (prompt[: found.start()], found[0]) if found else (prompt, "")
 
 
 def missing_close(prefill: str) -> str:
-    """The mark that ends the reasoning, if `prefill` leaves it open."""
+    """Return the mark that ends the reasoning, if `prefill` leaves it open."""
     found = _PREFILL.match(prefill)
     return _CLOSING[found[1]] if found and not found[2] else ""
 
 
 def written_length(prefill: str, answer: str) -> int:
-    """How much of `prefill` an answer starts with. A mark counts whole or not at all, as `<b>` is no part of one."""
+    """Count the characters of `prefill` that an answer starts with. A mark matches whole or not at all."""
     length = 0
     for piece in re.findall(rf"{_OPENS}|{_CLOSES}|\s", prefill):
         if not answer.startswith(piece, length):
@@ -76,7 +79,7 @@ def written_length(prefill: str, answer: str) -> int:
 
 
 def after_prefill(prefill: str, answer: str) -> str | None:
-    """What the model writes of `answer` once it is given `prefill`. `None` if that leaves no place for reasoning."""
+    """Return what the model must write of `answer` after `prefill`, or `None` if that leaves no place for reasoning."""
     close, block = missing_close(prefill), _INLINE.match(answer)
     if prefill and block and not block[1].strip() and _INLINE.match(answer, block.end()):
         return None  # the template has put an empty block before the message's own

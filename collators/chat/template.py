@@ -1,4 +1,4 @@
-"""A model's own chat template: what it renders, and which characters of that the assistant generates."""
+"""Rendering conversations with a model's chat template, and marking the characters that the assistant generates."""
 
 import functools
 import json
@@ -9,10 +9,8 @@ from datetime import date
 from typing import Any, NamedTuple, TypeVar
 
 from horizonlm_base.errors import UserError, first_line
-from collators.chat import reasoning, sandbox
-from collators.chat.arguments import KEY, check_arguments
-from collators.chat.calls import one_call_a_turn, with_valid_ids
-from collators.chat.losses import (
+from collators.chat import jinja, reasoning
+from collators.chat.compatibility import (
     LOST_PROMPT,
     LOST_REASONING,
     TEXT_BESIDE_CALLS,
@@ -20,8 +18,11 @@ from collators.chat.losses import (
     lost_prompts,
     lost_reasoning,
     not_rendered,
+    one_call_a_turn,
     refuse_lost_tools,
+    with_valid_ids,
 )
+from collators.chat.jinja import ARGUMENTS_KEY, check_arguments
 from collators.chat.messages import ARGUMENTS, Conversation, Message
 from collators.chat.turns import TurnFinder, shared_length, text_of
 from collators.sources.base import BadRow
@@ -31,7 +32,9 @@ T = TypeVar("T")
 OTHER_START = "answers do not start as the chat template's prompt for them does, as example_per_turn=false asks"
 NOT_AS_SERVED = (LOST_PROMPT, LOST_REASONING, OTHER_START)
 BY_TURN = "conversations became an example for each answer, since the chat template writes a whole one otherwise"
-BORROW = "Set data.collator.chat_template to a model that has one, such as the Instruct version, or to a .jinja file."
+TEMPLATE_ADVICE = (
+    "Set data.collator.chat_template to a model that has one, such as the Instruct version, or to a .jinja file."
+)
 
 _DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])(.{0,200}?)\1\s*\)""")
 _TEMPLATE_MARKS = re.compile(
@@ -45,24 +48,28 @@ _REPLY: Message = {"role": "tool", "content": "REPLY", "tool_call_id": _CALL["id
 
 
 class Rendering(NamedTuple):
+    """A rendered conversation, with the spans of characters that carry loss."""
+
     text: str
     assistant_spans: list[tuple[int, int]]
     is_served: bool = False
-    """It is the prompt that a server builds, and then one answer."""
+    """Whether the text is the prompt that a server builds, followed by one answer."""
 
 
 class ChatTemplate:
+    """A tokenizer's chat template. Its habits are found by rendering small probe conversations."""
+
     may_drop_text_beside_calls = False
 
     def __init__(self, tokenizer: Any, today: date, origin: str, arguments: Mapping[str, Any] | None = None) -> None:
-        """`arguments` go to the template in every rendering, unless a conversation has its own of that name."""
+        """`arguments` go to every rendering, unless a conversation overrides them. `origin` is for messages."""
         if not tokenizer.chat_template:
-            raise UserError(f"The tokenizer of {origin} has no chat template. {BORROW}")
+            raise UserError(f"The tokenizer of {origin} has no chat template. {TEMPLATE_ADVICE}")
         self._tokenizer, self._today, self._origin = tokenizer, today, origin
         self._arguments = dict(arguments or {})
-        check_arguments(tokenizer, self._arguments, KEY)
+        check_arguments(tokenizer, self._arguments, ARGUMENTS_KEY)
         specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        specials -= set(reasoning.MARKS)  # they come and go with the reasoning, so they tell nothing of turns
+        specials -= set(reasoning.MARKS)  # these come and go with the reasoning, so they cannot anchor turns
         self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")
         closing, header = closing_and_header(tokenizer, today, origin, self._arguments)
         if not (end_of_turn := self._special.search(closing)):
@@ -73,7 +80,7 @@ class ChatTemplate:
             )
         self.end_of_turn: str = end_of_turn.group()
         self._separator = closing[end_of_turn.end() :]
-        self._asks_for_answer = self.text(Conversation([_QUESTION]), prompt=True).partition("QUESTION")[2].strip()
+        self._generation_prompt = self.text(Conversation([_QUESTION]), prompt=True).partition("QUESTION")[2].strip()
         self._rendered_fields: dict[tuple[str, str], bool] = {}
         self._takes_parallel_calls = self._rendered_calls(2) == 2 or self._rendered_calls(1) == 0
         self._renders_calls = "probe_function" in self._probe([_QUESTION, _CALLING]) + self._probe(
@@ -82,7 +89,7 @@ class ChatTemplate:
         self._needs_call_ids = self._rendered_calls(1, id="call_1") < self._rendered_calls(1)
         inner_end = self._special.search(self._probe([_QUESTION, _ANSWER, _QUESTION]).partition("ANSWER")[2])
         self._inner_end = inner_end.group() if inner_end else self.end_of_turn
-        """What ends an answer once the chat has gone on. OLMo 3's template writes another token there."""
+        """The token that ends an answer once the chat has gone on. In OLMo 3's template it differs from the last."""
         after_reply = self._probe([_QUESTION, _CALLING | _ANSWER, _REPLY]).partition("REPLY")[2]
         self._defers_text = "ANSWER" in after_reply
         """Gemma 4's template writes the text of a message with calls after the replies to them."""
@@ -91,34 +98,35 @@ class ChatTemplate:
 
     @property
     def stop_tokens(self) -> list[str]:
-        """The tokens after which the assistant's turn is over: with an answer, or with calls that await replies."""
+        """The tokens that end the assistant's turn, after an answer or after tool calls that await replies."""
         thought = self._probe([_QUESTION, _ANSWER | dict.fromkeys(reasoning.FIELDS, "THOUGHT")]).partition("THOUGHT")[2]
-        stops = [self.end_of_turn] + [self._inner_end] * (self._inner_end not in thought)  # or it ends reasoning too
+        ends_reasoning = self._inner_end in thought
+        stops = [self.end_of_turn] if ends_reasoning else [self.end_of_turn, self._inner_end]
         call = self._probe([_QUESTION, _CALLING]).partition("probe_function")[2].removesuffix(self._separator)
         return list(dict.fromkeys(stops + self._special.findall(call)[-1:]))
 
     @functools.cached_property
     def _reasoning_field(self) -> str | None:
-        """`None` for a `<think>` block in the content, which is not for a model that has marks of its own."""
+        """The field that reasoning belongs in, or `None` for a `<think>` block. Gemma 4 always needs a field."""
         otherwise = reasoning.FIELDS[0] if "<channel|>" in str(self._tokenizer.chat_template) else None
         return next((field for field in reasoning.FIELDS if self.renders("assistant", field)), otherwise)
 
     def text(self, conversation: Conversation, prompt: bool = False) -> str:
-        """The template's rendering; with `prompt`, ready for the assistant's next turn."""
+        """Render a conversation. With `prompt`, add the request for the assistant's next turn."""
         return self._run(conversation, functools.partial(text_of, prompt=prompt))
 
-    def _run(self, conversation: Conversation, function: Callable[[sandbox.Renderer, Conversation], T]) -> T:
+    def _run(self, conversation: Conversation, function: Callable[[jinja.Renderer, Conversation], T]) -> T:
         check_arguments(self._tokenizer, conversation.arguments or {}, f"`{ARGUMENTS}`", BadRow)
         return _apply(self._tokenizer, self._today, self._origin, self._arguments, conversation, function)
 
     def prompt(self, conversation: Conversation) -> str:
-        """The text that the assistant's next turn goes on from."""
+        """Return the text from which the assistant's next turn continues."""
         if conversation.is_rendered:
-            return self._with_start(conversation.messages[0]["content"])
+            return self._with_bos(conversation.messages[0]["content"])
         return self.text(conversation, prompt=True)
 
     def renders(self, role: str, field: str) -> bool:
-        """Whether such a field of a message changes the text."""
+        """Tell whether this field of a message with this role changes the rendered text."""
         if (role, field) not in self._rendered_fields:
             before, after = {"system": ([], [_QUESTION]), "user": ([], []), "assistant": ([_QUESTION], [])}.get(
                 role, ([_QUESTION, _CALLING], [])
@@ -132,13 +140,14 @@ class ChatTemplate:
         return self._rendered_fields[role, field]
 
     def applied_once(self, conversation: Conversation) -> Conversation:
-        """A prompt and an answer that were saved with the template written into them do not get it again."""
+        """Recognise a prompt that was saved with the template applied, so that it is not applied again."""
         if not conversation.is_text:
             return conversation
         conversation = without_end(conversation, self.end_of_turn, self._tokenizer.eos_token)
         prompt = conversation.messages[-2]["content"]
         is_alone = len(conversation.messages) == 2 and not conversation.tools and not conversation.arguments
-        if is_alone and self._special.search(self._asks_for_answer) and prompt.rstrip().endswith(self._asks_for_answer):
+        request = self._generation_prompt
+        if is_alone and self._special.search(request) and prompt.rstrip().endswith(request):
             return conversation._replace(is_rendered=True)
         if _TEMPLATE_MARKS.match(prompt):
             raise BadRow(
@@ -148,13 +157,13 @@ class ChatTemplate:
         return conversation
 
     def render(self, conversation: Conversation, notices: Counter[str]) -> Rendering:
-        """The whole conversation, as the template writes it."""
+        """Render the whole conversation as one text, and count in `notices` what the template drops or changes."""
         if conversation.is_rendered:
-            return self._complete(*(message["content"] for message in conversation.messages))
+            return self._join_rendered(*(message["content"] for message in conversation.messages))
         conversation = self._in_accepted_form(conversation, notices)
         turns = _answers_in(conversation)
         text, found = self._run(conversation, functools.partial(self._turns.render_and_find, turns=turns))
-        self._refuse_losses(conversation, text, notices)
+        self._refuse_dropped_content(conversation, text, notices)
         notices.update(LOST_REASONING for _ in lost_reasoning(conversation, self.text))
         notices.update(LOST_PROMPT for _ in lost_prompts(conversation, text, self.text))
         spans = []
@@ -167,7 +176,7 @@ class ChatTemplate:
         return Rendering(text, spans)
 
     def render_as_served(self, conversation: Conversation, notices: Counter[str]) -> list[Rendering]:
-        """The whole conversation if its answers stand in it as the model would write them, and else `render_turns`."""
+        """Render the whole conversation if its answers appear as the model would write them, or else by turns."""
         own = Counter[str]()
         if conversation.is_rendered or not self._loses_reasoning(conversation):
             whole = self.render(conversation, own)
@@ -184,15 +193,15 @@ class ChatTemplate:
         )
 
     def render_turns(self, conversation: Conversation, notices: Counter[str]) -> list[Rendering]:
-        """For each answer that is to be learnt: the prompt that a server builds for it, and then that answer."""
+        """Render each answer that carries loss on its own, after the prompt that a server builds for it."""
         if conversation.is_rendered:
             return [self.render(conversation, notices)]
         messages = [reasoning.with_reasoning_in(each, self._reasoning_field) for each in conversation.messages]
         conversation = self._in_accepted_form(conversation._replace(messages=messages), notices)
         messages, turns, text = conversation.messages, _answers_in(conversation), self.text(conversation)
-        self._refuse_losses(conversation, text, notices)
+        self._refuse_dropped_content(conversation, text, notices)
         for lost in lost_prompts(conversation, text, self.text):
-            # Mistral's writes the system message only into a prompt.
+            # Mistral's template writes the system message only into a prompt.
             prompts = (conversation._replace(messages=messages[:turn]) for turn in turns if turn > lost)
             if all(lost in lost_prompts(each, self.prompt(each), self.prompt) for each in prompts):
                 raise not_rendered(f"message {lost + 1}, of the {messages[lost]['role']}")
@@ -203,12 +212,13 @@ class ChatTemplate:
         ]
         return served or [Rendering(text, [])]  # so that the row is counted as one without a target
 
-    def _refuse_losses(self, conversation: Conversation, text: str, notices: Counter[str]) -> None:
+    def _refuse_dropped_content(self, conversation: Conversation, text: str, notices: Counter[str]) -> None:
         refuse_lost_tools(conversation, text, self._renders_calls)
         if count := count_lost_answers(conversation, text, self.may_drop_text_beside_calls):
             notices[TEXT_BESIDE_CALLS] += count
 
     def _in_accepted_form(self, conversation: Conversation, notices: Counter[str]) -> Conversation:
+        """Strip end tokens that are spelt out, and rewrite tool calls as the template demands."""
         messages = [
             _without_end(each, self.end_of_turn) if each["role"] == "assistant" else each
             for each in conversation.messages
@@ -220,7 +230,7 @@ class ChatTemplate:
         return conversation._replace(messages=messages)
 
     def _as_served(self, conversation: Conversation) -> Rendering:
-        """The last message, after its prompt."""
+        """Render the last message after the prompt that a server builds for it."""
         *before, last = conversation.messages
         place = f"message {len(before) + 1}"
         if self._defers_text and last.get("tool_calls") and last["content"].strip():
@@ -249,17 +259,17 @@ class ChatTemplate:
         if (answer := reasoning.after_prefill(prefill, block + text[start:end])) is None:
             raise BadRow(
                 f"{place} has reasoning, and the chat template of {self._origin} asks for an answer without. Switch "
-                f"thinking on, as with {KEY}.enable_thinking=true, or remove the reasoning."
+                f"thinking on, as with {ARGUMENTS_KEY}.enable_thinking=true, or remove the reasoning."
             )
         return Rendering(prompt + answer, [(len(prompt), len(prompt + answer))], is_served=True)
 
-    def _with_start(self, prompt: str) -> str:
+    def _with_bos(self, prompt: str) -> str:
         start = self._tokenizer.bos_token or ""
         is_missing = not prompt.startswith(start) and self.text(Conversation([_QUESTION])).startswith(start)
         return start + prompt if is_missing else prompt
 
-    def _complete(self, prompt: str, answer: str) -> Rendering:
-        prompt = self._with_start(prompt)
+    def _join_rendered(self, prompt: str, answer: str) -> Rendering:
+        prompt = self._with_bos(prompt)
         text = prompt + answer + self.end_of_turn
         return Rendering(text + self._separator, [(len(prompt), len(text))])
 
@@ -268,6 +278,7 @@ class ChatTemplate:
         return self._probe([_QUESTION, turn]).count("probe_function")
 
     def _probe(self, messages: list[Message]) -> str:
+        """Render test messages, or return an empty string if the template refuses them."""
         try:
             return self.text(Conversation(messages))
         except BadRow:
@@ -279,7 +290,7 @@ def _answers_in(conversation: Conversation) -> list[int]:
 
 
 def without_end(conversation: Conversation, *tokens: str | None) -> Conversation:
-    """The last message without an end token that is spelt out, since it gets one."""
+    """Strip an end token that the last message spells out, since it gets one anyway."""
     *before, last = conversation.messages
     return conversation._replace(messages=[*before, _without_end(last, *tokens)])
 
@@ -292,7 +303,7 @@ def _without_end(message: Message, *tokens: str | None) -> Message:
 
 
 def template_of(tokenizer: Any, keys: CollatorConfig) -> ChatTemplate:
-    """As a run's keys ask for it."""
+    """Build the chat template with a run's date and arguments."""
     origin = str(keys.chat_template or keys.tokenizer_url)
     template = ChatTemplate(tokenizer, keys.template_date, origin, keys.template_arguments)
     template.may_drop_text_beside_calls = keys.drop_text_beside_calls
@@ -302,7 +313,7 @@ def template_of(tokenizer: Any, keys: CollatorConfig) -> ChatTemplate:
 def closing_and_header(
     tokenizer: Any, today: date, origin: str, arguments: Mapping[str, Any] | None = None
 ) -> tuple[str, str]:
-    """What a template writes after an answer, and what it writes to ask for one."""
+    """Return what a template writes after an answer, and what it writes to ask for one."""
 
     def render(conversation: Conversation, prompt: bool) -> str:
         return _apply(
@@ -323,13 +334,13 @@ def _apply(
     origin: str,
     arguments: Mapping[str, Any],
     conversation: Conversation,
-    function: Callable[[sandbox.Renderer, Conversation], T],
+    function: Callable[[jinja.Renderer, Conversation], T],
 ) -> T:
-    """`function` runs in the template's own process."""
+    """Call `function` in the sandbox, with a renderer for the template and with the conversation."""
     try:
         template = _with_fixed_date(tokenizer.get_chat_template(tools=conversation.tools), today)
-        renderer = sandbox.Renderer(template, {**tokenizer.special_tokens_map, **arguments})
-        return sandbox.run(origin, len(conversation.messages), function, renderer, conversation)
+        renderer = jinja.Renderer(template, {**tokenizer.special_tokens_map, **arguments})
+        return jinja.run(origin, len(conversation.messages), function, renderer, conversation)
     except (TypeError, ValueError) as error:
         raise BadRow(f"the chat template of {origin} fails: {first_line(error)}") from error
 

@@ -10,17 +10,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from collators.chat.jinja import Renderer
 from collators.chat.messages import Conversation, Message
 from collators.chat.reasoning import split_prefill
-from collators.chat.sandbox import Renderer
 from collators.sources.base import BadRow
 
 
 class Turn(NamedTuple):
+    """The span of characters of an assistant's turn."""
+
     start: int
     end: int
     prefill: str
-    """The start of the reasoning that the prompt writes from `start` on. The conversation's text may lack it."""
+    """The start of the reasoning that the prompt writes from `start` on. The whole conversation may lack it."""
 
 
 def text_of(render: Renderer, conversation: Conversation, prompt: bool = False) -> str:
@@ -29,9 +31,14 @@ def text_of(render: Renderer, conversation: Conversation, prompt: bool = False) 
 
 @dataclass(frozen=True)
 class TurnFinder:
+    """What is known of a template's turns. It is pickled to the sandbox, where the search runs."""
+
     special: re.Pattern[str]
+    """Matches any special token."""
     header: str
+    """What the template writes to ask for an answer."""
     separator: str
+    """What it writes after the end-of-turn token."""
     ends: tuple[str, str]
     """The token that ends the last answer, and the one that ends an earlier one."""
     defers_text: bool
@@ -40,9 +47,9 @@ class TurnFinder:
     def render_and_find(
         self, render: Renderer, conversation: Conversation, turns: list[int]
     ) -> tuple[str, list[Turn] | None]:
-        """The whole text, and where these messages of the assistant lie in it, if that can be told.
+        """Render the conversation and locate the messages with the indices `turns`, or give `None` for them.
 
-        It runs in the template's process, so that the many prefixes do not each travel there and back.
+        It runs in the sandbox, so that the many prefixes do not each travel there and back.
         """
         text = text_of(render, conversation)
         try:
@@ -71,7 +78,7 @@ class TurnFinder:
     def _prefixes(
         self, render: Renderer, conversation: Conversation, turns: list[int], text: str
     ) -> Iterator[tuple[str, str]]:
-        """For each turn, the rendering up to its start, with the prefill, and the rendering up to its end."""
+        """Yield two prefixes for each turn, up to its start and up to its end, each with its prefill."""
         messages = conversation.messages
         for turn in turns:
             if turn > 0:
@@ -90,9 +97,9 @@ class TurnFinder:
     def _align(
         self, render: Renderer, conversation: Conversation, turns: list[int], length: int
     ) -> list[tuple[int, str]]:
-        """Place prefixes that the template rewrites as the chat goes on, as Qwen3's does with reasoning.
+        """Locate prefixes that the template rewrites as the chat goes on, as Qwen3's does with reasoning.
 
-        The special tokens stay: a prefix whose last one is the third `<|im_start|>` ends just after the third
+        Special tokens serve as anchors: a prefix whose last one is the third `<|im_start|>` ends just after the third
         `<|im_start|>` of the whole. Their spellings inside messages are blanked out first, at equal length.
         """
         blanked = Conversation(*self._blank(list(conversation)))
@@ -128,12 +135,13 @@ class TurnFinder:
 
 
 def shared_length(first: Any, second: Any) -> int:
+    """Return the length of the common prefix of two sequences."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _without_deferred_text(messages: list[Message]) -> list[Message]:
-    """Where the text of a call comes after the replies, the model writes it then, as the start of its next turn."""
+    """Drop the last call's text, for a template that writes it after the replies, as the start of the next turn."""
     last = max((n for n, message in enumerate(messages) if message["role"] != "tool"), default=0)
     if messages[-1]["role"] != "tool" or not messages[last].get("tool_calls"):
         return messages

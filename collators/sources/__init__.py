@@ -1,1 +1,1 @@
-"""Where rows come from. `opening.open_source` picks the reader."""
+"""Data sources, which yield raw rows. `opening.open_source` picks the source for a data set's config."""

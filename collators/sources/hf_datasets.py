@@ -1,5 +1,6 @@
 """Sources that the `datasets` library reads: Hub data sets, Parquet and Arrow."""
 
+import dataclasses
 import functools
 import itertools
 import sys
@@ -10,13 +11,15 @@ from typing import Any
 import httpx2
 
 from horizonlm_base.errors import UserError, first_line, log
-from horizonlm_base.hub import http_status, is_passing
+from horizonlm_base.hub import http_status, is_transient
 from collators.sources.base import Cursor, IndexedSource, Record, Row, Source, Window
+from collators.sources.files import FileSnapshot, is_remote
 
 RETRY_WAITS = (1.0, 2.0, 5.0, 15.0, 30.0, 60.0)
 
 
 def wrap_dataset(dataset: Any, label: str, fingerprint: str) -> Source:
+    """Make a source of a `datasets.Dataset` or a `datasets.IterableDataset`."""
     if not hasattr(dataset, "__len__"):
         return DatasetStream(dataset, label, fingerprint)
 
@@ -27,7 +30,7 @@ def wrap_dataset(dataset: Any, label: str, fingerprint: str) -> Source:
 
 
 class DatasetStream(Source):
-    """A cursor is the row count and the stream's own state, which leads straight to the right shard."""
+    """A streamed data set, with retries. A cursor is the row count and the library's state, which names the shard."""
 
     def __init__(self, dataset: Any, label: str, fingerprint: str) -> None:
         self._dataset, self._label, self.fingerprint = dataset, label, fingerprint
@@ -43,7 +46,7 @@ class DatasetStream(Source):
             try:
                 return self._read(cursor, size)
             except Exception as error:  # each cloud's client has its own exceptions, with no common base
-                if not _is_passing(error) or (wait := next(waits, None)) is None:
+                if not _is_transient_error(error) or (wait := next(waits, None)) is None:
                     raise UserError(
                         f"Cannot read {self._label}: {first_line(error)}. Once that is mended, run the command again."
                     ) from error
@@ -67,8 +70,34 @@ class DatasetStream(Source):
         return Window.of(records, following)
 
 
+def checked_for_changes(source: Source, snapshot: FileSnapshot) -> Source:
+    """Watch the files of a source that `datasets` reads in place, which does not tell which file a row is from."""
+    if not isinstance(source, IndexedSource):
+        return _CheckedStream(source, snapshot, source.fingerprint)
+
+    def record(index: int) -> Record:
+        # The check comes before the read, because a truncated memory map would crash the process.
+        snapshot.check([snapshot.files[index % len(snapshot.files)]])
+        return source.record(index)
+
+    return dataclasses.replace(source, record=record)
+
+
+@dataclasses.dataclass
+class _CheckedStream(Source):
+    stream: Source
+    snapshot: FileSnapshot
+    fingerprint: str
+
+    def window(self, cursor: Cursor, size: int) -> Window:
+        try:
+            return self.stream.window(cursor, size)
+        finally:  # checking a file in a bucket costs a request, so that is done once an epoch
+            self.snapshot.check(file for file in self.snapshot.files if cursor is None or not is_remote(file))
+
+
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the fields of all others, so one tool's arguments would show up in another's call."""
+    """Drop null fields. Arrow gives each object the fields of all others, which would mix up tools' arguments."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -76,9 +105,9 @@ def _without_nulls(value: Any) -> Any:
     return value
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient_error(error: Exception) -> bool:
     if (status := http_status(error)) is not None:
-        return is_passing(status)
+        return is_transient(status)
     gcs = sys.modules.get("gcsfs.retry")
     is_broken_link = isinstance(error, ConnectionError | TimeoutError | httpx2.TransportError)
     return is_broken_link or bool(gcs and gcs.is_retriable(error))

@@ -1,11 +1,13 @@
-"""From `data.dataset` to a source."""
+"""Opening the source that a `data.dataset` config describes: files, a Hub data set, or rows in memory."""
 
 import dataclasses
 import functools
 import glob
+import hashlib
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,37 +16,44 @@ import huggingface_hub
 
 from horizonlm_base import hub
 from horizonlm_base.errors import UserError, first_few, first_line
-from collators.account import DATA_FILE, Account
-from collators.sources import orders, sums
-from collators.sources.base import MAX_ROW_BYTES, IndexedSource, Source
-from collators.sources.csv_files import CsvReader
-from collators.sources.files import is_compressed, is_remote, local_copy, reading, suffix_of
-from collators.sources.finding import FORMATS, MissingSplit, choose_split, find_files, format_of
-from collators.sources.hf_datasets import wrap_dataset
-from collators.sources.json_files import json_reader
-from collators.sources.memory import open_rows
-from collators.sources.pins import Pins, pinned
+from collators.sources.base import MAX_ROW_BYTES, BadRow, IndexedSource, Record, Row, Source
+from collators.sources.builtin import BUILT_IN
+from collators.sources.files import (
+    FORMATS,
+    FileSnapshot,
+    MissingSplit,
+    choose_split,
+    find_files,
+    format_of,
+    is_compressed,
+    is_remote,
+    local_copy,
+    read_errors,
+    suffix_of,
+)
+from collators.sources.formats import CsvReader, TextReader, json_reader
+from collators.sources.hf_datasets import checked_for_changes, wrap_dataset
 from collators.sources.row_files import FileStream, MakeReader, index_files
-from collators.sources.text_files import TextReader
+from collators.unused import DATA_FILE, UnusedInputs
 from configs.schema import DatasetConfig
 from configs.schema.data import IN_MEMORY
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _DESCRIBES_A_FOLDER = re.compile(r"(?i)(^|/)(readme|licen[cs]e|requirements|dataset_infos?|config|meta(data)?)\.")
 _BYTES_A_TOKEN = 3
-"""Low for most text, so that a passage seldom has to be split again."""
-_BUILT_IN = {orders.PATH: orders.generate_orders, sums.PATH: sums.generate_sums}
+"""A low estimate for most text, so that a passage seldom has to be split again."""
+_ONLY_FOR_FILES = ("data_files", "streaming", "text_rows", "quoted")
 
 
 def open_source(
     config: DatasetConfig,
     max_length: int = 1024,
-    account: Account | None = None,
+    unused_inputs: UnusedInputs | None = None,
     in_memory: Mapping[str, Any] | None = None,
 ) -> Source:
-    """`max_length` sizes the passages of a plain text. `account` gets the files of a folder that are not read.
+    """Open one split of a data set. `max_length` sets the size of a plain text's passages, in tokens.
 
-    `in_memory` has the rows that were given from Python, by their paths.
+    `unused_inputs` is told of a folder's other files. `in_memory` maps `memory:` paths to rows given from Python.
     """
     if hub.is_hub_id(config.path) and suffix_of(config.path) not in FORMATS:
         _refuse_quoted(config)
@@ -55,32 +64,32 @@ def open_source(
             "Leave them out."
         )
     split, is_sliced = config.split.partition("[")[0], "[" in config.split
-    if config.path in _BUILT_IN:
+    if config.path in BUILT_IN:
         _refuse_text_rows(config)
         _refuse_quoted(config)
-        source: Source = _BUILT_IN[config.path](split)
+        source: Source = BUILT_IN[config.path](split)
     elif config.path.startswith(IN_MEMORY):
-        source = open_rows(config, (in_memory or {}).get(config.path))
+        source = _open_in_memory(config, (in_memory or {}).get(config.path))
     else:
-        source = _open_files(config, split, max_length, account or Account())
+        source = _open_files(config, split, max_length, unused_inputs or UnusedInputs())
     return _slice(source, config.split) if is_sliced else source
 
 
-def _open_files(config: DatasetConfig, split: str, max_length: int, account: Account) -> Source:
+def _open_files(config: DatasetConfig, split: str, max_length: int, unused_inputs: UnusedInputs) -> Source:
     folder = Path(config.path).expanduser()
-    with reading(config.path):
+    with read_errors(config.path):
         if config.data_files is None and any((folder / name).exists() for name in ("state.json", "dataset_dict.json")):
             return _open_saved(folder, split, config)
     found = find_files(config.path, config.data_files, split)
-    alike = (name for name in found.of_no_split if suffix_of(name) in map(suffix_of, found.files[:1]))
+    alike = (name for name in found.in_no_split if suffix_of(name) in map(suffix_of, found.files[:1]))
     if split == "train" and (stray := [name for name in alike if not _DESCRIBES_A_FOLDER.search(name)]):
         raise UserError(
             f"{config.path} has {first_few(stray, separator=', ')}, whose name puts it in no split, so it would not be "
             "trained on. Choose the files with data.dataset.data_files, or give a glob as the path."
         )
-    account.add(config.path, DATA_FILE, [*found.of_other_splits, *found.of_no_split])
-    kind, pins = format_of(found.files), Pins(found.files, sampled=config.streaming)
-    fingerprint = pins.fingerprint
+    unused_inputs.add(config.path, DATA_FILE, [*found.in_other_splits, *found.in_no_split])
+    kind, snapshot = format_of(found.files), FileSnapshot(found.files, sampled=config.streaming)
+    fingerprint = snapshot.fingerprint
     if kind != "csv":
         _refuse_quoted(config)
     make_reader: MakeReader
@@ -91,12 +100,12 @@ def _open_files(config: DatasetConfig, split: str, max_length: int, account: Acc
     else:
         _refuse_text_rows(config)
         if kind in ("parquet", "arrow"):
-            return _open_columnar(config, kind, pins)
+            return _open_columnar(config, kind, snapshot)
         read_table = functools.partial(CsvReader, quoted=config.quoted)
         make_reader = read_table if kind == "csv" else json_reader
     if config.streaming:
-        return FileStream(pins, make_reader, fingerprint)
-    return index_files(pins, make_reader, fingerprint)
+        return FileStream(snapshot, make_reader, fingerprint)
+    return index_files(snapshot, make_reader, fingerprint)
 
 
 def _refuse_text_rows(config: DatasetConfig) -> None:
@@ -109,30 +118,31 @@ def _refuse_quoted(config: DatasetConfig) -> None:
         raise UserError(f"`quoted` has an effect only on .csv and .tsv files, unlike {config.path}. Leave it out.")
 
 
-def _open_columnar(config: DatasetConfig, kind: str, pins: Pins) -> Source:
-    """Without streaming, `datasets` reads a copy in its own cache."""
-    paths = [file if config.streaming and not is_compressed(file) else local_copy(file) for file in pins.files]
+def _open_columnar(config: DatasetConfig, kind: str, snapshot: FileSnapshot) -> Source:
+    """Open Parquet or Arrow files. Without streaming, `datasets` reads a copy in its own cache."""
+    paths = [file if config.streaming and not is_compressed(file) else local_copy(file) for file in snapshot.files]
     # `datasets` would take brackets in a file's name for a glob.
     names = [glob.escape(path if is_remote(path) else os.path.realpath(path)) for path in paths]
-    with reading(config.path):
+    with read_errors(config.path):
         dataset = _load(config.path, kind, data_files=names, split="train", streaming=config.streaming)
-    source = wrap_dataset(dataset, config.path, pins.fingerprint)
-    return pinned(source, pins) if config.streaming else source
+    source = wrap_dataset(dataset, config.path, snapshot.fingerprint)
+    return checked_for_changes(source, snapshot) if config.streaming else source
 
 
 def _open_saved(folder: Path, split: str, config: DatasetConfig) -> Source:
-    """A local `save_to_disk` folder. It is memory-mapped, so there is nothing to gain from streaming it."""
+    """Open a local `save_to_disk` folder. It is memory-mapped, so there is nothing to gain from streaming it."""
     import datasets
 
     _refuse_text_rows(config)
     _refuse_quoted(config)
     saved = datasets.load_from_disk(str(folder))
     dataset = choose_split(saved if isinstance(saved, dict) else {"train": saved}, split, str(folder))
-    pins = Pins([file["filename"] for file in dataset.cache_files], sampled=config.streaming)
-    return pinned(wrap_dataset(dataset, str(folder), pins.fingerprint), pins)
+    snapshot = FileSnapshot([file["filename"] for file in dataset.cache_files], sampled=config.streaming)
+    return checked_for_changes(wrap_dataset(dataset, str(folder), snapshot.fingerprint), snapshot)
 
 
 def _open_hub(config: DatasetConfig) -> Source:
+    """Open a Hub data set at one commit, which becomes its fingerprint."""
     with hub.explain_failures(config.path, "dataset"):
         commit, fingerprint = config.revision, f"offline:{config.path}@{config.revision}"
         if not huggingface_hub.is_offline_mode():
@@ -147,7 +157,7 @@ def _open_hub(config: DatasetConfig) -> Source:
     if config.text_rows is not None:  # `datasets` refuses this for any other format
         options["sample_by"] = "document" if config.text_rows == "file" else config.text_rows
     dataset = _load(config.path, config.path, revision=commit, **options)
-    # When the Hub fails, `datasets` takes its newest cached copy, of whatever revision. The folder's name tells.
+    # When the Hub fails, `datasets` takes its newest cached copy, of whatever revision. The folder is named after it.
     if cached := next((Path(file["filename"]).parent.name for file in getattr(dataset, "cache_files", [])), None):
         if commit and _COMMIT.fullmatch(commit) and cached != commit:
             raise UserError(f"The Hub did not give {config.path} at {commit}, and the cache has {cached}. Try again.")
@@ -179,3 +189,47 @@ def _slice(source: Source, split: str) -> Source:
             f"Cannot read the split {split!r}. Write one slice, such as train[:100] or train[90%:]."
         ) from error
     return dataclasses.replace(source, rows=source.rows[part.from_ : part.to])
+
+
+def _open_in_memory(config: DatasetConfig, rows: Any) -> Source:
+    """Make a source of a list of dicts or a `datasets.Dataset`. The same rows have the same fingerprint in both."""
+    if rows is None:
+        raise UserError(
+            f"{config.path} stands for rows that a trainer is given from Python, and there are none. "
+            "Pass them as rows=… or eval_rows=…, or name files in data.dataset.path."
+        )
+    unused = [key for key in _ONLY_FOR_FILES if getattr(config, key) != DatasetConfig.model_fields[key].default]
+    if unused or config.split.partition("[")[0] != "train":
+        raise (UserError if unused else MissingSplit)(
+            f"`{[*unused, 'split'][0]}` has no effect on rows in memory. Leave it out."
+        )
+    if isinstance(rows, Sequence) and not isinstance(rows, str):
+        records = [Record(f"{config.path}, row {n}", functools.partial(_as_row, row)) for n, row in enumerate(rows, 1)]
+        source: Source = IndexedSource(range(len(records)), records.__getitem__, "")
+    elif type(rows).__name__ == "Dataset" and hasattr(rows, "with_format"):
+        source = wrap_dataset(rows := rows.with_format(None), config.path, "")
+    else:
+        raise UserError(f"Rows in memory must be a list of dicts or one datasets.Dataset, not a {type(rows).__name__}.")
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(json.dumps(_sorted_columns(row), default=_as_json).encode())
+    source.fingerprint = f"sha256:{digest.hexdigest()[:32]}"
+    return source
+
+
+def _as_row(row: Any) -> Row:
+    if not isinstance(row, Mapping):
+        raise BadRow(f'a row must be a dict, such as {{"messages": […]}}, not a {type(row).__name__}.')
+    return {str(name): value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}
+
+
+def _sorted_columns(row: Any) -> Any:
+    """Sort a row's columns and drop the null ones, since Arrow reorders columns and fills in missing ones."""
+    if not isinstance(row, Mapping):
+        return row
+    return sorted(((str(name), value) for name, value in row.items() if value is not None), key=lambda item: item[0])
+
+
+def _as_json(value: Any) -> Any:
+    """Hash an array by its values and any other object by its type, as its `repr` may hold a memory address."""
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__

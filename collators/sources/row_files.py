@@ -1,47 +1,111 @@
-"""JSON, CSV and text files as a source: indexed for reading in any order, or streamed."""
+"""JSON, CSV and text files as a source, either indexed for random access or streamed.
 
+A `Reader` cuts a file's bytes into rows, and parses a row on demand. Arrow could read these formats too, but it would
+give no byte offsets to resume at, would not name a bad row's line, and would guess one type for each column.
+"""
+
+import abc
+import codecs
 import functools
 import itertools
 import os
 import struct
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from collators.sources.base import (
-    MAX_ROW_BYTES,
-    TOO_LARGE,
-    BadRow,
-    Cursor,
-    IndexedSource,
-    Record,
-    Row,
-    Source,
-    Window,
-)
-from collators.sources.files import cached, local_copy, open_file
-from collators.sources.pins import Pins
-from collators.sources.reader import Piece, Reader, decode, read_head
+from horizonlm_base.errors import UserError
+from collators.sources.base import MAX_ROW_BYTES, TOO_LARGE, BadRow, Cursor, IndexedSource, Record, Row, Source, Window
+from collators.sources.files import FileSnapshot, cached, local_copy, open_file
 
-MakeReader = Callable[[str, bytes], Reader]
-
+_HEAD_BYTES = 2**16
 _ENTRY = "<IQQQI?"
-"""A row in the index: its file, its number there, its line, offset and length, and whether it continues."""
+"""The layout of an index entry: the row's file, number in that file, line, offset, length and `continues`."""
 _ENTRY_BYTES = struct.calcsize(_ENTRY)
 _INDEX_VERSION = 1
-"""To be raised when a reader cuts the same bytes into other rows."""
+"""Raise this when a reader cuts the same bytes into other rows."""
 
 
-def index_files(pins: Pins, make_reader: MakeReader, fingerprint: str) -> IndexedSource:
-    """The index is kept in the cache, so it takes no memory and the next start finds it."""
-    files, paths = pins.files, [local_copy(file) for file in pins.files]
+class RawRow(NamedTuple):
+    """A row's bytes and where they start. A row over the size limit is cut short, to just above that limit."""
+
+    offset: int
+    line: int
+    raw: bytes
+    continues: bool = False
+    """Whether the row is a passage of a text that goes on in the next row."""
+
+
+class Reader(abc.ABC):
+    """Splits one file into rows and parses them. `head` is the file's first bytes."""
+
+    def __init__(self, file: str, head: bytes) -> None:
+        self.file = file
+        self.start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8), 1
+        """The byte offset and the line number at which the rows begin."""
+
+    @property
+    def settings(self) -> str:
+        """The settings that decide how the file is cut into rows. They are part of the index's cache key."""
+        return type(self).__name__
+
+    @abc.abstractmethod
+    def split(self, stream: IO[bytes], offset: int, line: int) -> Iterator[RawRow]:
+        """Yield the rows of a stream that is positioned at `start`, or at the start of a row."""
+
+    @abc.abstractmethod
+    def parse(self, text: str, continues: bool) -> Row: ...
+
+    def origin(self, line: int, number: int) -> str:
+        return f"{self.file}, line {line}"
+
+
+MakeReader = Callable[[str, bytes], Reader]
+"""Builds a reader from a file's name and its first bytes."""
+
+
+def read_head(path: str, file: str) -> bytes:
+    """Read the first bytes of `file` from its copy at `path`, and refuse UTF-16 and bare carriage returns."""
+    with open_file(path) as stream:
+        head = stream.read(_HEAD_BYTES)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
+        raise UserError(f"{file} is encoded as UTF-16, or is not text. Save it as UTF-8.")
+    if b"\r" in head.rstrip() and b"\n" not in head:
+        raise UserError(f"The lines of {file} end in a carriage return alone. Save it with LF or CRLF line ends.")
+    return head
+
+
+def decode(raw: bytes) -> str:
+    try:
+        return raw.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise BadRow("the text is not UTF-8. Save the file as UTF-8.") from error
+
+
+def lines(stream: IO[bytes], offset: int, line: int) -> Iterator[RawRow]:
+    """Yield each line with its position. The rest of a line that passes the size limit is skipped."""
+    while raw := stream.readline(MAX_ROW_BYTES + 1):
+        yield RawRow(offset, line, raw)
+        offset, line = offset + len(raw), line + 1
+        while len(raw) > MAX_ROW_BYTES and not raw.endswith(b"\n"):
+            raw = stream.readline(MAX_ROW_BYTES + 1)
+            offset += len(raw)
+
+
+def filled_lines(stream: IO[bytes], offset: int, line: int) -> Iterator[RawRow]:
+    return (raw_row for raw_row in lines(stream, offset, line) if raw_row.raw.removeprefix(codecs.BOM_UTF8).strip())
+
+
+def index_files(snapshot: FileSnapshot, make_reader: MakeReader, fingerprint: str) -> IndexedSource:
+    """Index the rows for random access. The index is a cached file, so it takes no memory and is built only once."""
+    files, paths = snapshot.files, [local_copy(file) for file in snapshot.files]
     readers = [make_reader(file, read_head(path, file)) for file, path in zip(files, paths, strict=True)]
 
     def write_index(index: IO[bytes]) -> None:
         for file, (path, reader) in enumerate(zip(paths, readers, strict=True)):
-            for number, piece in enumerate(_pieces(path, reader, *reader.start), 1):
-                entry = file, number, piece.line, piece.offset, len(piece.raw), piece.continues
+            for number, raw_row in enumerate(_raw_rows(path, reader, *reader.start), 1):
+                entry = file, number, raw_row.line, raw_row.offset, len(raw_row.raw), raw_row.continues
                 index.write(struct.pack(_ENTRY, *entry))
-        pins.check(files)
+        snapshot.check(files)
 
     index = cached(f"{_INDEX_VERSION} {fingerprint} {[each.settings for each in readers]}", ".index", write_index)
 
@@ -54,7 +118,7 @@ def index_files(pins: Pins, make_reader: MakeReader, fingerprint: str) -> Indexe
                 stream.seek(offset)
                 raw = stream.read(length)
             if paths[file] == files[file]:  # a copy in the cache does not change
-                pins.check([files[file]])
+                snapshot.check([files[file]])
             return _parse(readers[file], raw, continues)
 
         return Record(readers[file].origin(line, number), load)
@@ -63,10 +127,10 @@ def index_files(pins: Pins, make_reader: MakeReader, fingerprint: str) -> Indexe
 
 
 class FileStream(Source):
-    """A cursor is `[file number, byte offset, lines before it, rows before it]`, so resuming is one seek."""
+    """Reads files in order, without an index. A cursor is `[file number, byte offset, lines before, rows before]`."""
 
-    def __init__(self, pins: Pins, make_reader: MakeReader, fingerprint: str) -> None:
-        self._pins, self._make_reader, self.fingerprint = pins, make_reader, fingerprint
+    def __init__(self, snapshot: FileSnapshot, make_reader: MakeReader, fingerprint: str) -> None:
+        self._snapshot, self._make_reader, self.fingerprint = snapshot, make_reader, fingerprint
         self._file_in_use = 0
         # The file stays open between windows: a compressed one can only be entered at its start.
         self._open: tuple[tuple[Cursor, Record], Iterator[tuple[Cursor, Record]]] | None = None
@@ -78,8 +142,8 @@ class FileStream(Source):
         first = self._file_in_use = cursor[0] if cursor else 0
         try:
             return self._read(cursor, size)
-        finally:  # a change is also the likeliest cause of an error
-            self._pins.check(self._pins.files[first : self._file_in_use + 1])
+        finally:  # a changed file is also the likeliest cause of an error
+            self._snapshot.check(self._snapshot.files[first : self._file_in_use + 1])
 
     def _read(self, cursor: Cursor, size: int) -> Window:
         opened, self._open = self._open, None
@@ -91,17 +155,17 @@ class FileStream(Source):
         return Window.of(records, following[0])
 
     def _rows(self, first: int = 0, offset: int = 0, lines: int = 0, rows: int = 0) -> Iterator[tuple[Cursor, Record]]:
-        for file_number, file in enumerate(self._pins.files[first:], first):
+        for file_number, file in enumerate(self._snapshot.files[first:], first):
             self._file_in_use = file_number
             reader = self._make_reader(file, read_head(file, file))
-            for number, piece in enumerate(_pieces(file, reader, *max(reader.start, (offset, lines + 1))), rows):
-                load = functools.partial(_parse, reader, piece.raw, piece.continues)
-                cursor = [file_number, piece.offset, piece.line - 1, number]
-                yield cursor, Record(reader.origin(piece.line, number + 1), load)
+            for number, raw_row in enumerate(_raw_rows(file, reader, *max(reader.start, (offset, lines + 1))), rows):
+                load = functools.partial(_parse, reader, raw_row.raw, raw_row.continues)
+                cursor = [file_number, raw_row.offset, raw_row.line - 1, number]
+                yield cursor, Record(reader.origin(raw_row.line, number + 1), load)
             offset = lines = rows = 0
 
 
-def _pieces(path: str, reader: Reader, offset: int, line: int) -> Iterator[Piece]:
+def _raw_rows(path: str, reader: Reader, offset: int, line: int) -> Iterator[RawRow]:
     with open_file(path, offset) as stream:
         yield from reader.split(stream, offset, line)
 

@@ -1,4 +1,4 @@
-# The project's main job: Llama-3.2-1B-Instruct on 300,000 horizons of 64 episodes.
+# Trains Llama-3.2-1B-Instruct on 300,000 horizons, which are rows of 64 related conversations (episodes).
 name: baseline-fixed
 seed: 42
 notes: null

@@ -1,4 +1,4 @@
-# Teach your own model a teacher's distributions: one epoch, on the data's answers unless trainer.on_policy is set.
+# Distils a teacher into your model for one epoch, on the data's answers unless trainer.on_policy is set.
 defaults: [sft, _self_]
 name: distill
 

@@ -1,7 +1,6 @@
-# Preference training of your own model on your own pairs: one epoch, against a frozen copy of the model.
+# Trains your model with DPO on your preference pairs for one epoch, against a frozen copy of the model.
 defaults: [sft, _self_]
 name: dpo
-
 
 trainer:
   _target_: trainers.dpo_trainer.DPOTrainer

@@ -1,4 +1,4 @@
-# Reinforcement learning of your own model on your own prompts: one epoch, with 8 answers to each.
+# Trains your model with GRPO on your prompts for one epoch, sampling 8 answers to each.
 defaults: [sft, _self_]
 name: grpo
 

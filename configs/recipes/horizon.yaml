@@ -1,4 +1,4 @@
-# Defaults for your own model and data: one epoch, with the architecture taken from `initialization`.
+# Trains your model for one epoch on your horizons, which are rows of related conversations.
 defaults: [parts/sharding, _self_]
 
 name: horizon

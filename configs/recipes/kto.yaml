@@ -1,4 +1,4 @@
-# Preference training on answers that are each labelled true or false, or on pairs, against a frozen copy of the model.
+# Trains your model with KTO on answers labelled true or false, or on pairs, against a frozen copy of the model.
 defaults: [dpo, _self_]
 name: kto
 

@@ -1,6 +1,6 @@
-# Llama-2-13B goes on pre-training with a larger vocabulary, on code and C4 in equal parts.
-# Float32 masters and gradients take 108 GB, more than a chip has, so they are sharded. The optimizer state is split
-# among all devices, and waits in host memory.
+# Continues pre-training Llama-2-13B with a larger vocabulary, on code and C4 in equal parts.
+# Float32 weights and gradients take 108 GB, more than a chip has, so they are sharded. The optimizer state is split
+# among all devices, and is kept in host memory between updates.
 defaults: [parts/sharding, _self_]
 
 name: llama-code-pretrain

@@ -1,4 +1,4 @@
-# Llama-3.1-8B-Instruct on OpenCoder's stage-2 instructions, in shards of 8 that are replicated across groups.
+# Fine-tunes Llama-3.1-8B-Instruct on OpenCoder's stage-2 instructions. Each group of 8 devices shards one replica.
 defaults: [parts/sharding, _self_]
 
 name: llama-hsdp-sft

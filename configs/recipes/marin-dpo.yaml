@@ -1,4 +1,4 @@
-# DPO of marin-8b-instruct, which has the shape of Llama-3.1-8B, with a rate that rises.
+# Trains marin-8b-instruct, which has the shape of Llama-3.1-8B, with DPO at a rising learning rate.
 defaults: [parts/sharding, _self_]
 name: marin-dpo
 initialization: marin-community/marin-8b-instruct

@@ -1,4 +1,4 @@
-# Supervised and preference training in one, on pairs, with no reference.
+# Trains your model with ORPO on preference pairs: supervised and preference training in one, with no reference model.
 defaults: [dpo, _self_]
 name: orpo
 

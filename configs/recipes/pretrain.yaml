@@ -1,4 +1,4 @@
-# Continued pre-training of your own model on your own text: one epoch, with the loss on every token.
+# Continues pre-training your model on your text for one epoch, with the loss on every token.
 defaults: [sft, _self_]
 
 name: pretrain

@@ -1,4 +1,4 @@
-# Minutes on a laptop: SmolLM2-135M-Instruct learns to answer small sums in few words, from a reward alone.
+# In minutes on a laptop, SmolLM2-135M-Instruct learns to answer small sums in few words, from a reward alone.
 defaults: [grpo, _self_]
 
 name: quickstart-grpo

@@ -1,4 +1,4 @@
-# A few minutes on a laptop: SmolLM2-135M-Instruct learns to turn orders into ticket lines.
+# In a few minutes on a laptop, SmolLM2-135M-Instruct learns to turn orders into ticket lines.
 defaults: [horizon, _self_]
 
 name: quickstart

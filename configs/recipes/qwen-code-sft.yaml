@@ -1,4 +1,4 @@
-# Qwen2.5-7B on rows that are already tokenised (`input_ids`, `completion_mask`). 50,000 of them make 2,346 updates.
+# Fine-tunes Qwen2.5-7B on tokenised rows (`input_ids`, `completion_mask`). 50,000 of them make 2,346 updates.
 defaults: [parts/sharding, _self_]
 
 name: qwen-code-sft

@@ -1,7 +1,6 @@
-# A reward model from your own model and your own pairs: one epoch, with a scalar head in place of the model's own.
+# Trains your model into a reward model on your pairs for one epoch, with a scalar head in place of the model's own.
 defaults: [sft, _self_]
 name: reward
-
 
 trainer:
   _target_: trainers.reward_trainer.RewardTrainer

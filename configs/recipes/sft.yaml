@@ -1,4 +1,4 @@
-# Supervised fine-tuning of your own model on your own data: one epoch, with the loss on the answers.
+# Fine-tunes your model on your data for one epoch, with the loss on the answers.
 defaults: [parts/sharding, _self_]
 
 name: sft

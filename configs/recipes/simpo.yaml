@@ -1,4 +1,4 @@
-# Preference training on pairs with no reference: an answer's reward is its mean log-probability.
+# Trains your model with SimPO on preference pairs, with no reference model: an answer's reward is its mean log-probability.
 defaults: [dpo, _self_]
 name: simpo
 

@@ -1,18 +1,17 @@
-"""The typed schema of a run's config, one module a section."""
+"""The schema of a run's config, as pydantic models. `RunConfig` is its root."""
 
 from configs.schema.data import CollatorConfig, DataConfig, DatasetConfig
-from configs.schema.devices import DistributedConfig, MeshConfig
 from configs.schema.model import (
     ArchitectureConfig,
     LoraConfig,
     ModelConfig,
     Recompute,
+    RopeConfig,
     ShardingConfig,
     ShardingRule,
 )
 from configs.schema.optimization import FrozenLayers, GroupConfig, TrainedLayers
-from configs.schema.rope import RopeConfig
-from configs.schema.run import RunConfig
+from configs.schema.run import DistributedConfig, MeshConfig, RunConfig
 from configs.schema.trainer import CheckpointConfig, Interval, TrainerConfig
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""What every section of the config has in common."""
+"""The base class of the config's sections, and the annotations that mark their keys."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -28,10 +28,10 @@ Regex = Annotated[str, AfterValidator(_check_regex)]
 T = TypeVar("T")
 HARMLESS, NAMES_INPUT = "harmless", "names an input"
 Harmless = Annotated[T, HARMLESS]
-"""A run may resume after such a key has changed: it leaves the training alone, or a fingerprint or the resolved
-schedule judges its effect. A key without the mark counts as a change."""
+"""This marks a key that may change when a run resumes. Either it does not affect the training, or its effect is
+compared in another way: by a fingerprint, or by the resolved schedule."""
 NamesInput = Annotated[T, NAMES_INPUT]
-"""A model or data, which a launcher takes to the workers if it is local."""
+"""This marks a key that names a model or data. A launcher copies a local one to its workers."""
 
 
 class Section(BaseModel):
@@ -54,39 +54,40 @@ class Section(BaseModel):
         return value
 
     def refuse_changed(self, keys: Iterable[str], reason: str) -> None:
-        """For a validator: these keys would have no effect."""
+        """In a validator, refuse any of `keys` that differs from its default, since it has no effect for `reason`."""
         for key in keys:
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} has no effect {reason}; leave it out")
 
     def without_harmless_keys(self) -> dict[str, Any]:
-        """As plain data."""
+        """Return the section as plain data, without the keys that are marked `Harmless`."""
 
-        def own(value: Any, plain: Any) -> Any:
+        def filtered(value: Any, plain: Any) -> Any:
             if isinstance(value, dict):
-                return {name: own(item, plain[name]) for name, item in value.items()}
+                return {name: filtered(item, plain[name]) for name, item in value.items()}
             if isinstance(value, list):
-                return list(map(own, value, plain))
+                return list(map(filtered, value, plain))
             return value.without_harmless_keys() if isinstance(value, Section) else plain
 
         values = self.model_dump(mode="json")
         for name, field in type(self).model_fields.items():
             if (key := field.alias or name) in values and HARMLESS in field.metadata:
                 del values[key]
-            elif key in values:  # `model.rope` has only those that were given
-                values[key] = own(getattr(self, name), values[key])
+            elif key in values:  # `model.rope` dumps only the keys that were given.
+                values[key] = filtered(getattr(self, name), values[key])
         return values
 
 
-class Chosen(NamedTuple):
-    """A section's values, with the class that `trainer._target_` chooses for them."""
+class WithSchema(NamedTuple):
+    """A section's raw values, with the subclass that the objective wants them validated by."""
 
     schema: type[Section]
     values: Any
 
 
-def _validate_as_chosen(value: Any, validate: Callable[[Any], Any]) -> Any:
-    return value.schema.model_validate(value.values) if isinstance(value, Chosen) else validate(value)
+def _validate_with_schema(value: Any, validate: Callable[[Any], Any]) -> Any:
+    return value.schema.model_validate(value.values) if isinstance(value, WithSchema) else validate(value)
 
 
-OfObjective = Annotated[SerializeAsAny[T], WrapValidator(_validate_as_chosen)]
+PerObjective = Annotated[SerializeAsAny[T], WrapValidator(_validate_with_schema)]
+"""This marks a section that each objective extends with keys of its own."""

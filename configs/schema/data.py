@@ -1,4 +1,4 @@
-"""Keys under `data`."""
+"""The keys under `data`: the sources, their order, and how the collator turns rows into examples."""
 
 import re
 from datetime import date
@@ -16,10 +16,10 @@ from pydantic import (
     model_validator,
 )
 
-from configs.schema.base import Harmless, NamesInput, OfObjective, Section
+from configs.schema.base import Harmless, NamesInput, PerObjective, Section
 
 IN_MEMORY = "memory:"
-"""Starts the path of rows that a trainer is given from Python."""
+"""A path with this prefix stands for rows that a trainer is given from Python."""
 Column = Literal[
     "messages",
     "system",
@@ -45,41 +45,40 @@ Column = Literal[
     "label",
 ]
 Sizes = tuple[int, ...]
-"""What examples ask of the compiled programs. `CollatorConfig.sizes_of` gives each place its meaning."""
-USUAL_LENGTH = 2048
-"""Where a length is needed before the data is read: for a text file's passages, and for a plan."""
+"""These are the dimensions of an example, such as its length, that the compiled programs must have room for."""
+FALLBACK_LENGTH = 2048
+"""This stands in for an unset `max_length` before the data is read: for a text file's passages, and for a plan."""
 _CREDENTIALS = re.compile(r"://([^/]*@|[^/]*:.*@|.*\?.*=)")
 
 
 class DatasetConfig(Section):
     path: Harmless[NamesInput[str]] = Field(min_length=1)
-    """A Hub id, a file, folder or glob (local, `gs://…` or `s3://…`), a quickstart's `builtin:orders` or
-    `builtin:sums`, or
-    `memory:rows` for those given from Python."""
+    """Read this Hub id, file, folder or glob (local, `gs://…` or `s3://…`). The quickstarts use `builtin:orders` and
+    `builtin:sums`, and `memory:rows` stands for rows given from Python."""
     name: str | None = None
-    """The configuration of a Hub data set."""
+    """Read this configuration of a Hub data set."""
     data_files: str | list[str] | None = None
-    """The files to read, within a Hub data set or a folder."""
+    """Read only these files of a Hub data set or a folder."""
     revision: Harmless[str | None] = None
-    """A branch, tag or commit of a Hub data set."""
+    """Read this branch, tag or commit of a Hub data set."""
     split: str = "train"
-    """The split, which may be sliced (`train[:1000]`) unless it is streamed."""
+    """Read this split. Unless it is streamed, it may be sliced, as in `train[:1000]`."""
     streaming: bool = False
     """Read rows as they are needed, without downloading or indexing the source first."""
     columns: dict[Column, str | Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
-    """The source's name for each column that it calls otherwise, such as `{prompt: query, completion: reply}`. The
-    texts of several are joined, as in `{context: [passage, choices]}`."""
+    """Map our column names to the source's, as in `{prompt: query, completion: reply}`. The texts of several columns
+    are joined, as in `{context: [passage, choices]}`."""
     ignore_columns: list[str] = Field(default_factory=list)
-    """Columns, and fields of messages, that are to have no effect."""
+    """Ignore these columns and fields of messages."""
     quoted: bool | None = None
-    """Whether quotes enclose cells in a `.csv` or `.tsv` file. By default they do, and between tabs a cell whose
+    """Say whether quotes enclose cells in a `.csv` or `.tsv` file. By default they do, but between tabs a cell whose
     quotes do not close is plain text."""
     text_rows: Literal["passage", "paragraph", "line", "file"] | None = None
-    """What a row of a `.txt` file is; by default a passage of about one sequence, or a line on the Hub."""
+    """Cut a `.txt` file into rows of this kind. By default they are about one sequence long, or lines on the Hub."""
 
     @model_validator(mode="after")
     def _refuse_credentials(self) -> Self:
-        # A check of the section and not of the key, so that the message does not quote the value.
+        # This checks the section and not the key, so that the message does not quote the value.
         if _CREDENTIALS.search(self.path):
             raise ValueError(
                 "the URL in `path` holds credentials, which would be saved with the run. Take them out, and set "
@@ -95,34 +94,34 @@ class EvalDataset(DatasetConfig):
 
 class WeightedDataset(DatasetConfig):
     weight: PositiveFloat = 1.0
-    """The source's share of the rows, relative to the other weights."""
+    """Rows are drawn from each source in proportion to its weight."""
 
 
 class CollatorConfig(Section):
     target: str | None = Field(default=None, alias="_target_")
-    """Turns rows into tokens and loss weights. It follows `trainer._target_`."""
+    """This class turns rows into tokens and loss weights. It follows from `trainer._target_`."""
     tokenizer_url: Harmless[NamesInput[str | None]] = None
-    """A Hub id or folder with the tokenizer and chat template; by default `initialization`."""
+    """Take the tokenizer and chat template from this Hub id or folder, by default `initialization`."""
     chat_template: Harmless[NamesInput[str | None]] = Field(default=None, min_length=1)
-    """A Hub id, a folder or a `.jinja` file whose template replaces the tokenizer's own; `none` removes that."""
+    """Take the chat template from this Hub id, folder or `.jinja` file instead. `none` uses no template."""
     end_of_turn: str | None = Field(default=None, min_length=1)
-    """The token that ends an answer, in place of the template's. It becomes the end-of-sequence token."""
+    """End each answer with this token, in place of the template's. It becomes the end-of-sequence token."""
     max_length: int | None = Field(default=None, ge=2)
-    """The most tokens in an example. By default none is cut, and one that passes the model's context stops the run."""
+    """Limit an example to this many tokens. By default none is cut, and one past the model's context stops the run."""
     skip_bad_rows: bool = False
     """Count a malformed row and go on, instead of stopping the run."""
     drop_text_beside_calls: Harmless[bool] = False
     """Train on a message's tool calls alone where the chat template has no place for its text."""
     template_date: date = date(2024, 7, 26)
-    """The day that a chat template prints in place of today."""
+    """A chat template prints this date in place of today's."""
     template_arguments: dict[str, JsonValue] = Field(default_factory=dict)
-    """Given to the chat template, such as `{enable_thinking: false}`. They become its defaults in checkpoints and
+    """Pass these to the chat template, as in `{enable_thinking: false}`. They become its defaults in checkpoints and
     exports."""
 
     _is_context: bool = PrivateAttr(False)
-    """`max_length` is unset, and holds the model's context for the collators."""
+    """This is true if the user left `max_length` unset, and `within` has put the model's context length there."""
     _sizes: Sizes = PrivateAttr(())
-    """The largest that the programs are made for, where they follow the data."""
+    """Where the sizes follow the data, these are the largest that the programs are compiled for."""
     _answer_tokens: int = PrivateAttr(0)
 
     @field_serializer("max_length")
@@ -131,23 +130,24 @@ class CollatorConfig(Section):
 
     @property
     def is_length_open(self) -> bool:
+        """Tell whether the user left `max_length` unset."""
         return self.max_length is None or self._is_context
 
     @property
     def follows_data(self) -> bool:
-        """Whether the programs' sizes are measured, and not set by keys."""
+        """Tell whether the programs' sizes are measured on the data, and not set by keys."""
         return self.is_length_open
 
     @property
     def length_limit(self) -> int:
-        return self.max_length or USUAL_LENGTH
+        return self.max_length or FALLBACK_LENGTH
 
     @property
     def sizes(self) -> Sizes:
         return self._sizes
 
     def within(self, context: int) -> Self:
-        """For a model with so many positions."""
+        """Return these keys with an unset `max_length` replaced by the model's context length."""
         if not self.is_length_open:
             return self
         keys = self.model_copy(update={"max_length": context})
@@ -155,42 +155,45 @@ class CollatorConfig(Section):
         return keys
 
     def sized(self, sizes: Sizes, answer_tokens: int = 0) -> Self:
-        """For data of these `sizes`, to which the model may add an answer of `answer_tokens`."""
+        """Return these keys with the data's measured `sizes`, and with room for a sampled answer of `answer_tokens`."""
         keys = self.model_copy()
         keys._sizes, keys._answer_tokens = sizes, answer_tokens
         return keys
 
     def sizes_of(self, example: Any) -> Sizes:
+        """Measure one example. A collator whose examples have more dimensions than a length overrides this."""
         return (len(example.tokens),)
 
     def with_margin(self, sizes: Sizes) -> Sizes:
-        """For rows that have not been seen. It ends at a power of two, where kernels have their limits."""
+        """Add room for unmeasured rows, but stop at the next power of two, where kernels have their limits."""
         return tuple(max(128, min(size * 3 // 2, 1 << (size - 1).bit_length())) for size in sizes)
 
     def tokens_for(self, sizes: Sizes) -> int:
+        """Return the number of tokens in an example of these sizes."""
         return sum(sizes)
 
     @property
     def longest_allowed(self) -> int:
-        """The longest example that the keys can give."""
+        """Return the length of the longest example that the keys allow, whatever the data."""
         return self.length_limit
 
     @property
     def longest_example(self) -> int:
-        """What a packed row must hold."""
+        """Return the length of the longest example that a packed row must hold."""
         if not (self.is_length_open and self._sizes):
             return self.longest_allowed
         return min(self.longest_allowed, max(2, self.tokens_for(self._sizes) + self._answer_tokens))
 
     @property
     def examples_in_a_row(self) -> int:
+        """Return the number of examples that one row of the data becomes."""
         return 1
 
     def describe_rows(self, count: int) -> str:
         return f"{count:,} rows"
 
     def answers_only(self) -> Self:
-        """These keys, changed so that no example is cut and only its answers are targets."""
+        """Return these keys, changed so that no example is cut and only its answers are targets."""
         return self.model_copy(update={"max_length": 2**24}).sized(())
 
 
@@ -203,29 +206,29 @@ def _refuse_one_as_a_share(value: Any) -> Any:
 class DataConfig(Section):
     dataset: DatasetConfig | None = None
     mixture: dict[str, WeightedDataset] = Field(default_factory=dict)
-    """In place of `data.dataset`: several sources by name, each with those keys and a `weight`."""
+    """In place of `data.dataset`, train on several named sources, each with the same keys and a `weight`."""
     eval_dataset: Harmless[EvalDataset | None] = None
-    """Held-out rows, with the same keys as `data.dataset`."""
+    """Evaluate on this source, which has the same keys as `data.dataset`."""
     held_out: (
         Annotated[NonNegativeInt | Annotated[float, Field(gt=0, lt=1)], BeforeValidator(_refuse_one_as_a_share)] | None
     ) = None
-    """In place of `data.eval_dataset`: this many rows, or this share of them, are taken out of the training data.
-    By default those that `initialization` held out; 0 trains on them too."""
+    """In place of `data.eval_dataset`, take this many rows, or this share, out of the training data. By default the
+    rows that `initialization` held out stay out, and 0 trains on them too."""
     max_eval_rows: Harmless[PositiveInt | None] = None
-    """Evaluate on at most so many held-out rows. `data.held_out` takes no more than that from training."""
-    collator: OfObjective[CollatorConfig] = CollatorConfig()
+    """Evaluate on at most this many held-out rows. `data.held_out` takes no more than that from training."""
+    collator: PerObjective[CollatorConfig] = CollatorConfig()
     shuffle: bool = True
-    """Shuffle anew in each epoch; `false` keeps the source's order."""
+    """Shuffle anew in each epoch. `false` keeps the source's order."""
     shuffle_window: PositiveInt | None = None
-    """Source rows shuffled together. By default all of them, or 1,000 of a stream."""
+    """Shuffle this many rows at a time. The default is all of them, or 1,000 of a stream."""
     last_batch: Literal["short", "drop", "wrap"] = "short"
-    """An epoch's remainder is a smaller update, is left out, or is filled from the next epoch."""
+    """The rows left at an epoch's end make a smaller update, are dropped, or are filled up from the next epoch."""
     num_rows: Harmless[PositiveInt | None] = None
-    """The training rows in an epoch of streamed data, where a schedule needs them."""
+    """Give the number of rows in an epoch of streamed data, where the schedule needs it."""
     skip_batches: NonNegativeInt = 0
-    """Pass over this many updates' rows before the first update."""
+    """Skip the rows of this many updates before training begins."""
     workers: Harmless[NonNegativeInt | Literal["auto"]] = "auto"
-    """Processes that tokenise and pack; with 0 a thread does. `auto` follows the machine, and is 0 from Python."""
+    """Tokenise and pack in this many processes, or with 0 in a thread. `auto` suits the machine, and is 0 in Python."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -239,7 +242,7 @@ class DataConfig(Section):
 
     @property
     def sources(self) -> list[WeightedDataset]:
-        """What is trained on, in an order that does not depend on how the mixture was written."""
+        """Return the training sources, in an order that does not depend on how the mixture was written."""
         if self.dataset:
             return [WeightedDataset(**dict(self.dataset))]
         return [self.mixture[name] for name in sorted(self.mixture)]

@@ -1,70 +1,122 @@
-"""Keys under `model`."""
+"""The keys under `model`: the architecture, LoRA, sharding rules, and how the model is computed."""
 
 from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_serializer, model_validator
 
 from horizonlm_base.limits import check_model_sizes
 from configs.registry import DECODER, FAMILIES
 from configs.schema.base import Harmless, Regex, Section
-from configs.schema.rope import RopeConfig
 
 Spec = list[str | list[str] | None]
 Recompute = Literal["none", "mlp", "layer"]
 Quantization = Literal["int8", "nf4"]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+SCALING_KEYS = {
+    "llama3": ("factor", "high_freq_factor", "low_freq_factor", "original_context_len"),
+    "linear": ("factor",),
+    "yarn": ("factor", "original_context_len", "beta_fast", "beta_slow", "attention_factor"),
+    "longrope": ("factor", "original_context_len", "short_factor", "long_factor", "attention_factor"),
+}
+"""Each type of RoPE scaling reads these keys."""
+
+
+class RopeConfig(Section):
+    theta: PositiveFloat = 10000.0
+    """The base of the rotary frequencies."""
+    factor: PositiveFloat | None = None
+    """Scaling stretches the context by this factor. `null` turns scaling off."""
+    high_freq_factor: PositiveFloat = 4.0
+    """For `llama3`, wavelengths under `original_context_len` / this are not scaled."""
+    low_freq_factor: PositiveFloat = 1.0
+    """For `llama3`, wavelengths over `original_context_len` / this are fully scaled."""
+    original_context_len: PositiveInt = 8192
+    """The context length before scaling. If you turn `yarn` on, the default is the weights' own."""
+    type: Literal["llama3", "linear", "yarn", "longrope"] = "llama3"
+    """The method of scaling."""
+    beta_fast: PositiveFloat = 32.0
+    """For `yarn`, frequencies with more rotations than this in the original context are not scaled."""
+    beta_slow: PositiveFloat = 1.0
+    """For `yarn`, frequencies with fewer rotations than this are fully scaled."""
+    attention_factor: PositiveFloat | None = None
+    """For `yarn` and `longrope`, queries and keys are multiplied by this. By default it follows from `factor`."""
+    short_factor: tuple[PositiveFloat, ...] | None = None
+    """For `longrope`, these divide the frequencies in an example of up to `original_context_len` tokens."""
+    long_factor: tuple[PositiveFloat, ...] | None = None
+    """For `longrope`, these divide the frequencies in a longer example."""
+
+    @model_validator(mode="after")
+    def _check_frequency_bounds(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be larger than low_freq_factor")
+        if self.beta_fast < self.beta_slow:
+            raise ValueError("beta_fast must be at least beta_slow")
+        return self
+
+    @model_serializer
+    def _only_the_given_keys(self) -> dict[str, Any]:
+        return {key: value for key, value in self if key in self.model_fields_set}
+
+    def over(self, base: "RopeConfig") -> "RopeConfig":
+        """Return a config with the keys that were given here, and all others from `base`."""
+        return RopeConfig(**dict(base) | self.model_dump())
+
+    @property
+    def long_from(self) -> int | None:
+        """Return the position from which LongRoPE uses the long factors for a whole example, or `None` without it."""
+        return self.original_context_len if self.type == "longrope" else None
 
 
 class ShardingRule(Section):
     pattern: Regex
-    """Searched for in a parameter's path, such as `layers/mlp/up_proj/kernel`."""
+    """The rule applies where this regex is found in a parameter's path, such as `layers/mlp/up_proj/kernel`."""
     spec: Spec
-    """For each array axis: a mesh axis, a list of them, or `null`."""
+    """Each axis of the array is split over a mesh axis or a list of them, or with `null` not at all."""
     optional: bool = False
     """Allow the rule to match nothing."""
 
 
 class ShardingConfig(Section):
     default: Spec = Field(default_factory=list)
-    """The spec of parameters that no rule matches; `[]` replicates them."""
+    """Parameters that no rule matches get this spec. `[]` replicates them."""
     rules: list[ShardingRule] = Field(default_factory=list)
     """The first rule that matches a parameter gives its spec."""
 
 
 class ArchitectureConfig(Section):
-    """The keys that `model=auto` clears. One that is null comes from `initialization`."""
+    """The model's shape, which `model=auto` clears. A key that is null comes from `initialization`."""
 
     model_type: Literal[FAMILIES] | None = None  # type: ignore[valid-type]
-    """The family."""
+    """The model's family."""
     vocab_size: PositiveInt | None = None
-    """Rows of the embedding."""
+    """The number of rows in the embedding."""
     pad_token_id: int | None = None
-    """Written to the export; negative for none. Training needs no pad token."""
+    """This is only written to exports, since training needs no pad token. A negative id means none."""
     hidden_size: PositiveInt | None = None
-    """Width of the residual stream."""
+    """The width of the residual stream."""
     intermediate_size: PositiveInt | None = None
-    """Width of the MLP."""
+    """The width of the MLP."""
     num_hidden_layers: PositiveInt | None = None
-    """Number of layers."""
+    """The number of layers."""
     num_attention_heads: PositiveInt | None = None
-    """Query heads."""
+    """The number of query heads."""
     num_key_value_heads: PositiveInt | None = None
-    """Key and value heads."""
+    """The number of key and value heads."""
     head_dim: PositiveInt | None = None
-    """Width of a head."""
+    """The width of a head."""
     max_position_embeddings: PositiveInt | None = None
     """The longest sequence that the model is meant for."""
     rope: RopeConfig | None = None
-    """Rotary position embedding. A key that is left out is that of `initialization`; its default is for training
-    from scratch."""
+    """These keys set the rotary position embedding. One that you leave out comes from `initialization`, so their
+    defaults apply only from scratch."""
     rms_norm_eps: PositiveFloat | None = None
-    """Added to the mean square in each norm."""
+    """Each RMS norm adds this to the mean square."""
     tie_word_embeddings: bool | None = None
     """Use the embedding as the output head."""
     sliding_window: PositiveInt | None = None
-    """In a family with a window, how many tokens each sees, itself included."""
+    """In a family with a sliding window, a token attends to this many tokens, itself included."""
     options: dict[str, Any] | None = None
-    """The keys that only this family has, such as `layer_types`, named as in its `config.json`."""
+    """This holds the keys that only one family has, such as `layer_types`, named as in its `config.json`."""
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -78,15 +130,15 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 32.0
     """An adapter's output is scaled by its alpha over its rank."""
     modules: list[Projection] = Field(default_factory=lambda: list(get_args(Projection)), min_length=1)
-    """The projections that get an adapter in every layer."""
+    """These projections get an adapter in every layer."""
     ranks: dict[Projection, PositiveInt] = Field(default_factory=dict)
-    """Other ranks for single projections, such as `{q_proj: 32}`."""
+    """Give single projections another rank, as in `{q_proj: 32}`."""
     alphas: dict[Projection, PositiveFloat] = Field(default_factory=dict)
-    """Other alphas for single projections."""
+    """Give single projections another alpha."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """The share of an adapter's inputs that is dropped, in training only."""
+    """In training, drop this share of an adapter's inputs."""
     also_train: list[Regex] = Field(default_factory=list)
-    """Patterns of the base's parameters that are trained beside the adapters."""
+    """Beside the adapters, train the base model's parameters that match these patterns."""
 
     @model_validator(mode="after")
     def _check_modules(self) -> Self:
@@ -98,21 +150,21 @@ class LoraConfig(Section):
 
 class ModelConfig(ArchitectureConfig):
     target: Literal[DECODER] = Field(default=DECODER, alias="_target_")  # type: ignore[valid-type]
-    """The decoder."""
+    """The model's class, which is the same for every family."""
     extend_vocabulary: bool = False
     """Add rows to the weights, up to `model.vocab_size` or else the tokenizer's size. They start as the mean row."""
     lora: LoraConfig | None = None
-    """Train low-rank adapters on a frozen base."""
+    """Train low-rank adapters on a frozen base model."""
     quantize: Quantization | None = None
-    """Hold the projections of that frozen base in 8 or 4 bits."""
+    """With LoRA, hold the frozen base model's projections in 8 or 4 bits."""
     sharding: Harmless[ShardingConfig] = ShardingConfig()
     compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The type of the arithmetic. `auto` is bfloat16, or float32 on a CPU without instructions for that; a resumed run
-    keeps its own. Norms, softmax, loss sums and trainable masters are always float32."""
+    """Compute in this type. `auto` is bfloat16, or float32 on a CPU without instructions for that, and a resumed run
+    keeps its own. Norms, softmax, loss sums and the master copies of trained weights are always float32."""
     gradient_checkpointing: Harmless[bool] = True
     """Allow activations to be recomputed where they would not fit."""
     recompute: Harmless[Literal["auto"] | Recompute] = "auto"
-    """What the backward pass computes again: no matrix product, the MLP's, or the whole layer."""
+    """The backward pass recomputes no matrix product, those of the MLP, or the whole layer."""
     attention_backend: Harmless[Literal["auto", "splash", "cudnn", "blockwise", "plain"]] = "auto"
     """`auto` takes `splash` on a TPU, `cudnn` on a GPU and `blockwise` elsewhere."""
 

@@ -1,4 +1,4 @@
-"""Keys that say what is trained, and by which optimizer on which schedule."""
+"""The keys that say which parameters are trained, by which optimizer, and on which learning-rate schedule."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -24,35 +24,35 @@ _KEYS_WITHOUT_EFFECT = {
 
 
 class GroupConfig(Section):
-    """An optimizer with its schedule. Any further key is an argument of the optimizer."""
+    """A parameter group, with its optimizer and schedule. Any further key is an argument of the optimizer."""
 
     model_config = ConfigDict(extra="allow")
 
     target: str = Field(default="optax.adamw", alias="_target_")
-    """An Optax optimizer. Further keys of the group are its arguments; `null` leaves one at its default."""
+    """Use this Optax optimizer. Further keys of the group are its arguments, and `null` leaves one at its default."""
     pattern: Regex | None = None
-    """The parameters of this group. The group without a pattern takes the rest."""
+    """The group has the parameters that match this regex. The group without one takes the rest."""
     no_weight_decay: Regex | None = None
-    """The parameters that weight decay skips: `/(bias|scale)$` for biases and norms."""
+    """Weight decay skips the parameters that match this regex. `/(bias|scale)$` matches biases and norms."""
     lr: NonNegativeFloat
     """The learning rate at the end of the warm-up."""
     schedule: Literal["wsd", "cosine", "linear", "constant"] = "wsd"
-    """What follows the warm-up. `wsd` holds the rate and then falls by a cosine."""
+    """The rate follows this after the warm-up. `wsd` (warmup-stable-decay) holds it, and then decays by a cosine."""
     warmup_steps: Length = 0
-    """Updates in which the rate goes linearly from `initial_lr` to `lr`; a fraction is a share of the run."""
+    """The rate goes linearly from `initial_lr` to `lr` in this many updates. A fraction is a share of the run."""
     initial_lr: NonNegativeFloat | None = None
-    """The rate of the warm-up's first update; by default `lr / (warmup_steps + 1)`."""
+    """The warm-up starts at this rate, by default `lr / (warmup_steps + 1)`."""
     stable_steps: NonNegativeInt | None = None
-    """For `wsd`, updates at `lr`; by default what the other phases leave of the run."""
+    """`wsd` stays at `lr` for this many updates, by default all that the other phases leave."""
     decay_steps: Length | None = None
-    """Updates in which the rate goes to its final value; a fraction is a share of the run. By default the rest of the
-    run, but none for a `wsd` that has no `stable_steps` or ends above 0."""
+    """The rate goes to its final value in this many updates. A fraction is a share of the run. The default is the rest
+    of the run, but 0 for a `wsd` that has no `stable_steps` or ends above 0."""
     floor_steps: NonNegativeInt = 0
-    """Updates at the final rate that end the run."""
+    """The run ends with this many updates at the final rate."""
     min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
-    """The final rate over `lr`."""
+    """The final rate is `lr` times this."""
     final_lr: NonNegativeFloat | None = None
-    """The final rate itself, in place of `min_lr_ratio`. Above `lr`, the rate rises."""
+    """Give the final rate itself, in place of `min_lr_ratio`. If it is above `lr`, the rate rises."""
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
@@ -72,13 +72,13 @@ class GroupConfig(Section):
 
 class FrozenLayers(Section):
     pattern: Regex
-    """Searched for in the paths of the stacked parameters."""
+    """Freeze the layers' parameters whose paths match this regex."""
     layers: list[int] = Field(min_length=1)
-    """The layers in which they are frozen; negative indices count from the end."""
+    """Freeze them only in these layers. Negative indices count from the end."""
 
 
 class TrainedLayers(Section):
     which: Literal["first", "last", "interleaved"]
-    """The layers that are trained. `interleaved` takes the last of each of `count` equal runs."""
+    """Train these layers. `interleaved` cuts the model into `count` equal blocks, and takes the last layer of each."""
     count: PositiveInt
-    """How many."""
+    """Train this many layers."""

@@ -1,4 +1,4 @@
-"""An entry of `trainer.rewards`."""
+"""The schema of one entry of `trainer.rewards`."""
 
 import re
 from pathlib import Path
@@ -15,23 +15,23 @@ _FORMS = f"one of {', '.join(get_args(BuiltIn))}, FILE.py:function, or a reward 
 
 class RewardConfig(Section):
     name: BuiltIn | None = None
-    """A built-in reward."""
+    """This selects a built-in reward."""
     column: str | None = None
-    """With `math` or `exact`, the column with the right answer. By default `answer`, `solution` or the like."""
+    """`math` and `exact` find the right answer in this column. By default it is `answer`, `solution` or the like."""
     pattern: Regex | None = None
-    """What `regex` searches for. With `exact`, only its last match in an answer is compared."""
+    """`regex` searches for this pattern. With `exact`, only its last match in an answer is compared."""
     decimal_comma: bool | None = None
-    """With `math`: true reads a right answer `3,5` as 3.5, and false as a list. By default it stops the run."""
+    """With `math`, true takes a right answer `3,5` as 3.5, and false as a list. By default that stops the run."""
     file: Harmless[NamesInput[str | None]] = None
-    """A Python file with a reward of your own."""
+    """This Python file has a reward function of your own."""
     function: str | None = None
-    """Its name in that file."""
+    """The function in `file` has this name."""
     model: NamesInput[str | None] = None
-    """A reward model."""
+    """This reward model scores the answers."""
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_out(cls, entry: Any) -> Any:
+    def _parse_short_form(cls, entry: Any) -> Any:
         if not isinstance(entry, str):
             return entry
         if entry in get_args(BuiltIn):
@@ -64,5 +64,5 @@ class RewardConfig(Section):
 
     @property
     def label(self) -> str:
-        """Its name in the metrics."""
+        """The metrics call the reward by this name."""
         return self.name or self.function or Path(str(self.model)).name

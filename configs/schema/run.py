@@ -1,56 +1,100 @@
-"""The top of the config, and the rules that span its sections."""
+"""The config's root, the keys under `mesh` and `distributed`, and the rules that span several sections."""
 
 import inspect
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from configs import registry
-from configs.schema.base import HARMLESS, Chosen, Harmless, NamesInput, OfObjective, Section
+from configs.schema.base import HARMLESS, Harmless, NamesInput, PerObjective, Section, WithSchema
 from configs.schema.data import CollatorConfig, DataConfig
-from configs.schema.devices import DistributedConfig, MeshConfig
 from configs.schema.model import ModelConfig
 from configs.schema.trainer import TrainerConfig
 
 Step = int | Literal["best", "last"]
+AxisSize = PositiveInt | Literal[-1]
+
+
+class MeshConfig(Section):
+    data_axis_size: AxisSize = 1
+    """The size of the `data` axis, which runs across slices or nodes. On any one axis, -1 takes the other devices."""
+    fsdp_axis_size: AxisSize = -1
+    """The size of the `fsdp` axis, along which parameters are sharded."""
+    expert_axis_size: AxisSize = 1
+    """Split each layer's experts among this many devices. The tokens travel, and the experts stay."""
+    sequence_axis_size: AxisSize = 1
+    """Split the tokens of each packed row among this many devices."""
+    tensor_axis_size: AxisSize = 1
+    """Split each layer's heads and MLP among this many devices."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name.removesuffix("_axis_size"): size for name, size in self}
+
+    @model_validator(mode="after")
+    def _check_one_free_axis(self) -> Self:
+        if len(free := [f"mesh.{axis}_axis_size" for axis, size in self.sizes.items() if size == -1]) > 1:
+            raise ValueError(f"only one axis can be -1; give {' or '.join(free)} a size")
+        return self
+
+
+class DistributedConfig(Section):
+    initialize: Literal["auto"] | bool = "auto"
+    """`auto` looks for signs of a job on several hosts, `true` has JAX ask the cluster, and `false` trains alone."""
+    coordinator_address: str | None = None
+    """The `host:port` of process 0. By default it comes from `JAX_COORDINATOR_ADDRESS` or the cluster."""
+    num_processes: PositiveInt | None = None
+    """The number of processes in the job. By default it comes from `JAX_NUM_PROCESSES` or the cluster."""
+    process_id: NonNegativeInt | None = None
+    """The index of this process, from 0. By default it comes from `JAX_PROCESS_ID` or the cluster."""
+    startup_timeout: PositiveInt = 600
+    """Wait this many seconds for all hosts to start."""
+    heartbeat_timeout: int = Field(default=100, ge=2)
+    """A host that is silent for this many seconds counts as dead, and the others exit."""
+
+    @model_validator(mode="after")
+    def _check_is_on(self) -> Self:
+        if self.initialize is False and self != DistributedConfig.model_construct(initialize=False):
+            raise ValueError("its other keys have no effect with distributed.initialize=false; leave them out")
+        return self
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """Where a config's values came from. Configs that differ only in this are equal."""
+    """Records which recipe a config came from, and which keys the user set. Comparing configs ignores it."""
 
     recipe: str | None = field(default=None, compare=False)
-    """The shipped recipe's name, or `file`. `None` if the config was given whole."""
+    """This is a shipped recipe's name, `file` for the user's YAML, or `None` for a complete or stored config."""
     in_file: tuple[str, ...] = field(default=(), compare=False)
     in_command: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """Those that the user set."""
+        """Return the keys that the user set, in a file or in the command."""
         return self.in_file + self.in_command
 
 
 class RunConfig(Section):
     name: Harmless[str]
-    """Names the run and, where a recipe of that name ships, selects it."""
+    """The run's name. If a shipped recipe has that name, it is selected."""
     notes: Harmless[str | None] = None
-    """Free text, kept with the run and shown in wandb."""
+    """This free text is kept with the run and shown in wandb."""
     seed: int = Field(default=42, ge=0, lt=2**32)
-    """Seeds the data order, sampled answers and a model trained from scratch."""
+    """This seeds the data order, sampled answers, and a model that is trained from scratch."""
     initialization: NamesInput[str | None]
-    """A Hub id, a Hugging Face or PEFT folder, a run folder or a checkpoint folder; `null` trains from scratch."""
+    """Start from this Hub id, Hugging Face or PEFT folder, run folder or checkpoint. `null` trains from scratch."""
     initialization_revision: Harmless[str | None] = None
-    """A branch, tag or commit of `initialization` on the Hub."""
+    """Take this branch, tag or commit of `initialization` on the Hub."""
     initialization_step: NonNegativeInt | Literal["best", "last"] | None = None
-    """The step to take from a run folder or a Hub repository of checkpoints: a number or a word. By default the best
-    of a run with `keep_best`, and else the last."""
+    """Take the step with this number from a run folder or a Hub repository of checkpoints. The default is `best` for a
+    run with `keep_best`, and otherwise `last`."""
     initialization_base: NamesInput[str | None] = None
-    """The model that a PEFT adapter goes on, in place of the one that its config names. Of a folder with both an
-    adapter and a whole model, `none` takes the model."""
+    """Put a PEFT adapter on this model, in place of the one that its config names. If the folder holds both an adapter
+    and a whole model, `none` takes the model."""
     model: ModelConfig = ModelConfig()
     data: DataConfig
-    trainer: OfObjective[TrainerConfig]
+    trainer: PerObjective[TrainerConfig]
     mesh: Harmless[MeshConfig] = MeshConfig()
     distributed: Harmless[DistributedConfig] = DistributedConfig()
     _provenance: Provenance = PrivateAttr(Provenance())
@@ -64,20 +108,20 @@ class RunConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _choose_the_objectives_keys(cls, values: Any, info: ValidationInfo) -> Any:
-        """The context's `trainer` is a class from outside the package, which may have keys of its own."""
+    def _choose_schemas(cls, values: Any, info: ValidationInfo) -> Any:
+        """Validate `trainer` and `data.collator` by the keys of the objective, or of a user's class in the context."""
         if not isinstance(values, dict) or not isinstance(trainer := values.get("trainer"), dict):
             return values
         if (target := trainer.get("_target_", registry.OBJECTIVES[0])) not in registry.OBJECTIVES:
             raise ValueError(f"trainer._target_ cannot be {target!r}: it should be {' or '.join(registry.OBJECTIVES)}")
         shipped = registry.objective_class(target)
         own = (info.context or {}).get("trainer") or shipped
-        values = values | {"trainer": Chosen(_more_specific(shipped.Keys, own.Keys), trainer)}
+        values = values | {"trainer": WithSchema(_more_specific(shipped.Keys, own.Keys), trainer)}
         if isinstance(data := values.get("data"), dict) and isinstance(collator := data.get("collator", {}), dict):
             if collator.get("_target_") not in (None, named := registry.target_of(shipped.Collator)):
                 raise ValueError(f"{target} needs data.collator._target_={named}")
             schema = _more_specific(shipped.Collator.Keys, getattr(own.Collator, "Keys", Section))
-            values["data"] = data | {"collator": Chosen(schema, collator | {"_target_": named})}
+            values["data"] = data | {"collator": WithSchema(schema, collator | {"_target_": named})}
         return values
 
     @model_validator(mode="after")
@@ -124,7 +168,7 @@ class RunConfig(Section):
 
     @property
     def origin(self) -> tuple[str, Step | None, str | None, str | None]:
-        """The arguments that open `initialization`."""
+        """Return the name, step, revision and base that together identify the model to start from."""
         assert self.initialization is not None
         return self.initialization, self.initialization_step, self.initialization_revision, self.initialization_base
 
@@ -141,11 +185,11 @@ class RunConfig(Section):
         return self.model_copy(update={"data": self.data.model_copy(update={"collator": collator})})
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data with the keys as users write them."""
+        """Return the config as plain data, with the keys as users write them."""
         return self.model_dump(mode="json")
 
     def own_keys(self) -> dict[str, bool]:
-        """Those that a trainer from outside the package declares, and whether each is harmless."""
+        """Return the keys that a user's trainer class adds, each with whether it is marked `Harmless`."""
         shipped, keys = registry.objective_class(self.trainer.target), dict[str, bool]()
         sections = {"trainer": (self.trainer, shipped), "data.collator": (self.data.collator, shipped.Collator)}
         for prefix, (section, owner) in sections.items():

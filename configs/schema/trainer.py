@@ -1,7 +1,7 @@
-"""Keys under `trainer`."""
+"""The schema of the keys under `trainer` that all objectives share. Each objective's file adds its own."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -16,6 +16,9 @@ from pydantic import (
 from configs import registry
 from configs.schema.base import Harmless, Regex, Section
 from configs.schema.optimization import FrozenLayers, GroupConfig, TrainedLayers
+
+if TYPE_CHECKING:
+    from configs.schema import RunConfig
 
 _LOSSES = re.compile(r"(^|[_/])(loss|nll|kl|perplexity|ppl|bits_per_byte|error|ter|wer|cer|mse|mae|brier)([_/]|$)")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -36,50 +39,50 @@ OneOrMore = Annotated[list[str], BeforeValidator(lambda value: [value] if isinst
 
 class CheckpointConfig(Section):
     interval: Interval = 500
-    """Updates between numbered checkpoints, or `epoch`. The last step is always saved."""
+    """Save a numbered checkpoint after every so many updates, or each `epoch`. The last step is always saved."""
     save_optimizer: bool = False
     """Put the optimizer state in numbered checkpoints too."""
     load_state: bool = False
     """Take the optimizer state and the step from `initialization` as well as the weights."""
     resume_interval: Interval | None = None
-    """Updates between the full states in `resume/`; by default `interval`."""
+    """Save a full state to `resume/` after every so many updates. By default it is `interval`."""
     accept_changes: bool = False
     """Resume although the config, data, tokenizer or template has changed."""
     keep_last: PositiveInt | None = None
-    """Keep the newest so many numbered checkpoints. With no `keep_*` key, all are kept."""
+    """Keep this many of the newest numbered checkpoints. With no `keep_*` key, all are kept."""
     keep_every: PositiveInt | None = None
     """Keep the checkpoints whose step is a multiple of this."""
     keep_best: PositiveInt | None = None
-    """Keep the weights of the so many best evaluations. The run then stands for its best step."""
+    """Keep the weights of this many of the best evaluations. The run's folder then means its best step."""
     best_metric: str = Field(default="eval_loss", min_length=1)
-    """The metric of an evaluation that tells which is best, such as `eval_tasks/gsm8k/exact_match/strict-match`."""
+    """Evaluations are ranked by this metric, such as `eval_tasks/gsm8k/exact_match/strict-match`."""
     best_is: Literal["auto", "lowest", "highest"] = "auto"
-    """`auto` takes the lowest of a loss, a divergence, a perplexity or an error, and else the highest."""
+    """`auto` takes the lowest value of a loss, a divergence, a perplexity or an error, and otherwise the highest."""
     remove_after_export: bool = False
-    """Delete all checkpoints once the final export is verified. Needs `trainer.export_final`."""
+    """Delete all checkpoints once the final export is verified. This needs `trainer.export_final`."""
     min_free_gb: NonNegativeFloat = 0.0
     """Do not start with less free disk space than this, and stop after a save that leaves less."""
     persist_root: str | None = None
-    """A second folder or bucket: `<persist_root>/<name>` gets the newest checkpoint and full state, and the best."""
+    """Copy the newest checkpoint, the newest full state and the best step to `<persist_root>/<name>`."""
 
     @property
     def ranked_metric(self) -> str:
-        """`best_metric` as an evaluation names it."""
+        """This is `best_metric` with the prefix that an evaluation gives it."""
         return "eval_" + self.best_metric.removeprefix("eval_")
 
     def badness(self, value: float) -> float:
-        """Sorts values of `best_metric` from the best on."""
+        """Return a sort key that puts the best value of `best_metric` first."""
         # The name of a task or a reward says nothing of its scores.
-        own = re.sub(r"eval_(tasks|rewards)/[^/]*/", "", self.ranked_metric)
-        is_lower_better = self.best_is == "lowest" or (self.best_is == "auto" and _LOSSES.search(own))
+        metric = re.sub(r"eval_(tasks|rewards)/[^/]*/", "", self.ranked_metric)
+        is_lower_better = self.best_is == "lowest" or (self.best_is == "auto" and _LOSSES.search(metric))
         return value if is_lower_better else -value
 
 
 class WandbConfig(Section):
     project: str = "horizonlm"
-    """The wandb project."""
+    """Runs are logged to this wandb project."""
     enabled: bool = False
-    """Log to wandb; offline if there is no login."""
+    """Log to wandb. Without a login, the run is logged offline."""
 
 
 class HuggingFaceConfig(Section):
@@ -88,76 +91,76 @@ class HuggingFaceConfig(Section):
     private: bool = True
     """Create the repository as private."""
     repo_id: str | None = None
-    """By default `<HF_ID>/<wandb.project>_<name>`, where `HF_ID` is an environment variable."""
+    """Upload to this repository. The default is `<HF_ID>/<wandb.project>_<name>`, with `HF_ID` from the environment."""
     push_final: bool = False
-    """Upload the final export to the root of that repository. Needs `trainer.export_final`."""
+    """Upload the final export to the root of the repository. This needs `trainer.export_final`."""
 
 
 class WeightStatsConfig(Section):
     pattern: Regex = ".*"
-    """The parameters whose statistics and gradient norms are logged. Setting any key here turns that on."""
+    """Log statistics and gradient norms of the parameters that match this. Setting any key here turns that on."""
     interval: PositiveInt = 100
-    """Updates between those."""
+    """Log the statistics after every so many updates."""
 
 
 class SpectrumConfig(Section):
     enabled: bool = False
     """Analyse each numbered checkpoint's matrices into `<run_dir>/spectra`, on the CPU beside training."""
     workers: PositiveInt = 1
-    """Matrices analysed at a time, on a core each."""
+    """This many matrices are analysed at a time, on one core each."""
 
 
 class TasksConfig(Section):
     names: OneOrMore = Field(min_length=1)
-    """lm-eval-harness's tasks, groups or tags to score at each evaluation, such as `[arc_easy,gsm8k]`."""
+    """Each evaluation scores these tasks, groups or tags of lm-eval-harness, such as `[arc_easy,gsm8k]`."""
     include_path: OneOrMore = Field(default_factory=list)
-    """Folders with task files of your own."""
+    """These folders hold task files of your own."""
     limit: PositiveInt | None = None
-    """Score only the first so many documents of each task."""
+    """Score only this many documents from the start of each task."""
     num_fewshot: NonNegativeInt | None = None
-    """Solved examples before each question; by default the task's own number."""
+    """Put this many solved examples before each question. By default each task uses its own number."""
     apply_chat_template: bool = False
-    """Ask in the chat template, with the examples as earlier turns."""
+    """Put each question into the chat template, with the solved examples as earlier turns."""
     system: str | None = None
-    """A system message, or without the template a text before each prompt."""
+    """This is the system message. Without the chat template, it is put before each prompt as text."""
     context_length: PositiveInt | None = None
-    """The most tokens that the model reads at once; by default as many as it has positions."""
+    """The model reads at most this many tokens at once. By default the limit is its context length."""
 
 
 class TrainerConfig(Section):
     needs_reward_head: ClassVar[bool] = False
-    """Whether the objective is that of a reward model, and not of a language model."""
+    """This is true if the objective trains a reward model, and not a language model."""
 
     target: Literal[registry.OBJECTIVES] = Field(default=registry.OBJECTIVES[0], alias="_target_")  # type: ignore[valid-type]
-    """The trainer, which sets the objective."""
+    """This trainer class sets the objective."""
     run_dir: Harmless[str] = Field(min_length=1)
-    """Where results go: a folder, `gs://…` or `s3://…`. By default `local_data/runs/<name>`."""
+    """Results go to this folder, `gs://…` or `s3://…`. By default it is `local_data/runs/<name>`."""
     global_batch_size: PositiveInt
-    """The rows of the data that make one update, on all devices together."""
+    """One update trains on this many rows of the data, on all devices together."""
     max_steps: Harmless[PositiveInt | None] = None
     """Stop after this many updates."""
     epochs: Harmless[PositiveInt | None] = None
-    """Stop after this many passes over the data. With neither this nor `max_steps`, one."""
+    """Stop after this many passes over the data. With neither this nor `max_steps`, a run makes one pass."""
     time_limit: Harmless[Duration | None] = None
-    """Save and exit this long after the command started: seconds, or `90m`, `11.5h`, `2d`."""
+    """Save and exit this long after the command started. Give seconds, or a time such as `90m`, `11.5h` or `2d`."""
     groups: dict[str, GroupConfig] = Field(min_length=1)
-    """Optimizers by name."""
+    """Each named group has an optimizer and a learning-rate schedule for its parameters."""
     frozen: list[Regex | FrozenLayers] = Field(default_factory=list)
-    """Patterns of parameters that are not trained, or `{pattern, layers}` for single layers."""
+    """Parameters that match these patterns are not trained. An entry `{pattern, layers}` freezes single layers."""
     trained_layers: TrainedLayers | None = None
     """Freeze all layers but these."""
     z_loss: NonNegativeFloat = 0.0
     """Add this times the squared log of the softmax's denominator to each target's loss."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
-    """The share of each target's probability that is spread over the whole vocabulary."""
+    """This share of each target's probability is spread over the whole vocabulary."""
     router_aux_loss_weight: NonNegativeFloat = 0.0
-    """In a model with experts, the weight of the loss that evens out their loads."""
+    """In a model with experts, the load-balancing loss has this weight."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the global norm of the trainable gradients to this."""
     micro_batch_tokens: Harmless[Literal["auto"] | PositiveInt] = "auto"
-    """Tokens in the packed row that a device computes at a time. Changes memory and speed, not the result."""
+    """A device computes a packed row of this many tokens at a time. It changes memory and speed, not the result."""
     num_logit_iterations: Harmless[PositiveInt] = 1
-    """The least number of chunks that a micro-batch's logits are computed in."""
+    """A micro-batch's logits are computed in at least this many chunks."""
     deterministic: Harmless[bool] = False
     """Make updates on a GPU repeat to the bit, with slower kernels. Elsewhere they always do."""
     shard_optimizer: Harmless[bool] = False
@@ -165,23 +168,23 @@ class TrainerConfig(Section):
     offload_optimizer: Harmless[bool] = False
     """Keep the optimizer state in host memory between updates."""
     log_interval: Harmless[Interval] = 1
-    """Updates between reports to the trackers and lines of progress, or `epoch`. `metrics.jsonl` has every update."""
+    """Report progress and metrics after every so many updates, or each `epoch`. `metrics.jsonl` has every update."""
     progress: Harmless[Literal["auto", "json"]] = "auto"
     """`auto` shows a bar in a terminal and plain lines elsewhere. `json` prints each report as a line of JSON, and
     sends all other output to standard error."""
     tensorboard: Harmless[bool] = False
     """Log to TensorBoard, in `<run_dir>/tensorboard`."""
     eval_interval: Harmless[Interval | None] = None
-    """Updates between evaluations, or `epoch`. There is always one before and after training."""
+    """Evaluate after every so many updates, or each `epoch`. A run always evaluates before and after training."""
     early_stopping_patience: Harmless[PositiveInt | None] = None
-    """End the run after so many evaluations in a row that do not improve on `trainer.checkpoint.best_metric`."""
+    """End the run after this many evaluations in a row that do not improve `trainer.checkpoint.best_metric`."""
     tasks: Harmless[TasksConfig | None] = None
     sample_prompts: Harmless[list[str]] = Field(default_factory=list)
-    """Questions that the model answers, greedily, at each evaluation, into `<run_dir>/eval_samples.jsonl`."""
+    """The model answers these questions greedily at each evaluation, into `<run_dir>/eval_samples.jsonl`."""
     sample_held_out: Harmless[NonNegativeInt] = 0
-    """It also answers the prompts of the first so many held-out examples."""
+    """At each evaluation, the model also answers the prompts of this many held-out examples, from the first on."""
     sample_tokens: Harmless[PositiveInt] = 64
-    """The longest such answer."""
+    """An answer for `sample_prompts` or `sample_held_out` is cut at this many tokens."""
     max_skipped_updates: Harmless[PositiveInt] = 5
     """Stop after this many non-finite updates in a row."""
     watchdog_timeout: Harmless[Duration | None] = 1800.0
@@ -193,9 +196,9 @@ class TrainerConfig(Section):
     weight_stats: Harmless[WeightStatsConfig | None] = None
     spectrum: Harmless[SpectrumConfig] = SpectrumConfig()
     profile: Harmless[list[PositiveInt]] = Field(default_factory=list)
-    """Updates to trace into `<run_dir>/profile`, such as `[5,6]`."""
+    """Trace these updates, such as `[5,6]`, into `<run_dir>/profile`."""
     debug: Harmless[bool] = False
-    """A trial run: nothing goes to wandb or the Hub."""
+    """Make this a trial run, which sends nothing to wandb or the Hub."""
     checkpoint: Harmless[CheckpointConfig] = CheckpointConfig()
     wandb: Harmless[WandbConfig] = WandbConfig()
     huggingface: Harmless[HuggingFaceConfig] = HuggingFaceConfig()
@@ -206,16 +209,16 @@ class TrainerConfig(Section):
             raise ValueError("checkpoint.remove_after_export and huggingface.push_final need trainer.export_final=true")
         return self
 
-    def check_run(self, run: Any) -> None:
-        """An objective's rules that span sections. `run` is the whole config. Raise a `ValueError`."""
+    def check_run(self, run: "RunConfig") -> None:
+        """Override this to check an objective's keys against the rest of the config. Raise a `ValueError` to refuse."""
 
     def answers_only(self) -> Self:
-        """These keys, changed so that only an example's answers are targets."""
+        """Return a copy of these keys under which only an example's answers are targets."""
         return self
 
     def named_code(self) -> dict[str, list[str]]:
-        """By key, the user's code that training would run."""
-        return {"tasks.include_path": self.tasks.include_path} if self.tasks else {}  # a task's file may name code
+        """List, by key, the code that training would run, so that a downloaded config cannot run it unasked."""
+        return {"tasks.include_path": self.tasks.include_path} if self.tasks else {}  # A task's file can run code.
 
     @property
     def ranks_evaluations(self) -> bool:

@@ -1,4 +1,8 @@
-"""What sets a family of models apart. Each family is a file here that defines `FAMILY`."""
+"""Model families. Each is a file here that defines `FAMILY`: its layers, and how its files are read.
+
+A family builds each layer from the specs in `models/layers`, where each field takes effect in its spec's own file.
+Below, `shape` is always an `Architecture`.
+"""
 
 import dataclasses
 import importlib
@@ -15,20 +19,20 @@ from models.layers.mlp import MLPSpec
 from models.rope import Rotary
 
 Config = dict[str, Any]
-"""A `config.json`."""
+"""The content of a `config.json`."""
 FULL, SLIDING = "full_attention", "sliding_attention"
 LayerTypes = tuple[Literal["full_attention", "sliding_attention"], ...] | None
 
 
 def attention(shape: Any, **changes: Any) -> AttentionSpec:
-    """Llama's, for an `Architecture`, with `changes`."""
+    """Returns Llama's attention at the model's sizes, with `changes`."""
     heads = shape.num_attention_heads, shape.num_key_value_heads, shape.head_dim
     rotary = changes["rotary"] if "rotary" in changes else Rotary(shape.rope, shape.head_dim)
     return dataclasses.replace(AttentionSpec(*heads, shape.head_dim**-0.5, shape.sliding_window, rotary), **changes)
 
 
 def all_alike(**changes: Any) -> Callable[[Any], list[LayerKind]]:
-    """Llama's layers, with `changes` in their attention."""
+    """Returns a `Family.layers` that gives Llama's layers, with `changes` in their attention."""
     return lambda shape: (
         [LayerKind(attention(shape, **changes), MLPSpec(shape.intermediate_size))] * shape.num_hidden_layers
     )
@@ -36,39 +40,38 @@ def all_alike(**changes: Any) -> Callable[[Any], list[LayerKind]]:
 
 @dataclass(frozen=True)
 class Family:
-    class_name: str
-    """In transformers."""
+    class_name: str  # in transformers
     layers: Callable[[Any], Sequence[LayerKind]] = field(default_factory=all_alike)
-    """From the architecture to the kind of each layer."""
+    """Gives the kind of each layer of an architecture."""
     options: type[Section] | None = None
     """The keys of `config.json` that only this family has. They are `model.options`."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What transformers assumes where `config.json` is silent."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    """Keys of `config.json`, with the one value that the layers compute."""
+    """The keys of `config.json` of which only one value is supported, with that value."""
     read_config: Callable[[Config], Config] = dict
-    """From `config.json` to the keys that are in force."""
+    """Brings a `config.json` into the form that is read."""
     write_config: Callable[[Config], Config] = dict
-    """The way back."""
+    """Brings that form into the one that transformers expects."""
     stored_modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """A layer's modules that have another name in the files, and ours for them. Several are fused along their outputs,
-    as in `{"mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj")}`."""
+    """Maps the files' module names to ours where they differ. Several of ours are fused along their outputs, as in
+    `{"mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj")}`."""
     separate_expert_modules: Mapping[str, str] = field(default_factory=dict)
-    """Our modules' names, and theirs in files that have a tensor for each expert."""
+    """Maps our module names to those in files that have a tensor for each expert."""
     spare_tensors: str | None = None
-    """A pattern for those that its files may hold, and that the decoder has no use for. An export keeps them."""
+    """A pattern for tensors that the files may hold and the decoder does not use. An export keeps them."""
     unembedded_tokens: tuple[str, ...] = ()
-    """Those of its tokenizer that some of its models have no row for."""
+    """Tokens of the tokenizer that some models of the family have no embedding for."""
     reward_class_suffix: str | None = "ForSequenceClassification"
-    """`None` where transformers has no such class."""
+    """It is `None` where transformers has no reward model of this family."""
 
     has_window: bool = False
     rope_types: tuple[str, ...] = ("llama3", "linear", "yarn")
     has_centred_norms: bool = False
-    """They multiply by 1 plus their scale."""
+    """Whether the norms multiply by `1 + scale`."""
     scales_embedding: bool = False
-    """By the root of its width."""
+    """Whether embeddings are multiplied by `sqrt(hidden_size)`."""
     logit_cap: Callable[[Any], float | None] = lambda _: None
 
     @property
@@ -81,7 +84,7 @@ def family_named(model_type: str) -> Family:
 
 
 def for_each_layer(shape: Any, key: str, default: Callable[[int], Any]) -> Sequence[Any]:
-    """The option `key`, which is a list, or else `default` of each layer's number, from 1."""
+    """Returns the list in the option `key`, or else `default` of each layer's number, counted from 1."""
     depth, given = shape.num_hidden_layers, getattr(shape.options, key)
     if given is not None and len(given) < depth:
         raise UserError(f"model.options.{key} has {len(given)} entries. Give one for each of the {depth} layers.")
@@ -89,29 +92,30 @@ def for_each_layer(shape: Any, key: str, default: Callable[[int], Any]) -> Seque
 
 
 def layer_types(shape: Any, interval: int, others: str = SLIDING) -> Sequence[str]:
-    """By default, every `interval`-th layer has full attention."""
+    """Returns each layer's type. By default, every `interval`-th layer has full attention."""
     return for_each_layer(shape, "layer_types", lambda number: others if number % interval else FULL)
 
 
 def with_interval(config: Config, key: str, others: str = SLIDING) -> Config:
-    """Older files give only the interval of the layers with full attention, under `key`."""
+    """Fills in `layer_types` for older files, which give only the interval of full attention, under `key`."""
     if config.get("layer_types") or not config.get(key):
         return config
     numbers = range(1, config["num_hidden_layers"] + 1)
     return config | {"layer_types": [others if number % config[key] else FULL for number in numbers]}
 
 
-def local_attention(shape: Any, **changes: Any) -> AttentionSpec:
-    """That of a sliding layer, in a family that scales the rotation of its full layers alone."""
+def attention_of_type(shape: Any, layer_type: str, **changes: Any) -> AttentionSpec:
+    """Returns a full or a sliding layer's attention, in a family that scales the rotation of its full layers only."""
+    if layer_type == FULL:
+        return attention(shape, window=None, **changes)
     if shape.sliding_window is None:
         raise UserError(f"A {shape.model_type} model has layers with a window. Set model.sliding_window.")
-    return attention(
-        shape, rotary=Rotary(RopeConfig(theta=shape.options.rope_local_base_freq), shape.head_dim), **changes
-    )
+    rotary = Rotary(RopeConfig(theta=shape.options.rope_local_base_freq), shape.head_dim)
+    return attention(shape, rotary=rotary, **changes)
 
 
 def read_two_ropes(config: Config) -> Config:
-    """transformers 5 has one for each type of layer. That of the full layers is `model.rope`."""
+    """Reads transformers 5's rotary settings by layer type. Those of the full layers become `model.rope`."""
     by_type = config.get("rope_parameters") or {}
     local = by_type.get(SLIDING) or {}
     if by_type.keys() - {FULL, SLIDING} or local.get("rope_type", "default") != "default":
@@ -122,7 +126,7 @@ def read_two_ropes(config: Config) -> Config:
 
 
 def write_two_ropes(config: Config) -> Config:
-    """Beside the keys of transformers 4."""
+    """Adds transformers 5's rotary settings by layer type, beside the keys of transformers 4."""
     full = {"rope_type": "default", "rope_theta": config["rope_theta"]} | (config["rope_scaling"] or {})
     local = {"rope_type": "default", "rope_theta": config["rope_local_base_freq"]}
     return config | {"rope_parameters": {FULL: full, SLIDING: local}}

@@ -1,4 +1,4 @@
-"""Gemma 3: five layers with a window to each full one, and norms on both sides of each block."""
+"""Gemma 3: five sliding-window layers for each full one, and norms before and after each block."""
 
 from typing import Any
 
@@ -7,12 +7,10 @@ from pydantic import PositiveFloat, PositiveInt
 
 from configs.schema.base import Section
 from models.families import (
-    FULL,
     Family,
     LayerTypes,
-    attention,
+    attention_of_type,
     layer_types,
-    local_attention,
     read_two_ropes,
     with_interval,
     write_two_ropes,
@@ -30,14 +28,8 @@ class Options(Section):
 
 def layers(shape: Any) -> list[LayerKind]:
     own = {"scale": shape.options.query_pre_attn_scalar**-0.5, "qk_norm": "head"}
-    return [
-        LayerKind(
-            attention(shape, window=None, **own) if kind == FULL else local_attention(shape, **own),
-            MLPSpec(shape.intermediate_size, nn.gelu),
-            NORMS_AROUND,
-        )
-        for kind in layer_types(shape, interval=6)
-    ]
+    mlp = MLPSpec(shape.intermediate_size, nn.gelu)
+    return [LayerKind(attention_of_type(shape, kind, **own), mlp, NORMS_AROUND) for kind in layer_types(shape, 6)]
 
 
 FAMILY = Family(

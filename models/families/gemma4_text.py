@@ -1,5 +1,4 @@
-"""Gemma 4, dense: Gemma 3's layout with wider heads in the full layers, per-layer embeddings, and last layers that
-borrow their keys and values."""
+"""Dense Gemma 4: Gemma 3 with wider heads in full layers, per-layer embeddings, and shared keys and values."""
 
 from typing import Any, Literal
 
@@ -13,15 +12,13 @@ from models.families import (
     Config,
     Family,
     LayerTypes,
-    attention,
+    attention_of_type,
     gemma3_text,
     layer_types,
-    local_attention,
     read_two_ropes,
     write_two_ropes,
 )
-from models.layers.layer import NORMS_AROUND, LayerKind
-from models.layers.layer_inputs import LayerInputSpec
+from models.layers.layer import NORMS_AROUND, LayerInputSpec, LayerKind
 from models.layers.mlp import MLPSpec
 from models.rope import Rotary
 
@@ -53,28 +50,27 @@ def layers(shape: Any) -> list[LayerKind]:
         raise UserError("model.options.num_global_key_value_heads has no effect without attention_k_eq_v.")
     full = {
         "name": "global_attn",
-        "window": None,
         "head_dim": options.global_head_dim,
         "kv_heads": options.num_global_key_value_heads or shape.num_key_value_heads,
         "keys_are_values": options.attention_k_eq_v,
         "rotary": Rotary(shape.rope, options.global_head_dim, options.partial_rotary_factor),
     }
-    own_input = _own_input(shape)
+    layer_input = _layer_input(shape)
 
     def kind_of(layer: int, kind: str) -> LayerKind:
         borrows, lends = layer >= first_borrower, layer == last_of_type[kind] and kind in types[first_borrower:]
         sharing = "borrows" if borrows else "lends" if lends else None
         own = {"scale": 1.0, "qk_norm": "head", "has_value_norm": True, "sharing": sharing}
-        mixer = attention(shape, **own, **full) if kind == FULL else local_attention(shape, **own)
+        mixer = attention_of_type(shape, kind, **own, **(full if kind == FULL else {}))
         mlp = MLPSpec(shape.intermediate_size, nn.gelu)
         if borrows and options.use_double_wide_mlp:
             mlp = MLPSpec(2 * shape.intermediate_size, nn.gelu, "wide_mlp")
-        return LayerKind(mixer, mlp, NORMS_AROUND, own_input, has_output_scale=True)
+        return LayerKind(mixer, mlp, NORMS_AROUND, layer_input, has_output_scale=True)
 
     return [kind_of(layer, kind) for layer, kind in enumerate(types)]
 
 
-def _own_input(shape: Any) -> LayerInputSpec | None:
+def _layer_input(shape: Any) -> LayerInputSpec | None:
     tokens, width = shape.options.vocab_size_per_layer_input, shape.options.hidden_size_per_layer_input
     if width and tokens < shape.vocab_size:
         raise UserError(
@@ -106,10 +102,8 @@ def read_config(config: Config) -> Config:
 
 def _read_full_layers(config: Config) -> Config:
     """Newer files repeat the full layers' sizes for each of them."""
-    given, depth = (
-        {int(layer): own for layer, own in (config["per_layer_config"] or {}).items()},
-        config["num_hidden_layers"],
-    )
+    given = {int(layer): own for layer, own in (config["per_layer_config"] or {}).items()}
+    depth = config["num_hidden_layers"]
     types = config.get("layer_types") or [FULL * (layer % _INTERVAL == 0) for layer in range(1, depth + 1)]
     sizes = given.get(depth - 1, {})
     expected = {layer: sizes for layer, kind in enumerate([*types[:-1], FULL]) if kind == FULL and sizes}

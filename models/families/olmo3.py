@@ -1,4 +1,4 @@
-"""OLMo 3: OLMo 2 with three layers with a window to each full one."""
+"""OLMo 3: OLMo 2 with three sliding-window layers for each full one."""
 
 import dataclasses
 from typing import Any
@@ -6,17 +6,7 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from configs.schema.base import Section
-from models.families import (
-    FULL,
-    Family,
-    LayerTypes,
-    attention,
-    layer_types,
-    local_attention,
-    olmo2,
-    read_two_ropes,
-    write_two_ropes,
-)
+from models.families import Family, LayerTypes, attention_of_type, layer_types, olmo2, read_two_ropes, write_two_ropes
 from models.layers.layer import LayerKind
 
 
@@ -26,12 +16,9 @@ class Options(Section):
 
 
 def layers(shape: Any) -> list[LayerKind]:
-    def mixer(kind: str) -> Any:
-        own = {"qk_norm": "projection"}
-        return attention(shape, window=None, **own) if kind == FULL else local_attention(shape, **own)
-
     plain = olmo2.layers(shape)[0]
-    return [dataclasses.replace(plain, mixer=mixer(kind)) for kind in layer_types(shape, interval=4)]
+    mixers = (attention_of_type(shape, kind, qk_norm="projection") for kind in layer_types(shape, interval=4))
+    return [dataclasses.replace(plain, mixer=mixer) for mixer in mixers]
 
 
 FAMILY = Family(

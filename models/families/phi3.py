@@ -22,7 +22,7 @@ def layers(shape: Any) -> list[LayerKind]:
 
 def read_config(config: Config) -> Config:
     def read(rope: Config | None) -> Config | None:
-        if not rope or rope.get("rope_type", rope.get("type")) not in ("longrope", "su", "yarn"):  # its earlier names
+        if not rope or rope.get("rope_type", rope.get("type")) not in ("longrope", "su", "yarn"):  # its older names
             return rope
         return rope | {"rope_type": "longrope", _ORIGINAL: config[_ORIGINAL]}
 

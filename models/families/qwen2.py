@@ -6,5 +6,5 @@ FAMILY = Family(
     "Qwen2ForCausalLM",
     all_alike(has_bias=True),
     defaults={"num_key_value_heads": 32, "max_position_embeddings": 32768},
-    read_config=lambda config: config | {"sliding_window": None},  # it needs `use_sliding_window`, which is refused
+    read_config=lambda config: config | {"sliding_window": None},  # A window needs `use_sliding_window`.
 )

@@ -1,4 +1,4 @@
-"""Qwen3.5, dense: three layers of Gated DeltaNet to each one of gated attention."""
+"""Dense Qwen3.5: three Gated DeltaNet layers for each layer of gated attention."""
 
 from typing import Any, Literal
 

@@ -10,7 +10,7 @@ from models.layers.mlp import MLPSpec
 
 class Options(Section):
     no_rope_layers: tuple[Literal[0, 1], ...] | None = None
-    """1 for a layer that has a rotation."""
+    """Despite the name, 1 marks a layer that has rotary embedding."""
     layer_types: LayerTypes = None
 
 

@@ -1,2 +1,1 @@
-"""A model as llama.cpp reads it. What is particular to a family is in `families.py`, and to a tokenizer in
-`splitting.py`."""
+"""GGUF export for llama.cpp. `families.py` has what depends on the family, and `splitting.py` on the tokenizer."""

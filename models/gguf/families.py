@@ -1,22 +1,25 @@
-"""For each family, the architecture that llama.cpp runs it as: its own keys, and what it has built in."""
+"""The GGUF metadata of each family: its llama.cpp architecture, its keys, and checks of what llama.cpp hard-codes."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from horizonlm_base.errors import UserError
+from configs.schema import RopeConfig
 from models.architecture import Architecture
-from models.layers.attention import AttentionSpec
 from models.layers.delta_net import DeltaNetSpec
-from models.layers.experts import ExpertsSpec
+from models.rope import Rotary, amplitude, inverse_frequencies, yarn_amplitude
 
 Keys = dict[str, Any]
-"""Of a GGUF file. The type of a value decides how it is stored."""
+"""The metadata of a GGUF file. The type of a value decides how it is stored."""
+_UNROTATED = 1e30  # A frequency that is divided by this is as good as 0.
 
 
 def require(holds: object, fact: str, fix: str = "Export it with --out, and serve that folder.") -> None:
-    """`fact` says what llama.cpp does."""
+    """Refuses the export unless `holds`. `fact` says what llama.cpp would do."""
     if not holds:
         raise UserError(f"llama.cpp would compute this model differently: {fact}. {fix}")
 
@@ -72,7 +75,7 @@ def _phi3(shape: Architecture) -> Keys:
 
 
 def _gemma3(shape: Architecture) -> Keys:
-    # It knows the 27B model, whose scale is another, by its depth.
+    # llama.cpp recognises the 27B model, which has another scale, by its depth.
     scalar = shape.hidden_size // shape.num_attention_heads if shape.num_hidden_layers == 62 else shape.head_dim
     require(shape.options.query_pre_attn_scalar == scalar, f"it takes query_pre_attn_scalar to be {scalar}")
     return _with_windows(shape, 6) | {"rope.local.freq_base": shape.options.rope_local_base_freq}  # Ollama's name
@@ -100,10 +103,10 @@ def _gemma4(shape: Architecture) -> Keys:
 
 
 def _qwen3_5(shape: Architecture) -> Keys:
-    is_full = [isinstance(kind.mixer, AttentionSpec) for kind in shape.layers]
+    is_full = [kind.mixer in shape.attentions for kind in shape.layers]
     interval = is_full.index(True) + 1 if any(is_full) else 0
     require(interval > 1 and _every(interval, is_full), "it needs layer_types with full attention at one interval")
-    linear = next(kind.mixer for kind in shape.layers if isinstance(kind.mixer, DeltaNetSpec))
+    linear = shape.blocks(DeltaNetSpec)[0]
     require(linear.key_dim == linear.value_dim, "it takes linear_value_head_dim to be linear_key_head_dim")
     pairs = int(shape.head_dim * shape.options.partial_rotary_factor) // 2
     return {
@@ -120,7 +123,7 @@ def _qwen3_5(shape: Architecture) -> Keys:
 
 def _qwen3_moe(shape: Architecture) -> Keys:
     require(
-        all(isinstance(kind.mlp, ExpertsSpec) for kind in shape.layers),
+        len(shape.expert_layers) == shape.num_hidden_layers,
         "it has experts in every layer, whatever mlp_only_layers and decoder_sparse_step say",
     )
     require(shape.options.norm_topk_prob, "it takes norm_topk_prob to be true")
@@ -129,28 +132,29 @@ def _qwen3_moe(shape: Architecture) -> Keys:
 
 @dataclass(frozen=True)
 class Target:
-    name: str
-    """In llama.cpp."""
+    """How llama.cpp runs one family."""
+
+    name: str  # in llama.cpp
     keys: Callable[[Architecture], Keys] = _without_window
-    """Its own, without the name in front. This refuses what they cannot say."""
+    """Gives the architecture's own keys, without `name` in front, and refuses a model that they cannot express."""
     rope_types: tuple[str, ...] = ("linear", "yarn")
-    turns_neighbours: bool = False
-    """Its rotation pairs feature `2i` with `2i + 1`."""
+    interleaves_rope: bool = False
+    """Whether its rotary embedding pairs feature `2i` with `2i + 1`."""
     needs_divisors: bool = False
-    """Of the rotary frequencies, even without scaling."""
+    """Whether it needs a tensor of divisors for the rotary frequencies, even without scaling."""
     fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """A layer's modules that it wants joined along their outputs."""
+    """The modules of a layer that it wants concatenated along their outputs."""
     renamed: Mapping[str, str] = field(default_factory=dict)
-    """A layer's modules that it calls otherwise than most."""
+    """The modules of a layer that it names differently from most architectures."""
     takes_merges: bool = False
-    """Its SentencePiece tokenizer goes by merges, not by scores."""
+    """Whether its SentencePiece tokenizer uses merges, and not scores."""
     shown_tokens: tuple[str, ...] = ()
-    """Special ones that a server must see in an answer, to find the reasoning and the calls."""
+    """Special tokens that a server must see in an answer, to find the reasoning and the tool calls."""
     has_ollamas_prompt: bool = False
-    """Ollama writes it by itself, whatever the Modelfile says."""
+    """Whether Ollama formats the prompt by itself, whatever the Modelfile says."""
 
 
-_LLAMA = Target("llama", rope_types=("llama3", "linear", "yarn"), turns_neighbours=True)
+_LLAMA = Target("llama", rope_types=("llama3", "linear", "yarn"), interleaves_rope=True)
 _QWEN3_5 = Target("qwen35", _qwen3_5, renamed={"ffn_norm": "post_attention_norm"})
 TARGETS = {
     "llama": _LLAMA,
@@ -159,7 +163,7 @@ TARGETS = {
     "qwen2": Target("qwen2"),
     "qwen3": Target("qwen3"),
     "qwen3_moe": Target("qwen3moe", _qwen3_moe),
-    "smollm3": Target("smollm3", _smollm3, turns_neighbours=True),
+    "smollm3": Target("smollm3", _smollm3, interleaves_rope=True),
     "olmo2": Target("olmo2"),
     "olmo3": Target("olmo2", _olmo3),
     "phi3": Target(
@@ -189,3 +193,62 @@ def target_of(shape: Architecture) -> Target:
             f"A {shape.model_type} model cannot be written as GGUF, only {', '.join(TARGETS)}. Export it with --out."
         )
     return TARGETS[shape.model_type]
+
+
+class Settings(NamedTuple):
+    keys: Keys
+    tensors: dict[str, np.ndarray]
+
+
+def model_settings(shape: Architecture, target: Target) -> Settings:
+    own = target.keys(shape)
+    # llama.cpp's plain keys describe the layers with full attention.
+    full = max(shape.attentions, key=lambda spec: (spec.rotary is not None, spec.window is None))
+    rotation = _rope_settings(Rotary(shape.rope, shape.head_dim) if full.rotary is None else full.rotary, shape, target)
+    keys = {
+        "vocab_size": shape.vocab_size,
+        # llama.cpp takes this much context by default, and chooses LongRoPE's factors by that, not by a text's length.
+        "context_length": shape.rope.long_from or shape.max_position_embeddings,
+        "embedding_length": shape.hidden_size,
+        "feed_forward_length": shape.intermediate_size,
+        "block_count": shape.num_hidden_layers,
+        "attention.head_count": shape.num_attention_heads,
+        "attention.head_count_kv": shape.num_key_value_heads,
+        "attention.key_length": full.head_dim,
+        "attention.value_length": full.head_dim,
+        "attention.layer_norm_rms_epsilon": float(shape.rms_norm_eps),
+        "final_logit_softcapping": float(shape.family.logit_cap(shape) or 0),
+    }
+    if experts := shape.experts:
+        keys |= {
+            "expert_count": experts.count,
+            "expert_used_count": experts.chosen,
+            "expert_feed_forward_length": experts.width,
+            "expert_shared_feed_forward_length": experts.shared.width if experts.shared else 0,
+        }
+    named = {f"{target.name}.{key}": value for key, value in (keys | rotation.keys | own).items()}
+    return Settings(named, rotation.tensors)
+
+
+def _rope_settings(rotary: Rotary, shape: Architecture, target: Target) -> Settings:
+    rope, keys = rotary.config, {"rope.dimension_count": rotary.width, "rope.freq_base": float(rotary.config.theta)}
+    kind = rope.type if rope.factor else None
+    require(kind in (None, *target.rope_types), f"it has no {kind} rotary scaling for a {shape.model_type} model")
+    if kind == "llama3" or target.needs_divisors:
+        plain = inverse_frequencies(RopeConfig(theta=rope.theta), rotary.width)
+        divisors = plain / inverse_frequencies(rope, rotary.width)
+        divisors[int(rotary.share * rotary.width // 2) :] = _UNROTATED
+        return Settings(keys, {"rope_freqs.weight": divisors})
+    if rope.factor is None:
+        return Settings(keys, {})
+    scaling = {"rope.scaling.type": kind, "rope.scaling.factor": float(rope.factor)}
+    if kind == "linear":
+        return Settings(keys | scaling, {})
+    keys["rope.scaling.original_context_length"] = rope.original_context_len
+    if kind == "yarn":
+        require((rope.beta_fast, rope.beta_slow) == (32, 1), "it takes YaRN's beta_fast to be 32 and beta_slow to be 1")
+        beyond_its_own = amplitude(rope) / yarn_amplitude(rope.factor)
+        return Settings(keys | scaling | {"rope.scaling.attn_factor": beyond_its_own}, {})
+    factors = {"rope_factors_long.weight": rope.long_factor, "rope_factors_short.weight": rope.short_factor}
+    keys["rope.scaling.attn_factor"] = float(amplitude(rope))
+    return Settings(keys, {name: np.array(each) for name, each in factors.items()})

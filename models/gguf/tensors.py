@@ -62,13 +62,13 @@ class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     role: Role
-    """A `constant` is whatever stays in float32."""
+    """Here `constant` marks every tensor that stays in float32."""
     blocks: Callable[[], Iterable[np.ndarray]]
-    """Its rows in their order, a few at a time, in float32."""
+    """Yields the rows in order, a few at a time, in float32."""
 
 
 def list_tensors(shape: Architecture, target: Target, weights: StoredArrays) -> list[Tensor]:
-    """Parts of one name, such as a layer's experts, are joined in the order of the architecture's table."""
+    """Lists the file's tensors. Parts with one name, such as a layer's experts, are joined in the table's order."""
     groups: dict[str, list[Part]] = {}
     for part in sorted(list_parts(shape), key=lambda part: -1 if part.layer is None else part.layer):
         groups.setdefault(_name(part, shape, target), []).append(part)
@@ -95,7 +95,7 @@ def _name(part: Part, shape: Architecture, target: Target) -> str:
     if part.layer is None:
         return f"{_OUTSIDE_LAYERS[first]}.weight"
     kind = shape.layers[part.layer]
-    tables = {kind.mixer.name: _ATTENTION if isinstance(kind.mixer, AttentionSpec) else _DELTA_NET, kind.mlp.name: _MLP}
+    tables = {kind.mixer.name: _MIXERS[type(kind.mixer)][0], kind.mlp.name: _MLP}
     others = _IN_A_LAYER | dict(zip(kind.norms, _NORMS, strict=True))
     module = tables[first]["/".join(rest)] if first in tables else others[first]
     module = next((fused for fused, own in target.fused.items() if module in own), target.renamed.get(module, module))
@@ -104,7 +104,7 @@ def _name(part: Part, shape: Architecture, target: Target) -> str:
 
 
 def _rows(part: Part, shape: Architecture) -> int:
-    """Per-layer embeddings may have some that no token has."""
+    """Counts the rows to write. Per-layer embeddings may have more rows than there are tokens."""
     return shape.vocab_size if part.spec.role == "embedding" else part.shape[0]
 
 
@@ -124,18 +124,26 @@ def _converted(array: np.ndarray, part: Part, shape: Architecture, target: Targe
     mixer, module = None if part.layer is None else shape.layers[part.layer].mixer, _modules(part)[-1]
     if mixer is None or _modules(part)[0] != mixer.name:
         return array
-    if isinstance(mixer, DeltaNetSpec):
-        return _of_delta_net(array, module, mixer)
-    if target.turns_neighbours and module in ("q_proj", "k_proj"):
-        return array.reshape(-1, 2, mixer.head_dim // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+    return _MIXERS[type(mixer)][1](array, module, mixer, target)
+
+
+def _convert_attention(array: np.ndarray, module: str, spec: AttentionSpec, target: Target) -> np.ndarray:
+    if target.interleaves_rope and module in ("q_proj", "k_proj"):
+        return array.reshape(-1, 2, spec.head_dim // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
     return array
 
 
-def _of_delta_net(array: np.ndarray, module: str, spec: DeltaNetSpec) -> np.ndarray:
-    """Here the value heads of one key head are neighbours. In llama.cpp they go round the key heads."""
+def _convert_delta_net(array: np.ndarray, module: str, spec: DeltaNetSpec, target: Target) -> np.ndarray:
+    """We keep the value heads of one key head together, while llama.cpp cycles through the key heads."""
     if module.startswith(("q_", "k_")):
         return array
     axis = 1 if module == "o_proj" else 0
     order = np.arange(array.shape[axis]).reshape(spec.kv_heads, spec.heads // spec.kv_heads, -1).swapaxes(0, 1)
     array = array.take(order.ravel(), axis)
     return -np.exp(array.astype(np.float32)) if module == "A_log" else array
+
+
+_MIXERS: dict[type, tuple[dict[str, str], Callable[..., np.ndarray]]] = {
+    AttentionSpec: (_ATTENTION, _convert_attention),
+    DeltaNetSpec: (_DELTA_NET, _convert_delta_net),
+}

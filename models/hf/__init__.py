@@ -1,1 +1,1 @@
-"""The Hugging Face format: its config, and its safetensors files in and out."""
+"""Reading and writing Hugging Face's formats: `config.json`, safetensors files and PEFT adapters."""

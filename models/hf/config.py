@@ -1,4 +1,4 @@
-"""`config.json` to an `Architecture` and back, in the layouts of transformers 4 and 5."""
+"""Converting between `config.json` and an `Architecture`, in the layouts of transformers 4 and 5."""
 
 import dataclasses
 from pathlib import Path
@@ -9,13 +9,13 @@ from pydantic import ValidationError
 from horizonlm_base.errors import UserError, first_line
 from horizonlm_base.limits import check_model_sizes, parse_json, read_file
 from configs.registry import FAMILIES
-from configs.schema import ArchitectureConfig
-from models.architecture import Architecture
+from configs.schema import ArchitectureConfig, RopeConfig
+from configs.schema.model import SCALING_KEYS
+from models.architecture import Architecture, resolve_architecture
 from models.families import Config, Family, family_named
-from models.hf.rope_config import read_rope, rope_section, write_rope
-from models.resolution import resolve_architecture
+from models.rope import yarn_amplitude
 
-# Options that the decoder has one way of doing.
+# The decoder supports only one value of each of these keys.
 _FIXED = {
     "hidden_act": "silu",
     "attention_bias": False,
@@ -29,7 +29,8 @@ _FIXED = {
 _SAME_NAME = [key for key in ArchitectureConfig.model_fields if key not in ("rope", "options")]
 _ONE_LABEL = {"num_labels": 1, "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
 TEXT_CONFIG = "text_config"
-"""Where the config of a vision-language model has that of its text model."""
+"""The key under which a vision-language model's config has that of its text model."""
+_HF_NAMES = {"original_context_len": "original_max_position_embeddings"}
 _ROTARY_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "per_layer_config")
 
 
@@ -44,17 +45,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def architecture_from_hf(config: Config, origin: str) -> Architecture:
-    """Of a vision-language model, that of its text model."""
+    """Reads a config, and refuses what the decoder cannot compute. A vision-language model gives its text model."""
     if f"{config.get('model_type')}_text" in FAMILIES:
         config = _text_model(config, origin)
     if (name := config.get("model_type") or FAMILIES[0]) not in FAMILIES:
         raise UserError(f"{origin} has model_type={name!r}. HorizonLM trains {', '.join(FAMILIES)}.")
     family, incomplete = family_named(name), f"The config.json of {origin} is not a complete {name.capitalize()} config"
     try:
-        check_model_sizes(config)  # first, since a family may list its layers
+        check_model_sizes(config)  # This comes first, since a family may build a list of its layers.
         config = family.read_config({**family.defaults, **config})
-        rope = read_rope(config)
-        config |= rope_section(config)
+        rope = _read_rope(config)
+        config |= _rope_section(config)
     except ValueError as error:
         raise UserError(f"HorizonLM's decoder does not support {origin}: {error}.") from error
     except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
@@ -88,12 +89,12 @@ def architecture_to_hf(architecture: Architecture) -> Config:
         | {key: getattr(architecture, key) for key in _SAME_NAME}
         | {"pad_token_id": architecture.pad_token_id if architecture.pad_token_id >= 0 else None}
         | (architecture.options.model_dump(mode="json", exclude_none=True) if architecture.options else {})
-        | write_rope(architecture.rope)
+        | _write_rope(architecture.rope)
     )
 
 
 def with_text_model(whole: Config, text: Config) -> Config:
-    """A vision-language model's config, with `text` as that of its text model."""
+    """Returns a vision-language model's config with `text` as the config of its text model."""
     replaced = {*_ROTARY_KEYS, *_option_keys(family_named(text["model_type"]))}
     kept = {key: value for key, value in whole.get(TEXT_CONFIG, {}).items() if key not in replaced}
     own = {key: value for key, value in text.items() if key != "architectures"}
@@ -120,12 +121,51 @@ def _fixed(family: Family) -> Config:
 
 
 def _count_labels(config: dict[str, Any]) -> int:
-    """transformers takes a classifier that does not say for one with two."""
+    """transformers assumes two labels where the config does not say."""
     return config.get("num_labels") or len(config.get("id2label") or ()) or 2
 
 
 def _layer_types(config: dict[str, Any]) -> list[str]:
-    """Unless that is one of the family's options, every layer attends in the same way."""
-    return ["sliding_attention" if config.get("sliding_window") else "full_attention"] * len(
-        config.get("layer_types") or []
-    )
+    """Returns the only `layer_types` that a family without that option supports: all layers alike."""
+    kind = "sliding_attention" if config.get("sliding_window") else "full_attention"
+    return [kind] * len(config.get("layer_types") or [])
+
+
+def _rope_section(config: Config) -> Config:
+    older, newer = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}
+    if older and newer and (_type_of(older), older.get("factor")) != (_type_of(newer), newer.get("factor")):
+        raise ValueError("rope_scaling contradicts rope_parameters; put the scaling into the second alone")
+    return newer or older
+
+
+def _read_rope(config: Config) -> dict[str, Any]:
+    """Returns the keys of a `RopeConfig`."""
+    rope, longest = _rope_section(config), config.get("max_position_embeddings", 2048)
+    theta = {"theta": rope.get("rope_theta", config.get("rope_theta", 10000.0))}
+    if (kind := _type_of(rope)) == "default":
+        return theta
+    if kind not in SCALING_KEYS:
+        raise ValueError(f"it uses {kind!r} rotary scaling, and there are only {', '.join(SCALING_KEYS)}")
+    if kind == "llama3":
+        return theta | {key: rope[_HF_NAMES.get(key, key)] for key in SCALING_KEYS[kind]}
+    if not rope.get("truncate", True):
+        raise ValueError("its YaRN has truncate=false")
+    given: dict[str, Any] = {key: rope.get(_HF_NAMES.get(key, key)) for key in SCALING_KEYS[kind]}
+    if "original_context_len" in given:
+        given["original_context_len"] = original = given["original_context_len"] or longest
+        given["factor"] = given["factor"] or longest / original
+    if kind == "yarn" and given["attention_factor"] is None and rope.get("mscale") and rope.get("mscale_all_dim"):
+        above, below = (yarn_amplitude(given["factor"], rope[key]) for key in ("mscale", "mscale_all_dim"))
+        given["attention_factor"] = above / below
+    return theta | {"type": kind} | {key: value for key, value in given.items() if value is not None}
+
+
+def _write_rope(rope: RopeConfig) -> Config:
+    """Uses the layout of transformers 4, which 5 reads too, while 4 would silently ignore `rope_parameters`."""
+    own = {_HF_NAMES.get(key, key): getattr(rope, key) for key in SCALING_KEYS[rope.type]}
+    given = {key: list(value) if isinstance(value, tuple) else value for key, value in own.items() if value is not None}
+    return {"rope_theta": rope.theta, "rope_scaling": rope.factor and {"rope_type": rope.type} | given}
+
+
+def _type_of(rope: Config) -> str:
+    return rope.get("rope_type", rope.get("type")) or "default"

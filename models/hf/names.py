@@ -18,15 +18,14 @@ _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 class Naming(NamedTuple):
     """How one folder names its tensors."""
 
-    decoder: str = "model."
-    head: str = ""
-    """What the names of the decoder's tensors begin with, and that of the head."""
+    decoder: str = "model."  # the prefix of the decoder's tensors
+    head: str = ""  # the prefix of the head
     fuses_experts: bool = False
-    """A layer's experts are two tensors: `gate_up_proj`, `[experts, 2 * width, hidden]`, and `down_proj`."""
+    """Whether a layer's experts are two tensors: `gate_up_proj`, `[experts, 2 * width, hidden]`, and `down_proj`."""
 
 
 NAMINGS = Naming(), Naming("model.language_model."), Naming("language_model.model.", "language_model.")
-"""Of a text model, and of one inside a vision-language model."""
+"""The first naming is that of a text model, and the others are those of vision-language models."""
 
 
 class Tensor(NamedTuple):
@@ -53,7 +52,7 @@ class FileTensor(NamedTuple):
     name: str
     parts: tuple[Tensor, ...]
     experts: int | None = None
-    """If it holds all of a layer's, that axis is then split by their number."""
+    """If the tensor holds all of a layer's experts, their number, by which axis 0 is then split."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,7 +67,7 @@ class FileTensor(NamedTuple):
 def list_tensors(
     architecture: Architecture, paths: Iterable[str] | None = None, naming: Naming = NAMINGS[0]
 ) -> Iterator[Tensor]:
-    """Of `paths`, or of all parameters."""
+    """Yields a tensor for each layer and expert of `paths`, by default of all parameters."""
     for path in architecture.parameters if paths is None else paths:
         spec = architecture.parameters[path]
         shape = spec.shape[spec.stacking_axes :]
@@ -92,7 +91,7 @@ def list_file_tensors(architecture: Architecture, naming: Naming = NAMINGS[0]) -
 
 
 def _in_files(name: str, family: Family, naming: Naming) -> tuple[str, tuple[int, ...]]:
-    """The name of the tensor that holds ours, and our place in it: the expert, if it holds all, and the part."""
+    """Returns the name of the file's tensor that holds ours, and our place in it: `([expert,] part)`."""
     if naming.fuses_experts and (own := _EXPERT.fullmatch(name)):
         return f"{own[1]}.{'down' if own[3] == 'down' else 'gate_up'}_proj", (int(own[2]), own[3] == "up")
     for ours, theirs in () if naming.fuses_experts else family.separate_expert_modules.items():

@@ -1,6 +1,6 @@
-"""The head of a safetensors file: a length, then JSON that says where each tensor's bytes are.
+"""The header of a safetensors file: a length, then JSON that says where each tensor's bytes are.
 
-The library reads only local files, and writes only what is all in memory.
+The `safetensors` library is not used, since it reads only local files and writes only what is all in memory.
 """
 
 import json
@@ -14,7 +14,7 @@ import numpy as np
 
 from horizonlm_base.errors import UserError, first_line
 from horizonlm_base.limits import check_json_values, check_size, parse_json
-from horizonlm_base.parallel import in_parallel
+from horizonlm_base.location import in_parallel
 from models.pieces import RangedFile
 
 FLOATS: dict[str, Any] = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
@@ -34,7 +34,7 @@ class StoredTensor(NamedTuple):
     code: str
 
     def read(self) -> np.ndarray:
-        """Whole, in its own type."""
+        """Reads the whole tensor, in its stored type."""
         array = self.type
         content = self.file.read_range(self.offset, self.offset + byte_size(array)) if array.size else b""
         return np.frombuffer(content, array.dtype).reshape(self.shape)
@@ -51,7 +51,7 @@ def byte_size(array: jax.ShapeDtypeStruct) -> int:
 
 
 def encode_header(tensors: Mapping[str, jax.ShapeDtypeStruct]) -> bytes:
-    """The tensors' bytes follow it in this order."""
+    """Returns the header of a file in which the tensors' bytes follow in this order."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
@@ -71,7 +71,7 @@ def read_header(file: SizedFile) -> dict[str, StoredTensor]:
 
 
 def read_headers(files: Sequence[SizedFile]) -> dict[str, StoredTensor]:
-    """The tensors of all of a model's files. The limits hold for their headers together."""
+    """Lists the tensors of all of a model's files. The size limits hold for their headers together."""
     extents = dict(zip(files, in_parallel(_extent, files), strict=True))
     subject = f"The header of {files[0]}" + ", with those of the other files," * (len(files) > 1) if files else ""
     check_size(sum(body for body, _ in extents.values()), subject)
@@ -87,7 +87,7 @@ def read_headers(files: Sequence[SizedFile]) -> dict[str, StoredTensor]:
 
 
 def _extent(file: SizedFile) -> tuple[int, int]:
-    """Where its tensors begin and end."""
+    """Returns the offsets at which the file's tensor data begins and ends."""
     size = file.size()
     if size < 8 or (body := 8 + int.from_bytes(file.read_range(0, 8), "little")) > size:
         raise _damaged(file, "it does not begin like a safetensors file")

@@ -1,1 +1,1 @@
-"""The kinds of layer. A file has a spec, with its parameters and its costs, and the module that computes it."""
+"""A layer and its blocks. Each block's file has its spec (parameters, FLOPs, cache) and its Flax module."""

@@ -1,34 +1,38 @@
 """Gated DeltaNet (Yang et al., 2024): in place of attention, each head keeps a matrix that tokens write and read."""
 
+import functools
 from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.tree_util import Partial
 
-from models.attention.delta_rule import DeltaInputs
-from models.attention.layout import ATTENTION_RESIDUALS
-from models.layers.block import Block, Context, rms_norm
+from models.kernels.attention import ATTENTION_RESIDUALS
+from models.kernels.delta_rule import DeltaInputs, RecurrentState, delta_rule, next_token, with_final_states
+from models.layers.base import Block, BlockConfig, Context, DecodeStep, MixerSpec, PackedRows, RMSNorm
 from models.layers.mlp import gated
 from models.parameters import ParameterSpec, Table, projection
+from models.token_layout import CachingMix, Mix, TokenLayout, in_lanes
+from sharding.collectives import recur_over_whole_rows
+from sharding.platforms import Platform
 
 
 @dataclass(frozen=True)
-class DeltaNetSpec:
-    heads: int
-    """Of the values."""
-    kv_heads: int
-    """Of the queries and the keys."""
+class DeltaNetSpec(MixerSpec):
+    heads: int  # value heads
+    kv_heads: int  # query and key heads
     key_dim: int
     value_dim: int
-    taps: int
-    """Of the convolution."""
+    taps: int  # the length of the convolution
     name: str = "linear_attn"
+    is_always_recomputed = True  # The backward pass would otherwise keep the state of every chunk.
 
     @property
     def inputs(self) -> dict[str, tuple[int, int]]:
-        """The heads and their width, of queries, keys and values."""
+        """The number and the width of the heads of queries, keys and values."""
         return {
             "q": (self.kv_heads, self.key_dim),
             "k": (self.kv_heads, self.key_dim),
@@ -36,13 +40,12 @@ class DeltaNetSpec:
         }
 
     def parameters(self, hidden: int, centred_norms: bool) -> Table:
-        """Its own norm is never centred."""
+        """DeltaNet's own norm is never centred."""
         table: Table = {}
         for letter, (heads, width) in self.inputs.items():
             table |= projection(f"{letter}_proj", hidden=hidden, heads=heads * width)
-            table[f"{letter}_conv/kernel"] = ParameterSpec.of(
-                "filter", "normal", heads=heads * width, one=1, tap=self.taps
-            )
+            filters = ParameterSpec.of("filter", "normal", heads=heads * width, one=1, tap=self.taps)
+            table[f"{letter}_conv/kernel"] = filters
         return (
             table
             | projection("z_proj", hidden=hidden, heads=self.heads * self.value_dim)
@@ -56,14 +59,37 @@ class DeltaNetSpec:
             | projection("o_proj", heads=self.heads * self.value_dim, hidden=hidden)
         )
 
-    @property
-    def kept_features(self) -> int:
-        """Of each token, for the backward pass."""
-        return 2 * self.kv_heads * self.key_dim + 3 * self.heads * self.value_dim
+    def prepare(self, rows: PackedRows) -> tuple[Mix, None]:
+        return in_lanes(delta_rule, rows.lanes)(rows.layout), None
+
+    def forward(self, config: BlockConfig, hidden: jax.Array, context: Context, shared: Any) -> tuple[jax.Array, Any]:
+        return DeltaNet(config, name=self.name)(hidden, context), shared
+
+    def multiplications(self, tokens: int, attended_pairs: int) -> int:
+        """Each token takes three products with the state."""
+        return 3 * tokens * self.heads * self.key_dim * self.value_dim
 
     @property
-    def state_size(self) -> int:
-        return self.heads * self.key_dim * self.value_dim
+    def kept_features(self) -> int:
+        return 2 * self.kv_heads * self.key_dim + 3 * self.heads * self.value_dim
+
+    def sequence_parallel(self, mix: Mix) -> Mix:
+        return Partial(recur_over_whole_rows, mix)
+
+    @property
+    def sequence_parallel_heads(self) -> tuple[str, int]:
+        return "num_key_value_heads", self.kv_heads
+
+    def cache_types(self, capacity: int, dtype: Any) -> RecurrentState:
+        matrix = jax.ShapeDtypeStruct((self.heads, self.key_dim, self.value_dim), jnp.float32)
+        recent = (matrix.update(shape=(heads, self.taps - 1, width)) for heads, width in self.inputs.values())
+        return RecurrentState(matrix, tuple(recent))
+
+    def prefill(self, platform: Platform, mix: Mix, layout: TokenLayout, segments: jax.Array) -> CachingMix:
+        return functools.partial(with_final_states, layout, segments)
+
+    def decode(self, step: DecodeStep) -> CachingMix:
+        return functools.partial(next_token, jax.tree.map(lambda array: array[step.layer], step.answers))
 
 
 class DeltaNet(Block):
@@ -83,7 +109,6 @@ class DeltaNet(Block):
         log_decay = -jnp.exp(self.weights("A_log").astype(jnp.float32)) * nn.softplus(step + self.weights("dt_bias"))
         mixed = context.mix(DeltaInputs(features, log_decay, nn.sigmoid(strength)), filters)
         mixed = checkpoint_name(mixed, ATTENTION_RESIDUALS)
-        mixed = rms_norm(mixed, self.weights("norm")["scale"], self.setting.architecture.rms_norm_eps)
-        return self.linear(
-            "o_proj", gated(nn.silu, heads("z_proj", spec.value_dim), mixed).reshape(*hidden.shape[:2], -1)
-        )
+        mixed = RMSNorm(self.config.norm.epsilon)(mixed, self.weights("norm")["scale"])
+        mixed = gated(nn.silu, heads("z_proj", spec.value_dim), mixed)
+        return self.linear("o_proj", mixed.reshape(*hidden.shape[:2], -1))

@@ -8,26 +8,26 @@ import jax
 import jax.numpy as jnp
 
 from horizonlm_base.errors import UserError
-from models.layers.block import Block, Context, Routing
-from models.layers.dispatch import Blocking, Expert, through_experts
+from models.kernels.experts import Blocking, Expert, apply_experts
+from models.layers.base import Block, BlockConfig, Context, FeedForwardSpec, Routing
 from models.layers.mlp import MLP, MLPSpec, gated
 from models.matmul import contract
-from models.parameters import ParameterSpec, Table, under
+from models.parameters import ParameterSpec, Table, prefixed
 from sharding.collectives import gather, scatter
 from sharding.platforms import Platform
 
 
 @dataclass(frozen=True)
-class ExpertsSpec:
+class ExpertsSpec(FeedForwardSpec):
     count: int
     chosen: int
     width: int
-    """Of each."""
     renormalises: bool
-    """Whether a token's shares of its chosen experts are scaled to add up to 1."""
+    """Whether the routing weights of a token's chosen experts are scaled to add up to 1."""
     shared: MLPSpec | None = None
-    """An MLP that every token also takes, behind a gate."""
+    """An MLP that every token also passes through, behind a sigmoid gate."""
     name: str = "mlp"
+    is_always_recomputed = True  # The backward pass would otherwise keep the tokens of other devices.
 
     def __post_init__(self) -> None:
         if self.chosen > self.count:
@@ -38,40 +38,41 @@ class ExpertsSpec:
         table = {"gate/kernel": ParameterSpec.of("router", "normal", hidden=hidden, choice=self.count)}
         if self.shared:
             table["shared_expert_gate/kernel"] = ParameterSpec.of("router", "normal", hidden=hidden, choice=1)
-            table |= under("shared_expert", self.shared.parameters(hidden))
-        return table | under("experts", each)
+            table |= prefixed("shared_expert", self.shared.parameters(hidden))
+        return table | prefixed("experts", each)
+
+    def forward(self, config: BlockConfig, hidden: jax.Array, context: Context, routing: Any) -> tuple[jax.Array, Any]:
+        return Experts(config, name=self.name)(hidden, context, routing)
 
     @property
     def widths(self) -> set[int]:
         return {self.width, *(self.shared.widths if self.shared else ())}
 
-    @property
-    def kept_width(self) -> int:
-        """Without what the experts keep, which depends on the mesh."""
-        return self.shared.kept_width if self.shared else 0
+    def kept_width(self, expert_devices: int) -> int:
+        routed = self.chosen * self.width if expert_devices == 1 else 0
+        return routed + (self.shared.width if self.shared else 0)
 
     def blocking(self, platform: Platform, tokens: int, devices: int) -> Blocking:
-        """Where `devices` share the experts, and have `tokens` between them."""
+        """Plans the dispatch for `devices` that split the experts and have `tokens` between them."""
         return Blocking(platform, self.count // devices, tokens * self.chosen / self.count)
 
 
 class Experts(Block):
     @nn.compact
     def __call__(self, hidden: jax.Array, context: Context, routing: Any) -> tuple[jax.Array, Routing]:
-        """It crosses the block's edges itself, since each device routes its own tokens."""
+        """Each device routes its own tokens, before they are gathered for the experts."""
         spec: ExpertsSpec = context.kind.mlp
         probabilities = nn.softmax(self._logits("gate", hidden))  # [batch, length, experts]
         shares, choices = jax.lax.top_k(probabilities, spec.chosen)
         if spec.renormalises:
             shares /= shares.sum(axis=-1, keepdims=True)
-        choices = jnp.where(context.segments[..., None] > 0, choices, -1)  # padding is not routed
+        choices = jnp.where(context.segments[..., None] > 0, choices, -1)  # Padding is not routed.
 
         output = self._routed(spec, hidden, shares, choices)
         if spec.shared:
-            enter, leave = self.setting.edges[:2]
-            common = leave(MLP(self.setting, name="shared_expert")(enter(hidden), spec.shared))
+            common = MLP(self.config, name="shared_expert")(hidden, spec.shared)
             output += (common * nn.sigmoid(self._logits("shared_expert_gate", hidden))).astype(output.dtype)
-        return output, self._noted(routing, probabilities, choices, context.segments)
+        return output, self._add_statistics(routing, probabilities, choices, context.segments)
 
     @nn.nowrap
     def _logits(self, name: str, hidden: jax.Array) -> jax.Array:
@@ -79,19 +80,19 @@ class Experts(Block):
 
     @nn.nowrap
     def _routed(self, spec: ExpertsSpec, *own: jax.Array) -> jax.Array:
-        """The devices that share the experts each get all of their tokens, and compute those that chose their own."""
-        edges, axis = self.setting.edges, self.setting.edges.expert_axis
-        hidden, shares, choices = (gather(edges.enter(array), [axis]) for array in own)
+        """Each device along the expert axis gets the tokens of all, and computes those that chose its experts."""
+        parallelism, axis = self.config.parallelism, self.config.parallelism.expert_axis
+        hidden, shares, choices = (gather(parallelism.enter(array), [axis]) for array in own)
         devices, number = (jax.lax.axis_size(axis), jax.lax.axis_index(axis)) if axis else (1, 0)
-        blocking = spec.blocking(self.setting.platform, hidden.shape[0] * hidden.shape[1], devices)
+        blocking = spec.blocking(self.config.platform, hidden.shape[0] * hidden.shape[1], devices)
 
-        keys = jax.tree.map(lambda keys: gather(keys, [axis]), self.setting.dropout_keys)
+        keys = jax.tree.map(lambda keys: gather(keys, [axis]), self.config.dropout_keys)
         by_token = (hidden, keys), shares, choices - number * blocking.experts
         flat = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), by_token)
         # Along an expert axis, each device would need room for the choices of all, since they might all be its own.
-        expert = Expert(self._up, self._down, keeps_inner=self.setting.keeps_mlp and devices == 1)
-        output = through_experts(blocking, expert, self.weights("experts"), *flat)
-        return edges.leave(scatter(output.reshape(hidden.shape), axis))
+        expert = Expert(self._up, self._down, keeps_inner=self.config.keeps_mlp and devices == 1)
+        output = apply_experts(blocking, expert, self.weights("experts"), *flat)
+        return parallelism.leave(scatter(output.reshape(hidden.shape), axis))
 
     @nn.nowrap
     def _up(self, weights: Any, inputs: tuple[jax.Array, Any]) -> list[jax.Array]:
@@ -99,18 +100,20 @@ class Experts(Block):
 
     @nn.nowrap
     def _down(self, weights: Any, inputs: tuple[jax.Array, Any], inner: list, shares: jax.Array) -> jax.Array:
-        """The shares go in before the product, so that their gradient does not need its result."""
+        """The routing weights are applied before the product, so that their gradient does not need its result."""
         rows = (gated(nn.silu, *inner) * shares[:, None]).astype(inner[0].dtype)
         return self.apply_projection("experts/down_proj", weights["down_proj"], rows, inputs[1])
 
     @nn.nowrap
-    def _noted(self, routing: Routing, probabilities: jax.Array, choices: jax.Array, segments: jax.Array) -> Routing:
-        experts, axis = probabilities.shape[-1], self.setting.edges.sequence_axis
-        counts = (choices[..., None] == jnp.arange(experts)).sum(axis=-2, dtype=jnp.float32)  # [batch, length, experts]
-        room = 1 + segments.shape[1] * (jax.lax.axis_size(axis) if axis else 1)
-        by_example = jax.vmap(lambda own, numbers: jax.ops.segment_sum(own, numbers, room))(counts, segments)
+    def _add_statistics(
+        self, routing: Routing, probabilities: jax.Array, choices: jax.Array, segments: jax.Array
+    ) -> Routing:
+        experts, axis = probabilities.shape[-1], self.config.parallelism.sequence_axis
+        counts = (choices[..., None] == jnp.arange(experts)).sum(axis=-2, dtype=jnp.float32)
+        max_examples = 1 + segments.shape[1] * (jax.lax.axis_size(axis) if axis else 1)
+        by_example = jax.vmap(lambda own, numbers: jax.ops.segment_sum(own, numbers, max_examples))(counts, segments)
         by_example = jax.lax.psum(by_example, axis) if axis else by_example
-        # For each token, the share of its example's tokens that chose each expert.
+        # Each token gets the share of its example's tokens that chose each expert.
         own = jnp.take_along_axis(by_example, segments[..., None], axis=1)
         fractions = own * choices.shape[-1] / jnp.maximum(own.sum(axis=-1, keepdims=True), 1)
         loads = jnp.concatenate([routing.loads[1:], counts.sum(axis=(0, 1))[None]])

@@ -1,24 +1,24 @@
-"""The gated feed-forward block."""
+"""The gated MLP: `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from models.layers.block import Block
+from models.layers.base import Block, BlockConfig, Context, FeedForwardSpec
 from models.parameters import Table, projection
 
 Activation = Callable[[jax.Array], jax.Array]
 
 
 @dataclass(frozen=True)
-class MLPSpec:
+class MLPSpec(FeedForwardSpec):
     width: int
     activation: Activation = nn.silu
     name: str = "mlp"
-    """Of the module. Layers whose MLP has one name have parameters of one shape."""
 
     def parameters(self, hidden: int) -> Table:
         return (
@@ -27,22 +27,16 @@ class MLPSpec:
             | projection("down_proj", mlp=self.width, hidden=hidden)
         )
 
-    @property
-    def widths(self) -> set[int]:
-        """What the devices along `tensor` each take a share of."""
-        return {self.width}
-
-    @property
-    def kept_width(self) -> int:
-        """Of the inner features that the backward pass may keep."""
-        return self.width
+    def forward(self, config: BlockConfig, hidden: jax.Array, context: Context, routing: Any) -> tuple[jax.Array, Any]:
+        return MLP(config, name=self.name)(hidden, self), routing
 
 
 class MLP(Block):
     @nn.compact
     def __call__(self, hidden: jax.Array, spec: MLPSpec) -> jax.Array:
-        gate, up = self.linear("gate_proj", hidden), self.linear("up_proj", hidden)
-        return self.linear("down_proj", gated(spec.activation, gate, up))
+        inputs = self.config.parallelism.enter(hidden)
+        gate, up = self.linear("gate_proj", inputs), self.linear("up_proj", inputs)
+        return self.config.parallelism.leave(self.linear("down_proj", gated(spec.activation, gate, up)))
 
 
 def gated(activation: Activation, gate: jax.Array, values: jax.Array) -> jax.Array:

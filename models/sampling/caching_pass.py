@@ -10,29 +10,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from models.attention.layout import TokenLayout
 from models.decoder import Decoder, Params
-from models.layers.block import Context, Stream
-from models.sampling.caches import Cache, cache_rows, has_cache
-from models.stacks import Stack, in_periods, rows_in
+from models.layers.base import Context, Stream
+from models.sampling.caches import Cache, cache_rows
+from models.stacks import Stack, periodic_blocks, stack_rows
+from models.token_layout import CachingMix, TokenLayout
 from sharding.collectives import gather_own_part
 
-Mixing = Callable[[Context, Any, Cache], Callable[..., tuple[jax.Array, Any]]]
-"""A layer's context, its row in its cache and the recurrent states -> a `Context.mix` that also gives what is new."""
+Mixing = Callable[[Context, Any, Cache], CachingMix]
+"""Gives a layer's kernel from its context, its index in its cache, and the recurrent states."""
 
 
 class CachingPass:
     def __init__(
         self, model: Decoder, shards: Params, specs: Mapping[str, PartitionSpec], top: Params, unroll: bool
     ) -> None:
-        """`top` has the whole of each parameter that is in no layer."""
+        """`top` holds the parameters outside the layers, unsharded."""
         self._model, self._specs, self._top, self._unroll = model, specs, top, unroll
         self._stacks = {path: Stack.of(model.platform, shards[path]) for path in model.architecture.stacks}
 
     def __call__(
         self, tokens: jax.Array, layout: TokenLayout, mixing: Mixing, states: Cache
     ) -> tuple[jax.Array, Cache]:
-        """The final hidden states, and all layers' news. Those of the caches in `states` replace them, in place."""
+        """Returns the final hidden states and the new cache entries. Recurrent `states` are updated in place."""
         model = self._model
         contexts, (stream, inputs) = model.contexts(layout), model.begin(self._top, model.look_up(self._top, tokens))
 
@@ -47,14 +47,14 @@ class CachingPass:
                 if mixer.name in states:
                     put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=row, axis=0)
                     states = states | {mixer.name: jax.tree.map(put, states[mixer.name], new)}
-                elif has_cache(mixer):
+                elif mixer.has_cache:
                     news.setdefault(mixer.name, []).append(new)
             return (stream, states), {name: _joined(jnp.stack, own) for name, own in news.items()}
 
         carry, parts = (stream, states), list[Cache]()
-        for block in in_periods(model.architecture.layers):
+        for block in periodic_blocks(model.architecture.layers):
             apply = functools.partial(period, block[0])
-            places = rows_in(model.stacks, block), list(cache_rows(model.architecture)[block.T])
+            places = stack_rows(model.stacks, block), list(cache_rows(model.architecture)[block.T])
             if self._unroll:
                 for turn in range(len(block)):
                     carry, news = apply(carry, jax.tree.map(lambda rows, turn=turn: int(rows[turn]), places))

@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""Drawing tokens from logits, with temperature and top-p."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -14,19 +14,18 @@ _BLOCK = 256
 class Drawn(NamedTuple):
     tokens: Any
     log_probs: Any
-    """Under the whole distribution at the temperature (1 if that is 0), as training computes them, whatever `top_p`."""
+    """They are taken before `top_p` and at the temperature (1 if that is 0), as training computes them."""
     entropies: Any
-    """Of that distribution."""
 
 
 def random_keys(identities: Iterable[Sequence[int]]) -> np.ndarray:
-    """`[answers, 2]`. An answer's randomness follows from the numbers that identify it, and from nothing else."""
+    """Returns a key `[answers, 2]` for each answer, which depends only on the numbers that identify it."""
     states = [np.random.SeedSequence([part % 2**64 for part in each]).generate_state(2) for each in identities]
     return np.array(states, np.uint32).reshape(-1, 2)
 
 
 def draw(logits: jax.Array, keys: jax.Array, step: jax.Array | int, temperature: float, top_p: float) -> Drawn:
-    """`[answers, vocabulary]` and `[answers, 2]` -> `[answers]` each."""
+    """Draws one token for each answer, from `logits` `[answers, vocabulary]` and `keys` `[answers, 2]`."""
 
     def draw_one(logits: jax.Array, key: jax.Array) -> Drawn:
         padded = jnp.pad(logits, (0, -len(logits) % _BLOCK), constant_values=jnp.finfo(logits.dtype).min / 2)
@@ -46,14 +45,14 @@ def draw(logits: jax.Array, keys: jax.Array, step: jax.Array | int, temperature:
 
 
 def _by_weight(weights: jax.Array, key: jax.Array) -> jax.Array:
-    """A block of `[blocks, tokens]`, then a token in it: few random numbers, and rounding seldom changes the choice."""
+    """Draws a block and then a token in it, which needs few random numbers and is seldom changed by rounding."""
     for_block, for_token = jax.random.split(key)
     block = jax.random.categorical(for_block, jnp.log(weights.sum(axis=-1)))
     return block * _BLOCK + jax.random.categorical(for_token, jnp.log(weights[block]))
 
 
 def _from_nucleus(weights: jax.Array, mass: jax.Array, key: jax.Array) -> jax.Array:
-    """With no sort. A token is outside if those above it have the `mass`, and then so is any that is no likelier."""
+    """Samples top-p by rejection, without a sort. A rejected token also rules out all that are no likelier."""
 
     def redraw(state: tuple) -> tuple:
         attempt, _, floor, _ = state

@@ -11,34 +11,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from models.attention.cache import Groups
 from models.decoder import Decoder, Params
-from models.sampling.caches import Cache, cache_types, slot_axes, split
+from models.kernels.attention import Groups
+from models.sampling.caches import Cache, cache_types, split, token_axes
 from models.sampling.drawing import Drawn
 from models.sampling.long_context import across_the_switch
-from models.sampling.programs import BURST, CACHE, OWN, Answers, Prompts, Row, SamplerPrograms
+from models.sampling.programs import BURST, CACHE, OWN, LiveAnswers, Prompts, Row, SamplerPrograms
 from sharding import hosts
 
-_FEWEST_SLOTS = 32
+_SMALLEST_CAPACITY = 32
 _shared_programs = functools.lru_cache(16)(SamplerPrograms)  # they hold what has been compiled
 
 
 class Sampling(NamedTuple):
     max_tokens: int = 256
     temperature: float = 0.0
-    """0 takes the likeliest token."""
+    """At 0, the likeliest token is taken."""
     top_p: float = 1.0
     """Sample from the fewest likeliest tokens that together have this probability."""
     seed: int = 0
 
 
 class Wave(NamedTuple):
-    """What one device answers at a time."""
+    """The batch that one device answers at a time."""
 
     prompts: int
     prompt_tokens: int
-    seats: int
-    """The answers to each prompt."""
+    slots: int
+    """How many answers each prompt has."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class Generator:
     model: Decoder
     mesh: Mesh
     stored: Mapping[str, jax.ShapeDtypeStruct]
-    """The weights as they are given."""
+    """The types and shardings of the weights that it will be given."""
     stop_ids: Collection[int]
     sampling: Sampling
     largest_wave: Wave | None = None
-    """By default all prompts are answered at once."""
+    """This limits the prompts that are answered together. By default there is no limit."""
     copies_weights: bool = True
-    """Gather and cast the weights once, where they need it. Doing so for each token takes less memory, and is slow."""
+    """Whether the weights are gathered and cast once. Doing so for each token takes less memory, but is slow."""
     is_deterministic: bool = False
 
     def sample(
@@ -64,7 +64,7 @@ class Generator:
         keys: np.ndarray,
         on_progress: Callable[[], None] = lambda: None,
     ) -> list[Drawn]:
-        """For random keys `[prompts * answers to each, 2]`, as many answers, each with its stop token if it has one."""
+        """Returns one answer, with any stop token, for each of the random `keys` `[prompts * answers, 2]`."""
         pieces: list[list[Drawn]] = [[] for _ in keys]
         for news in self.stream(params, prompts, keys):
             for answer, piece in news.items():
@@ -75,7 +75,7 @@ class Generator:
     def stream(
         self, params: Params, prompts: Sequence[Sequence[int]], keys: np.ndarray, burst: int = BURST
     ) -> Iterator[dict[int, Drawn]]:
-        """Up to `burst` new tokens at a time for each unfinished answer, by its index."""
+        """Yields up to `burst` new tokens at a time for each unfinished answer, by its index."""
         if not prompts:
             return iter(())
         answer = functools.partial(self._in_waves, params, burst)
@@ -83,16 +83,16 @@ class Generator:
             return answer(prompts, keys)
         return across_the_switch(answer, prompts, keys, switch, self.stop_ids, self.sampling.max_tokens)
 
-    def seats_for(self, prompts: int, answers: int) -> int:
-        """A group is cut, and its prompt repeated, where devices would be idle or it does not fit one."""
+    def slots_for(self, prompts: int, answers: int) -> int:
+        """Returns the answers per copy of a prompt. A group is split if it is too large or devices would idle."""
         most = min(
-            self.largest_wave.seats if self.largest_wave else answers, math.ceil(prompts * answers / self.programs.rows)
+            self.largest_wave.slots if self.largest_wave else answers, math.ceil(prompts * answers / self.programs.rows)
         )
-        return max(seats for seats in range(1, min(most, answers) + 1) if answers % seats == 0)
+        return max(slots for slots in range(1, min(most, answers) + 1) if answers % slots == 0)
 
     def fullest_calls(self, wave: Wave) -> dict[str, tuple[Any, tuple]]:
-        """Each program that runs the model, with the types of the largest arguments that such a wave gives it."""
-        rows, answers = self.programs.rows, wave.prompts * wave.seats
+        """Returns each program that runs the model, with the types of its largest arguments in such a wave."""
+        rows, answers = self.programs.rows, wave.prompts * wave.slots
 
         def own(*shape: int, dtype: Any = np.int32) -> Any:
             return self._typed((rows * shape[0], *shape[1:]), dtype, OWN)
@@ -101,7 +101,7 @@ class Generator:
         tokens = own(self._row_tokens(wave.prompts * wave.prompt_tokens, wave.prompt_tokens))
         row = Row(tokens, tokens, tokens, own(self._owners_for(wave.prompts)))
         groups = Groups(own(wave.prompts), own(answers), own(answers))
-        live = Answers(own(answers), own(answers, dtype=bool), own(answers, 2, dtype=np.uint32))
+        live = LiveAnswers(own(answers), own(answers, dtype=bool), own(answers, 2, dtype=np.uint32))
         prompts, cache = self.cache_types(wave)
         return {
             "prefill": (self.programs.prefill, (weights, row)),
@@ -109,8 +109,8 @@ class Generator:
         }
 
     def cache_types(self, wave: Wave) -> tuple[Cache, Cache]:
-        """Of the prompts, and of the answers at their longest."""
-        answers = self._cache_type(wave.prompts * wave.seats, self._slots_for(self.sampling.max_tokens))
+        """Returns the types of the prompts' cache, and of the answers' cache at its largest."""
+        answers = self._cache_type(wave.prompts * wave.slots, self._capacity_for(self.sampling.max_tokens))
         return self._cache_type(wave.prompts, _rounded_up(wave.prompt_tokens, 2)), answers
 
     @functools.cached_property
@@ -136,11 +136,11 @@ class Generator:
     def _in_waves(
         self, params: Params, burst: int, prompts: Sequence[Sequence[int]], keys: np.ndarray
     ) -> Iterator[dict[int, Drawn]]:
-        rows, seats = self.programs.rows, len(keys) // len(prompts)
-        copies = seats // self.seats_for(len(prompts), seats)
-        prompts, seats = [prompt for prompt in prompts for _ in range(copies)], seats // copies
+        rows, slots = self.programs.rows, len(keys) // len(prompts)
+        copies = slots // self.slots_for(len(prompts), slots)
+        prompts, slots = [prompt for prompt in prompts for _ in range(copies)], slots // copies
         weights = params | _converted({path: params[path] for path in self.copies}, tuple(self.copies.items()))
-        # Prompts of like length share a wave, so that their cache has few empty slots.
+        # Prompts of like length share a wave, so that their cache has little padding.
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         waves = math.ceil(len(prompts) / rows / self.largest_wave.prompts) if self.largest_wave else 1
         size = rows * math.ceil(len(prompts) / waves / rows)
@@ -148,24 +148,24 @@ class Generator:
             # [devices, prompts], with -1 where there is none. The last wave is as large, so it needs no compiling.
             dealt = np.array([*order[first : first + size], *[-1] * size][:size]).reshape(-1, rows).T
             own: list[list[Any]] = [[prompts[index] if index >= 0 else [] for index in indices] for indices in dealt]
-            numbers = np.where(dealt[..., None] < 0, -1, dealt[..., None] * seats + np.arange(seats)).reshape(rows, -1)
+            numbers = np.where(dealt[..., None] < 0, -1, dealt[..., None] * slots + np.arange(slots)).reshape(rows, -1)
             yield from self._answer(weights, own, numbers, keys[numbers], burst)
 
     def _answer(
         self, weights: Params, prompts: list[list[Sequence[int]]], numbers: np.ndarray, keys: np.ndarray, burst: int
     ) -> Iterator[dict[int, Drawn]]:
-        """One wave. `numbers` is `[devices, seats of all prompts]`: each answer's index, or -1."""
+        """Answers one wave. `numbers` `[devices, slots]` holds each slot's answer index, or -1."""
         lengths, devices = np.array([list(map(len, own)) for own in prompts]), np.arange(len(numbers))[:, None]
         stored = self._read_prompts(weights, prompts, lengths)
         drawn = jax.device_get(self.programs.begin(weights, stored.hidden, self._place(keys)))
-        seats, is_live = np.tile(np.arange(numbers.shape[1]), (len(numbers), 1)), numbers >= 0
+        slots, is_live = np.tile(np.arange(numbers.shape[1]), (len(numbers), 1)), numbers >= 0
         widths, size, length = self._widths(numbers.shape[1]), None, 0
         while True:
-            drawn = Drawn(*(array.reshape(*seats.shape, -1) for array in drawn))  # [devices, answers, new tokens]
+            drawn = Drawn(*(array.reshape(*slots.shape, -1) for array in drawn))  # [devices, answers, new tokens]
             stops = np.isin(drawn.tokens, list(self.stop_ids))
             counts = np.where(stops.any(axis=-1), stops.argmax(axis=-1) + 1, stops.shape[-1])
             news = {
-                int(numbers[device, seats[device, at]]): Drawn(
+                int(numbers[device, slots[device, at]]): Drawn(
                     *(each[device, at, : counts[device, at]] for each in drawn)
                 )
                 for device, at in np.argwhere(is_live)
@@ -177,42 +177,42 @@ class Generator:
                 return
 
             # Finished answers leave the batch, and the cache grows with the others.
-            width, slots = (
+            width, capacity = (
                 min(each for each in widths if each >= is_live.sum(axis=1).max()),
-                self._slots_for(length + 1),
+                self._capacity_for(length + 1),
             )
-            if (width, slots) != size:
+            if (width, capacity) != size:
                 kept = np.argsort(~is_live, axis=1, kind="stable")[:, :width]
-                seats, is_live, newest = seats[devices, kept], is_live[devices, kept], newest[devices, kept]
+                slots, is_live, newest = slots[devices, kept], is_live[devices, kept], newest[devices, kept]
                 if size is None:  # an answer begins with its prompt's recurrent states
-                    owners = seats // (numbers.shape[1] // lengths.shape[1])
-                    cache = _zeros(split(self._cache_type(width, slots))[0])
-                    cache |= self._resize(split(stored.cache)[1], owners, slots)
+                    owners = slots // (numbers.shape[1] // lengths.shape[1])
+                    cache = _zeros(split(self._cache_type(width, capacity))[0])
+                    cache |= self._resize(split(stored.cache)[1], owners, capacity)
                 else:
-                    cache = self._resize(cache, kept, slots)
-                size = width, slots
+                    cache = self._resize(cache, kept, capacity)
+                size = width, capacity
             occupants = np.zeros_like(numbers)
-            occupants[devices, seats] = np.arange(width)
+            occupants[devices, slots] = np.arange(width)
             steps, few = (
-                min(burst, slots + 1 - length, self.sampling.max_tokens - length),
+                min(burst, capacity + 1 - length, self.sampling.max_tokens - length),
                 widths[widths.index(width) + 1],
             )
             cache, found, taken = self.programs.decode(
                 weights,
                 stored.cache,
-                self._place(Groups(lengths, seats, occupants)),
+                self._place(Groups(lengths, slots, occupants)),
                 cache,
-                self._place(Answers(newest, is_live, keys[devices, seats])),
+                self._place(LiveAnswers(newest, is_live, keys[devices, slots])),
                 *map(np.int32, (length - 1, steps, few)),
             )
             drawn = Drawn(*(array[:, : int(taken)] for array in jax.device_get(found)))
 
-    def _resize(self, cache: Cache, kept: np.ndarray, slots: int) -> Cache:
-        """It empties `cache`, and takes one array after the other, to hold less at once."""
-        axes, (arrays, structure) = jax.tree.leaves(slot_axes(cache)), jax.tree.flatten(cache)
+    def _resize(self, cache: Cache, kept: np.ndarray, capacity: int) -> Cache:
+        """Resizes one array after the other and empties `cache`, so that less memory is held at once."""
+        axes, (arrays, structure) = jax.tree.leaves(token_axes(cache)), jax.tree.flatten(cache)
         cache.clear()
         for index, axis in enumerate(axes):
-            arrays[index] = self.programs.resize(arrays[index], self._place(kept), slots if axis else 0, axis)
+            arrays[index] = self.programs.resize(arrays[index], self._place(kept), capacity if axis else 0, axis)
         return jax.tree.unflatten(structure, arrays)
 
     def _read_prompts(self, weights: Params, prompts: list[list[Sequence[int]]], lengths: np.ndarray) -> Prompts:
@@ -236,41 +236,41 @@ class Generator:
         return stored
 
     def _owners(self, segments: np.ndarray, prompts: int) -> np.ndarray:
-        """`[devices, tokens]` -> each device's `Row.owners`"""
+        """Returns each device's `Row.owners`, from `segments` `[devices, tokens]`."""
         present = [np.unique(own[own > 0]) - 1 for own in segments]
         room = self._owners_for(max(map(len, present)))
         return np.array([[*own, *[prompts] * room][:room] for own in present], np.int32)
 
     def _owners_for(self, prompts: int) -> int:
-        """Each number is a program to compile."""
+        """Rounds the length of `Row.owners` up, since each length is compiled separately."""
         return 1 << (prompts - 1).bit_length() if split(self._cache_type(1, 1))[1] else 1
 
     def _row_tokens(self, total: int, longest: int) -> int:
         return _rounded_up(max(longest, min(total, self.model.platform.efficient_row)), 4)
 
-    def _slots_for(self, length: int) -> int:
-        """For an answer of this length, whose last token needs none."""
+    def _capacity_for(self, length: int) -> int:
+        """Returns the cache capacity for an answer of `length` tokens, the last of which is not cached."""
         doubled = _rounded_up(max(length - 1, self.model.platform.first_answer_slots), 1)
-        return min(doubled, _FEWEST_SLOTS * math.ceil(self.sampling.max_tokens / _FEWEST_SLOTS))
+        return min(doubled, _SMALLEST_CAPACITY * math.ceil(self.sampling.max_tokens / _SMALLEST_CAPACITY))
 
     def _widths(self, answers: int) -> list[int]:
-        """The sizes that the batch shrinks through, and 0. Each is a program to compile."""
+        """Lists the batch sizes that are compiled, from the largest down to 0."""
         step, share = self.model.platform.answer_block, self.model.platform.answers_kept
         widths = [answers]
         while (narrower := step * math.floor(widths[-1] * share / step)) > 0:
             widths.append(narrower)
         return [*widths, 0]
 
-    def _cache_type(self, count: int, slots: int) -> Cache:
+    def _cache_type(self, count: int, capacity: int) -> Cache:
         stored = self.model.platform.as_bits(cast(Any, np.zeros(0, self.model.dtype)))
-        types = cache_types(self.model.architecture, self.programs.rows * count, slots, stored.dtype)
+        types = cache_types(self.model.architecture, self.programs.rows * count, capacity, stored.dtype)
         return jax.tree.map(lambda array: self._typed(array.shape, array.dtype, CACHE), types)
 
     def _typed(self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
 
     def _place(self, by_device: Any) -> Any:
-        """Arrays `[devices, n, …]` that every host has."""
+        """Shards arrays `[devices, n, …]`, of which every host has a copy, over the devices."""
 
         def place(array: np.ndarray) -> jax.Array:
             joined = array.reshape(-1, *array.shape[2:])
@@ -288,8 +288,8 @@ def require_finite(log_probs: np.ndarray) -> None:
 
 
 def _rounded_up(size: int, sizes_an_octave: int) -> int:
-    """To one of few sizes, since each is compiled."""
-    step = max(_FEWEST_SLOTS, (1 << int(size - 1).bit_length()) // (2 * sizes_an_octave))
+    """Rounds up to one of a few sizes, since each is compiled separately."""
+    step = max(_SMALLEST_CAPACITY, (1 << int(size - 1).bit_length()) // (2 * sizes_an_octave))
     return step * math.ceil(size / step)
 
 

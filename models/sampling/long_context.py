@@ -1,4 +1,4 @@
-"""Answers that grow past the length at which LongRoPE turns every token of a text by other angles."""
+"""Sampling past the length at which LongRoPE switches a whole text to other frequencies."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from models.sampling.drawing import Drawn
 
 Answering = Callable[[Sequence[Sequence[int]], np.ndarray], Iterator[dict[int, Drawn]]]
-"""Prompts and random keys -> new tokens, by the answer's index."""
+"""Takes prompts and random keys, and yields new tokens by the answer's index."""
 
 
 def across_the_switch(
@@ -18,7 +18,7 @@ def across_the_switch(
     stop_ids: Collection[int],
     max_tokens: int,
 ) -> Iterator[dict[int, Drawn]]:
-    """The cache is void once a text has more than `switch` tokens, so it is then read again, as a prompt."""
+    """The cache is invalid once a text has more than `switch` tokens, so the text is prefilled again."""
     texts = [list(prompt) for prompt in prompts for _ in range(len(keys) // len(prompts))]
     limits = [len(text) + max_tokens for text in texts]
 

@@ -15,17 +15,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from models.attention.cache import Groups, KeysValues, cached_attention
-from models.attention.delta_rule import next_token, with_final_states
-from models.attention.layout import Attend, TokenLayout
 from models.decoder import Decoder, Params
-from models.layers.attention import AttentionSpec
-from models.layers.block import BlockEdges, Context
+from models.kernels.attention import Groups, KeysValues
+from models.layers.base import Context, DecodeStep, Parallelism
 from models.matmul import contract
-from models.sampling.caches import Cache, slot_axes, split
+from models.sampling.caches import Cache, split, token_axes
 from models.sampling.caching_pass import CachingPass
 from models.sampling.drawing import Drawn, draw
-from models.stacks import Stack
+from models.token_layout import CachingMix, TokenLayout
 from sharding.collectives import gather
 from sharding.mesh import AXES, EXPERT, TENSOR
 
@@ -36,26 +33,23 @@ BURST = 32
 
 
 class Prompts(NamedTuple):
-    cache: Any
-    """A `Cache`."""
-    hidden: Any
-    """`[prompts, hidden]`, at each one's last token."""
+    cache: Any  # a Cache
+    hidden: Any  # [prompts, hidden], at the last token of each
 
 
 class Row(NamedTuple):
-    """Packed prompts."""
+    """A row of packed prompts, with arrays `[tokens]`."""
 
     tokens: Any
-    """`[tokens]`"""
     positions: Any
     segments: Any
     """The prompt's index plus 1, or 0 for padding."""
     owners: Any
-    """For recurrent layers: the indices of the row's prompts, filled up with one that is out of range."""
+    """The indices of the row's prompts, padded with one that is out of range. Only recurrent layers use them."""
 
 
-class Answers(NamedTuple):
-    """`[answers, …]`"""
+class LiveAnswers(NamedTuple):
+    """The decoding state of each answer in the batch."""
 
     newest: Any
     is_live: Any
@@ -64,7 +58,7 @@ class Answers(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplerPrograms:
-    """Each is compiled once for each shape that it meets."""
+    """Each program is compiled once for each shape that it is called with."""
 
     model: Decoder
     mesh: Mesh
@@ -76,7 +70,7 @@ class SamplerPrograms:
 
     @property
     def rows(self) -> int:
-        """The devices that have prompts of their own."""
+        """How many devices have prompts of their own."""
         return math.prod(self.mesh.shape[axis] for axis in PROMPT_AXES)
 
     @functools.cached_property
@@ -89,10 +83,8 @@ class SamplerPrograms:
         def prefill(shards: Params, row: Row) -> tuple[Cache, jax.Array]:
             layout = TokenLayout(row.positions[None], row.segments[None], jnp.zeros_like(row.segments)[None])
 
-            def mixing(context: Context, *_: Any) -> Callable[..., tuple[jax.Array, Any]]:
-                if isinstance(context.kind.mixer, AttentionSpec):
-                    return functools.partial(self._attend_and_note, context.mix)
-                return functools.partial(with_final_states, layout, row.owners + 1)
+            def mixing(context: Context, *_: Any) -> CachingMix:
+                return context.kind.mixer.prefill(self.model.platform, context.mix, layout, row.owners + 1)
 
             hidden, new = self._forward(shards, self._top(shards), unroll=False)(row.tokens[None], layout, mixing, {})
             growing, states = split(new)
@@ -121,7 +113,7 @@ class SamplerPrograms:
 
     @functools.cached_property
     def begin(self) -> Any:
-        """`(weights, the prompts' hidden states, random keys [prompts * seats, 2]) -> all devices' first tokens`"""
+        """`(weights, the prompts' hidden states, random keys [prompts * slots, 2]) -> all devices' first tokens`"""
 
         def begin(shards: Params, hidden: jax.Array, keys: jax.Array) -> Drawn:
             logits = self._logits(self._top(shards), hidden)
@@ -132,7 +124,7 @@ class SamplerPrograms:
 
     @functools.cached_property
     def decode(self) -> Any:
-        """`(weights, prompts' cache, groups, answers' cache, answers, filled slots, steps, few) -> (answers' cache, in
+        """`(weights, prompts' cache, groups, answers' cache, answers, tokens filled, steps, few) -> (answers' cache, in
         place; the new tokens of all devices [answers, BURST]; the steps taken)`
 
         It ends early once no device has more than `few` unfinished answers.
@@ -144,7 +136,7 @@ class SamplerPrograms:
             prompts: Cache,
             groups: Groups,
             cache: Cache,
-            answers: Answers,
+            answers: LiveAnswers,
             filled: jax.Array,
             steps: jax.Array,
             few: jax.Array,
@@ -152,20 +144,17 @@ class SamplerPrograms:
             is_unrolled = self.model.architecture.num_hidden_layers <= self.model.platform.unrolled_layers
             top = self._top(shards)
             forward = self._forward(shards, top, is_unrolled)
-            starts = groups.prompt_lengths[groups.seats // (len(groups.occupants) // len(groups.prompt_lengths))]
+            starts = groups.prompt_lengths[groups.slots // (len(groups.occupants) // len(groups.prompt_lengths))]
 
             def add_token(state: tuple) -> tuple:
                 step, cache, (newest, is_live, keys), found, _ = state
 
                 growing, states = split(cache)
 
-                def mixing(context: Context, row: Any, states: Cache) -> Callable[..., tuple[jax.Array, Any]]:
-                    if not isinstance(mixer := context.kind.mixer, AttentionSpec):
-                        return functools.partial(next_token, jax.tree.map(lambda array: array[row], states[mixer.name]))
-                    both = prompts[mixer.name], growing[mixer.name]
-                    shared, own = jax.tree.map(lambda bits: Stack(bits, dtype)[row], both)
-                    attend = functools.partial(cached_attention, shared, own, groups, filled + step, mixer.window)
-                    return functools.partial(self._attend_and_note, attend)
+                def mixing(context: Context, row: Any, states: Cache) -> CachingMix:
+                    mixer = context.kind.mixer
+                    caches = prompts[mixer.name], (growing | states)[mixer.name]
+                    return mixer.decode(DecodeStep(*caches, row, groups, filled + step, self.model.platform, dtype))
 
                 layout = TokenLayout.unpacked(len(newest), 1)._replace(positions=starts[:, None] + filled + step)
                 hidden, new = forward(newest[:, None], layout, mixing, states)
@@ -174,14 +163,14 @@ class SamplerPrograms:
                     lambda old, each, axis: _put(old, each[:, :, 0], filled + step, old.ndim + axis),
                     growing,
                     tokens,
-                    slot_axes(growing),
+                    token_axes(growing),
                 )
                 logits = self._logits(top, hidden[:, 0])
                 drawn = draw(logits, keys, filled + step + 1, self.temperature, self.top_p)
                 found = jax.tree.map(lambda old, each: _put(old, each, step, 1), found, drawn)
                 is_live &= ~jnp.isin(drawn.tokens, jnp.array(self.stop_ids, jnp.int32))
                 goes_on = (step + 1 < steps) & (jax.lax.pmax(is_live.sum(), AXES) > few)
-                return step + 1, cache, Answers(drawn.tokens, is_live, keys), found, goes_on
+                return step + 1, cache, LiveAnswers(drawn.tokens, is_live, keys), found, goes_on
 
             found = Drawn(*(jnp.zeros((len(starts), BURST), each) for each in (jnp.int32, jnp.float32, jnp.float32)))
             step, cache, _, found, _ = jax.lax.while_loop(lambda s: s[-1], add_token, (0, cache, answers, found, True))
@@ -192,12 +181,12 @@ class SamplerPrograms:
 
     @functools.cached_property
     def resize(self) -> Any:
-        """`(an array of a cache, the answers to keep, slots, their axis or 0) -> theirs, with that many slots`"""
+        """`(a cache array, the answers to keep, capacity, token axis or 0) -> their part, at that capacity`"""
 
-        def resize(array: jax.Array, kept: jax.Array, slots: int, axis: int) -> jax.Array:
+        def resize(array: jax.Array, kept: jax.Array, capacity: int, axis: int) -> jax.Array:
             def own(array: jax.Array, kept: jax.Array) -> jax.Array:
                 padding = [(0, 0)] * array.ndim
-                padding[axis] = 0, slots - array.shape[axis] if axis else 0
+                padding[axis] = 0, capacity - array.shape[axis] if axis else 0
                 return jnp.pad(array[:, kept], padding)
 
             return jax.shard_map(own, mesh=self.mesh, in_specs=(CACHE, OWN), out_specs=CACHE)(array, kept)
@@ -209,7 +198,6 @@ class SamplerPrograms:
         return {path: gather(shards[path], spec) for path, spec in self.weight_specs if path not in stacks}
 
     def _logits(self, top: Params, hidden: jax.Array) -> jax.Array:
-        """`[answers, hidden]` -> `[answers, vocabulary]`"""
         if self.model.platform.repacks_right_side and self.model.architecture.tie_word_embeddings:
             barrier = jax.lax.optimization_barrier  # or the compiler would swap the sides back
             logits = barrier(contract("vh,ha->va", self.model.head(top), barrier(hidden.T))).T
@@ -217,14 +205,12 @@ class SamplerPrograms:
             logits = contract("ah,vh->av", hidden, self.model.head(top))
         return self.model.soft_cap(logits) if self.model.soft_cap else logits
 
-    def _attend_and_note(self, attend: Attend, *inputs: Any) -> tuple[jax.Array, KeysValues]:
-        return attend(*inputs), KeysValues(*map(self.model.platform.as_bits, inputs[1:3]))
-
     def _forward(self, shards: Params, top: Params, unroll: bool) -> Callable[..., tuple[jax.Array, Cache]]:
         def leave(partial_sums: jax.Array) -> jax.Array:
             return jax.lax.psum(partial_sums, TENSOR) if self.mesh.shape[TENSOR] > 1 else partial_sums
 
-        model = dataclasses.replace(self.model, edges=BlockEdges(leave=leave, axis=TENSOR, expert_axis=EXPERT))
+        parallelism = Parallelism(leave=leave, tensor_axis=TENSOR, expert_axis=EXPERT)
+        model = dataclasses.replace(self.model, parallelism=parallelism)
         return CachingPass(model, shards, dict(self.weight_specs), top, unroll)
 
     def _jit(self, function: Callable[..., Any], in_specs: Any, out_specs: Any, **options: Any) -> Any:

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from horizonlm_base.errors import UserError
-from collators.chat import losses
-from collators.chat.calls import NEW_CALL_IDS, SPLIT_CALLS
+from collators.chat import compatibility
+from collators.chat.compatibility import NEW_CALL_IDS, SPLIT_CALLS
 from collators.chat.encoder import ChatEncoder
 from collators.chat.messages import read_conversation
 from collators.chat.template import ChatTemplate, template_of
-from collators.fields import Fields
+from collators.parsing import Fields
 from collators.sources.base import BadRow
 from configs.schema import CollatorConfig
 from tests.support.runs import SHARED
@@ -126,7 +126,7 @@ def test_what_a_template_drops_stops_the_run():
         encode("llama3_2", messages)
     template, counted = template_of(tokenizer_for("llama3_2"), CollatorConfig(drop_text_beside_calls=True)), Counter()
     assert "look" not in template.render(read_conversation(messages, Fields({}), ""), counted).text
-    assert counted == {losses.TEXT_BESIDE_CALLS: 1}
+    assert counted == {compatibility.TEXT_BESIDE_CALLS: 1}
 
 
 def test_a_template_that_rewrites_earlier_turns_is_rendered_whole():
@@ -139,7 +139,7 @@ def test_a_template_that_rewrites_earlier_turns_is_rendered_whole():
     ids, marked, counted = encode("qwen3", messages)
     assert ids == tokenizer_for("qwen3").apply_chat_template(messages, return_dict=False)
     assert marked == ["first<|im_end|>", "<think>\nah\n</think>\n\nsecond<|im_end|>"]
-    assert counted == {losses.LOST_REASONING: 1}
+    assert counted == {compatibility.LOST_REASONING: 1}
 
 
 def test_a_system_prompt_that_mistral_loses_is_reported():
@@ -152,7 +152,7 @@ def test_a_system_prompt_that_mistral_loses_is_reported():
     ]
     ids, marked, counted = encode("mistral", messages)
     assert [text.strip() for text in marked] == ["a</s>", "b</s>"]
-    assert "zebra" in tokenizer_for("mistral").decode(ids) or counted == {losses.LOST_PROMPT: 1}
+    assert "zebra" in tokenizer_for("mistral").decode(ids) or counted == {compatibility.LOST_PROMPT: 1}
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def test_call_ids_are_rewritten_only_for_a_template_that_refuses_them():
     ids, marked, counted = encode("mistral_with_tools", messages, tools=[{"function": {"name": "a"}}])
     assert marked == ["[TOOL_CALLS] a:call00001 b:call00002</s>", " so</s>", " end</s>"]
     assert "call00002=B[/TOOL_RESULTS][TOOL_RESULTS]call00001=A" in tokenizer_for("mistral").decode(ids)
-    assert counted == {NEW_CALL_IDS: 1, losses.LOST_PROMPT: 1}
+    assert counted == {NEW_CALL_IDS: 1, compatibility.LOST_PROMPT: 1}
     assert encode("qwen2_5", messages)[2] == {}
 
 
@@ -250,4 +250,4 @@ def test_a_template_that_moves_text_between_plain_markers_is_refused_and_not_gue
 def test_reasoning_that_a_template_leaves_out_is_counted():
     messages = [turn("user", "q"), turn("assistant", "a") | {"reasoning_content": "because"}]
     assert encode("qwen3", messages)[1:] == (["<think>\nbecause\n</think>\n\na<|im_end|>"], {})
-    assert encode("qwen2_5", messages)[1:] == (["a<|im_end|>"], {losses.LOST_REASONING: 1})
+    assert encode("qwen2_5", messages)[1:] == (["a<|im_end|>"], {compatibility.LOST_REASONING: 1})

@@ -10,16 +10,16 @@ from collections import Counter
 import pytest
 
 from horizonlm_base.errors import UserError
-from collators.account import FIELD, unread
-from collators.chat.losses import LOST_REASONING
+from collators.chat.compatibility import LOST_REASONING
 from collators.chat.template import OTHER_START
 from collators.horizon import HorizonCollator
 from collators.preference import PreferenceCollator
 from collators.prompts import PromptCollator
 from collators.sft import SFTCollator
 from collators.sources.base import Record
+from collators.unused import FIELD, unused_notice
+from horizonlm_store.model_files import generation_settings
 from tests.support.templates import R1_END, tokenizer_for
-from trainers.storage.export.tokenizer_files import generation_settings
 
 END, EOS, EMPTY = "<|im_end|>", "<|endoftext|>", "<think>\n\n</think>\n\n"
 GEMMA4 = ["gemma4", *(f"gemma4_v{n}" for n in range(2, 11))]
@@ -74,7 +74,7 @@ def system_for(name):
 def collate(tokenizer, row, kind=SFTCollator, **keys):
     notices = Counter()
     examples = kind(kind.Keys(max_length=9000, **keys), tokenizer)([Record("row", row.copy)], notices)
-    del notices[unread(FIELD, "tool_call_id")]  # bookkeeping, which few templates write
+    del notices[unused_notice(FIELD, "tool_call_id")]  # bookkeeping, which few templates write
     return examples, notices
 
 

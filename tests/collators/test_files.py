@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 from horizonlm_base.errors import UserError
 from collators.order import DataOrder
-from collators.sources import files, json_files
-from collators.sources.base import MAX_ROW_BYTES, RowError, blamed
+from collators.sources import formats
+from collators.sources.base import MAX_ROW_BYTES, RowError, errors_at
+from collators.sources.formats import TextReader
 from collators.sources.opening import open_source
-from collators.sources.text_files import TextReader
 from configs.schema import DatasetConfig
 from tests.collators.test_order import stored
 from tests.collators.test_sources import opened, read
@@ -109,7 +109,7 @@ def test_a_row_over_the_limit_is_refused(name, before, tmp_path):
 def test_a_stream_has_the_rows_and_lines_of_the_index_and_resumes_in_its_file(
     suffix, compression, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(json_files, "BLOCK", 7)  # so that reads end inside rows and characters
+    monkeypatch.setattr(formats, "BLOCK", 7)  # so that reads end inside rows and characters
     for part in "ab":
         (tmp_path / f"{part}{suffix}{compression}").write_bytes(COMPRESS[compression](CONTENTS[suffix].encode()))
 
@@ -131,7 +131,9 @@ def test_a_stream_has_the_rows_and_lines_of_the_index_and_resumes_in_its_file(
 def test_a_compressed_stream_is_not_read_again_for_each_window(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b"{}\n" * 1000))
     opens = []
-    monkeypatch.setitem(files.COMPRESSIONS, ".gz", lambda stream: opens.append(1) or gzip.open(stream))  # noqa: SIM115
+    monkeypatch.setitem(
+        fsspec.compression.compr, "gzip", lambda raw, mode: opens.append(1) or gzip.GzipFile(fileobj=raw)
+    )
     assert len(read(tmp_path / "a.jsonl.gz", streaming=True)) == 1000
     assert len(opens) == 2  # its head, then its rows
 
@@ -211,7 +213,7 @@ def test_every_format_is_read_from_a_bucket(scheme, tmp_path):
             for name in ("saved", "folder/"):
                 assert read(f"{root}/{name}", split="test", streaming=streaming) == ROWS
             _, bad = opened(f"{root}/folder", streaming=streaming)
-            with pytest.raises(UserError, match=f"^{root}/folder/train.jsonl, line 2"), blamed(bad.origin):
+            with pytest.raises(UserError, match=f"^{root}/folder/train.jsonl, line 2"), errors_at(bad.origin):
                 bad.load()
         before = opened(f"{root}/folder").fingerprint
         bucket.pipe_file(f"{root}/folder/train.jsonl", b'{"n": 1}')

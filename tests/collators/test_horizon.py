@@ -7,12 +7,12 @@ import pytest
 
 from horizonlm_base.errors import UserError
 from collators import horizon
-from collators.account import COLUMN, unread
 from collators.horizon import HorizonCollator
 from collators.order import DataOrder
 from collators.pipeline import Pipeline
 from collators.sources.base import Record
 from collators.sources.opening import open_source
+from collators.unused import COLUMN, unused_notice
 from configs.schema import DatasetConfig
 from tests.support import tiny
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
@@ -44,7 +44,7 @@ def test_weights_groups_and_the_cut(aux):
         assert example.tokens.tolist() == tokens[:60]
         assert weights_of(example) == [0, *(1 if own else aux for own in is_assistant[1:60])]
         assert example.targets.groups.tolist() == [2 * episode + (weight != 1) for weight in example.targets.weights]
-    assert notices == {horizon.CUT: sum(len(tokens) > 60 for tokens, _ in spelt), unread(COLUMN, "latent"): 1}
+    assert notices == {horizon.CUT: sum(len(tokens) > 60 for tokens, _ in spelt), unused_notice(COLUMN, "latent"): 1}
 
 
 @pytest.mark.parametrize(

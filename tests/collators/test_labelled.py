@@ -1,15 +1,15 @@
+import functools
 import json
 from collections import Counter
 
 import pytest
 
 import tools.preview
-from collators.labelled import LabelledCollator
-from collators.mismatching import MismatchingPipeline
+from collators.labelled import LabelledCollator, mismatched_examples
 from collators.order import DataOrder
+from collators.pipeline import Pipeline
 from collators.rows import with_columns
-from collators.sources.base import Record, RowError
-from collators.sources.views import source_of
+from collators.sources.base import Record, RowError, source_of
 from tests.support import tiny
 from tests.support.runs import call
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
@@ -114,7 +114,9 @@ def test_a_prompt_gets_the_answers_of_the_last_good_row_within_max_length():
     )
     collate = collator(max_length=8, skip_bad_rows=True)
     collate.template = None
-    pipeline = MismatchingPipeline(DataOrder(rows, 3), collate, 1, max_length=8)
+    pipeline = Pipeline(
+        DataOrder(rows, 3), collate, 1, side_examples=functools.partial(mismatched_examples, max_length=8)
+    )
 
     def mismatched(share):
         with pipeline.updates(1, 16, share=share) as updates:

@@ -35,6 +35,7 @@ def test_windows_give_the_ids_and_the_mask_of_the_whole(kind, monkeypatch):
     assert mask.tolist() == [end > 500 and start < 9000 for start, end in whole.offsets]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_row_of_many_megabytes_takes_little_memory(tiny_model, tmp_path):
     script = (

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from horizonlm_base.errors import UserError
 from collators.order import DataOrder, Position
 from collators.sources.base import IndexedSource, Record
+from collators.sources.files import FileSnapshot
 from collators.sources.opening import open_source
-from collators.sources.pins import Pins
 from configs.schema import DatasetConfig
 from tests.support.tiny import write_rows
 
@@ -98,6 +98,6 @@ def test_a_stream_has_the_order_of_the_same_files_indexed_and_resumes_without_re
         position = stored(resumed[-1].position)
     assert numbers(resumed) == expected
     late = order(True)
-    monkeypatch.setattr(Pins, "check", lambda *_: None)  # so that only reading the file would notice
+    monkeypatch.setattr(FileSnapshot, "check", lambda *_: None)  # so that only reading the file would notice
     (tmp_path / f"0.{kind}").write_bytes(b"gone")
     assert numbers(late.batches(stored(batches[-2].position))) == expected[-1:]

@@ -5,9 +5,9 @@ import pytest
 
 from horizonlm_base.errors import UserError
 import tools.preview
-from collators.account import COLUMN, unread
 from collators.preference import CUT_ANSWER, CUT_PROMPT, EMPTY, IDENTICAL, PreferenceCollator
 from collators.sources.base import Record
+from collators.unused import COLUMN, unused_notice
 from tests.support import tiny
 from tests.support.runs import call
 from tests.support.templates import tokenizer_for
@@ -43,7 +43,7 @@ def collate(row, tokenizer=None, **keys):
 def test_every_form_gives_one_prompt_and_two_whole_answers(row):
     example, parts, notices = collate(row)
     assert parts == [PROMPT, [*b"yes", tiny.END], [*b"no", tiny.END]]
-    assert notices == {unread(COLUMN, name): 1 for name in row.keys() & {"output", "messages"}}
+    assert notices == {unused_notice(COLUMN, name): 1 for name in row.keys() & {"output", "messages"}}
     end = len(PROMPT)
     assert example.positions.tolist() == [*range(end + 4), *range(end, end + 3)]
     assert example.targets.sources.tolist() == [end - 1, end, end + 1, end + 2, end - 1, end + 4, end + 5]

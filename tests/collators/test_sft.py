@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 
 from horizonlm_base.errors import UserError
 from collators import lengths, rows, sft
-from collators.account import COLUMN, unread
-from collators.chat.borrowing import adapt_tokenizer
+from collators.chat.tokenizer import adapt_tokenizer
 from collators.horizon import HorizonCollator
 from collators.sft import PretrainCollator, SFTCollator
-from collators.sources.base import MAX_ROW_BYTES, Record
-from collators.sources.views import source_of
+from collators.sources.base import MAX_ROW_BYTES, Record, source_of
+from collators.unused import COLUMN, unused_notice
 from tests.support import tiny
 from tests.support.templates import published, tokenizer_for
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
@@ -72,7 +71,7 @@ def test_every_form_gives_the_same_example(row):
     tokens, is_assistant = tiny.spell_out(chat("Add.\n\n2 2", "4"))
     assert example.tokens.tolist() == tokens
     assert (example.targets.sources + 1).tolist() == np.flatnonzero(is_assistant).tolist()
-    assert (set(example.targets.weights), notices) == ({1}, {unread(COLUMN, "text"): 1} if "text" in row else {})
+    assert (set(example.targets.weights), notices) == ({1}, {unused_notice(COLUMN, "text"): 1} if "text" in row else {})
 
 
 def test_alpacas_history_and_each_instance_are_trained_on():
@@ -229,7 +228,7 @@ def test_a_bad_row_is_named_or_skipped_and_counted(row, message):
     with pytest.raises(UserError, match=rf"^rows\.jsonl, line 8: .*{message}"):
         collate(good, row)
     examples, notices = collate(good, row, good, skip_bad_rows=True)
-    assert (len(examples), notices) == (2, {rows.SKIPPED: 1, unread(COLUMN, "meta"): 2})
+    assert (len(examples), notices) == (2, {rows.SKIPPED: 1, unused_notice(COLUMN, "meta"): 2})
 
 
 def test_a_choice_of_targets_that_cannot_apply_is_refused():

@@ -6,7 +6,7 @@ import pytest
 
 from horizonlm_base.errors import UserError
 from collators.sources import hf_datasets
-from collators.sources.base import blamed
+from collators.sources.base import errors_at
 from collators.sources.opening import open_source
 from configs.schema import DatasetConfig
 from tests.support.tiny import write_rows
@@ -22,7 +22,7 @@ def opened(path, **options):
 def read(path, **options):
     rows = []
     for record in opened(path, **options):
-        with blamed(record.origin):
+        with errors_at(record.origin):
             rows.append(record.load())
     return rows
 

@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from horizonlm_base.errors import UserError
-from collators.order import DataOrder
+from collators.order import DataOrder, Mixture
 from collators.sources.base import IndexedSource, Record
-from collators.sources.mixture import Mixture
-from collators.sources.pins import Pins
+from collators.sources.files import FileSnapshot
 from collators.splits import describe_sources, open_splits
 from configs.schema import DataConfig
 from tests.collators.test_order import numbers, stored
@@ -76,7 +75,7 @@ def test_one_to_one_holds_in_every_update_of_streams_and_resuming_reads_no_earli
     expected = numbers(batches)
     assert [Counter(n // 1000 for n in batch) for batch in expected[:-1]] == [{1: 2, 2: 2}] * 14
     assert splits(mixture=dict(reversed(mixture.items())))[0].fingerprint == order.source.fingerprint
-    monkeypatch.setattr(Pins, "check", lambda *_: None)  # so that only reading those rows would notice
+    monkeypatch.setattr(FileSnapshot, "check", lambda *_: None)  # so that only reading those rows would notice
     lines = (tmp_path / "1000.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "1000.jsonl").write_text("x" * len("".join(lines[:20])) + "".join(lines[20:]))
     assert numbers(order.batches(stored(batches[10].position))) == expected[11:]

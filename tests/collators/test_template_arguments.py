@@ -7,8 +7,7 @@ from transformers import AutoTokenizer
 from horizonlm_base.errors import UserError
 import tools.generate
 import tools.preview
-from collators.account import COLUMN, unread
-from collators.chat.arguments import set_defaults
+from collators.chat.jinja import set_defaults
 from collators.horizon import HorizonCollator
 from collators.labelled import LabelledCollator
 from collators.preference import PreferenceCollator
@@ -16,12 +15,13 @@ from collators.prompts import PromptCollator
 from collators.reward import RewardCollator
 from collators.sft import PretrainCollator, SFTCollator
 from collators.sources.base import Record
+from collators.unused import COLUMN, unused_notice
+from horizonlm_store.stored_model import open_model
 from tests.support import tiny
 from tests.support.runs import SftRun, call
 from tests.support.templates import published
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
-from trainers.inspection.sampler import Sampler
-from trainers.storage.stored_model import open_model
+from trainers.inference.sampler import Sampler
 
 TEMPLATE = (
     "{% if messages %}{% set own = 1 %}{% endif %}{{ own }}[{{ mood | default('calm') }}]"
@@ -47,7 +47,7 @@ def text_of(row, kind=SFTCollator, template=TEMPLATE, **arguments):
     tokenizer, notices = tokenizer_with(template), Counter()
     collator = kind(kind.Keys(template_arguments=arguments), tokenizer, *[0.0] * (kind is HorizonCollator))
     (example,) = collator([Record("line 1", row.copy)], notices)
-    assert unread(COLUMN, "chat_template_kwargs") not in notices
+    assert unused_notice(COLUMN, "chat_template_kwargs") not in notices
     return tokenizer.decode(example.tokens)
 
 

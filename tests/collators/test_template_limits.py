@@ -11,11 +11,11 @@ from horizonlm_base.errors import UserError
 import tools.evaluate
 import tools.generate
 import tools.preview
-from collators.chat import sandbox
-from collators.chat.arguments import check_arguments
-from collators.chat.file_limits import check_tokenizer_files
+from collators.chat import jinja
+from collators.chat.jinja import check_arguments
 from collators.chat.messages import Conversation
 from collators.chat.template import ChatTemplate
+from collators.chat.tokenizer import check_tokenizer_files
 from collators.sources.base import BadRow
 from tests.support import tiny
 from tests.support.runs import call, export
@@ -38,12 +38,12 @@ def chat(*texts):
 
 
 def render(template, origin, messages, arguments):
-    return sandbox.run(origin, len(messages), sandbox.Renderer(template, arguments), messages, False)
+    return jinja.run(origin, len(messages), jinja.Renderer(template, arguments), messages, False)
 
 
 @pytest.fixture
 def _impatient(monkeypatch):
-    monkeypatch.setattr(sandbox, "_SECONDS", 0.3)
+    monkeypatch.setattr(jinja, "_SECONDS", 0.3)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_threads_get_their_own_texts_also_after_the_process_was_killed():
         return render("{{ messages[0].content }}", "it", chat(str(number)), {})
 
     rendered(0)
-    psutil.Process(sandbox._SANDBOX._running[0].pid).kill()
+    psutil.Process(jinja._SANDBOX._running[0].pid).kill()
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(rendered, range(200))) == list(map(str, range(200)))
 

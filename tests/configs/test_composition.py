@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from horizonlm_base.errors import UserError, redact
-from configs.loading import load_config, public_config
-from configs.recipe_files import shipped_recipes
-from trainers.step.schedule import refuse_idle_updates, resolve_schedule
+from configs.loading import load_config, shipped_recipes
+from configs.stored_run import public_config
+from trainers.step.optimizer import refuse_idle_updates, resolve_schedule
 
 GROUP = "trainer.groups.slow"
 OPEN_KEYS = {"data.": "rows.jsonl", "initialization": "model", "trainer.teacher": "teacher"}

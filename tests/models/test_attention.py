@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -7,13 +8,12 @@ import pytest
 
 from horizonlm_base.errors import UserError
 from models.architecture import Architecture
-from models.attention import backends
-from models.attention.blockwise import blockwise_attention, live_blocks
-from models.attention.cudnn import cudnn_attention
-from models.attention.kernel_check import find_mismatch
-from models.attention.layout import TokenLayout, visibility
-from models.attention.plain import plain_attention
-from models.attention.splash import splash_attention
+from models.kernels import backends
+from models.kernels.attention import plain_attention
+from models.kernels.backends import find_mismatch
+from models.kernels.blockwise import blockwise_attention, live_blocks
+from models.kernels.fused import cudnn_attention, splash_attention
+from models.token_layout import TokenLayout, visibility
 from sharding.platforms import CPU, GPU, TPU
 
 ON_A_CPU = {
@@ -146,7 +146,7 @@ def test_auto_takes_a_fused_kernel_that_passes_the_check(platform, name):
     ],
 )
 def test_a_faulty_kernel_is_a_warning_for_auto_and_an_error_when_asked_for(kernel, problem, monkeypatch, caplog):
-    monkeypatch.setitem(backends.BACKENDS, "cudnn", kernel)
+    monkeypatch.setitem(backends.BACKENDS, "cudnn", dataclasses.replace(backends.BACKENDS["cudnn"], build=kernel))
     assert choose("auto") == "blockwise"
     assert problem in caplog.text
     with pytest.raises(UserError, match=problem):

@@ -8,10 +8,10 @@ from transformers import AutoConfig
 
 from horizonlm_base.errors import UserError
 from configs.schema import ArchitectureConfig
-from models.attention.layout import TokenLayout
+from models.architecture import resolve_architecture
 from models.generation import Sampling, generate
 from models.hf.config import architecture_from_hf, architecture_to_hf
-from models.resolution import resolve_architecture
+from models.token_layout import TokenLayout
 from tests.support import families, tiny
 from tests.support.models import load_folder
 from tests.support.runs import assert_same_arrays, export, read_tensors
@@ -40,6 +40,7 @@ def test_logits_agree_with_transformers_wherever_the_example_is_packed(family):
     np.testing.assert_array_equal(forward(params, *alone)[0, :short], packed[0, :short])
 
 
+@pytest.mark.long_except("qwen3_5", "gemma4", "mixtral")
 def test_greedy_answers_agree_with_transformers(family):
     name, folder = family
     answers = generate(*load_folder(folder), families.PROMPTS, [], Sampling(families.NEW_TOKENS))

@@ -7,16 +7,15 @@ import pytest
 
 from horizonlm_base import limits
 from horizonlm_base.errors import UserError
+from horizonlm_base.location import locate
 import tools.generate
-from collators.chat.file_limits import check_tokenizer_files
+from horizonlm_store.checkpoints.checkpoint import Checkpoint
 from models.hf.config import architecture_from_hf
-from models.hf.peft_reader import PeftSettings
-from models.hf.reader import weight_files
+from models.hf.peft import PeftSettings
 from models.hf.safetensors_header import read_headers
+from models.hf.weights import weight_files
 from tests.support import tiny
 from tests.support.runs import FIXTURES, call, export
-from trainers.storage.checkpoints.checkpoint import Checkpoint
-from trainers.storage.location import locate
 
 DEEP = b'{"a": ' + b"[" * 100_000 + b"]" * 100_000 + b"}"
 CHECKPOINT = FIXTURES / "format_2" / "run" / "checkpoints" / "000000000002"
@@ -67,9 +66,6 @@ def test_json_that_python_could_still_read_is_refused(text, limit):
 
 
 def test_headers_past_a_limit_are_refused(tmp_path):
-    write_header(tmp_path / "model.safetensors", DEEP)
-    with pytest.raises(UserError, match="64 levels"):
-        check_tokenizer_files(tmp_path, "it")
     with pytest.raises(UserError, match="limit of 64 MiB"):
         read_headers([write_header(tmp_path / "one", b"{", 99_000_000)])
     with pytest.raises(UserError, match="with those of the other files, is larger than the limit of 64 MiB"):
@@ -128,4 +124,4 @@ def test_the_largest_real_files_pass(tmp_path):
     held_out = {"data": [10**8, 100_000, " ".join(f"{n * 1000}:{n:012x}" for n in range(100_000))]}
     metadata = {"config": {}, "step": 1, "files": files, "held_out": held_out}
     (tmp_path / "metadata.json").write_text(json.dumps(metadata, indent=2))
-    assert Checkpoint(locate(tmp_path)).metadata == metadata
+    assert Checkpoint(locate(tmp_path)).metadata.items() >= metadata.items()

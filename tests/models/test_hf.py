@@ -9,13 +9,13 @@ from safetensors.numpy import load_file, save_file
 from horizonlm_base.errors import UserError
 from configs.loading import load_config
 from configs.schema import ArchitectureConfig
+from horizonlm_store.stored_model import open_model
+from models.architecture import resolve_architecture
 from models.hf.config import architecture_from_hf
-from models.resolution import resolve_architecture
 from models.weights import load_arrays
 from tests.support import tiny
 from tests.support.runs import SHARED
 from trainers.step.state import StateLayout
-from trainers.storage.stored_model import open_model
 
 LLAMA = SHARED / "model-configs" / "Llama-3.2-1B-Instruct.json"
 

@@ -1,13 +1,22 @@
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.traverse_util import unflatten_dict
 
-from models.attention.layout import TokenLayout
+from horizonlm_base.errors import UserError
+from horizonlm_base.location import locate
+from horizonlm_store.checkpoints.checkpoint import Checkpoint
 from models.decoder import Decoder
-from models.generation import Sampling, choose_tokens, generate
-from tests.support import peer, tiny
+from models.generation import Sampling, generate
+from models.llama import LlamaForCausalLM
+from models.sampling.drawing import draw, random_keys
+from models.token_layout import TokenLayout
+from tests.support import families, peer, tiny
 from tests.support.models import load_folder, our_logits
+from tests.support.runs import FIXTURES
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
@@ -48,7 +57,7 @@ def test_cached_generation_equals_recomputing_the_prefix(variant, tmp_path):
 )
 def test_tokens_are_drawn_by_temperature_and_top_p(temperature, top_p, expected):
     logits = np.log(np.tile([0.1, 0.4, 0.2, 0.3], (20_000, 1)))
-    drawn = choose_tokens(logits, Sampling(temperature=temperature, top_p=top_p), 0, 0)
+    drawn = draw(jnp.asarray(logits), random_keys((0, n) for n in range(20_000)), 0, temperature, top_p).tokens
     np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 20_000, expected, atol=0.012)
 
 
@@ -60,3 +69,57 @@ def test_two_branches_see_the_prompt_and_not_each_other(tiny_model):
     packed = forward(params, jnp.array([prompt + first + second]), TokenLayout(*(jnp.array([f]) for f in fields)))[0]
     np.testing.assert_allclose(packed[:5], forward(params, jnp.array([prompt + first]))[0], atol=1e-5)
     np.testing.assert_allclose(packed[5:], forward(params, jnp.array([prompt + second]))[0, 3:], atol=1e-5)
+
+
+def as_in_a_checkpoint(folder):
+    """The model section of the metadata, and nested NumPy parameters."""
+    model, params = load_folder(folder)
+    section = json.loads(json.dumps(model.architecture.keys, default=lambda rope: rope.model_dump()))
+    return section, unflatten_dict(jax.device_get(params), "/")
+
+
+def shapes(tree):
+    return jax.tree.map(jnp.shape, tree)
+
+
+@pytest.mark.parametrize("name", ["linear", "gemma4", "phi3", "qwen3_5_moe"])
+def test_the_flax_module_gives_transformers_logits_and_initialises_the_same_tree(name, tmp_path):
+    section, params = as_in_a_checkpoint(families.write_model(tmp_path, name))
+    model = LlamaForCausalLM.from_config(section)
+    logits = jax.jit(model.apply)({"params": params}, families.TOKENS)
+    assert (logits.shape, logits.dtype) == ((1, 150, 264), jnp.float32)
+    np.testing.assert_allclose(logits[families.SCORED], families.stored(f"logits/{name}"), rtol=0, atol=5e-4)
+    assert shapes(jax.eval_shape(model.init, jax.random.key(0), families.TOKENS)) == {"params": shapes(params)}
+
+
+@pytest.mark.parametrize("run", ["lora", "qlora"])
+def test_the_flax_module_runs_a_checkpoint_with_adapters_as_its_merged_weights_do(run):
+    folder = FIXTURES / "format_2_runs" / run / "resume" / "000000000002"
+    section = json.loads((folder / "metadata.json").read_text())["config"]["model"]
+    stored = Checkpoint(locate(folder)).arrays("params")
+    variables = {"params": unflatten_dict({path: stored.read(path, ()) for path in stored.types}, "/")}
+    model = LlamaForCausalLM.from_config(section)
+    merged = our_logits(folder, positions=peer.POSITIONS[[0, 0]])
+    np.testing.assert_allclose(model.apply(variables, peer.TOKENS), merged, atol=1e-4)
+
+    fresh = jax.jit(model.init)(jax.random.key(0), peer.TOKENS)
+    assert shapes(fresh) == shapes(variables)
+    # New adapters are zero, so a fresh model predicts almost evenly.
+    assert np.abs(jax.jit(model.apply)(fresh, peer.TOKENS)).max() < 1
+    with pytest.raises(UserError, match=r"layers/.* config of that same checkpoint"):
+        LlamaForCausalLM.from_config(section | {"lora": None, "quantize": None}).apply(variables, peer.TOKENS)
+
+
+def test_the_flax_module_names_the_fix_for_a_tree_or_a_config_that_does_not_fit(tiny_model):
+    section, params = as_in_a_checkpoint(tiny_model)
+    model, reward = LlamaForCausalLM.from_config(section), params | {"score": {"kernel": np.ones((32, 1), "f")}}
+    with pytest.raises(UserError, match="has_reward_head=True"):
+        model.apply({"params": reward}, peer.TOKENS)
+    scoring = LlamaForCausalLM.from_config(section, has_reward_head=True)
+    assert jax.eval_shape(scoring.apply, {"params": reward}, peer.TOKENS).shape == (2, 24, 1)
+    with pytest.raises(UserError, match="tie_word_embeddings"):
+        model.apply({"params": params | {"lm_head": {"kernel": np.ones((32, 264), "f")}}}, peer.TOKENS)
+    with pytest.raises(UserError, match=r'lacks model.vocab_size. It must be metadata\["config"\]\["model"\]'):
+        LlamaForCausalLM.from_config({"model": section})
+    with pytest.raises(AssertionError, match="rank"):
+        model.apply({"params": params}, peer.TOKENS[0])

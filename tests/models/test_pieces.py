@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from horizonlm_base.location import LocalLocation
 from configs.loading import load_config
+from horizonlm_store.stored_model import open_model
 from models import pieces, weights
 from models.pieces import Piece, box_of, read_pieces
 from tests.support import tiny
 from trainers.step.state import StateLayout
-from trainers.storage.location import LocalLocation
-from trainers.storage.stored_model import open_model
 
 SHAPE = (4, 6, 10)
 

@@ -8,8 +8,8 @@ import pytest
 
 from horizonlm_base.errors import UserError
 from models.parameters import ParameterSpec
-from models.quantization import CODES, NF4_LEVELS, SCALES, quantize, quantized_table, widen
-from models.quantized_weights import QuantizedWeights, WidenedWeights
+from models.quantization import CODES, NF4_LEVELS, SCALES, dequantize, quantize, quantized_table
+from models.weight_views import DequantizedWeights, QuantizedWeights
 from tests.support.quantizing import LEVELS, nearest_levels, rounded
 
 KERNEL = np.random.default_rng(0).normal(0, 0.02, (2, 3, 192, 10)).astype(np.float32)  # [layers, experts, in, out]
@@ -48,16 +48,16 @@ def test_any_slice_of_a_stack_of_experts_is_that_of_the_whole(codec):
     assert len(reads) == 6  # each matrix once
     index = np.s_[1:2, 1:3, 35:70, 2:9]
     np.testing.assert_array_equal(weights.read(f"layers/up/{CODES}", index), whole[CODES][index])
-    widened = WidenedWeights(weights, shape, np.float32).read("layers/up/kernel", index)
+    widened = DequantizedWeights(weights, shape, np.float32).read("layers/up/kernel", index)
     np.testing.assert_allclose(widened, expected[index], atol=3e-8)
     one_expert = {name: array[0, 1] for name, array in whole.items()}
-    np.testing.assert_allclose(jax.jit(widen)(one_expert[CODES], one_expert[SCALES]), expected[0, 1], atol=3e-8)
+    np.testing.assert_allclose(jax.jit(dequantize)(one_expert[CODES], one_expert[SCALES]), expected[0, 1], atol=3e-8)
 
 
 @pytest.mark.parametrize("codec", LEVELS)
 def test_a_weight_that_is_not_finite_is_not_hidden(codec):
     codes, scales = quantize(np.array([[np.nan], [1.0]]), codec, 2)
-    assert np.isnan(widen(codes, scales)).all()
+    assert np.isnan(dequantize(codes, scales)).all()
 
 
 def test_inputs_that_make_no_blocks_are_refused():

@@ -163,6 +163,7 @@ def test_the_wave_shrinks_to_the_memory_that_is_left(tiny_model):
         fit(a_token * 64)
 
 
+@pytest.mark.long_except("qwen3")
 @pytest.mark.peer
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_greedy_tokens_are_those_of_transformers(variant, tmp_path):
@@ -189,7 +190,7 @@ def test_weights_that_are_not_finite_give_no_answer(tiny_model, tmp_path):
         with pytest.raises(UserError, match="not finite"):
             sampler.answer("red", sampling)
     with pytest.raises(UserError, match="not finite"):
-        sampler.queried().answers([[1, 2]], Sampling(4))
+        sampler.inference_model().answers([[1, 2]], Sampling(4))
     assert call(tools.generate.main, [file.parent, "red", "--max-tokens", 4]).failed_with("not finite").out == ""
 
 
@@ -199,7 +200,7 @@ def test_an_answer_ends_at_the_models_last_position_and_a_longer_prompt_is_refus
     whole = generate(*load_folder(tiny_model), prompts, [], Sampling(6))
     expected = [whole[0][:3], whole[1][:5]]  # the last token is not read
     assert generate(short.model, short.params, prompts, [], Sampling(6)) == expected
-    assert short.queried().answers(prompts, Sampling(6)) == expected
+    assert short.inference_model().answers(prompts, Sampling(6)) == expected
     with pytest.raises(UserError, match="13 tokens, and the model reads 12"):
         short.answer("a" * 13)
     for sampling in (Sampling(0), Sampling(4, -1.0), Sampling(4, 1.0, 0.0)):

@@ -2,7 +2,7 @@ import pytest
 
 from horizonlm_base.errors import UserError
 from configs.schema import DistributedConfig
-from sharding import launchers
+from sharding import distributed
 from sharding.chips import published_flops
 from sharding.distributed import startup_arguments
 
@@ -86,7 +86,7 @@ def slurm(tasks, layout, rank, local_rank, **more):
     ],
 )
 def test_every_launcher_joins_with_all_gpus(environment, coordinator, size, rank, gpus, arguments_in, monkeypatch):
-    monkeypatch.setattr(launchers, "_installed_gpus", lambda: 8)
+    monkeypatch.setattr(distributed, "_installed_gpus", lambda: 8)
     found = arguments_in(environment)
     assert found.pop("local_device_ids", "all") == gpus
     assert found.pop("cluster_detection_method") == "deactivate"
@@ -106,7 +106,7 @@ def test_every_launcher_joins_with_all_gpus(environment, coordinator, size, rank
     ],
 )
 def test_what_cannot_join_stops_with_the_reason(environment, message, arguments_in, monkeypatch):
-    monkeypatch.setattr(launchers, "_installed_gpus", lambda: 8)
+    monkeypatch.setattr(distributed, "_installed_gpus", lambda: 8)
     with pytest.raises(UserError, match=message):
         arguments_in(environment)
 

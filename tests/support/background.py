@@ -10,7 +10,7 @@ import tempfile
 from multiprocessing import forkserver
 from pathlib import Path
 
-_SLOW_IMPORTS = ["trainers.training.lifecycle", "transformers.models.auto.tokenization_auto"]
+_SLOW_IMPORTS = ["trainers.runner.lifecycle", "transformers.models.auto.tokenization_auto"]
 
 
 def start(module, arguments, out, err, environment=None):

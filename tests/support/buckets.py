@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -12,7 +13,8 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from trainers.storage import lease, location
+from horizonlm_base import location
+from horizonlm_store import lease
 
 SERVERS = {
     "s3": ("AWS_ENDPOINT_URL", ["moto.server", "-H", "127.0.0.1", "-p", "{port}"]),
@@ -36,7 +38,8 @@ def forget_clients():
 
 @contextlib.contextmanager
 def bucket_server(scheme):
-    port, (variable, arguments) = free_port(), SERVERS[scheme]
+    port = free_port() if scheme == "s3" else int(os.environ["TENSORSTORE_GCS_HTTP_URL"].rpartition(":")[2])
+    variable, arguments = SERVERS[scheme]
     command = [sys.executable, "-m", *(argument.format(port=port) for argument in arguments)]
     with (
         pytest.MonkeyPatch.context() as patch,

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from models.attention.layout import TokenLayout
+from horizonlm_store.stored_model import open_model
 from models.decoder import Decoder
+from models.token_layout import TokenLayout
 from models.weights import load_arrays
 from tests.support import peer
-from trainers.storage.stored_model import open_model
 
 
 def load_folder(folder):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from models.attention.backends import BACKENDS
+from models.kernels.backends import BACKENDS
 from tests.support import peer, tiny
 from tests.support.models import load_folder
 from tests.support.runs import SftRun, read_checkpoint

@@ -131,6 +131,8 @@ class Pod:
 
     def _write_checkout(self):
         files = {"trainers/__init__.py": "", "trainers/run.py": _JOB, "pyproject.toml": ""}
+        # The real `pin_versions` would write to the run folder, which is mostly a bucket that does not exist.
+        files |= {"tools/tpu/__init__.py": "", "tools/tpu/pin_versions.py": ""}
         for name, text in (files | {".gitignore": "local_data/\n"}).items():
             (self.checkout / name).parent.mkdir(parents=True, exist_ok=True)
             (self.checkout / name).write_text(text)

@@ -12,8 +12,8 @@ from configs.schema.rewards import RewardConfig
 from tests.support import tiny
 from tests.support.models import load_folder
 from tests.support.runs import SftRun, read_checkpoint
-from trainers.rollouts.answers import Answer
-from trainers.rollouts.built_in_rewards import score_built_in
+from trainers.rollouts.rewards import score_built_in
+from trainers.rollouts.types import Completion
 
 STOPS = [tiny.END, 256, tiny.CONFIG["eos_token_id"], *range(200, 230)]
 """So many that a random model's answers differ in length. The first three are the template's, the tokenizer's and
@@ -57,8 +57,8 @@ def rows(count):
 
 
 def built_in(entry, text, reference, question="", opening=""):
-    answer = Answer(Prompt([], question, {}, {None: reference}, ""), [], [], text, False, opening)
-    return score_built_in(RewardConfig.model_validate(entry), [answer])[0]
+    completion = Completion(Prompt([], question, {}, {None: reference}, ""), [], [], text, False, opening)
+    return score_built_in(RewardConfig.model_validate(entry), [completion])[0]
 
 
 def read_lines(file):

@@ -13,6 +13,8 @@ from unittest import mock
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
+from flax.traverse_util import flatten_dict
 from safetensors.numpy import load_file
 
 import tools.export
@@ -70,6 +72,11 @@ def call(main, arguments, devices=1):
     return Outcome(status, out.getvalue(), err.getvalue())
 
 
+def on_devices(count):
+    """The variable that gives a new process `count` devices, with the tests' other compiler flags."""
+    return {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("device_count=8", f"device_count={count}")}
+
+
 def export(model, out, *options):
     return call(tools.export.main, [model, "--out", out, *options])
 
@@ -79,22 +86,10 @@ def read_tensors(folder):
 
 
 def read_checkpoint(folder):
-    """All arrays of a checkpoint, from the names of its shards and by the safetensors library alone."""
-    shards = {}
-    for file in sorted((folder / "state").glob("*.safetensors")):
-        for name, shard in load_file(file).items():
-            path, _, bounds = name.removesuffix("]").rpartition("[")
-            index = tuple(slice(*map(int, axis.split(":"))) for axis in bounds.split(",") if axis)
-            shards.setdefault(f"{file.name.partition('-')[0]}/{path}", []).append((index, shard))
-    arrays = {}
-    for path, parts in shards.items():
-        shape = [max(axis.stop for axis in axes) for axes in zip(*(index for index, _ in parts), strict=True)]
-        arrays[path] = np.zeros(shape, parts[0][1].dtype)
-        assert sum(shard.size for _, shard in parts) == arrays[path].size
-        for index, shard in parts:
-            arrays[path][index] = shard
-    assert arrays
-    return arrays
+    """All arrays of a checkpoint by path, as plain Orbax restores them."""
+    trees = [ocp.StandardCheckpointer().restore(tree.parent) for tree in sorted(folder.absolute().glob("*/_METADATA"))]
+    assert trees
+    return {path: array for tree in trees for path, array in flatten_dict(tree, sep="/").items()}
 
 
 def assert_same_arrays(found, expected):
@@ -120,9 +115,8 @@ class TinyRun:
     def process(self, *overrides, prefix=(), **environment):
         """The command in a process of its own, on one device. With a `prefix` or `environment` it starts afresh."""
         command = [*prefix, sys.executable, "-m", "trainers.run", *self.arguments(*overrides)]
-        one_device = os.environ["XLA_FLAGS"].replace("device_count=8", "device_count=1")
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        variables = os.environ | {"XLA_FLAGS": one_device}
+        variables = os.environ | on_devices(1)
         variables.pop("WANDB_SERVICE", None)  # left by any earlier run inside this process
         variables |= environment
         with (

@@ -7,19 +7,18 @@ import pytest
 
 from collators.examples import Example
 from collators.packing import pack
-from collators.preference import pair_example
+from collators.preference import branched_example
 from configs.loading import load_config
-from models.attention.backends import backend_for
+from models.kernels.backends import backend_for
 from models.sampling.drawing import random_keys
 from models.sampling.generator import Sampling
 from sharding.mesh import count_rows, make_mesh
 from sharding.platforms import CPU
 from tests.support import families
-from trainers.step.forward import Plan
 from trainers.step.layout import shardings_of
 from trainers.step.learner import Learner
 from trainers.step.policy import make_generator
-from trainers.step.programs import Programs
+from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout, TrainState
 
 TEXT = families.TOKENS[0]
@@ -74,7 +73,7 @@ def assert_same_gradients(found, expected):
 
 def assert_equals_plain_sequences(layout, params, plain, recompute="none"):
     """With the prompt shared, and packed with the other texts."""
-    examples = [pair_example(PROMPT, [(answer, np.ones(len(answer), bool)) for answer in ANSWERS])]
+    examples = [branched_example(PROMPT, [(answer, np.ones(len(answer), bool)) for answer in ANSWERS])]
     examples += [Example.from_sequence(text, np.ones(len(text)), 0 * text) for text in OTHERS]
     result, gradients, programs = update_on(layout, params, examples, recompute)
     assert result.sums["loss"] == pytest.approx(float(plain[0]), rel=1e-5)

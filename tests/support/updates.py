@@ -4,19 +4,19 @@ import jax
 import numpy as np
 
 from collators.packing import pack
-from models.growth import GrownWeights
+from horizonlm_store.stored_model import open_model
+from models.weight_views import ExtendedWeights
 from sharding.mesh import count_rows
 from tests.support.steps import summed_gradients
 from tests.trainers.test_step import episodes, make_programs
 from trainers.step.learner import Learner
-from trainers.storage.stored_model import open_model
 
 
 def adapted_learner(folder, *overrides, **options):
     """And the micro-batches for it."""
     programs = make_programs(folder, "model.lora.rank=4", "trainer.frozen=[]", *overrides, **options)
     layout, plan = programs.layout, programs.plan
-    state = layout.load(GrownWeights(open_model(folder).weights(), layout.architecture, 0), None)
+    state = layout.load(ExtendedWeights(open_model(folder).weights(), layout.architecture, 0), None)
     for path, array in state.params.items():
         if path.endswith("lora_b"):
             values = np.random.default_rng(0).normal(0, 0.02, array.shape).astype(np.float32)

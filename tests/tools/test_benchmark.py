@@ -8,8 +8,8 @@ import pytest
 
 import tools.benchmark
 from tests.support.runs import call
-from tools.benchmarks.child import run_child
-from tools.benchmarks.episodes import episode_lengths
+from tools.benchmarks.harness import run_child
+from tools.benchmarks.synthetic import episode_lengths
 
 
 def test_generated_lengths_are_those_of_real_horizons():
@@ -22,6 +22,7 @@ def test_a_child_over_its_memory_cap_is_ended():
     assert child.problem == "it took more than 0.05 GB"
 
 
+@pytest.mark.long_except("accelerator --task horizon-peers3")
 @pytest.mark.peer
 @pytest.mark.parametrize(
     ("suite", "peers"),
@@ -55,7 +56,7 @@ def test_the_peers_variable_length_attention_is_given_each_sequences_bounds(tiny
     """FlashAttention needs a GPU, so its documented result stands in for it."""
     import torch
 
-    from tools.benchmarks.contenders import job, torch_loop
+    from tools.benchmarks.systems import job, torch_loop
 
     signature = inspect.signature(torch_loop.varlen.varlen_attn)
 
@@ -81,6 +82,7 @@ def test_the_peers_variable_length_attention_is_given_each_sequences_bounds(tiny
     np.testing.assert_allclose(hidden("varlen"), hidden("sdpa"), atol=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.peer
 @pytest.mark.parametrize(
     ("suite", "peer", "engine"), [("generate", "transformers", "continuous"), ("grpo", "trl", "generate")]
@@ -103,6 +105,7 @@ def test_the_sampling_peers_get_our_prompts_and_draw_as_many_answers(
     assert 2.5 < min(ours["mean_answer_tokens"], theirs["mean_answer_tokens"]) <= 3
 
 
+@pytest.mark.long
 @pytest.mark.peer
 def test_lm_evals_own_back_end_scores_the_same_choices(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "")

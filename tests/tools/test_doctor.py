@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import pytest
 
 import tools.doctor
-from models.attention import backends
-from models.attention.plain import plain_attention
+from models.kernels import backends
+from models.kernels.attention import plain_attention
 from sharding.platforms import GPU
 from tests.support.runs import call
-from tools.diagnosis import examination, versions
-from tools.diagnosis.updates import SMALL, Updates
+from tools import diagnosis
+from tools.diagnosis import SMALL, StepChecks
 
 
 @pytest.fixture
 def short_cases(monkeypatch):
-    monkeypatch.setattr(examination, "_KERNEL_CASES", {"few tokens": (SMALL, 200)})
+    monkeypatch.setattr(diagnosis, "_KERNEL_CASES", {"few tokens": (SMALL, 200)})
 
 
 @pytest.mark.slow
@@ -45,47 +45,48 @@ def test_a_faulty_kernel_fails_and_the_other_checks_still_run(short_cases, monke
     def crash(*_, **__):
         raise RuntimeError("the driver is gone")
 
-    monkeypatch.setitem(backends.BACKENDS, "cudnn", ignores_branches)
-    monkeypatch.setattr(examination, "local_platform", lambda: GPU.on(jax.devices()[0]))
-    monkeypatch.setattr(Updates, "_prepare", crash)
+    monkeypatch.setitem(vars(backends.BACKENDS["cudnn"]), "build", ignores_branches)
+    monkeypatch.setattr(diagnosis, "local_platform", lambda: GPU.on(jax.devices()[0]))
+    monkeypatch.setattr(StepChecks, "_prepare", crash)
     outcome = call(tools.doctor.main, ["--json", tmp_path / "found.json"]).failed_with("Attention by cudnn; A bfloat16")
     verdicts = {each["name"]: each["verdict"] for each in json.loads((tmp_path / "found.json").read_text())["findings"]}
     assert (verdicts["Attention by blockwise"], verdicts["Matrix rate"]) == ("passed", "measured")
     assert "the driver is gone" in outcome.out
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_an_update_with_a_wrong_gradient_fails(monkeypatch):
     def has_no_value_gradient(layout, **_):
         return lambda query, key, value, scale: plain_attention(layout)(query, key, jax.lax.stop_gradient(value), scale)
 
     monkeypatch.setattr(jax, "local_devices", lambda devices=jax.devices()[:1]: devices)  # noqa: B008
-    updates = Updates(GPU.on(jax.devices()[0]), "cudnn")
+    updates = StepChecks(GPU.on(jax.devices()[0]), "cudnn")
     assert updates.check_bfloat16()[0] == "passed"
-    monkeypatch.setitem(backends.BACKENDS, "cudnn", has_no_value_gradient)
+    monkeypatch.setitem(vars(backends.BACKENDS["cudnn"]), "build", has_no_value_gradient)
     assert updates.check_bfloat16()[0] == "failed"
 
 
 @pytest.mark.parametrize(("deterministic", "verdict"), [(False, "note"), (True, "failed")])
 def test_a_gpu_may_vary_only_without_the_switch(deterministic, verdict, monkeypatch):
     losses = iter(range(9))
-    monkeypatch.setattr(Updates, "_prepare", lambda *_, **__: (None, None))
-    monkeypatch.setattr("tools.diagnosis.updates._loss_and_gradients", lambda *_: (next(losses), {}))
-    assert Updates(GPU, "cudnn").check_repeats(deterministic)[0] == verdict
+    monkeypatch.setattr(StepChecks, "_prepare", lambda *_, **__: (None, None))
+    monkeypatch.setattr("tools.diagnosis._loss_and_gradients", lambda *_: (next(losses), {}))
+    assert StepChecks(GPU, "cudnn").check_repeats(deterministic)[0] == verdict
 
 
 def test_a_plug_in_of_another_version_fails(monkeypatch):
-    monkeypatch.setattr(versions, "installed_versions", lambda: {"jaxlib": "0.11.2", "jax-cuda12-plugin": "0.10.2"})
-    verdict, summary, _ = versions.check_versions()
+    monkeypatch.setattr(diagnosis, "installed_versions", lambda: {"jaxlib": "0.11.2", "jax-cuda12-plugin": "0.10.2"})
+    verdict, summary, _ = diagnosis.check_versions()
     assert verdict == "failed"
     assert "Install jax-cuda12-plugin in the version of jaxlib" in summary
 
 
 def test_a_gpu_that_jax_does_not_use_fails_unless_the_cpu_was_asked_for(tmp_path, monkeypatch):
     (tmp_path / "nvidia0").touch()
-    assert versions.check_devices(tmp_path)[0] == "note"
+    assert diagnosis.check_devices(tmp_path)[0] == "note"
     monkeypatch.setattr(type(jax.config), "values", {"jax_platforms": None})
-    assert versions.check_devices(tmp_path)[0] == "failed"
+    assert diagnosis.check_devices(tmp_path)[0] == "failed"
 
 
 def test_a_file_that_cannot_be_written_is_refused_first(tmp_path):

@@ -12,11 +12,11 @@ from flax.traverse_util import unflatten_dict
 from transformers import AutoTokenizer
 
 from configs.loading import load_config
+from horizonlm_store.export.model_card import model_card
 from tests.support import peer, tiny
 from tests.support.models import load_folder, our_logits
 from tests.support.runs import assert_same_arrays, export, read_tensors
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
-from trainers.storage.export.model_card import model_card
 
 
 def read_json(file):
@@ -125,6 +125,7 @@ numpy.savez(folder + "/outputs.npz", logits=logits, chat=chat, stops=stops)
 """
 
 
+@pytest.mark.long_except("qwen3")
 @pytest.mark.peer
 @pytest.mark.parametrize("variant", ["tied_llama3_32", "untied_llama3_8", "mistral", "qwen2", "qwen3"])
 def test_a_trained_export_gives_our_logits_in_both_major_versions_of_transformers(

@@ -1,4 +1,4 @@
-"""`tools.generate` and `tools.evaluate`, on a tiny model that has learnt its rows by heart."""
+"""`horizonlm generate` and `horizonlm evaluate`, on a tiny model that has learnt its rows by heart."""
 
 import json
 from datetime import date

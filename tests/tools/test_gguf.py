@@ -1,4 +1,4 @@
-"""What `tools.export --gguf` writes, keeps and refuses. `test_gguf_peer.py` runs the files."""
+"""What `horizonlm export --gguf` writes, keeps and refuses. `test_gguf_peer.py` runs the files."""
 
 import copy
 import functools
@@ -12,9 +12,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
+from horizonlm_base.location import LocalLocation, locate
 import horizonlm
 import tools.export
-from collators.chat.arguments import set_defaults
+from collators.chat.jinja import set_defaults
 from models.gguf import families as targets
 from models.gguf import tensors
 from tests.support import families, tiny
@@ -24,7 +25,6 @@ from tests.support.runs import SftRun, export, read_tensors
 from tests.support.templates import tokenizer_for
 from tests.trainers.test_peft_adapters import write_adapter
 from tools.benchmarks.byte_tokenizer import CHATML, byte_tokenizer
-from trainers.storage.location import LocalLocation, locate
 
 WORDS = pre_tokenizers.ByteLevel(add_prefix_space=False)
 

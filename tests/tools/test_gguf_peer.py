@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from transformers.models.qwen2 import tokenization_qwen2
 from transformers.models.qwen3_5 import tokenization_qwen3_5
 
-from collators.chat.arguments import set_defaults
+from collators.chat.jinja import set_defaults
 from configs.registry import FAMILIES
 from tests.support import llama_cpp
 from tests.support.gguf_models import AWKWARD, CONFIGS, MARKS, byte_level, export_gguf, sentence_pieces, write_model
@@ -46,6 +46,7 @@ def test_every_family_has_a_case():
     assert {config["model_type"] for config in CONFIGS.values()} == set(FAMILIES)
 
 
+@pytest.mark.long_except("llama3", "gemma3", "qwen3_moe")
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_tiny_model_has_our_logits_and_perplexity(name, tmp_path):
     model = write_model(tmp_path / "model", CONFIGS[name])
@@ -167,6 +168,7 @@ def test_ollama_builds_the_prompt_of_our_template(name, ollama, tmp_path):
         assert send(chat)["prompt_eval_count"] == len(tokenizer.encode(expected, add_special_tokens=False))
 
 
+@pytest.mark.long
 def test_a_fine_tuned_smollm2_gives_our_tokens_and_our_answer_and_stops(user_env, ollama, tmp_path):
     def python(*arguments):
         return subprocess.check_output([sys.executable, "-m", *map(str, arguments)], cwd=ROOT, env=user_env, text=True)

@@ -9,7 +9,7 @@ import trainers.run
 from configs.loading import load_config
 from tests.support import pairs, tiny
 from tests.support.runs import ROOT, TinyRun, call
-from trainers.step.schedule import resolve_schedule
+from trainers.step.optimizer import resolve_schedule
 
 REFERENCES = ROOT.parent / "shared" / "reference-runs"
 ARGUMENTS = {
@@ -42,6 +42,7 @@ def cosine(share):
     return (1 + math.cos(math.pi * min(share, 1))) / 2
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @needs_references
 @pytest.mark.parametrize(

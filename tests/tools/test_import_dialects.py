@@ -358,3 +358,10 @@ def test_all_of_trls_own_defaults_are_read(name, ours):
     trainer = imported(theirs.to_json_string(), devices=1, fill=fill).trainer
     assert (trainer.target.rpartition(".")[2], trainer.groups["slow"].lr) == (f"{ours}Trainer", theirs.learning_rate)
     assert trainer.global_batch_size * getattr(theirs, "num_generations", 1) == theirs.per_device_train_batch_size
+
+
+def test_a_trl_runs_summary_has_trls_defaults_as_its_config_does():
+    arguments = {"learning_rate": 1e-6, "desirable_weight": 1.0, "use_peft": True, "disable_dropout": False}
+    for source in (TRL | arguments, {"model": "a/b", "dataset_path": "c/d", "trainer_args": arguments}):
+        config = imported(source)
+        assert (config.data.shuffle, config.model.lora.dropout) == (False, 0.05)

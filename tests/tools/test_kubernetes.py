@@ -14,7 +14,7 @@ import tools.kubernetes
 from configs.loading import load_config
 from tests.support.buckets import free_port
 from tests.support.jobs import outcomes
-from tests.support.runs import ROOT, call
+from tests.support.runs import ROOT, call, on_devices
 
 CONFIG = "name=baseline-fixed", "--image", "registry/horizonlm"
 BUCKET = "--bucket", "gs://runs"
@@ -109,13 +109,12 @@ def pods(document):
     replicated, job, _, container = parts(document)
     name, port = document["metadata"]["name"], free_port()
     first_pod = re.escape(f"{name}-{replicated['name']}-0-0.{name}") + r":\d+"
-    one_device = {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("device_count=8", "device_count=1")}
     with contextlib.ExitStack() as stack:
         processes = []
         for index in map(str, range(job["completions"])):
             own = {each["name"]: each.get("value", index) for each in container["env"]}
             own = {key: re.sub(first_pod, f"127.0.0.1:{port}", value) for key, value in own.items()}
-            environment = os.environ | one_device | own | {"JOB_COMPLETION_INDEX": index}
+            environment = os.environ | on_devices(1) | own | {"JOB_COMPLETION_INDEX": index}
             options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": environment}
             command = [sys.executable if word == "python" else word for word in container["command"]]
             processes.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, **options)))
@@ -123,6 +122,7 @@ def pods(document):
         yield processes
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_pods_of_a_gpu_jobset_train_together_and_are_restarted_after_a_preemption(run, unbroken, tmp_path):
     nodes = "--gpu", "h100-2", "--gpus-per-node", 1, "--image", "i", "--volume", f"claim:{tmp_path.parent}"

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from horizonlm_base.location import LocalLocation, locate
 import tools.benchmark
 import tools.doctor
 import tools.export
@@ -21,19 +22,18 @@ import tools.report
 import tools.spectrum
 from configs.loading import load_config
 from horizonlm import UserError, export_adapter, export_gguf, export_model, open_model
+from horizonlm_store.export.model_card import model_card
+from horizonlm_store.export.model_folder import write_model
+from horizonlm_store.guard import claim, claim_file
+from horizonlm_store.hub_repo import HubRepo
+from horizonlm_store.lineage import describe_origin
 from tests.support import tiny
 from tests.support.buckets import bucket_server
 from tests.support.gguf_models import sentence_pieces
 from tests.support.hub_server import Repo
 from tests.support.runs import FIXTURES, assert_same_arrays, call, export, read_tensors
 from tests.trainers.test_peft_adapters import write_adapter
-from tools.diagnosis import examination
-from trainers.storage.export.hub_repo import HubRepo
-from trainers.storage.export.model_card import model_card
-from trainers.storage.export.model_folder import write_model
-from trainers.storage.guard import claim, claim_file
-from trainers.storage.location import LocalLocation, locate
-from trainers.storage.origins import describe_origin
+from tools import diagnosis
 
 SECRET = "the key to the safe"
 
@@ -329,7 +329,7 @@ def test_a_users_file_stops_a_command_before_its_work(main, arguments, tmp_path,
 @pytest.mark.parametrize("image", ["a.png", "a.svg"])
 def test_a_command_runs_again_onto_its_own_files(image, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(examination, "examine", list)
+    monkeypatch.setattr(diagnosis, "run_checks", list)
     for speed in (1, 2):
         results = {"contenders": {"ours": {"tokens_per_second": speed, "repeats": [speed]}}}
         monkeypatch.setattr("tools.benchmarks.cpu.run", lambda *_, results=results: results)

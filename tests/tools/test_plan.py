@@ -11,8 +11,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 import tools.plan
 from tests.support.runs import call
-from tools.planning import compiled
-from tools.planning.traffic import find_collectives
+from tools.planning import costs
+from tools.planning.hlo import find_collectives
 
 SEVEN_BILLION = "name=qwen-code-sft", "initialization=/no/such/folder", "--json"
 
@@ -85,7 +85,7 @@ def test_a_tpu_plan_without_libtpu_names_the_extra(monkeypatch):
 
 @pytest.mark.tpu
 def test_the_baseline_compiles_for_a_pod_with_the_traffic_and_buffers_it_should_have(monkeypatch):
-    programs, traffic_of = [], compiled.traffic_of
+    programs, traffic_of = [], costs.traffic_of
     monkeypatch.setattr(
         "tools.planning.forecast.traffic_of", lambda *given: programs.append(given[0]) or traffic_of(*given)
     )

@@ -8,7 +8,7 @@ import pytest
 
 import tools.plan
 from tests.support.runs import SHARED, call
-from tools.planning.traffic import find_collectives
+from tools.planning.hlo import find_collectives
 
 pytestmark = pytest.mark.gpu
 
@@ -71,12 +71,14 @@ def test_lora_on_8b_moves_little(compile_for):
     assert work["attention_forward_calls"] == 32
 
 
+@pytest.mark.long
 def test_qlora_on_8b_fits_half_of_a_24_gb_card(compile_for):
     keys = "model.lora={rank:16}", "model.quantize=nf4", "model.recompute=layer", "trainer.micro_batch_tokens=2048"
     result, _ = compile_for("h100-1", *with_shape("sft", SHAPE_8B), *keys)
     assert result["peak_bytes_per_chip"] < 12e9  # the layers' kernels alone are 14 GB in bfloat16
 
 
+@pytest.mark.long
 def test_the_sampler_makes_no_widened_copy_of_a_quantised_model(compile_for):
     keys = "model.lora={rank:16}", "model.quantize=nf4", "trainer.rewards=[math]", "trainer.global_batch_size=1"
     lengths = "data.collator.max_length=256", "data.collator.max_completion_length=64"
@@ -84,6 +86,7 @@ def test_the_sampler_makes_no_widened_copy_of_a_quantised_model(compile_for):
     assert result["sampling"]["bytes_per_chip"] < 3 * 2 * LAYER_WEIGHTS  # three of the eight layers in bfloat16
 
 
+@pytest.mark.long_except("main job")
 @pytest.mark.parametrize(
     ("gpus", "overrides"), [("h100-8", MAIN_JOB), ("a100-8", with_shape("sft", SHAPE_1B))], ids=["main job", "sft"]
 )
@@ -100,6 +103,7 @@ def test_the_layers_weights_and_gradients_travel_beside_products(gpus, overrides
     assert hidden / moved >= 0.9
 
 
+@pytest.mark.long_except("l40s-1-sft-mlp-2")
 @pytest.mark.parametrize(
     ("gpus", "recipe", "recompute", "forward_calls"),
     [("l40s-1", "sft", "mlp", 2), ("h200-1", "sft", "layer", 4), ("a100-1", "dpo", "none", 4)],
@@ -110,6 +114,7 @@ def test_attention_runs_again_only_if_planned_or_for_a_reference(gpus, recipe, r
     assert (work["attention_forward_calls"], work["attention_backward_calls"]) == (forward_calls, 2)
 
 
+@pytest.mark.long
 def test_a_trained_embedding_is_touched_only_at_its_tokens_rows(compile_for):
     overrides = with_shape("sft", SHAPE_1B, num_hidden_layers=1)
     frozen, trained = (
@@ -120,6 +125,7 @@ def test_a_trained_embedding_is_touched_only_at_its_tokens_rows(compile_for):
     assert extra < 0.1 * 4 * VOCABULARY  # of one pass over the float32 table, for each of as many tokens as its width
 
 
+@pytest.mark.long
 def test_with_the_deterministic_switch_no_scatter_adds_in_a_free_order(compile_for):
     def unordered_scatters(deterministic):
         overrides = with_shape("sft", SHAPE_1B, num_hidden_layers=1)
@@ -161,6 +167,7 @@ def two_layers_of(model_type, first, width, heads, kv_heads, length):
 GEMMA_4 = "gemma4_text", "sliding_attention", 2304, 8, 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", [("qwen3_5_text", "linear_attention", 4096, 16, 4), GEMMA_4], ids=lambda f: f[0])
 def test_activations_are_linear_in_the_length(family, compile_for):
     short, long = (

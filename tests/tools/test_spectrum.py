@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tools.spectrum
+from horizonlm_store.spectra.analysis import fit_power_law, singular_values
 from tests.support.runs import call, export, read_tensors
-from trainers.inspection.spectra.measures import fit_power_law, singular_values
 
 
 def test_spectra_of_weights_and_of_their_change_are_numpys(unbroken, tmp_path):

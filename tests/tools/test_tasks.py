@@ -12,13 +12,14 @@ import tools.evaluate
 import tools.report
 import trainers.run
 from configs.schema.trainer import TasksConfig
+from horizonlm_store.stored_model import open_model
+from models.generation import Sampling
 from tests.support import jobs, tasks, templates, tiny
 from tests.support.runs import SftRun, call, export
 from tests.trainers.test_peft_adapters import write_adapter
-from trainers.inspection import querying
-from trainers.inspection.sampler import Sampler
-from trainers.inspection.tasks import open_tasks
-from trainers.storage.stored_model import open_model
+from trainers.evaluation.tasks import open_tasks
+from trainers.inference import model as inference
+from trainers.inference.sampler import Sampler
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +40,7 @@ def read_lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
+@pytest.mark.long_except("stored-plain", "stored-chat", "stored-short", "live-chat")
 @pytest.mark.parametrize("case", tasks.CASES)
 @pytest.mark.parametrize("source", ["stored", pytest.param("live", marks=pytest.mark.peer)])
 def test_scores_and_responses_are_those_of_the_hf_back_end(source, case, model, folder, tmp_path):
@@ -63,11 +65,11 @@ def test_a_peft_adapter_is_scored_on_the_base_that_the_command_names(model, fold
 
 
 def test_a_context_is_computed_once_and_the_greedy_continuation_is_known(model, monkeypatch):
-    queried, packed, pack = Sampler(open_model(str(model))).queried(), [], querying.pack
-    monkeypatch.setattr(querying, "pack", lambda examples, *sizes: packed.extend(examples) or pack(examples, *sizes))
+    inference_model, packed, pack = Sampler(open_model(str(model))).inference_model(), [], inference.pack
+    monkeypatch.setattr(inference, "pack", lambda examples, *sizes: packed.extend(examples) or pack(examples, *sizes))
     context = list(b"red green blue")
-    (greedy,) = queried.answers([context], querying.Sampling(3))
-    found = queried.likelihoods([(context, greedy), ([1], [2]), (context, [*greedy[:2], greedy[2] ^ 1])])
+    (greedy,) = inference_model.answers([context], Sampling(3))
+    found = inference_model.likelihoods([(context, greedy), ([1], [2]), (context, [*greedy[:2], greedy[2] ^ 1])])
     assert [each.is_greedy for each in found] == [True, False, False]
     assert sorted(len(each.tokens) for each in packed) == [1, len(context) + 2 + 2]
 
@@ -153,6 +155,7 @@ def test_mistakes_on_the_command_line(model, folder, monkeypatch, capsys):
     evaluate(model, folder, "colours").failed_with("the extra `eval`", "pip install 'lm-eval")
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_an_unknown_task_is_looked_for_among_the_harnesss_own_before_a_run_starts(sft):
     sft.train("trainer.tasks.names=[arc_esy]").failed_with("no task arc_esy", "Did you mean arc_easy?")
@@ -205,6 +208,7 @@ def test_tasks_leave_a_companion_out_and_see_the_adapters(model, folder, tmp_pat
     assert [each["expected"] for each in read_lines(run.folder / "eval_samples.jsonl")] == ["red", "red"]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_two_hosts_get_the_scores_and_samples_of_one(sft, folder, tmp_path):
     keys = *during_training(folder), "trainer.sample_prompts=[red]", "trainer.sample_tokens=4"

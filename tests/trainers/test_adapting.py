@@ -61,6 +61,7 @@ def test_lora_starts_as_its_base_trains_as_its_merge_and_resumes_exactly(adapted
     assert losses[3] == pytest.approx(first_loss("after", tmp_path / "merged"), rel=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_lora_is_the_same_on_a_mesh(adapted, tmp_path):
     spread = SftRun(tmp_path / "spread", adapted.model, adapted.data)

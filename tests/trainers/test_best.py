@@ -8,9 +8,9 @@ import pytest
 import trainers.run
 from configs.schema import CheckpointConfig
 from horizonlm import Callback, SFTTrainer, UserError, load_config, open_model
+from horizonlm_store.checkpoints.retention import best_first
 from tests.support import tiny
 from tests.support.runs import SftRun, assert_same_arrays, call, export, read_tensors
-from trainers.storage.checkpoints.ranking import best_first
 
 SCORES = {0: 9, 2: 3, 4: 5, 6: 4, 8: 5, 10: 7}
 KEYS = "data.held_out=2", "trainer.eval_interval=2", "trainer.checkpoint.best_metric=accuracy", "trainer.max_steps=6"
@@ -57,6 +57,7 @@ def test_a_run_with_keep_best_stands_for_its_best_step(sft, tmp_path, caplog):
         open_model(sft.folder)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_sweep_compares_its_runs_at_their_best_steps(sft):
     arguments = ["--multirun", *sft.arguments(*KEYS[:2], KEEP, "trainer.max_steps=4", "seed=choice(1,2)")]

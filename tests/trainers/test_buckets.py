@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load
 
+from horizonlm_base import location
 from horizonlm_base.errors import UserError
+from horizonlm_base.location import locate
+from horizonlm_store import lease
+from horizonlm_store.metrics_file import MetricsFile
+from horizonlm_store.stored_model import open_model
 from tests.support.buckets import SERVERS, bucket_server
 from tests.support.runs import assert_same_arrays, export, read_tensors
-from trainers.storage import lease, location
-from trainers.storage.location import locate
-from trainers.storage.metrics_file import MetricsFile
-from trainers.storage.stored_model import open_model
 
 
 @pytest.fixture(params=SERVERS)
@@ -29,6 +30,7 @@ def steps_in(content):
     return [json.loads(line)["step"] for line in content.splitlines()]
 
 
+@pytest.mark.long_except("gs")
 @pytest.mark.slow
 def test_a_run_in_a_bucket_resumes_and_exports(bucket, run, unbroken, tmp_path):
     for steps in (3, 8):
@@ -136,6 +138,6 @@ def test_a_model_in_a_bucket_opens_by_its_config_and_goes_to_the_hub_by_range(ti
 
 
 def test_users_get_the_client_for_cloud_storage_that_is_tested():
-    script = "import trainers.storage.location, gcsfs; print(gcsfs.GCSFileSystem.__module__)"
+    script = "import horizonlm_base.location, gcsfs; print(gcsfs.GCSFileSystem.__module__)"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GCSFS")}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "gcsfs.core\n"

@@ -90,3 +90,8 @@ def test_a_large_vocabularys_unlikely_tokens_still_count(platform):
     one = Targets(*np.zeros((2, 1), int), weights=np.ones(1, "f"), groups=None)
     _, nll = Predictions(jnp.ones((1, 1)), jnp.array(logits[:, None]), one, 1, platform=platform).weighted_nll()
     assert nll[0] == pytest.approx(np.log1p((2**16 - 1) * np.exp(-17)), rel=0.02)
+
+
+def test_an_array_that_does_not_run_over_the_targets_is_refused():
+    with pytest.raises(AssertionError, match="shape prefix"):
+        Predictions(HIDDEN, HEAD, TARGETS, 4).map_logits(lambda logits, _: logits[:, 0], np.zeros(5))

@@ -8,10 +8,10 @@ from jax.sharding import Mesh
 
 from collators.horizon import HorizonCollator
 from configs.loading import load_config
-from models.resolution import resolve_architecture
-from trainers.inputs import data_workers
+from models.architecture import resolve_architecture
+from trainers.loading.data import choose_workers, workers_for
 from trainers.step.state import StateLayout
-from trainers.tracking.metrics import DataWait, Padding
+from trainers.tracking.metrics import DataWaitMonitor, PaddingMonitor
 
 
 @pytest.mark.parametrize(
@@ -27,14 +27,15 @@ def test_workers_are_started_only_by_our_own_command_and_for_accelerators(comman
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96))
     monkeypatch.setattr("sys.orig_argv", ["python", *command.split(), "name=baseline-fixed"])
     monkeypatch.setattr("sys.argv", ["the program", "name=baseline-fixed"])
-    assert (config.data.workers, data_workers.choose_workers(layout)) == ("auto", workers)
+    assert (config.data.workers, choose_workers(layout)) == ("auto", workers)
 
 
 @pytest.mark.parametrize(("chips", "cores", "workers"), [(1, 16, 0), (8, 96, 8), (8, 6, 4), (8, 2, 0)])
 def test_workers_follow_the_devices_appetite_as_far_as_there_are_cores(chips, cores, workers):
-    assert data_workers.workers_for(chips * 989e12 / 6.9e9, cores) == workers  # H100s on the main job
+    assert workers_for(chips * 989e12 / 6.9e9, cores) == workers  # H100s on the main job
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_run_that_waits_for_data_says_so_once(run, monkeypatch):
     collate = HorizonCollator.__call__
@@ -43,7 +44,7 @@ def test_a_run_that_waits_for_data_says_so_once(run, monkeypatch):
 
 
 def test_a_slow_start_and_short_waits_are_no_news(caplog):
-    wait = DataWait()
+    wait = DataWaitMonitor()
     for waited in (60, *[0.5] * 1000):
         wait.note(waited, waited + 10)
     assert not caplog.text
@@ -53,7 +54,7 @@ def test_a_slow_start_and_short_waits_are_no_news(caplog):
 
 
 def test_a_run_says_once_that_its_rows_are_mostly_empty(caplog):
-    full, empty = Padding(), Padding()
+    full, empty = PaddingMonitor(), PaddingMonitor()
     for fill in (0.1, float("nan"), *[0.9, 0.9, 0.2] * 20):
         full.note(fill, 60)
     assert not caplog.text

@@ -95,6 +95,7 @@ def test_an_update_is_the_formulas(beta, temperature, on_policy, others, devices
     assert_same_change(distill.weights(1), weights, load_folder(distill.model)[1])
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_each_model_has_its_own_soft_cap_and_a_teachers_experts_may_have_the_axis(distill, sampled, tmp_path):
     distill.model = families.write_model(tmp_path / "student", "gemma4_keys_as_values")
@@ -105,6 +106,7 @@ def test_each_model_has_its_own_soft_cap_and_a_teachers_experts_may_have_the_axi
     assert (distill.column("loss")[0], distill.column("kl")[0]) == pytest.approx((loss, kl), rel=1e-4)
 
 
+@pytest.mark.long_except("0.3-2.0")
 @pytest.mark.peer
 @pytest.mark.parametrize(("beta", "temperature"), [(1.0, 1.0), (0.0, 0.7), (0.3, 2.0)])
 def test_an_update_is_trls_on_the_same_answers(beta, temperature, distill, models, sampled, tmp_path):

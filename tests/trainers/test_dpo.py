@@ -10,16 +10,15 @@ import pytest
 
 import tools.evaluate
 from configs.loading import load_config
-from models.attention.backends import BACKENDS
+from horizonlm_store.stored_model import open_model
+from models.kernels.backends import BACKENDS
 from tests.support import pairs, peer, tiny
 from tests.support.models import load_folder
 from tests.support.pairs import BETA, DpoRun
 from tests.support.runs import call, export, read_checkpoint
-from trainers.dpo_trainer import LOSSES, DPOTrainer, Pairs
-from trainers.step.forward import Plan
-from trainers.step.programs import Programs
+from trainers.dpo_trainer import LOSSES, DPOTrainer, PairRewards
+from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
-from trainers.storage.stored_model import open_model
 
 ROWS = pairs.rows(12)
 SGD = "~trainer.groups.slow", "trainer.groups.all={_target_:optax.sgd,lr:1}", "trainer.max_grad_norm=null"
@@ -51,7 +50,7 @@ def test_each_loss_and_its_gradient_are_its_papers(name, dpo):
 
     def ours(ratios):
         per_token = BETA * ratios / lengths
-        return LOSSES[name](Pairs(*(BETA * ratios), per_token[0] - per_token[1]), config).sum()
+        return LOSSES[name](PairRewards(*(BETA * ratios), per_token[0] - per_token[1]), config).sum()
 
     expected = jax.value_and_grad(lambda ratios: pairs.pair_loss(name, ratios, lengths, wrong).sum())(ratios)
     for found, wanted in zip(jax.value_and_grad(ours)(ratios), expected, strict=True):
@@ -95,6 +94,7 @@ def test_an_update_is_that_of_two_plain_sequences_a_pair(settings, others, devic
         np.testing.assert_allclose(before[path] - after[f"params/{path}"], gradient, atol=tolerance, err_msg=path)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_every_kind_of_fixed_reference_gives_the_same_training_across_a_resume(dpo):
     held_out = "data.held_out=4", "trainer.max_steps=6"
@@ -120,6 +120,7 @@ def test_a_model_is_not_evaluated_against_itself_unasked(dpo):
     call(tools.evaluate.main, [dpo.model, "name=dpo", f"data.dataset.path={dpo.data}"]).failed_with("trainer.ref_model")
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_under_lora_the_base_is_the_reference(dpo):
     dpo.train("model.lora.rank=4", "trainer.max_steps=2").succeeded()
@@ -130,6 +131,7 @@ def test_under_lora_the_base_is_the_reference(dpo):
     assert dpo.column("rewards/chosen")[2] == pytest.approx(BETA * float((policy - base).mean()), rel=1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_scores_are_reused_only_for_what_they_were_computed_from(dpo, other_model, tmp_path):
     changed = tiny.write_rows(tmp_path / "changed.jsonl", [ROWS[0] | {"chosen": "other"}, *ROWS[1:]])
@@ -181,7 +183,7 @@ def test_no_buffer_has_the_length_times_the_vocabulary(dpo):
     trainer, shape = DPOTrainer(config), open_model(str(dpo.model)).architecture
     layout = StateLayout.from_config(config, dataclasses.replace(shape, vocab_size=150_000), None, trainer.companions())
     programs = Programs(layout, trainer.row_sums, BACKENDS["blockwise"], Plan(4096, "none", 64))
-    for program in (programs.accompany["reference"], programs.accumulate):
+    for program in (programs.companion_programs["reference"], programs.accumulate):
         assert program.memory_analysis().temp_size_in_bytes < 4096 * 150_000 / 2  # half a byte a logit
 
 
@@ -201,6 +203,7 @@ def test_settings_that_cannot_apply_are_refused(keys, message, dpo):
     dpo.train(*keys).failed_with(message)
 
 
+@pytest.mark.long_except("('loss_type', 'sigmoid')")
 @pytest.mark.peer
 @pytest.mark.parametrize(
     "settings",

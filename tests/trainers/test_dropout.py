@@ -9,8 +9,9 @@ import pytest
 
 from collators.packing import pack
 from collators.prompts import group_examples
+from models.decoder import Decoder
 from models.dropout import drop, layer_keys, token_keys
-from models.layers.block import Block, BlockEdges, Setting
+from models.layers.base import Block
 from tests.support import pairs, tiny
 from tests.support.updates import adapted_learner, adapter_gradients, assert_same_update, gradients_of
 from tests.trainers.test_step import as_on_a_gpu, episodes
@@ -59,7 +60,7 @@ def test_only_the_adapters_input_is_dropped(learner):
         name: chance.normal(size=shape)
         for name, shape in (("kernel", (32, 48)), ("lora_a", (32, 4)), ("lora_b", (4, 48)))
     }
-    block = Block(Setting(layout.architecture, layout.platform, BlockEdges()))
+    block = Block(Decoder(layout.architecture).block_config())
     found = block.apply({}, "up_proj", weights, inputs, keys, method="apply_projection")
     is_kept = np.asarray(drop(inputs, keys, 0.25, "layers/up_proj")) != 0
     expected = inputs @ weights["kernel"] + 32 / 4 * (inputs * is_kept / 0.75) @ weights["lora_a"] @ weights["lora_b"]

@@ -12,14 +12,14 @@ from safetensors.numpy import load_file, save_file
 
 import tools.spectrum
 from collators.examples import Example
-from models.layers.dispatch import Blocking, Expert, through_experts
+from models.kernels.experts import Blocking, Expert, apply_experts
 from sharding.platforms import CPU, GPU, PLATFORMS
 from tests.support import families, steps, tiny
 from tests.support.models import load_folder
 from tests.support.rollouts import SGD, GrpoRun
 from tests.support.runs import assert_same_arrays, call, export, read_checkpoint, read_tensors
 from tests.support.steps import layout_of
-from trainers.step.work import Work, necessary_flops
+from trainers.step.utilization import Work, necessary_flops
 
 ROUTER = "layers/mlp/gate/kernel"
 
@@ -44,7 +44,7 @@ def test_dispatch_equals_every_expert_on_every_token(platform, load, keeps_inner
         return jnp.einsum("te,eth->th", by_expert, jnp.tanh(rows @ weights))
 
     def routed(*arrays):
-        return through_experts(Blocking(platform, 6, 100), expert, *arrays, jnp.asarray(choices))
+        return apply_experts(Blocking(platform, 6, 100), expert, *arrays, jnp.asarray(choices))
 
     def both_passes(function):
         output, pullback = jax.vjp(function, weights, rows, shares)
@@ -66,10 +66,10 @@ def test_the_rows_that_experts_compute_follow_the_choices_on_each_platform(platf
 
     blocking = Blocking(platform, experts, tokens * 8 / experts)
     arrays = jnp.zeros(experts), jnp.ones((tokens, 1)), jnp.ones((tokens, 8)), jnp.asarray(choices)
-    assert (through_experts(blocking, Expert(lambda *_: (), counting), *arrays) == 8).all()
+    assert (apply_experts(blocking, Expert(lambda *_: (), counting), *arrays) == 8).all()
     jax.effects_barrier()
     assert choices.size <= sum(computed) <= 1.2 * choices.size
-    assert sum(computed) == pytest.approx(blocking.expected_turns * blocking.blocks_a_turn * blocking.block, rel=0.06)
+    assert sum(computed) == pytest.approx(blocking.expected_turns * blocking.blocks_per_turn * blocking.block, rel=0.06)
 
 
 @pytest.fixture(scope="module", params=families.MIXTURES)
@@ -78,6 +78,7 @@ def mixture(request, tmp_path_factory):
     return model, params, steps.plain_loss_and_gradients(model, params)
 
 
+@pytest.mark.long_except("qwen3_moe-expert axis")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "overrides", "recompute"),
@@ -144,6 +145,7 @@ def test_the_balancing_loss_is_its_formula_on_any_mesh_and_leaves_padding_out(mi
     np.testing.assert_allclose((found[ROUTER] - without[ROUTER]) / divisor, 3 * gradient, atol=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_sampler_sends_tokens_to_the_experts_of_other_devices(tmp_path):
     model, params = load_folder(families.write_model(tmp_path, "qwen3_moe"))
@@ -204,6 +206,7 @@ def test_keys_that_do_not_suit_the_model_are_refused(sft, tmp_path, name, key, m
     sft.train(key, devices=8).failed_with(message)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_grpo_on_quantised_experts_with_dropout_is_the_same_with_an_expert_axis(tmp_path):
     one = GrpoRun.within(tmp_path, families.write_model(tmp_path / "model", "mixtral"))

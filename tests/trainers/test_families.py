@@ -11,7 +11,7 @@ from tests.support.models import load_folder
 from tests.support.runs import SftRun, export, read_checkpoint, read_tensors
 from tests.support.steps import layout_of
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
-from trainers.step.work import Work, necessary_flops
+from trainers.step.utilization import Work, necessary_flops
 
 SHORT = "data.collator.max_length=64"
 SHARED_AXES = "mesh.tensor_axis_size=2", "mesh.sequence_axis_size=2"
@@ -23,6 +23,7 @@ def family(request, tmp_path_factory):
     return model, params, steps.plain_loss_and_gradients(model, params)
 
 
+@pytest.mark.long_except("gemma3-unrolled, in lanes")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "overrides", "recompute"),
@@ -46,6 +47,7 @@ def test_the_backward_pass_ends_at_the_lowest_trained_layer_of_any_stack(family)
     steps.assert_equals_plain_sequences(layout, params, plain, "layer")
 
 
+@pytest.mark.long_except("olmo3")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma4", "olmo3", "qwen3_5"])
 def test_groups_that_shrink_are_sampled_on_a_mesh_with_the_probabilities_of_a_plain_pass(name, tmp_path):
@@ -72,6 +74,7 @@ def pairs(count):
     return [{"prompt": f"{n} + 1?", "chosen": f"It is {n + 1}.", "rejected": "No" + "o" * n} for n in range(count)]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "recipe", "overrides"),

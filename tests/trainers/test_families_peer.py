@@ -30,6 +30,7 @@ def plain_logits(folder):
     return our_logits(folder, families.TOKENS, np.arange(150)[None])
 
 
+@pytest.mark.long
 def test_the_stored_values_are_those_of_transformers():
     shapes, values = families.compute()
     assert shapes == json.loads(families.SHAPES.read_text())
@@ -37,6 +38,7 @@ def test_the_stored_values_are_those_of_transformers():
         np.testing.assert_allclose(families.stored(key), value, atol=3e-4, err_msg=key)
 
 
+@pytest.mark.long_except("gemma3")
 @pytest.mark.parametrize("name", [name for name in families.CONFIGS if name != "linear"])
 def test_five_updates_and_the_export_agree_with_transformers(name, tmp_path):
     """With plain SGD, each tensor's change is its gradients."""
@@ -85,6 +87,7 @@ def assert_peft_loads_the_adapter(run, base, tmp_path):
     )
 
 
+@pytest.mark.long_except("smollm3")
 @pytest.mark.parametrize("name", [*families.TRAINED, *families.MIXTURES, "olmo2", "gemma4_keys_as_values"])
 def test_an_adapter_loads_in_peft(name, tmp_path):
     run = run_on(families.write_model(tmp_path / "model", name), tmp_path)
@@ -108,6 +111,7 @@ TOWERS = {
 }
 
 
+@pytest.mark.long_except("gemma3")
 @pytest.mark.parametrize("name", TOWERS)
 def test_the_text_model_of_a_vision_language_model_trains_and_goes_back_between_its_towers(name, tmp_path):
     import torch

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from horizonlm_base.location import locate
 from collators import horizon
 from configs.schema import CheckpointConfig
+from horizonlm_store.checkpoints.retention import Owner, prune, steps_to_keep
 from tests.support import tiny
 from tests.support.runs import ROOT, assert_same_arrays, export, read_checkpoint
-from trainers.storage.checkpoints.retention import Owner, prune, steps_to_keep
-from trainers.storage.location import locate
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_too_many_in_a_row_stop_the_run(poisoned):
 
 def test_a_bad_row_found_late_saves_first(run, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(horizon, "_EPISODES_CHECKED", 4)
-    monkeypatch.setattr("trainers.inputs.opening._MOST_ROWS_SAMPLED", 4)
+    monkeypatch.setattr("trainers.loading.data._MOST_ROWS_SAMPLED", 4)
     run.data = tiny.write_rows(tmp_path / "rows.jsonl", [*tiny.horizons(13), {"episode_00": "oops"}])
     run.train("data.shuffle=false").failed_with("rows.jsonl, line 14", "saved at step 3")
     tiny.write_rows(run.data, tiny.horizons(20))
@@ -94,7 +94,7 @@ def test_a_hang_in_the_data_becomes_a_stack_dump_and_an_exit(run, tmp_path):
 
 
 def test_a_second_ctrl_c_exits_at_once():
-    script = "from trainers.training.stopping import *\nwith StopRequest(None).training():\n print(); time.sleep(60)"
+    script = "from trainers.runner.stopping import *\nwith StopRequest(None).training():\n print(); time.sleep(60)"
     with subprocess.Popen(
         [sys.executable, "-uc", script], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
@@ -181,6 +181,7 @@ def test_persist_root_brings_a_run_back_when_its_folder_is_lost(run, unbroken, t
     run.assert_same_as(unbroken)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_sigkill_at_random_moments_changes_nothing(tmp_path):
     command = [sys.executable, "-m", "tools.benchmark", "faults", "--kills", "3", "--json", tmp_path / "faults.json"]

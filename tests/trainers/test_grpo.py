@@ -13,7 +13,7 @@ from tests.support import jobs, peer, rollouts, tiny
 from tests.support.models import load_folder
 from tests.support.rollouts import GROUP, LONGEST, SGD, STOPS, GrpoRun, assert_same_change
 from tests.support.runs import call, export
-from trainers.rollouts.groups import advantages_of
+from trainers.rollouts.scoring import group_advantages
 
 TWICE = {"num_iterations": 2, "epsilon": 0.1, "epsilon_high": 0.15}
 VARIANTS = {
@@ -82,6 +82,7 @@ def test_updates_are_the_formulas_on_any_packing_and_mesh(variant, others, devic
         assert 0.05 < history[1][1] < 0.95
 
 
+@pytest.mark.long_except("default")
 @pytest.mark.peer
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_updates_are_trls_on_the_same_rollouts(variant, grpo, reference, tmp_path):
@@ -197,7 +198,7 @@ def test_an_answer_without_any_reward_leaves_its_group_alone():
     rewards = np.array([[1, np.nan, 3, 5], [np.nan, 2, np.nan, np.nan], [np.nan] * 4, [0.1, 0.1, 0.1, np.nan]])
     expected = np.zeros((4, 4))
     expected[0] = np.array([-2, 0, 0, 2]) / (2 + 1e-4)
-    np.testing.assert_allclose(advantages_of(rewards, "group"), expected, rtol=1e-12, atol=0)
+    np.testing.assert_allclose(group_advantages(rewards, "group"), expected, rtol=1e-12, atol=0)
 
 
 SIGNAL_AT = """
@@ -237,6 +238,7 @@ def test_the_kl_term_does_not_hide_that_and_a_resumed_run_remembers(grpo, refere
     early.train(with_signal(grpo, otherwise=10), *keys).succeeded()
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_under_lora_it_samples_from_the_adapted_model(grpo, tmp_path):
     faster = "trainer.groups.slow.lr=2e-2", "trainer.max_steps=4", "trainer.checkpoint.interval=3"
@@ -274,6 +276,7 @@ elif phase == "updating":
 """
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_killed_while_sampling_scoring_and_updating_it_ends_with_the_same_weights(grpo):
     whole, phase = grpo.sibling("whole"), grpo.rewards.with_name("rewards.py.phase")
@@ -297,6 +300,7 @@ def test_killed_while_sampling_scoring_and_updating_it_ends_with_the_same_weight
     assert grpo.column("reward") == whole.column("reward")
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_two_processes_train_as_one(grpo):
     one, settings = grpo.sibling("one"), (*LONG_RUN, *SGD, "trainer.epochs=1")

@@ -45,11 +45,13 @@ def test_a_run_on_two_hosts_goes_on_on_four_and_on_one(run, unbroken, tmp_path):
         assert run.metrics()[step - 1]["eval_loss"] == pytest.approx(alone.metrics()[-1]["eval_loss"], rel=2e-4)
 
 
+@pytest.mark.long
 def test_hosts_that_save_at_every_update_do_not_disturb_each_other(run):
     train(run, 4, "trainer.max_steps=20", "trainer.checkpoint.interval=1", "trainer.checkpoint.resume_interval=1")
     assert run.steps() == list(range(1, 21))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("hosts", "mesh"), [(2, "mesh.sequence_axis_size=2"), (4, "mesh.data_axis_size=2")], ids=["sequence", "hybrid"]
 )
@@ -63,6 +65,7 @@ def test_a_stream_that_ends_unevenly_gives_the_losses_of_one_host(hosts, mesh, r
     assert_same_training(run, alone)
 
 
+@pytest.mark.long_except("true")
 @pytest.mark.parametrize("preemption_service", ["false", "true"])
 def test_sigterm_to_one_host_saves_a_common_step(preemption_service, run, tmp_path):
     with job(run, 2, *ENDLESS, JAX_ENABLE_PREEMPTION_SERVICE=preemption_service) as processes:
@@ -87,6 +90,7 @@ def test_sigkill_to_one_host_ends_the_others(run):
     assert time.monotonic() - killed < 60
 
 
+@pytest.mark.long
 def test_a_bad_row_on_one_host_is_reported_by_all_after_a_save(sft, tmp_path):
     good = {"question": "q", "answer": "a"}
     sft.data = tiny.write_rows(tmp_path / "late.jsonl", [good] * 1001 + [{"question": "q"}] + [good] * 10)
@@ -96,6 +100,7 @@ def test_a_bad_row_on_one_host_is_reported_by_all_after_a_save(sft, tmp_path):
     assert sft.steps("resume") == [2]
 
 
+@pytest.mark.long
 def test_hosts_that_share_no_folder_are_refused(run, tmp_path):
     own_folder = f"trainer.run_dir={tmp_path}/${{distributed.process_id}}"
     with job(run, 2, own_folder) as processes:
@@ -103,6 +108,7 @@ def test_hosts_that_share_no_folder_are_refused(run, tmp_path):
             outcome.failed_with("does not see what host 0 writes")
 
 
+@pytest.mark.long
 def test_a_shutdown_that_signals_every_process_leaves_a_state_that_resumes_exactly(run, hub, tmp_path):
     hub.add("lab/for-two", run.model)
     run.model, services = "lab/for-two", ("trainer.wandb.enabled=true", "data.workers=1")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 import shutil
 import socket
@@ -16,11 +17,11 @@ import tqdm
 from horizonlm_base.errors import UserError
 from horizonlm_base.hub import download, explain_failures
 import trainers.run
+from horizonlm_store import hub_repo
 from tests.support import tiny
 from tests.support.hub_server import Repo
 from tests.support.runs import assert_same_arrays, call, export, read_tensors
-from trainers.storage.export import hub_repo
-from trainers.training.loop import Loop
+from trainers.runner.loop import Loop
 
 UPLOAD = "trainer.huggingface.enabled=true"
 REPO = "someone/oloop-instruct_baseline-fixed"
@@ -160,7 +161,9 @@ def test_uploads_that_would_pass_a_limit_are_named_at_the_start(steps, limit, ru
 def test_many_files_go_in_several_commits_with_the_marker_last(run, hub, monkeypatch):
     monkeypatch.setattr(hub_repo, "_FILES_IN_A_COMMIT", 3)
     run.train(UPLOAD, "trainer.max_steps=2").succeeded()
-    assert (len(hub.repos[REPO].commits), list(hub.repos[REPO].files)[-1]) == (3, "000000000002/metadata.json")
+    files = [file for file in run.saved(2).rglob("*") if file.is_file()]
+    assert len(hub.repos[REPO].commits) == math.ceil(len(files) / 3) > 2
+    assert list(hub.repos[REPO].files)[-1] == "000000000002/metadata.json"
 
 
 def test_weights_that_would_fill_the_cache_are_read_by_range(hub, tmp_path, monkeypatch):

@@ -105,6 +105,7 @@ def test_a_lora_run_resumes_to_the_bit_through_updates_of_one_label_and_of_no_ro
     assert "KL baseline" in (kto.folder / "report.html").read_text()
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_two_hosts_give_the_training_of_one(kto, other_model):
     """The second host's rows of the first update are skipped, and the last update has only one row."""
@@ -132,6 +133,7 @@ def test_settings_that_cannot_apply_are_refused(key, message, kto):
     kto.train(key).failed_with(message)
 
 
+@pytest.mark.long_except("kto")
 @pytest.mark.peer
 @pytest.mark.parametrize("loss_type", ["kto", "apo_zero_unpaired"])
 def test_6_updates_match_trl(loss_type, kto, other_model, monkeypatch):

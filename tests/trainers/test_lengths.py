@@ -8,7 +8,7 @@ import tools.evaluate
 import tools.plan
 import tools.preview
 import trainers.run
-from collators import sizing
+from collators import lengths
 from tests.support import tiny
 from tests.support.runs import SftRun, call
 
@@ -77,7 +77,7 @@ def test_a_longer_row_that_turns_up_late_gets_longer_programs(sft, monkeypatch):
     tiny.write_rows(sft.data, [{"question": str(n), "answer": text} for n, text in enumerate(answers)])
     whole = SftRun(sft.folder.with_name("whole"), sft.model, sft.data)
     assert "larger programs" not in whole.train(*OPEN, "data.shuffle=false").succeeded().out
-    monkeypatch.setattr(sizing, "_ROWS_MEASURED", 4)
+    monkeypatch.setattr(lengths, "_ROWS_MEASURED", 4)
     assert "larger programs" in sft.train(*OPEN, "data.shuffle=false").succeeded().out
     assert sum(sft.column("target_count")) == sum(len(text) + 1 for text in answers)
     assert sft.column("loss") == pytest.approx(whole.column("loss"), rel=1e-5)

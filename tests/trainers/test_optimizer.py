@@ -7,8 +7,7 @@ from horizonlm_base.errors import UserError
 from configs.schema import FrozenLayers, GroupConfig, TrainedLayers
 from models.architecture import Architecture
 from models.parameters import ParameterSpec
-from trainers.step.optimizer import GroupedOptimizer
-from trainers.step.schedule import resolve_schedule
+from trainers.step.optimizer import GroupedOptimizer, resolve_schedule
 from trainers.step.selection import select_trainable
 
 SHAPES = {"layers/mlp/kernel": (3, 6, 4), "layers/norm/scale": (3, 6), "norm/scale": (6,)}

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
+from horizonlm_base.location import locate
 from tests.support.buckets import bucket_server
 from tests.support.runs import TinyRun, assert_same_arrays, export, read_tensors
-from trainers.storage.location import locate
 
 pytestmark = pytest.mark.slow
 PARTS = [
@@ -39,7 +39,8 @@ PARTS = [
 names = st.lists(st.sampled_from(PARTS), min_size=2, max_size=5).map(lambda parts: f"a{''.join(parts)}z")
 
 
-@pytest.mark.parametrize("scheme", ["", "s3", "gs"])
+@pytest.mark.long_except("disk")
+@pytest.mark.parametrize("scheme", ["", "s3", "gs"], ids=["disk", "s3", "gs"])
 def test_a_run_trains_resumes_and_exports_under_any_name(scheme, unbroken, tmp_path, monkeypatch):
     export(unbroken.folder, tmp_path / "expected", "--step", 4).succeeded()
 

@@ -99,6 +99,7 @@ def test_lora_goes_on_with_the_adapter_and_other_runs_start_from_the_merge(adapt
     sft.assert_same_as(whole)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [[], ["trainer.precompute_ref_log_probs=true"], ["model.quantize=int8"]])
 def test_the_reference_is_the_adapter_that_the_run_began_with(keys, adapter, merged, tmp_path):

@@ -16,7 +16,7 @@ from horizonlm import SFTTrainer
 from tests.support import pairs, tiny
 from tests.support.pairs import DpoRun
 from tests.support.runs import FIXTURES, call, export
-from trainers.training.loop import Loop
+from trainers.runner.loop import Loop
 
 ACCEPT = "trainer.checkpoint.accept_changes=true"
 
@@ -26,14 +26,14 @@ def rows(numbers):
 
 
 def after_update(monkeypatch, step, act):
-    record = Loop._record
+    record = Loop._evaluate_and_log
 
     def record_and_act(loop, *arguments):
         record(loop, *arguments)
         if loop.progress.step == step:
             act()
 
-    monkeypatch.setattr(Loop, "_record", record_and_act)
+    monkeypatch.setattr(Loop, "_evaluate_and_log", record_and_act)
 
 
 def evaluate(model, *overrides):

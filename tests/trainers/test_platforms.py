@@ -13,19 +13,18 @@ from hydra.utils import get_class
 from horizonlm_base.errors import UserError
 from collators.examples import Example
 from collators.packing import pack
-from collators.preference import pair_example
+from collators.preference import branched_example
 from configs.loading import load_config
 from horizonlm import PLATFORMS, HorizonLMTrainer
 from models.architecture import Architecture
-from models.attention.backends import BACKENDS, backend_for
 from models.decoder import Decoder
-from sharding.allocator import claim_gpu_memory
+from models.kernels.backends import BACKENDS, backend_for
+from sharding.memory import claim_gpu_memory
 from sharding.mesh import count_rows, make_mesh
 from sharding.platforms import GPU
-from trainers.step.forward import Plan
 from trainers.step.layout import shardings_of
 from trainers.step.learner import Learner
-from trainers.step.programs import Programs
+from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout, TrainState
 
 SHAPE = Architecture(64, 32, 48, 2, num_attention_heads=4, num_key_value_heads=2, head_dim=8)
@@ -44,7 +43,7 @@ PARTS = [np.split(np.random.default_rng(n).integers(0, 64, n), [n // 3, 2 * n //
 def cases():
     """Each objective on each platform's step: on 1 or 8 devices here, and on the other number with the newest JAX."""
     pairs = enumerate(itertools.product(OBJECTIVES, PLATFORMS), jax.__version_info__ >= (0, 11))
-    return [(objective, name, (1, 8)[number % 2]) for number, (objective, name) in pairs]
+    return [pytest.param(*pair, (1, 8)[number % 2], id="-".join(pair)) for number, pair in pairs]
 
 
 def make_config(objective):
@@ -93,11 +92,12 @@ def formula(objective):
 
 def example(objective, prompt, *answers):
     if objective == "dpo":
-        return pair_example(prompt, [(answer, np.ones(len(answer), bool)) for answer in answers])
+        return branched_example(prompt, [(answer, np.ones(len(answer), bool)) for answer in answers])
     tokens = np.concatenate([prompt, answers[0]])
     return Example.from_sequence(tokens, token_weights(objective, prompt, answers[0]), 0 * tokens)
 
 
+@pytest.mark.long_except("horizon-gpu", "sft-tpu", "dpo-cpu", "lora-gpu")
 @pytest.mark.slow
 @pytest.mark.newest
 @pytest.mark.parametrize(("objective", "name", "devices"), cases())

@@ -10,17 +10,17 @@ import pytest
 import tools.evaluate
 import tools.generate
 import tools.spectrum
-from models.growth import GrownWeights
+from horizonlm_store.stored_model import open_model
+from models.weight_views import ExtendedWeights
 from sharding.platforms import CPU
 from tests.support import families, pairs, rollouts, tiny
 from tests.support.quantizing import write_widened_copy
 from tests.support.runs import SftRun, call, export, read_checkpoint, read_tensors
 from tests.support.updates import adapter_gradients, assert_same_update
 from tests.trainers.test_step import as_on_a_gpu, make_programs
-from trainers.step.layer_loop import separate
+from trainers.step.layer_loop import split_residuals
 from trainers.step.policy import Sampling, make_generator
-from trainers.step.work import Work, necessary_flops
-from trainers.storage.stored_model import open_model
+from trainers.step.utilization import Work, necessary_flops
 
 LORA, NF4 = ("model.lora.rank=4", "trainer.groups.slow.lr=1e-2"), "model.quantize=nf4"
 HELD_OUT = "data.held_out=4"
@@ -60,6 +60,7 @@ def test_loss_and_gradients_are_plain_loras_on_the_widened_weights(codec, overri
     assert_same_update(found, adapter_gradients(widened[codec]))
 
 
+@pytest.mark.long_except("phi3")
 @SLOW
 @pytest.mark.parametrize("name", families.TRAINED)
 def test_every_family_trains_as_on_its_widened_weights(name, tmp_path):
@@ -72,12 +73,12 @@ def test_every_family_trains_as_on_its_widened_weights(name, tmp_path):
 @pytest.mark.parametrize("module", ["layer_scan", "layer_unroll"])
 def test_no_kernel_is_kept_for_the_backward_pass(module, recompute, base, monkeypatch):
     def noting(pullback, inputs):
-        activations, rebuild = separate(pullback, inputs)
+        activations, rebuild = split_residuals(pullback, inputs)
         kept.extend(array.shape for array in activations)
         return activations, rebuild
 
     kept, platform = [], dataclasses.replace(CPU, unrolled_layers=8 * (module == "layer_unroll"))
-    monkeypatch.setattr(f"trainers.step.{module}.separate", noting)
+    monkeypatch.setattr("trainers.step.layer_loop.split_residuals", noting)
     programs = make_programs(base, LORA[0], NF4, plan=(200, recompute, 64), platform=platform, backend="plain")
     monkeypatch.setattr(type(programs), "_compile", lambda _, jitted, *arguments: jitted.trace(*arguments))
     assert programs.accumulate
@@ -98,7 +99,7 @@ def test_the_counts_are_the_plain_models_and_the_sampler_copies_only_codes(base)
 def test_the_codes_are_the_same_on_any_mesh(base):
     def load(*overrides, devices):
         layout = make_programs(base, LORA[0], NF4, *overrides, devices=devices).layout
-        return layout.load(GrownWeights(open_model(base).weights(), layout.architecture, 0), None).params
+        return layout.load(ExtendedWeights(open_model(base).weights(), layout.architecture, 0), None).params
 
     spread = load("mesh.tensor_axis_size=2", devices=8)
     assert spread["layers/mlp/down_proj/kernel_codes"].addressable_shards[0].data.shape == (2, 32, 8)
@@ -155,6 +156,7 @@ def test_the_tools_see_the_model_that_was_trained(trained, tmp_path):
     assert config["base_model_name_or_path"] == str(trained.model)
 
 
+@pytest.mark.long_except("keys0")
 @SLOW
 @pytest.mark.parametrize("keys", [[], ["trainer.precompute_ref_log_probs=true"]])
 def test_dpo_has_the_quantised_base_as_its_reference(keys, base, widened, tmp_path):
@@ -167,6 +169,7 @@ def test_dpo_has_the_quantised_base_as_its_reference(keys, base, widened, tmp_pa
     assert metrics["eval_loss"] == pytest.approx(plain.metrics()[-1]["eval_loss"], rel=1e-4)
 
 
+@pytest.mark.long_except("kto")
 @SLOW
 @pytest.mark.parametrize("recipe", ["pretrain", "kto", "simpo", "orpo", "reward", "distill"])
 def test_the_other_objectives_learn_as_on_the_widened_weights(recipe, base, widened, tiny_model, tmp_path):
@@ -182,6 +185,7 @@ def test_the_other_objectives_learn_as_on_the_widened_weights(recipe, base, wide
         assert small.column(name) == pytest.approx(plain.column(name), rel=1e-4), name
 
 
+@pytest.mark.long
 @SLOW
 def test_grpo_samples_and_learns_as_on_the_widened_weights(tmp_path):
     base, runs = rollouts.write_model(tmp_path / "base"), []

@@ -8,12 +8,12 @@ import fsspec
 import numpy as np
 import pytest
 
+from horizonlm_base.location import locate
 import tools.benchmark
 from tests.support import tiny
 from tests.support.buckets import delayed, forget_clients, seaweedfs
 from tests.support.jobs import train
 from tests.support.runs import call, export, read_tensors
-from trainers.storage.location import locate
 
 pytestmark = pytest.mark.slow
 PRIVATE = ["unshare", "--map-root-user", "--mount"]
@@ -33,7 +33,7 @@ def test_two_hosts_load_train_save_resume_and_export_with_a_tenth_of_the_state_a
         locate(f"s3://runs/model/{file.name}").upload(file)
     settings = "trainer.frozen=[]", "trainer.groups.slow.lr=1e-4", "trainer.export_final=true"
     run.train(*settings, "trainer.max_steps=4").succeeded()
-    state = sum(file.stat().st_size for file in run.saved(4, "resume").glob("state/*"))
+    state = sum(file.stat().st_size for file in run.saved(4, "resume").glob("*/ocdbt.process_0/d/*"))
 
     (disk := tmp_path / "disk").mkdir()
     prefix = [*PRIVATE, "sh", "-c", f'mount -t tmpfs -o size={state // 10} none "$TMPDIR" && exec "$@"', "sh"]
@@ -51,6 +51,7 @@ def test_two_hosts_load_train_save_resume_and_export_with_a_tenth_of_the_state_a
         assert np.abs(found[name] - tensor).mean() < 1e-6, name
 
 
+@pytest.mark.long
 def test_pruning_ten_thousand_objects_far_away_does_not_hold_up_training(port, run, monkeypatch):
     folder, settings = locate("s3://runs/old"), ("trainer.run_dir=s3://runs/old", "trainer.checkpoint.interval=1")
     run.train(*settings, "trainer.max_steps=2").succeeded()
@@ -69,6 +70,7 @@ def test_pruning_ten_thousand_objects_far_away_does_not_hold_up_training(port, r
     forget_clients()
 
 
+@pytest.mark.long
 def test_the_benchmark_finds_no_disk_in_use(port, tmp_path):
     options = "--place", "s3://runs/benchmark", "--width", 64, "--layers", 1, "--json", tmp_path / "out.json"
     call(tools.benchmark.main, ["storage", *options]).succeeded()

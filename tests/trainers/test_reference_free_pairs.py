@@ -9,7 +9,7 @@ import pytest
 
 import tools.evaluate
 from collators.packing import pack
-from collators.preference import pair_example
+from collators.preference import branched_example
 from configs.loading import load_config
 from tests.support import pairs, tiny
 from tests.support.pairs import ONE_SGD_UPDATE, DpoRun
@@ -76,7 +76,7 @@ def test_an_update_is_the_papers_on_two_plain_sequences_a_pair(of_pair, layout, 
 def test_orpo_takes_the_odds_of_likely_answers_and_is_finite_for_certain_ones(certainty, run):
     """The tiny model's answers are so unlikely that their odds are about their probabilities."""
     answers = [(np.array([token]), np.array([True])) for token in (0, 1)]
-    (batch,) = pack([pair_example(np.array([2]), answers)], 1, 8)
+    (batch,) = pack([branched_example(np.array([2]), answers)], 1, 8)
     row = jax.tree.map(lambda field: jnp.asarray(field[0]), batch)
     trainer = ORPOTrainer(load_config(run.arguments("recipe=orpo", "trainer.beta=0.7")))
 
@@ -91,6 +91,7 @@ def test_orpo_takes_the_odds_of_likely_answers_and_is_finite_for_certain_ones(ce
     assert np.isfinite(gradient).all()
 
 
+@pytest.mark.long_except("simpo")
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["simpo", "orpo"])
 def test_a_lora_run_learns_and_is_evaluated_with_no_reference(recipe, run, tmp_path):

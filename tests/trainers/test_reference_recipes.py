@@ -10,7 +10,7 @@ import trainers.run
 from configs.loading import load_config
 from tests.support import tiny
 from tests.support.runs import TinyRun, call
-from trainers.step.schedule import resolve_schedule
+from trainers.step.optimizer import resolve_schedule
 
 CHATS = [row["episode_00"] for row in tiny.horizons(24)]
 
@@ -42,6 +42,7 @@ def train(name, model, folder, *overrides, devices=1):
     return run
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_qwen_code_sft(hub, tmp_path):
     rows = [dict(zip(("input_ids", "completion_mask"), tiny.spell_out(chat), strict=True)) for chat in CHATS[:20]]
@@ -56,6 +57,7 @@ def test_qwen_code_sft(hub, tmp_path):
     assert "model.safetensors" in hub.repos["me/qwen"].files
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_llama_hsdp_sft(tiny_model, tmp_path):
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"instruction": f"Say {n}", "output": str(n)} for n in range(23)])
@@ -66,6 +68,7 @@ def test_llama_hsdp_sft(tiny_model, tmp_path):
     assert list((run.folder / "tensorboard").iterdir())
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_llama_code_pretrain(tiny_model, tmp_path):
     code, web = (tiny.write_rows(tmp_path / f"{n}.jsonl", [{"text": "x" * n}] * 30) for n in (9, 99))

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from horizonlm_base.errors import UserError
+from horizonlm_base.location import locate
 from horizonlm import PLATFORMS, HorizonLMTrainer, load_config
+from horizonlm_store.lease import hold_folder
 from tests.support import tiny
 from tests.support.runs import FIXTURES, ROOT, assert_same_arrays, export, read_checkpoint, read_tensors
-from trainers.storage.lease import hold_folder
-from trainers.storage.location import locate
 
 ACCEPT = "trainer.checkpoint.accept_changes=true"
 
@@ -176,6 +176,7 @@ def test_the_time_limit_saves_and_exits(run):
     assert run.steps("resume")[-1] == run.steps()[-1] == len(run.metrics()) < 100000
 
 
+@pytest.mark.long_except("15")
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_the_last_update_and_a_second_process_is_refused(number, run, unbroken):
@@ -211,7 +212,7 @@ def test_the_optimizer_state_of_other_layers_is_not_taken_over(run):
 
 def test_a_dead_process_leaves_no_lock(tmp_path):
     script = (
-        "import sys; from trainers.storage import lease, location\n"
+        "import sys; from horizonlm_base import location; from horizonlm_store import lease\n"
         "with lease.hold_folder(location.locate(sys.argv[1])): print(flush=True); sys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -226,14 +227,14 @@ def test_a_dead_process_leaves_no_lock(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(copy):
     (copy.saved(8, "resume") / "metadata.json").write_text(
-        json.dumps(copy.metadata(8, "resume") | {"format_version": 3})
+        json.dumps(copy.metadata(8, "resume") | {"format_version": 4})
     )
-    copy.train().failed_with("format version 3", "Upgrade")
+    copy.train().failed_with("format version 4", "Upgrade")
 
 
-@pytest.mark.parametrize(("version", "tolerance"), [(1, 1e-9), (2, 1e-5)])
+@pytest.mark.parametrize(("version", "tolerance"), [(1, 1e-9), (2, 1e-5), (3, 1e-5)])
 def test_a_run_of_each_format_resumes_and_exports(version, tolerance, run, tmp_path, monkeypatch):
-    """The fixtures are never written again. That of format 2 is the same training, on two hosts."""
+    """The fixtures are never written again. Those of formats 2 and 3 are the same training, on two hosts."""
     shutil.copytree(FIXTURES / "format_1", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
     shutil.copytree(FIXTURES / f"format_{version}" / "run", run.folder)
     assert run.metadata(2)["format_version"] == version

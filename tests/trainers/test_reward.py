@@ -18,15 +18,15 @@ import tools.generate
 import tools.preview
 import tools.spectrum
 from configs.loading import load_config
-from models.attention.backends import BACKENDS
-from models.attention.layout import TokenLayout
+from models.kernels.backends import BACKENDS
+from models.token_layout import TokenLayout
 from sharding.mesh import make_mesh
 from tests.support import jobs, pairs, peer, tiny
 from tests.support.buckets import free_port
 from tests.support.models import load_folder
-from tests.support.runs import ROOT, SftRun, call, export, read_checkpoint, read_tensors
-from trainers.inspection import reward_model
-from trainers.inspection.reward_model import RewardModel, reward_model_layout
+from tests.support.runs import ROOT, SftRun, call, export, on_devices, read_checkpoint, read_tensors
+from trainers.inference import reward_model
+from trainers.inference.reward_model import RewardModel, reward_model_layout
 
 PAD = 256  # the tiny tokenizer's end of sequence
 HEAD = np.random.default_rng(0).normal(0, 0.2, (1, 32)).astype("f")
@@ -284,6 +284,7 @@ def load_classifier(folder, **options):
     return AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32, **options)
 
 
+@pytest.mark.long_except("True")
 @pytest.mark.peer
 @pytest.mark.parametrize("is_chat", [True, False])
 def test_6_updates_match_trl(is_chat, reward, tmp_path):
@@ -339,7 +340,7 @@ import json, sys
 from configs.loading import load_config
 from sharding import distributed
 from sharding.mesh import make_mesh
-from trainers.inspection.reward_model import RewardModel
+from trainers.inference.reward_model import RewardModel
 
 config, texts = load_config(sys.argv[2:]), json.loads(sys.argv[1])
 with distributed.joined(config.distributed):
@@ -348,12 +349,13 @@ with distributed.joined(config.distributed):
 """
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_each_of_two_hosts_gets_all_rewards(reward, tiny_model):
     texts = [row["chosen"] * 3 for row in ROWS]
     joining = f"distributed.coordinator_address=127.0.0.1:{free_port()}", "distributed.num_processes=2"
     command = [sys.executable, "-c", _HOST, json.dumps(texts), *reward.arguments(*joining)]
-    variables = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("device_count=8", "device_count=1")}
+    variables = os.environ | on_devices(1)
     start = functools.partial(subprocess.Popen, cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True)
     processes = [start([*command, f"distributed.process_id={host}"]) for host in range(2)]
     try:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from horizonlm_base import patterns
+from horizonlm_base import answer_extraction
 import collators.sft
 import tools.import_config
 import tools.preview
@@ -17,9 +17,9 @@ from tests.support import jobs, rollouts, templates, tiny
 from tests.support.rollouts import GROUP, GrpoRun, built_in
 from tests.support.runs import call
 from tests.trainers.test_reward import write_classifier
-from tools.tpu.files import relocate_inputs
-from trainers.rollouts.answers import answer_prompts
-from trainers.rollouts.built_in_rewards import score_built_in
+from tools.tpu.bundle import relocate_inputs
+from trainers.rollouts.rewards import score_built_in
+from trainers.rollouts.sampling import sample_rollout
 
 FAULTY = """
 import os, time
@@ -81,6 +81,7 @@ def test_once_the_reward_is_mended_the_run_goes_on_as_if_unbroken(grpo):
     grpo.assert_same_as(whole)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_reward_that_fails_on_one_host_stops_both_saved(grpo):
     with jobs.job(grpo, 2, *with_fault(grpo, "raise")) as processes:
@@ -90,6 +91,7 @@ def test_a_reward_that_fails_on_one_host_stops_both_saved(grpo):
     assert grpo.steps("resume") == [1]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_process_ends_although_the_threads_of_a_reward_hang(grpo):
     pool = "concurrent.futures.ThreadPoolExecutor()"
@@ -209,14 +211,14 @@ def test_thoughts_are_told_apart_under_published_templates(template, written, ex
         generator=SimpleNamespace(stop_ids=[tokenizer.eos_token_id]),
     )
     batch = SimpleNamespace(beside=[prompt], position=SimpleNamespace(row=1))
-    answers = answer_prompts(SimpleNamespace(policy=policy), batch, tokenizer, len(ids), 0, 1).answers
+    answers = sample_rollout(SimpleNamespace(policy=policy), batch, tokenizer, len(ids), 0, 1).completions
     assert [each.text for each in answers] == written
     for name in ("math", "exact"):
         assert score_built_in(RewardConfig(name=name), answers) == expected
 
 
 def test_a_pattern_that_backtracks_without_end_is_given_up(monkeypatch):
-    monkeypatch.setattr(patterns, "_MATCH_SECONDS", 0.05)
+    monkeypatch.setattr(answer_extraction, "_MATCH_SECONDS", 0.05)
     with pytest.raises(UserError, match="Simplify its repetitions"):
         built_in({"name": "regex", "pattern": r"^(\w+\s?\w*)+(?<!!)\1$"}, "ab " * 60 + "!", "")
 

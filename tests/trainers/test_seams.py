@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import re
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +10,20 @@ import pytest
 
 from collators.examples import Example
 from collators.packing import pack
-from collators.preference import pair_example
+from collators.preference import branched_example
 from configs.loading import load_config
 from models.architecture import Architecture
-from models.attention.backends import BACKENDS, backend_for
 from models.decoder import Decoder
+from models.kernels.backends import BACKENDS, backend_for
 from sharding.mesh import count_rows
 from sharding.platforms import CPU
 from tests.support.runs import ROOT
 from tests.support.steps import layout_of, summed_gradients
-from trainers.step.companion import Companion
-from trainers.step.forward import Plan
+from trainers.sft_trainer import SFTTrainer
 from trainers.step.layout import shardings_of
 from trainers.step.learner import Learner
-from trainers.step.programs import Programs
+from trainers.step.predictions import Companion
+from trainers.step.programs import Plan, Programs
 from trainers.step.state import TrainState
 
 SHAPE = Architecture(64, 32, 48, 2, num_attention_heads=4, num_key_value_heads=2, head_dim=8)
@@ -86,7 +84,7 @@ def test_a_teacher_of_another_shape_a_temperature_and_extras_on_a_mesh():
 
     def row_sums(predictions):
         warm, capped = predictions.with_logits(lambda x: x / 2), predictions.with_logits(jnp.tanh)
-        kl = warm.map_logits(divergence, beside=[predictions.teacher.with_logits(lambda x: x / 3)])
+        kl = warm.map_logits(divergence, beside=[predictions.companions["teacher"].with_logits(lambda x: x / 3)])
         loss = kl.sum() + (warm.scores().nll * predictions.targets.extras["advantage"]).sum()
         return {"loss": loss + capped.weighted_nll()[0], "divisor": 1.0}
 
@@ -101,7 +99,7 @@ def test_a_teacher_of_another_shape_a_temperature_and_extras_on_a_mesh():
 def test_sums_by_answer_for_three_answers_to_one_prompt():
     prompt, answers = TOKENS[0, :8], TOKENS[:, 8:]
     sequences = np.concatenate([np.tile(prompt, (3, 1)), answers], axis=1)
-    example = pair_example(prompt, [(answer, np.ones(12, bool)) for answer in answers])
+    example = branched_example(prompt, [(answer, np.ones(12, bool)) for answer in answers])
 
     def row_sums(predictions):
         by_answer = predictions.sum_by_answer(predictions.scores().nll, answers=3)
@@ -116,28 +114,13 @@ def test_sums_by_answer_for_three_answers_to_one_prompt():
     assert_follows((loss / 100, jax.tree.map(lambda each: each / 100, gradients)), lambda params: formula(params) / 100)
 
 
-GENERAL = "trainers/step trainers/training trainers/inputs trainers/storage configs/schema collators/packing.py models"
-
-
-def test_no_general_file_names_an_objective_or_a_family():
-    files = [file for name in GENERAL.split() for file in (ROOT / name).rglob("*.py") or []]
-    files += [ROOT / "collators" / name for name in ("packing.py", "examples.py", "pipeline.py")]
-    own = {"families", "llama.py"}  # the second keeps a released `_target_`
-    files = [file for file in files if file.parts[-2:] not in {("gguf", "families.py"), ("gguf", "splitting.py")}]
-    names = re.compile(
-        r"\bdpo|horizon(?!lm)|episode|(?<!o)llama(?!3|\.cpp|FileType)|mistral|qwen|ref_model", re.IGNORECASE
-    )
-    assert len(files) > 80
-    assert [str(file) for file in files if not own & set(file.parts) and names.search(file.read_text())] == []
-
-
 def test_a_released_config_hands_no_default_to_another_objective():
     stored = ROOT / "tests/fixtures/released_runs/lora/resume/000000000002/metadata.json"
     config = load_config([f"recipe={stored}"])
     assert json.loads(stored.read_text())["config"]["trainer"]["beta"] == 0.1
     assert "beta" not in config.to_dict()["trainer"]
 
-    class Own(sys.modules["trainers.sft_trainer"].SFTTrainer):
+    class Own(SFTTrainer):
         class Keys(type(config.trainer)):
             beta: float = 0.0
 

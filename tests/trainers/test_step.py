@@ -13,19 +13,18 @@ from horizonlm_base.errors import UserError
 from collators.examples import Example
 from collators.packing import Demand, pack
 from configs.loading import load_config
-from models.attention.backends import BACKENDS, backend_for
+from horizonlm_store.stored_model import open_model
+from models.kernels.backends import BACKENDS, backend_for
 from sharding.mesh import count_rows, make_mesh
 from sharding.platforms import CPU, GPU, TPU
 from tests.support import families, tiny
 from tests.support.models import load_folder
 from trainers.horizon_lm_trainer import HorizonLMTrainer
 from trainers.step import planning
-from trainers.step.candidates import candidate_plans
-from trainers.step.forward import Plan
 from trainers.step.learner import Learner
-from trainers.step.programs import Programs
+from trainers.step.planning import PlanRequest, candidate_plans
+from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
-from trainers.storage.stored_model import open_model
 
 LENGTHS = (3, 51, 150, 17, 64, 130, 9, 40, 77, 101)
 PLAIN_SGD = ("~trainer.groups.slow", "trainer.groups.all={_target_:optax.sgd,lr:1}")
@@ -263,7 +262,7 @@ def test_memory_is_linear_in_the_length_and_holds_no_whole_logits(folders):
 
 def test_the_plan_recomputes_only_what_does_not_fit(folders):
     config = make_config("data.collator.max_length=1024")
-    plans = candidate_plans(config, CPU, Demand([256], 40))
+    plans = candidate_plans(PlanRequest.of(config), CPU, Demand([256], 40))
     assert plans == [Plan(1024, policy, 256) for policy in ("none", "mlp", "layer")]
     build = functools.cache(lambda plan: make_programs(folders[True], plan=plan, num_hidden_layers=24))
     needs = [sum(planning.memory_by_part(build(plan)).values()) for plan in plans]
@@ -276,23 +275,32 @@ def test_the_plan_recomputes_only_what_does_not_fit(folders):
 def test_a_cpu_takes_the_shortest_row_that_its_examples_fill():
     config = make_config("data.collator.max_length=1024")
     # Two of 640 tokens fill a row of 1,280, and one leaves three eighths of 1,024 empty.
-    assert candidate_plans(config, CPU, Demand([640], 12))[:2] == [Plan(1280, "none", 256), Plan(1024, "none", 256)]
+    assert candidate_plans(PlanRequest.of(config), CPU, Demand([640], 12))[:2] == [
+        Plan(1280, "none", 256),
+        Plan(1024, "none", 256),
+    ]
 
 
 def test_an_accelerator_shortens_its_rows_before_it_recomputes():
     plans = candidate_plans(
-        make_config("data.collator.max_length=2048", "trainer.num_logit_iterations=4"), TPU, Demand([1000], 1000)
+        PlanRequest.of(make_config("data.collator.max_length=2048", "trainer.num_logit_iterations=4")),
+        TPU,
+        Demand([1000], 1000),
     )
     assert plans[:3] == [Plan(8192, "none", 1024), Plan(4096, "none", 1024), Plan(8192, "mlp", 1024)]
     assert plans[-1] == Plan(2048, "layer", 512)
     assert {
         plan.recompute
-        for plan in candidate_plans(make_config("model.gradient_checkpointing=false"), GPU, Demand([100], 1000))
+        for plan in candidate_plans(
+            PlanRequest.of(make_config("model.gradient_checkpointing=false")), GPU, Demand([100], 1000)
+        )
     } == {"none"}
 
 
 def test_a_gpu_takes_lanes_as_long_as_an_example_and_as_many_as_divide_the_update():
-    plans = candidate_plans(make_config("data.collator.max_length=1000"), GPU, Demand([1000], 48), rows=2)
+    plans = candidate_plans(
+        PlanRequest.of(make_config("data.collator.max_length=1000")), GPU, Demand([1000], 48), rows=2
+    )
     assert plans[0] == Plan(24 * 1024, "none", 2048, lanes=24)
     assert {plan.lane_tokens for plan in plans} == {1024}
     assert [plan.lanes for plan in plans if plan.recompute == "none"] == [24, 12, 8, 6, 4, 3, 2, 1]
@@ -302,9 +310,9 @@ def test_a_gpu_takes_lanes_as_long_as_an_example_and_as_many_as_divide_the_updat
 @pytest.mark.parametrize(("tokens", "lanes"), [(8192, 8), (5000, 5), (1999, 1)])
 def test_a_row_of_a_given_length_is_cut_into_equal_lanes(tokens, lanes):
     config = make_config("data.collator.max_length=1000", f"trainer.micro_batch_tokens={tokens}")
-    assert {(plan.row_tokens, plan.lanes) for plan in candidate_plans(config, GPU, Demand([1000], 48))} == {
-        (tokens, lanes)
-    }
+    assert {
+        (plan.row_tokens, plan.lanes) for plan in candidate_plans(PlanRequest.of(config), GPU, Demand([1000], 48))
+    } == {(tokens, lanes)}
 
 
 def test_the_most_lanes_that_fit_are_found_without_compiling_each_number(folders):

@@ -9,8 +9,8 @@ import time
 import pytest
 
 from tests.support.runs import ROOT
-from trainers.inputs.held_out import Evaluator
-from trainers.training import lifecycle
+from trainers.evaluation.held_out import Evaluator
+from trainers.runner import lifecycle, stopping
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,7 @@ from trainers.training import lifecycle
 )
 def test_sigterm_before_the_first_update_is_a_clean_stop(sft, tmp_path, monkeypatch, owner, name):
     original = getattr(owner, name)
+    monkeypatch.setattr(stopping, "GRACE_SECONDS", 600)  # On a busy machine, the forced exit would end pytest itself.
     monkeypatch.setenv("HORIZONLM_OUTCOME_FILE", str(tmp_path / "outcome"))
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, lambda *given: os.kill(os.getpid(), signal.SIGTERM) or original(*given))
@@ -31,11 +32,12 @@ def test_sigterm_before_the_first_update_is_a_clean_stop(sft, tmp_path, monkeypa
     assert (sft.column("step"), (tmp_path / "outcome").read_text()) == ([1, 2, 3], "finished\n")
 
 
+@pytest.mark.long_except("lifecycle.compile_run")
 @pytest.mark.slow
-@pytest.mark.parametrize("blocked", ["lifecycle.compile_run", "lifecycle.export_final"])
+@pytest.mark.parametrize("blocked", ["lifecycle.compile_run", "optional.write_final_outputs"])
 def test_sigterm_does_not_wait_for_a_call_that_blocks(sft, tmp_path, blocked):
     script = (
-        "import hashlib, sys, trainers.run; from trainers.training import lifecycle, stopping; "
+        "import hashlib, sys, trainers.run; from trainers.runner import lifecycle, optional, stopping; "
         "stopping.GRACE_SECONDS = 0.1; "
         f"{blocked} = lambda *_, **__: print('blocked', flush=True) "
         "or hashlib.pbkdf2_hmac('sha1', b'', b'', 2**31 - 1); "
@@ -54,6 +56,7 @@ def test_sigterm_does_not_wait_for_a_call_that_blocks(sft, tmp_path, blocked):
     assert (tmp_path / "outcome").read_text() == "stopped: SIGTERM\n"
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_run_that_is_suspended_for_longer_than_the_watchdogs_time_goes_on(run):
     with run.process(

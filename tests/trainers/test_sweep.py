@@ -9,8 +9,7 @@ import pytest
 import yaml
 
 import trainers.run
-from tests.support.runs import ROOT, SftRun, call
-from trainers.sweep import running
+from tests.support.runs import ROOT, SftRun, call, on_devices
 
 GIVEN = ["name=sft", "initialization=a/b", "data.dataset.path=rows.jsonl"]
 LR = "trainer.groups.slow.lr"
@@ -94,7 +93,7 @@ def test_without_the_flag_a_comma_splits_nothing():
     ],
 )
 def test_what_cannot_work_is_refused_before_any_run(arguments, message, monkeypatch):
-    monkeypatch.setattr(running, "run_sweep", lambda _: pytest.fail("the sweep has started"))
+    monkeypatch.setattr("trainers.sweep.run_sweep", lambda _: pytest.fail("the sweep has started"))
     sweep(*arguments).failed_with(message)
 
 
@@ -191,11 +190,12 @@ def test_a_file_that_no_sweep_wrote_stops_it_before_its_first_run(name, scripted
     assert (started, file.read_text()) == ([], "mine")
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_an_interrupted_sweep_ends_as_its_run_does_alone(sft, tmp_path, monkeypatch):
     length = "trainer.max_steps=40"
     command = [sys.executable, "-m", "trainers.run", "--multirun", *sft.arguments(length, "seed=choice(2)")]
-    environment = os.environ | {"XLA_FLAGS": os.environ["XLA_FLAGS"].replace("device_count=8", "device_count=1")}
+    environment = os.environ | on_devices(1)
     options = {"cwd": ROOT, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     swept, alone = (SftRun(folder, sft.model, sft.data) for folder in (sft.folder / "seed-2", tmp_path / "alone"))
     with subprocess.Popen(command, start_new_session=True, **options) as process:

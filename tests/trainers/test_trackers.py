@@ -8,8 +8,8 @@ import psutil
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
+from horizonlm_base.location import locate
 from tests.support.runs import read_checkpoint
-from trainers.storage.location import locate
 from trainers.tracking.trackers import TensorBoard
 
 
@@ -66,6 +66,7 @@ def test_statistics_of_chosen_weights(sft):
     sft.train("trainer.weight_stats.pattern=absent").failed_with("matches no parameter")
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_services_that_are_killed_cost_a_warning_each(run):
     long = "trainer.max_steps=100000", "trainer.checkpoint.interval=100000", "trainer.global_batch_size=64"
@@ -89,6 +90,7 @@ def test_services_that_are_killed_cost_a_warning_each(run):
 _PARENT_WITH_WANDB = "import subprocess, sys, wandb; wandb.setup(); sys.exit(subprocess.call(sys.argv[1:]))"
 
 
+@pytest.mark.long_except("alone")
 @pytest.mark.parametrize("prefix", [[], [sys.executable, "-c", _PARENT_WITH_WANDB]], ids=["alone", "under a parent"])
 def test_wandb_logs_offline_when_its_server_refuses(run, hub, monkeypatch, prefix):
     monkeypatch.setenv("WANDB_API_KEY", "w" * 40)

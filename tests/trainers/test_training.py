@@ -33,7 +33,7 @@ def test_ten_updates_agree_with_a_padded_pytorch_loop(run, peer_values, tmp_path
 def test_the_run_folder(unbroken):
     assert (unbroken.steps(), unbroken.steps("resume")) == ([2, 4, 6, 8], [6, 8])
     metadata = unbroken.metadata(8)
-    assert (metadata["step"], metadata["checkpoint_items"], metadata["format_version"]) == (8, ["params"], 2)
+    assert (metadata["step"], metadata["checkpoint_items"], metadata["format_version"]) == (8, ["params"], 3)
     assert {"git_commit", "wandb_run_id"} <= metadata.keys()
     assert metadata["config"]["model"]["hidden_size"] == 32
     arrays = read_checkpoint(unbroken.saved(8))
@@ -187,7 +187,16 @@ def test_a_hub_model_is_pinned_to_the_commit_it_started_from(run, hub, tmp_path)
 
 def test_the_step_imports_without_the_data_and_tracking_libraries():
     absent = ["datasets", "grain", "hydra", "omegaconf", "wandb", "orbax", "huggingface_hub"]
-    modules = "tools.benchmark, tools.benchmarks.accelerator, tools.benchmarks.contenders.ours"
+    modules = "tools.benchmark, tools.benchmarks.accelerator, tools.benchmarks.systems.ours"
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_run_imports_without_its_optional_parts():
+    absent = ["lm_eval", "matplotlib", "tensorboardX", "wandb", "horizonlm_store.export.model_folder", "models.gguf"]
+    absent += ["trainers.evaluation.tasks", "trainers.inference", "trainers.sweep"]
+    modules = "trainers.run, trainers.sft_trainer, trainers.runner.lifecycle"
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {modules}"
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -17,25 +17,26 @@ from safetensors.numpy import load_file, save_file
 import tools.evaluate
 from configs.loading import load_config
 from horizonlm import Sampler, Sampling, SFTTrainer, open_model
+from horizonlm_store.checkpoints.checkpoint import Checkpoint
 from tests.support import pairs, tiny
 from tests.support.pairs import DpoRun
 from tests.support.runs import FIXTURES, ROOT, assert_same_arrays, call, export, read_tensors
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
+from trainers.runner import lifecycle
 from trainers.step import layout
-from trainers.storage.location import LocalLocation
 
 SLOW = "trainer.groups.slow.lr=1e-6"
 
 
 def test_a_save_that_does_not_read_back_is_not_committed(sft, monkeypatch):
-    write = LocalLocation.write_stream
+    commit = Checkpoint.commit
 
-    def write_and_lose_the_arrays(file, content):
-        write(file, content)
-        if file.name.endswith(".safetensors"):
-            file.path.write_bytes(bytes(file.size()))
+    def lose_the_arrays_and_commit(checkpoint, *arguments):
+        for file in checkpoint.location.path.glob("state/ocdbt.process_0/d/*"):
+            file.write_bytes(bytes(file.stat().st_size))
+        commit(checkpoint, *arguments)
 
-    monkeypatch.setattr(LocalLocation, "write_stream", write_and_lose_the_arrays)
+    monkeypatch.setattr(Checkpoint, "commit", lose_the_arrays_and_commit)
     sft.train("trainer.max_steps=1").failed_with("does not read back", "checksum")
     assert sft.steps() == sft.steps("resume") == []
 
@@ -138,10 +139,8 @@ def test_a_loss_that_is_not_linear_in_a_sequence_is_the_same_on_any_mesh(sft, tm
 
 @pytest.mark.slow
 def test_frozen_layers_below_the_trained_ones_keep_no_activations(sft, tmp_path, monkeypatch):
-    from trainers.training import summary
-
     sizes = []
-    monkeypatch.setattr(summary, "describe_memory", lambda parts: sizes.append(parts["activations"]))
+    monkeypatch.setattr(lifecycle, "describe_memory", lambda parts: sizes.append(parts["activations"]))
     for depth in (4, 24):
         sft.model, sft.folder = tiny.write_model(tmp_path / f"m{depth}", num_hidden_layers=depth), tmp_path / str(depth)
         keys = "trainer.trained_layers={which:last,count:2}", "trainer.frozen=[embed_tokens]", "trainer.max_steps=1"
@@ -170,6 +169,7 @@ def test_the_next_export_removes_what_a_killed_one_left(unbroken, tmp_path):
     assert not list(tmp_path.glob("out/.*"))
 
 
+@pytest.mark.long_except("1000")
 @pytest.mark.parametrize("room", [1000, 20_000])
 def test_an_export_without_room_gets_one_message(unbroken, tmp_path, room):
     script = (

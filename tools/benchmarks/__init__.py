@@ -1,1 +1,1 @@
-"""The suites of `tools.benchmark`."""
+"""The suites of `horizonlm benchmark`. Each suite's module has a function `run(options, scratch)`."""

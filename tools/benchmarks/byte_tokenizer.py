@@ -1,9 +1,9 @@
-"""A tokenizer that needs no download, for runs on tiny models: one token a byte, and ChatML."""
+"""A tokenizer for tiny models that needs no download. It has one token for each byte, and the ChatML template."""
 
 from typing import Any
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
-"""Ids 256, 257 and 258."""
+"""Their ids are 256, 257 and 258."""
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -11,7 +11,7 @@ CHATML = (
 
 
 def byte_tokenizer() -> Any:
-    """A byte's id is its value. It is byte-level BPE, as transformers 5 takes any Qwen2 model's to be."""
+    """Build the tokenizer. A byte's id is its value, and it is byte-level BPE, as transformers 5 expects of Qwen2."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import bytes_to_unicode

@@ -1,4 +1,4 @@
-"""Suite `experts`: whether a mixture's passes cost by the experts that are chosen, on this CPU."""
+"""Suite `experts`: whether a mixture of experts costs by the experts chosen or by all of them, on this CPU."""
 
 import argparse
 from pathlib import Path
@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from horizonlm_base.errors import log
+from horizonlm_base.location import locate
 from configs.schema import ArchitectureConfig
-from models.resolution import resolve_architecture
-from tools.benchmarks.accelerator import write_random_model
-from tools.benchmarks.contenders.job import Episode
+from models.architecture import resolve_architecture
 from tools.benchmarks.cpu import PRECISIONS
-from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Race
-from trainers.storage.location import locate
+from tools.benchmarks.harness import ALLOCATORS, OURS, Comparison, System
+from tools.benchmarks.synthetic import write_random_model
+from tools.benchmarks.systems.job import Episode
 
-_VOCABULARY, _LENGTH = 1024, 256  # the head then takes no time, and attention little
+_VOCABULARY, _LENGTH = 1024, 256  # At these sizes, the head and attention take little time.
 
 
 def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
@@ -27,26 +27,26 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         "sequences": [16, 32, 8],
         "allocator": list(ALLOCATORS),
     }
-    contenders = {
-        OURS: Contender("ours", {"allocator": ["huge pages"]}),
-        "transformers": Contender("torch_passes", theirs | {"precision": PRECISIONS}),
+    systems = {
+        OURS: System("ours", {"allocator": ["huge pages"]}),
+        "transformers": System("torch_loop", theirs | {"precision": PRECISIONS}),
     }
-    races = {}
+    results = {}
     for count in options.experts:
         log.info(f"With {options.chosen} of {count} experts:")
         (folder := scratch / f"{count}-experts").mkdir()
         write_random_model(resolve_architecture(_shape(options, count)), locate(folder))
-        races[count] = Race(folder, updates, options, scratch, "passes").run(contenders)
-    few, many = (races[count]["contenders"] for count in options.experts)
+        results[count] = Comparison(folder, updates, options, scratch, "passes").run(systems)
+    few, many = (results[count]["contenders"] for count in options.experts)
     slowdowns = {name: few[name]["tokens_per_second"] / many[name]["tokens_per_second"] for name in few.keys() & many}
     for name, slowdown in slowdowns.items():
         log.info(f"With the many experts, {name} takes {slowdown:.2f} times as long.")
-    failure = next((race["failure"] for race in races.values() if race["failure"]), None)
-    return {"by_experts": races, "slowdowns": slowdowns, "failure": failure}
+    failure = next((result["failure"] for result in results.values() if result["failure"]), None)
+    return {"by_experts": results, "slowdowns": slowdowns, "failure": failure}
 
 
 def _shape(options: argparse.Namespace, experts: int) -> ArchitectureConfig:
-    """Two layers in the proportions of Qwen3-30B-A3B's."""
+    """Describe a model of two layers in the proportions of Qwen3-30B-A3B."""
     width = options.width
     return ArchitectureConfig(
         model_type="qwen3_moe",

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from horizonlm_base.errors import UserError, log
+from horizonlm_base.location import locate
 import trainers.run
-from tools.benchmarks.tiny_run import read_metrics, tiny_run_arguments
-from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint, list_checkpoints
-from trainers.storage.location import locate
+from horizonlm_store.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint, list_checkpoints
+from tools.benchmarks.synthetic import read_metrics, tiny_run_arguments
 
 _STEPS = 24
 _SETTINGS = (
-    "data.dataset.split=train[:20]",  # so that the run crosses the ends of epochs
+    "data.dataset.split=train[:20]",  # The run then crosses the ends of epochs.
     f"trainer.max_steps={_STEPS}",
     "trainer.checkpoint.interval=6",
     "trainer.checkpoint.resume_interval=4",
@@ -40,11 +40,11 @@ class _Trial:
         # Each run is forked from a server that has done the imports, which take longer than the run itself.
         self._processes = multiprocessing.get_context("forkserver")
         self._processes.set_forkserver_preload(
-            [__name__, "trainers.training.lifecycle", "transformers.models.auto.tokenization_auto"]
+            [__name__, "trainers.runner.lifecycle", "transformers.models.auto.tokenization_auto"]
         )
 
     def run(self, fresh: bool, kill_after: float | None = None) -> float | None:
-        """The seconds from the run's first update to its end, or `None` if it was killed."""
+        """Return the seconds from the run's first update to its end, or `None` if it was killed."""
         if fresh:
             shutil.rmtree(self.folder, ignore_errors=True)
         process = self._processes.Process(target=_train, args=(self._arguments, self._log))
@@ -65,7 +65,7 @@ class _Trial:
         return not all(checkpoint.is_committed() for folder in folders for checkpoint in list_checkpoints(folder))
 
     def outcome(self) -> tuple:
-        """Every step's loss, and the bytes of the final weights and optimizer state."""
+        """Return every step's loss, and the bytes of the final weights and optimizer state."""
         arrays: dict[tuple, bytes] = {}
         for kind, item in ((NUMBERED, "params"), (RESUME, "params"), (RESUME, "optimizer")):
             stored = Checkpoint.at_step(locate(self.folder) / kind, _STEPS).arrays(item)
@@ -80,13 +80,13 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
         TMPDIR=str(scratch),
     )
-    trial, chance = _Trial(tiny_run_arguments(scratch), scratch), random.Random(0)
+    trial, rng = _Trial(tiny_run_arguments(scratch), scratch), random.Random(0)
     span = trial.run(fresh=True) or 0.0
     expected, kills, in_a_save, identical = trial.outcome(), 0, 0, 0
     while kills < options.kills:
-        moment = chance.uniform(0, span)
+        moment = rng.uniform(0, span)
         if trial.run(fresh=True, kill_after=moment) is not None:
-            continue  # it finished first
+            continue  # The run finished before the kill.
         was_saving = trial.was_saving()
         trial.run(fresh=False)
         is_identical = trial.outcome() == expected

@@ -1,4 +1,4 @@
-"""Suites `generate` and `grpo`: groups of sampled answers on this CPU, beside `transformers` and TRL."""
+"""Suites `generate` and `grpo`: sampling groups of answers on this CPU, compared with `transformers` and TRL."""
 
 import argparse
 import itertools
@@ -9,37 +9,37 @@ from pathlib import Path
 from typing import Any
 
 from collators.chat.tokenizer import load_tokenizer
-from collators.sources.sums import generate_sums
-from tools.benchmarks.contenders.job import Episode
-from tools.benchmarks.cpu import PRECISIONS, peers_folder
-from tools.benchmarks.race import ALLOCATORS, OURS, Contender, Lap, Race, markdown_table, speed_and_range
+from collators.sources.builtin import generate_sums
+from tools.benchmarks.cpu import PRECISIONS, open_for_peers
+from tools.benchmarks.harness import ALLOCATORS, OURS, Comparison, Measurement, System, results_table, speed_ratios
+from tools.benchmarks.systems.job import Episode
 
 _WORKED = "There are {first} at first, and {second} are added. {first} + {second} = {total}, so the answer is {total}."
 
 
 def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    folder = peers_folder(options.model).tokenizer_folder()
+    folder = open_for_peers(options.model).tokenizer_folder()
     prompts = _prompts(load_tokenizer(folder, options.model), options.prompt_tokens, options.answers)
     updates = [list(itertools.islice(prompts, options.prompts)) for _ in range(1 + options.updates)]
     sizes: dict[str, list[Any]] = {"group": [options.group], "max_tokens": [options.max_tokens]}
     peer = sizes | {"engine": ["generate", "continuous", "static cache"], "precision": PRECISIONS}
     if options.suite == "grpo":
         peer["batch"] = [4, 1, 2, 8]
-    contenders = {
-        OURS: Contender("our_rollouts", sizes | {"allocator": ["huge pages"]}),
-        "trl" if options.suite == "grpo" else "transformers": Contender(
-            "torch_rollouts", peer | {"allocator": list(ALLOCATORS)}
+    systems = {
+        OURS: System("our_inference", sizes | {"allocator": ["huge pages"]}),
+        "trl" if options.suite == "grpo" else "transformers": System(
+            "torch_inference", peer | {"allocator": list(ALLOCATORS)}
         ),
     }
-    return SamplingRace(folder, updates, options, scratch, options.suite).run(contenders)
+    return _SamplingComparison(folder, updates, options, scratch, options.suite).run(systems)
 
 
 def _prompts(tokenizer: Any, length: int, answers: str) -> Iterator[Episode]:
-    """Sums in words. Each follows as many solved ones of its own as bring it to about `length` tokens."""
+    """Yield few-shot prompts of addition problems, each with enough solved examples to be about `length` tokens."""
     rows = (record.load() for record in itertools.cycle(generate_sums("train")))
 
     def with_example(messages: list[dict[str, str]], solved: dict[str, str]) -> list[dict[str, str]]:
-        if answers == "capped":  # it shows no end of a turn, so the model seldom finds one
+        if answers == "capped":  # This prompt shows no end of a turn, so the model seldom writes one.
             text = f"{solved['prompt']} The answer is {solved['answer']}.\n{messages[0]['content']}"
             return [{"role": "user", "content": text}]
         first, second = re.findall(r"\d+", solved["prompt"])
@@ -59,51 +59,33 @@ def _prompts(tokenizer: Any, length: int, answers: str) -> Iterator[Episode]:
         yield Episode(tokens := encode(messages), [False] * len(tokens))
 
 
-class SamplingRace(Race):
-    """Each contender draws answers of its own from the same distribution, so speeds are of the tokens drawn."""
+class _SamplingComparison(Comparison):
+    """Each system samples its own answers from the same distribution, so speeds count the tokens sampled."""
 
     def _tokens_in(self, updates: list[dict[str, Any]]) -> int:
         return sum(update["tokens"] for update in updates[1:])
 
-    def _summarise(self, best: dict[str, tuple], laps: dict[str, list[Lap]]) -> tuple[dict[str, Any], str]:
-        # Our first lap compiles each size of batch as it comes, also in the timed updates. Later ones load them.
-        laps = laps | {OURS: laps[OURS][1:] or laps[OURS]}
+    def _summarise(self, best: dict[str, tuple], runs: dict[str, list[Measurement]]) -> tuple[dict[str, Any], str]:
+        # Our first run compiles each batch size as it comes, even in timed updates. Later runs use the cache.
+        runs = runs | {OURS: runs[OURS][1:] or runs[OURS]}
         answers = self.options.prompts * self.options.group * self.options.updates
         rows = {
             name: self._row(best[name], own)
             | {
-                "seconds": statistics.median(lap.seconds for lap in own) / self.options.updates,
-                "mean_answer_tokens": statistics.mean(lap.tokens for lap in own) / answers,
+                "seconds": statistics.median(run.seconds for run in own) / self.options.updates,
+                "mean_answer_tokens": statistics.mean(run.tokens for run in own) / answers,
             }
-            for name, own in laps.items()
-        }
-        ratios = {
-            name: rows[OURS]["tokens_per_second"] / row["tokens_per_second"]
-            for name, row in rows.items()
-            if name != OURS
+            for name, own in runs.items()
         }
         prompts = [len(episode.tokens) for update in self.updates[1:] for episode in update]
-        astray = [
-            name
-            for name, own in laps.items()
-            if sum(each["prompt_tokens"] for each in own[0].updates[1:]) != sum(prompts)
-        ]
+        prompt_tokens = {name: sum(each["prompt_tokens"] for each in own[0].updates[1:]) for name, own in runs.items()}
+        differing = ", ".join(name for name, tokens in prompt_tokens.items() if tokens != sum(prompts))
         results = {
             "mean_prompt_tokens": statistics.mean(prompts),
             "contenders": rows,
-            "ratios": ratios,
-            "our_seconds": laps[OURS][-1].updates[-1]["seconds"],
-            "failure": f"{', '.join(astray)} had other prompts, so the work differs." if astray else None,
+            "ratios": speed_ratios(rows),
+            "our_seconds": runs[OURS][-1].updates[-1]["seconds"],
+            "failure": f"{differing} had other prompts, so the work differs." if differing else None,
         }
-        cells = [
-            {
-                "Contender": name,
-                "Sampled tokens/s (range)": speed_and_range(row, decimals=1),
-                "Our speed over it": f"{ratios[name]:.2f}x" if name in ratios else "",
-                "Seconds a batch": f"{row['seconds']:.1f}",
-                "Tokens an answer": f"{row['mean_answer_tokens']:.0f}",
-                "Peak memory": f"{row['peak_memory_gb']:.2f} GB",
-            }
-            for name, row in rows.items()
-        ]
-        return results, f"\n{markdown_table(cells)}"
+        columns = {"Seconds a batch": "{seconds:.1f}", "Tokens an answer": "{mean_answer_tokens:.0f}"}
+        return results, results_table(results, "Sampled tokens/s", columns, decimals=1)

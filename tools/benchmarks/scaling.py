@@ -16,21 +16,20 @@ from collators.horizon import HorizonCollator
 from collators.order import DataOrder
 from collators.packing import Demand
 from collators.pipeline import Pipeline
+from collators.sources.builtin import generate_orders
 from collators.sources.opening import open_source
-from collators.sources.orders import generate_orders
 from configs.schema import DatasetConfig
+from horizonlm_store.stored_model import open_model
 from models.architecture import Architecture
-from models.attention.backends import BACKENDS
-from tools.benchmarks.child import run_child
-from tools.benchmarks.contenders.ours import make_config
-from tools.benchmarks.episodes import write_conversations
-from tools.benchmarks.tiny_run import read_metrics, tiny_run_arguments
+from models.kernels.backends import BACKENDS
+from tools.benchmarks.harness import run_child
+from tools.benchmarks.synthetic import read_metrics, tiny_run_arguments, write_conversations
+from tools.benchmarks.systems.ours import make_config
 from trainers.horizon_lm_trainer import HorizonLMTrainer
-from trainers.step.candidates import candidate_plans
+from trainers.step.planning import PlanRequest, candidate_plans
 from trainers.step.programs import Programs
 from trainers.step.state import StateLayout
-from trainers.step.work import Work
-from trainers.storage.stored_model import open_model
+from trainers.step.utilization import Work
 
 _MEMORY_GB = 14
 
@@ -59,11 +58,11 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 
 
 def _pipeline_speed(data: Path, tokenizer: Any, workers: int) -> float:
-    """From the file to packed micro-batches, in updates of 512 episodes."""
+    """Measure the tokens a second from the file to packed micro-batches, in updates of 512 episodes."""
     order = DataOrder(open_source(DatasetConfig(path=str(data))), 512, seed=0, epochs=None)
     pipeline = Pipeline(order, HorizonCollator(HorizonCollator.Keys(cluster_length=64), tokenizer, 0.1), 64, workers)
     with pipeline.updates(rows=8, row_tokens=8192) as updates:
-        for _ in itertools.islice(updates, 8 * max(1, workers)):  # until every worker runs and no buffer is full
+        for _ in itertools.islice(updates, 8 * max(1, workers)):  # Warm up until all workers run and no buffer is full.
             pass
         start = time.perf_counter()
         tokens = sum(Work.of(update.micro_batches).tokens for update in itertools.islice(updates, 16 * max(1, workers)))
@@ -71,10 +70,10 @@ def _pipeline_speed(data: Path, tokenizer: Any, workers: int) -> float:
 
 
 def _activation_bytes(architecture: Architecture, length: int) -> int:
-    """By the compiler's analysis, with nothing recomputed."""
+    """Return the compiler's figure for a micro-batch's activations, with nothing recomputed."""
     config = make_config("unused", length)
     layout = StateLayout.from_config(config, architecture)
-    plan = candidate_plans(config, layout.platform, Demand([length], 1))[0]
+    plan = candidate_plans(PlanRequest.of(config), layout.platform, Demand([length], 1))[0]
     programs = Programs(layout, HorizonLMTrainer(config).row_sums, BACKENDS["blockwise"], plan)
     return programs.accumulate.memory_analysis().temp_size_in_bytes
 
@@ -116,7 +115,7 @@ def _large_sources(scratch: Path) -> dict[str, dict[str, float]]:
 
 
 def _data_wait_share(model: str, data: Path, scratch: Path) -> float:
-    """Of the whole command's updates, the first included."""
+    """Measure the share of a real run's updates, the first included, that is spent waiting for data."""
     sizes = "trainer.global_batch_size=2", "trainer.max_steps=3"
     metrics, _ = _train(
         ["name=horizon", f"initialization={model}", f"data.dataset.path={data}", *sizes], scratch / "wait"

@@ -18,19 +18,19 @@ import jax.numpy as jnp
 import psutil
 
 from horizonlm_base.errors import UserError, log
+from horizonlm_base.location import Location, locate
 from collators.chat.tokenizer import load_tokenizer
 from configs.loading import load_config
 from configs.schema import ArchitectureConfig
+from horizonlm_store.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint
+from horizonlm_store.checkpoints.writing import Snapshot, write_checkpoint
+from horizonlm_store.export.model_folder import export_model
+from horizonlm_store.stored_model import from_checkpoint, open_model
 from models.architecture import Architecture
-from tools.benchmarks.accelerator import LLAMA_3_2_1B, write_random_model
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
-from tools.benchmarks.child import run_child
+from tools.benchmarks.harness import run_child
+from tools.benchmarks.synthetic import LLAMA_3_2_1B, write_random_model
 from trainers.step.state import StateLayout
-from trainers.storage.checkpoints.checkpoint import NUMBERED, RESUME, Checkpoint
-from trainers.storage.checkpoints.writing import Snapshot, write_checkpoint
-from trainers.storage.export.model_folder import export_model
-from trainers.storage.location import Location, locate
-from trainers.storage.stored_model import from_checkpoint, open_model
 
 _TIMES = 10
 
@@ -94,10 +94,9 @@ def _measure(place: Location) -> dict[str, Any]:
     with phase("load"):
         state = jax.block_until_ready(layout.load(model.weights(), None))
     with phase("save"):
-        snapshots = [Snapshot("params", state.params), Snapshot("optimizer", state.optimizer)]
+        snapshots = [Snapshot({"params": state.params}), Snapshot({"optimizer": state.optimizer})]
         for kind, parts in ((NUMBERED, snapshots[:1]), (RESUME, snapshots)):
-            items = {"checkpoint_items": [part.item for part in parts]}
-            write_checkpoint(Checkpoint.at_step(place / kind, 1), parts, tokenizer, metadata | items)
+            write_checkpoint(Checkpoint.at_step(place / kind, 1), parts, tokenizer, metadata)
     del state, snapshots, parts
     with phase("resume"):
         (saved := Checkpoint.at_step(place / RESUME, 1)).verify()

@@ -1,1 +1,5 @@
-"""Reading other trainers' configs: one module a format, and a ledger of what became of each key."""
+"""Translates other trainers' configs into recipes, for `horizonlm import_config`.
+
+`parsing` reads the file, `formats` picks the module of the trainer that it is for, and `recipe` writes the result. Each
+trainer's `translate` works on a `ForeignConfig`, with the help of `training_arguments`, `objectives` and `data`.
+"""

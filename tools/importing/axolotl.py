@@ -1,21 +1,16 @@
-"""Axolotl's config. It hands most keys on to transformers and TRL, under other names and with other defaults."""
+"""Translates Axolotl's config, which passes most keys on to transformers and TRL under other names and defaults."""
 
 import math
+import re
+from pathlib import PurePath
 
 from horizonlm_base.errors import UserError
-from configs.schema.model import LoraConfig
-from tools.importing import objectives, rollouts, training_arguments
-from tools.importing.adapters import carry_lora
-from tools.importing.axolotl_data import carry_data, pretrains
-from tools.importing.common import (
-    carry_template_arguments,
-    count_examples_in_packed_batch,
-    count_sharing_devices_once,
-    push_final_model,
-)
-from tools.importing.ledger import CARRIED, DEAD, GROUP, OFF, OTHERWISE, PRECISION, SAME, UNNEEDED, Ledger
+from configs.schema import LoraConfig
+from tools.importing import data, objectives, training_arguments
+from tools.importing.foreign import CARRIED, DIFFERENT, GROUP, IGNORED, OFF, PRECISION, SAME, UNNEEDED, ForeignConfig
+from tools.importing.parsing import flatten_entry
 
-_SPELLING = {
+_ALIASES = {
     "per_device_train_batch_size": "micro_batch_size",
     "num_train_epochs": "num_epochs",
     "optim": "optimizer",
@@ -30,18 +25,11 @@ _SPELLING = {
     "use_dora": "peft_use_dora",
 }
 _DEFAULTS = {"num_train_epochs": 1, "lr_scheduler_type": "cosine", "save_total_limit": 4, "lora_r": None}
-_RL = {
-    "dpo": objectives.carry_dpo,
-    "ipo": objectives.carry_dpo,
-    "kto": objectives.carry_kto,
-    "orpo": objectives.carry_orpo,
-    "simpo": objectives.carry_simpo,
-    "grpo": rollouts.carry_grpo,
-}
+_RL_METHODS = ("dpo", "ipo", "kto", "orpo", "simpo", "grpo")
 _KERNEL_PLUGINS = ("axolotl.integrations.liger.", "axolotl.integrations.cut_cross_entropy.")
-_PASSED_OVER = {
-    (OTHERWISE, PRECISION): "embeddings_skip_upcast",
-    (OTHERWISE, "a run stops only if its loss is not finite"): "loss_watchdog_*",
+_NOT_CARRIED = {
+    (DIFFERENT, PRECISION): "embeddings_skip_upcast",
+    (DIFFERENT, "a run stops only if its loss is not finite"): "loss_watchdog_*",
     (SAME, "the model's own config and tokenizer say what they are"): """model_type type_of_model tokenizer_type
         is_*_derived_model""",
     (SAME, "a row's form is told by its columns"): "skip_prepare_dataset",
@@ -56,140 +44,299 @@ _PASSED_OVER = {
         use_comet evals_per_epoch strict""",
     (UNNEEDED, "the same command resumes, from the folder that follows the name"): "auto_resume_from_checkpoints",
 }
+# Each data set has a `type`, which names the code that turns its rows into text.
+_IN_THE_CHAT_TEMPLATE = re.compile(
+    r"chat_template(\.default|\.argilla|\.argilla_chat)?|(bradley_terry|orpo)\.chat_template"
+)
+_IN_ITS_OWN_TEMPLATE = re.compile(
+    r"alpaca|sharegpt|(chatml|llama3)\.(intel|icr|ultra|prompt_pairs|argilla|argilla_chat)"
+)
+_COLUMNS = {
+    "field": "text",
+    "text_column": "text",
+    "field_messages": "messages",
+    "field_tools": "tools",
+    **{f"field_{name}": name for name in ("system", "chosen", "rejected")},
+    **{f"type.field_{name}": name for name in ("prompt", "chosen", "rejected", "completion", "label")},
+}
+_COLUMNS_OF_TYPES = {
+    ("dpo", "argilla"): {"chosen": "chosen_response", "rejected": "rejected_response"},
+    ("kto", "argilla"): {"prompt": "instruction"},
+    ("kto", "intel"): {"prompt": "question"},
+}
+_ROLES = {"system": {"system"}, "user": {"user", "human"}, "assistant": {"assistant", "gpt", "model"}, "tool": {"tool"}}
 
 
-def translate(ledger: Ledger) -> None:
-    ledger.spelling, ledger.defaults = dict(_SPELLING), dict(_DEFAULTS)
-    ledger.set_name("wandb_name" if ledger.get("wandb_name") else "output_dir")
-    _model(ledger)
-    training_arguments.carry_order(ledger)
-    ledger.set("data.collator.max_length", ledger.count("sequence_len", 512), "sequence_len")
-    _batch(ledger)
-    _objective(ledger)
-    carry_data(ledger)
-    carry_template_arguments(ledger)
-    if ledger.number("max_steps", 0) > 0 and ledger.get("warmup_steps") is None:
-        ledger.mark("num_train_epochs", CARRIED, f"{GROUP}.warmup_steps")
-    training_arguments.carry_optimization(ledger, default_rate=None)
-    _schedule(ledger)
-    _adapter(ledger)
-    _outputs(ledger)
-    if all(plugin.startswith(_KERNEL_PLUGINS) for plugin in ledger.words("plugins")):
-        ledger.mark("plugins", UNNEEDED, "these only bring faster kernels")
-    ledger.must_be("plugins trainer_cls trl.rollout_func", "it names code, which is never run here")
-    ledger.must_equal("peft_init_lora_weights", "an adapter starts without effect", True)
-    ledger.must_equal("num_labels", "a reward model has one label", 1)
-    ledger.must_equal("pretrain_multipack_attn", "packed texts never attend to each other", True)
+def translate(config: ForeignConfig) -> None:
+    config.aliases, config.defaults = dict(_ALIASES), dict(_DEFAULTS)
+    config.emit_name("wandb_name" if config.get("wandb_name") else "output_dir")
+    _carry_model(config)
+    training_arguments.carry_order(config)
+    config.emit("data.collator.max_length", config.count("sequence_len", 512), "sequence_len")
+    _carry_batch(config)
+    _carry_objective(config)
+    _carry_data(config)
+    data.carry_template_arguments(config)
+    if config.number("max_steps", 0) > 0 and config.get("warmup_steps") is None:
+        config.mark("num_train_epochs", CARRIED, f"{GROUP}.warmup_steps")
+    training_arguments.carry_optimization(config, default_rate=None)
+    _carry_schedule(config)
+    _carry_adapter(config)
+    _carry_outputs(config)
+    if all(plugin.startswith(_KERNEL_PLUGINS) for plugin in config.words("plugins")):
+        config.mark("plugins", UNNEEDED, "these only bring faster kernels")
+    config.require_off("plugins trainer_cls trl.rollout_func", "it names code, which is never run here")
+    config.require_equal("peft_init_lora_weights", "an adapter starts without effect", True)
+    config.require_equal("num_labels", "a reward model has one label", 1)
+    config.require_equal("pretrain_multipack_attn", "packed texts never attend to each other", True)
     changes = "overrides_of_model_* model_config model_kwargs tokenizer_legacy"
-    ledger.must_equal(changes, "the model and the tokenizer are taken as their files have them", {})
-    ledger.mark_each(_PASSED_OVER)
-    training_arguments.settle_the_rest(ledger)
+    config.require_equal(changes, "the model and the tokenizer are taken as their files have them", {})
+    config.mark_each(_NOT_CARRIED)
+    training_arguments.mark_remaining_keys(config)
 
 
-def _model(ledger: Ledger) -> None:
-    ledger.set_model("base_model")
-    ledger.carry("revision_of_model", "initialization_revision")
-    ledger.must_be("base_model_config", "the model's own config is read", ledger.get("base_model"))
-    ledger.carry("tokenizer_config", "data.collator.tokenizer_url")
+def _carry_model(config: ForeignConfig) -> None:
+    config.emit_model("base_model")
+    config.carry("revision_of_model", "initialization_revision")
+    config.require_off("base_model_config", "the model's own config is read", config.get("base_model"))
+    config.carry("tokenizer_config", "data.collator.tokenizer_url")
     for key in ("bf16", "fp16"):
-        if ledger.get(key) is None and ledger.has(longer := {"bf16": "bfloat16", "fp16": "float16"}[key]):
-            ledger.spelling[key] = longer
-    if ledger.get("bf16", "auto") == "auto":
-        ledger.set("model.compute_dtype", "auto", "bf16 fp16")
+        if config.get(key) is None and config.has(longer := {"bf16": "bfloat16", "fp16": "float16"}[key]):
+            config.aliases[key] = longer
+    if config.get("bf16", "auto") == "auto":
+        config.emit("model.compute_dtype", "auto", "bf16 fp16")
     else:
-        training_arguments.carry_precision(ledger)
+        training_arguments.carry_precision(config)
 
 
-def _batch(ledger: Ledger) -> None:
-    rows = ledger.count("micro_batch_size", 1)
-    if ledger.get("batch_size") and not ledger.get("gradient_accumulation_steps"):
-        ledger.defaults["gradient_accumulation_steps"] = ledger.count("batch_size") // rows
-        ledger.mark("batch_size", CARRIED, "trainer.global_batch_size")
-    ledger.must_be("batch_size", "micro_batch_size and gradient_accumulation_steps give the batch")
-    count_sharing_devices_once(ledger, "tensor_parallel_size context_parallel_size sequence_parallel_degree")
-    ledger.set_batch("micro_batch_size", 1)
-    if ledger.switch("sample_packing") or pretrains(ledger):
-        count_examples_in_packed_batch(ledger, "sample_packing")
+def _carry_batch(config: ForeignConfig) -> None:
+    rows = config.count("micro_batch_size", 1)
+    if config.get("batch_size") and not config.get("gradient_accumulation_steps"):
+        config.defaults["gradient_accumulation_steps"] = config.count("batch_size") // rows
+        config.mark("batch_size", CARRIED, "trainer.global_batch_size")
+    config.require_off("batch_size", "micro_batch_size and gradient_accumulation_steps give the batch")
+    training_arguments.count_data_parallel_devices(
+        config, "tensor_parallel_size context_parallel_size sequence_parallel_degree"
+    )
+    config.emit_batch("micro_batch_size", 1)
+    if config.flag("sample_packing") or _pretrains(config):
+        data.count_examples_in_packed_batch(config, "sample_packing")
 
 
-def _objective(ledger: Ledger) -> None:
-    if ledger.switch("process_reward_model"):
+def _carry_objective(config: ForeignConfig) -> None:
+    if config.flag("process_reward_model"):
         raise UserError("A process reward model cannot be trained here. No recipe was written.")
-    if ledger.switch("reward_model"):
-        objectives.choose(ledger, "reward", "reward_model")
-        return objectives.carry_reward(ledger)
-    if not ledger.get("rl"):
-        objectives.carry_sft(ledger)
-        return ledger.set(
-            "data.collator.loss_on", "all" if ledger.switch("train_on_inputs") else "auto", "train_on_inputs"
+    if config.flag("reward_model"):
+        return objectives.carry_objective(config, "reward", "reward_model")
+    if not config.get("rl"):
+        objectives.carry_objective(config, "sft")
+        return config.emit(
+            "data.collator.loss_on", "all" if config.flag("train_on_inputs") else "auto", "train_on_inputs"
         )
-    kind = ledger.choice("rl", _RL, "dpo")
-    ledger.spelling |= {key.removeprefix("trl."): key for key in ledger.source if key.startswith("trl.")}
+    kind = config.choice("rl", _RL_METHODS, "dpo")
+    config.aliases |= {key.removeprefix("trl."): key for key in config.source if key.startswith("trl.")}
     betas = ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha")
-    ledger.spelling["beta"] = next((key for key in betas if ledger.get(key) is not None), "rl_beta")
-    ledger.defaults |= {"loss_type": "ipo"} if kind == "ipo" else {}
-    if kind == "grpo":  # a sampled answer comes on top of sequence_len
-        ledger.defaults["max_prompt_length"] = ledger.recipe["data.collator.max_length"]
-    ledger.mark("rl", CARRIED, "trainer._target_")
-    _RL[kind](ledger)
+    config.aliases["beta"] = next((key for key in betas if config.get(key) is not None), "rl_beta")
+    config.defaults |= {"loss_type": "ipo"} if kind == "ipo" else {}
+    if kind == "grpo":  # A sampled answer comes on top of `sequence_len`.
+        config.defaults["max_prompt_length"] = config.recipe["data.collator.max_length"]
+    config.mark("rl", CARRIED, "trainer._target_")
+    objectives.carry_objective(config, "dpo" if kind == "ipo" else kind)
     for key in betas:
-        ledger.mark(key, *((SAME, OFF) if ledger.get(key) is None else (DEAD, "another key gives beta")))
-    if kind == "simpo" and ledger.number("cpo_alpha", 1):
-        ledger.lack("cpo_alpha", "SimPO has no NLL term here, and Axolotl's has one unless this is 0")
+        config.mark(key, *((SAME, OFF) if config.get(key) is None else (IGNORED, "another key gives beta")))
+    if kind == "simpo" and config.number("cpo_alpha", 1):
+        config.reject("cpo_alpha", "SimPO has no NLL term here, and Axolotl's has one unless this is 0")
     if kind == "grpo":
-        ledger.notes.append(rollouts.BARE_PROMPTS)
+        config.notes.append(objectives.TEXT_PROMPTS_NOTE)
     else:
-        ledger.notes.append("A row over sequence_len is cut here, and the original dropped it.")
+        config.notes.append("A row over sequence_len is cut here, and the original dropped it.")
 
 
-def _schedule(ledger: Ledger) -> None:
-    if ledger.recipe.get(f"{GROUP}.schedule") == "cosine":
-        ledger.carry("cosine_min_lr_ratio", f"{GROUP}.min_lr_ratio")
-    if (target := f"{GROUP}.warmup_steps") not in ledger.recipe:
+def _carry_schedule(config: ForeignConfig) -> None:
+    if config.recipe.get(f"{GROUP}.schedule") == "cosine":
+        config.carry("cosine_min_lr_ratio", f"{GROUP}.min_lr_ratio")
+    if (target := f"{GROUP}.warmup_steps") not in config.recipe:
         return
-    in_epochs = math.ceil(round((ledger.updates_in_an_epoch or 0) * ledger.number("num_train_epochs"), 9))
-    total, share = ledger.recipe.get("trainer.max_steps", in_epochs), ledger.number("warmup_ratio", 0)
-    if ledger.get("warmup_steps") is not None or ledger.get("warmup_ratio") == 0:
-        warmup = ledger.number("warmup_steps", 0)
+    in_epochs = math.ceil(round((config.updates_in_an_epoch or 0) * config.number("num_train_epochs"), 9))
+    total, share = config.recipe.get("trainer.max_steps", in_epochs), config.number("warmup_ratio", 0)
+    if config.get("warmup_steps") is not None or config.get("warmup_ratio") == 0:
+        warmup = config.number("warmup_steps", 0)
     elif isinstance(total, int) and total:
-        total = min(total, in_epochs or total)  # Axolotl's share is of the shorter, although max_steps ends the run
+        total = min(total, in_epochs or total)  # Axolotl takes the shorter, although `max_steps` ends the run.
         warmup = int(share * total) if share else min(int(0.03 * total), 100)
     else:
         rule = "rounds this down" if share else "has at most 100 such updates"
-        return ledger.set(target, share or 0.03, comment=f"Axolotl {rule}; --rows gives its very number")
-    ledger.set(target, 2 if warmup == 1 else warmup)  # as Axolotl does
+        return config.emit(target, share or 0.03, comment=f"Axolotl {rule}; --rows gives its very number")
+    config.emit(target, 2 if warmup == 1 else warmup)  # Axolotl turns a warm-up of 1 into 2.
 
 
-def _adapter(ledger: Ledger) -> None:
-    if not ledger.get("adapter"):
-        ledger.mark("adapter", SAME, OFF)
-        return ledger.mark("lora_* peft_*", DEAD, "there is no adapter")
-    ledger.choice("adapter", ("lora", "qlora"), "lora")
-    ledger.number("lora_alpha")  # Axolotl has no default for it
-    modules = ledger.words("lora_target_modules")
-    if ledger.switch("lora_target_linear"):
+def _carry_adapter(config: ForeignConfig) -> None:
+    if not config.get("adapter"):
+        config.mark("adapter", SAME, OFF)
+        return config.mark("lora_* peft_*", IGNORED, "there is no adapter")
+    config.choice("adapter", ("lora", "qlora"), "lora")
+    config.number("lora_alpha")  # This only checks that it is set, since Axolotl has no default.
+    modules = config.words("lora_target_modules")
+    if config.flag("lora_target_linear"):
         modules = list(dict.fromkeys([*LoraConfig().modules, *modules]))
-        ledger.set("model.lora.modules", modules, "lora_target_linear")
-    carry_lora(ledger, "adapter", modules or ["q_proj", "v_proj"])
-    ledger.must_be("lora_model_dir", "give that adapter as initialization, and leave its shape out of model.lora")
+        config.emit("model.lora.modules", modules, "lora_target_linear")
+    training_arguments.carry_lora(config, "adapter", modules or ["q_proj", "v_proj"])
+    config.require_off("lora_model_dir", "give that adapter as initialization, and leave its shape out of model.lora")
 
 
-def _outputs(ledger: Ledger) -> None:
-    ledger.defaults |= {f"{name}_strategy": "steps" for name in ("save", "eval") if ledger.get(f"{name}_steps")}
-    ledger.defaults.setdefault("save_strategy", "epoch")
-    training_arguments.carry_outputs(ledger)
+def _carry_outputs(config: ForeignConfig) -> None:
+    config.defaults |= {f"{name}_strategy": "steps" for name in ("save", "eval") if config.get(f"{name}_steps")}
+    config.defaults.setdefault("save_strategy", "epoch")
+    training_arguments.carry_outputs(config)
     targets = {"saves_per_epoch": "trainer.checkpoint.interval"}
-    if ledger.recipe.keys() & {"data.eval_dataset.path", "data.held_out"}:
+    if config.recipe.keys() & {"data.eval_dataset.path", "data.held_out"}:
         targets["evals_per_epoch"] = "trainer.eval_interval"
     for key, target in targets.items():
-        if (times := ledger.number(key, 0)) > 1 and (updates := ledger.updates_in_an_epoch):
-            ledger.set(target, math.ceil(updates / times), key)
+        if (times := config.number(key, 0)) > 1 and (updates := config.updates_in_an_epoch):
+            config.emit(target, math.ceil(updates / times), key)
         elif times:
-            ledger.set(target, "epoch", key, f"in place of {times} times an epoch; --rows gives that" * (times > 1))
-    if ledger.get("wandb_project") and ledger.get("wandb_mode") != "disabled":
-        ledger.set("trainer.wandb.enabled", True)
-        ledger.carry("wandb_project", "trainer.wandb.project")
-    ledger.carry("use_tensorboard", "trainer.tensorboard")
-    if ledger.get("hub_model_id"):
-        push_final_model(ledger, "", private=True)
-        ledger.carry("hub_model_id", "trainer.huggingface.repo_id")
+            config.emit(target, "epoch", key, f"in place of {times} times an epoch; --rows gives that" * (times > 1))
+    if config.get("wandb_project") and config.get("wandb_mode") != "disabled":
+        config.emit("trainer.wandb.enabled", True)
+        config.carry("wandb_project", "trainer.wandb.project")
+    config.carry("use_tensorboard", "trainer.tensorboard")
+    if config.get("hub_model_id"):
+        training_arguments.push_final_model(config, "", private=True)
+        config.carry("hub_model_id", "trainer.huggingface.repo_id")
+
+
+def _pretrains(config: ForeignConfig) -> bool:
+    return config.has("pretraining_dataset.*") or bool(config.get("pretraining_dataset"))
+
+
+def _carry_data(config: ForeignConfig) -> None:
+    key = "pretraining_dataset" if _pretrains(config) else "datasets"
+    if not (entries := _expand_entries(config, key)):
+        raise UserError("datasets is empty, so there is nothing to train on. Correct the file.")
+    sections = data.sections_for([PurePath(str(config.get(f"{entry}.path"))).stem for entry in entries])
+    for entry, section in zip(entries, sections, strict=True):
+        _carry_source(config, entry, section)
+        if key == "pretraining_dataset" or config.flag("streaming"):
+            config.emit(f"{section}.streaming", True, "streaming")
+    for entry in (held_out := _expand_entries(config, "test_datasets"))[:1]:
+        _carry_source(config, entry, "data.eval_dataset")
+    config.require_off(" ".join(held_out[1:]), "there is one source of held-out rows")
+    data.carry_held_out(config, "val_set_size")
+    data.weigh_by_rows(config, sections)
+    _carry_template(config)
+    _carry_end_of_turn(config)
+    if key == "pretraining_dataset":
+        objectives.carry_objective(config, "pretrain")
+        config.recipe.pop("data.collator.loss_on", None)
+        config.carry("pretrain_multipack_buffer_size", "data.shuffle_window")
+    elif not (config.get("rl") or config.get("reward_model")):
+        _carry_overlong(config, any(config.get(f"{entry}.type") == "completion" for entry in entries))
+    if (key == "pretraining_dataset" or config.flag("streaming")) and config.get("shuffle_merged_datasets") is False:
+        config.emit("data.shuffle", False, "shuffle_merged_datasets")  # Nothing else shuffles a stream there.
+    config.mark("shuffle_merged_datasets", SAME, "every epoch is shuffled, there as here")
+
+
+def _expand_entries(config: ForeignConfig, key: str) -> list[str]:
+    """Flatten a list of data sets into keys such as `datasets.0.path`, and return each entry's prefix."""
+    if config.has(f"{key}.*"):
+        return [key]
+    if not (listed := config.get(key)):
+        return []
+    listed = [{"path": listed}] if isinstance(listed, str) and key == "pretraining_dataset" else listed
+    if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
+        raise UserError(f"{key} should be a list whose entries each have a path and a type. Correct the file.")
+    data.check_source_count(len(listed))
+    del config.source[key]
+    for number, entry in enumerate(listed):
+        config.source |= flatten_entry(f"{key}.{number}", entry)
+    return [f"{key}.{number}" for number in range(len(listed))]
+
+
+def _carry_source(config: ForeignConfig, entry: str, section: str) -> None:
+    method = str(config.get("rl", "sft"))
+    with config.within(entry):
+        if config.get("path") in ("json", "csv", "parquet") and isinstance(file := config.single("data_files"), str):
+            data.emit_data_path(config, section, file, "path data_files")
+        else:
+            data.emit_data_path(config, section, config.get("path"), "path")
+            config.carry("data_files", f"{section}.data_files")
+        for key in ("name", "split", "revision"):
+            config.carry(key, f"{section}.{key}")
+        config.mark("ds_type trust_remote_code", SAME, "a file's name gives its format, and no code is downloaded")
+        kind = str(config.get("type", ""))
+        if _IN_ITS_OWN_TEMPLATE.fullmatch(kind):
+            data.note_own_template(config, kind, "type conversation")
+            for ours, theirs in _COLUMNS_OF_TYPES.get((method, kind.rpartition(".")[2]), {}).items():
+                config.emit(f"{section}.columns.{ours}", theirs)
+        elif kind in ("completion", "pretrain") or _IN_THE_CHAT_TEMPLATE.fullmatch(kind):
+            config.mark("type", SAME, data.RECOGNISED)
+        elif kind:
+            config.reject("type", "it names code that formats the rows, which is never run here")
+        elif config.has("type.*"):
+            _carry_custom_format(config, section, is_sft=method == "sft")
+        for key, ours in _COLUMNS.items():
+            config.carry(key, f"{section}.columns.{ours}")
+        _check_messages(config)
+        _carry_template(config)
+
+
+def _carry_custom_format(config: ForeignConfig, section: str, is_sft: bool) -> None:
+    config.emit("data.collator.chat_template", "none", comment="the original joins prompt and answer as they are")
+    if is_sft:
+        config.carry("type.field_instruction", f"{section}.columns.prompt", "instruction")
+        config.carry("type.field_output", f"{section}.columns.completion", "output")
+    plain = ("{instruction}", "{prompt}", "{chosen}", "{rejected}", "{completion}")
+    keys = "type.*format type.system_prompt type.field_system type.field_input"
+    config.require_off(keys, "a prompt is one column as it is; put the rest into the rows", *plain)
+
+
+def _check_messages(config: ForeignConfig) -> None:
+    usual = {
+        "message_field_role message_property_mappings.role": ("role", "from"),
+        "message_field_content message_property_mappings.content": ("content", "value"),
+        "message_field_training": ("train",),
+        "train_on_eos train_on_eot": ("turn",),
+        "roles_to_train": (["assistant"], ["gpt"], ["assistant", "gpt"], ["gpt", "assistant"]),
+    }
+    for keys, values in usual.items():
+        data.mark_if_usual(config, keys, values)
+        config.require_equal(keys, "messages have the usual fields, and the loss is on each of the assistant's turns")
+    for role, names in _ROLES.items():
+        if set(config.words(f"roles.{role}")) <= names:
+            config.mark(f"roles.{role}", SAME, data.RECOGNISED)
+    config.require_off("roles", "the roles have their usual names")
+
+
+def _carry_template(config: ForeignConfig) -> None:
+    if str(config.get("chat_template_jinja")).endswith(".jinja"):
+        config.emit(
+            "data.collator.chat_template", config.get("chat_template_jinja"), "chat_template_jinja chat_template"
+        )
+    config.require_off("chat_template_jinja", "save it as a .jinja file, and give that as data.collator.chat_template")
+    if (name := str(config.get("chat_template", "tokenizer_default"))) not in ("tokenizer_default", "jinja"):
+        data.note_own_template(config, name, "chat_template")
+    config.mark("chat_template", SAME, "the model's own chat template is used")
+
+
+def _carry_end_of_turn(config: ForeignConfig) -> None:
+    if isinstance(token := config.single("eot_tokens"), str):
+        config.emit("data.collator.end_of_turn", token, "eot_tokens")
+        if config.get("special_tokens.eos_token") == token:
+            config.mark("special_tokens.eos_token", CARRIED, "data.collator.end_of_turn")
+        config.require_off("special_tokens.eos_token", "the token that ends an answer also ends a sequence")
+    else:
+        config.carry("special_tokens.eos_token", "data.collator.end_of_turn")
+    config.require_off(
+        "special_tokens.[!p]* tokens eot_tokens added_tokens_overrides",
+        "the tokenizer is not changed; save a changed one, and give it as data.collator.tokenizer_url",
+        "<s>",
+        "<unk>",
+    )
+
+
+def _carry_overlong(config: ForeignConfig, has_texts: bool) -> None:
+    strategy = str(config.get("excess_length_strategy", "drop"))
+    if ours := {"drop": "drop", "truncate": "keep_start"}.get(strategy):
+        comment = "the original splits a text, too" * has_texts
+        config.emit("data.collator.overlong", "auto" if has_texts else ours, "excess_length_strategy", comment)
+    config.require_off("excess_length_strategy", "an over-long row is dropped, cut or split")

@@ -1,21 +1,37 @@
-"""transformers' `TrainingArguments`, on which TRL, Axolotl and LLaMA-Factory build. A missing key has its default."""
+"""Translates transformers' `TrainingArguments` and TRL's LoRA keys, on which Axolotl and LLaMA-Factory also build.
 
+A missing key has the default of transformers.
+"""
+
+import math
 import re
 
-from tools.importing.common import push_final_model, set_epochs
-from tools.importing.ledger import DEAD, GROUP, OFF, OTHERWISE, PRECISION, SAME, UNNEEDED, UNSUPPORTED, Ledger
-from tools.importing.reading import read_settings
+from horizonlm_base.errors import UserError
+from configs.schema import LoraConfig
+from tools.importing.foreign import (
+    CARRIED,
+    DIFFERENT,
+    GROUP,
+    IGNORED,
+    OFF,
+    PRECISION,
+    SAME,
+    UNNEEDED,
+    UNSUPPORTED,
+    ForeignConfig,
+)
+from tools.importing.parsing import parse_file
 
 _ADAMW = re.compile(r"(paged_|ao_)?adamw(_torch\w*|_hf|_apex_fused|_bnb_8bit|_32bit|_[48]bit)")
 _SCHEDULES = {"linear": "linear", "constant": "constant", "constant_with_warmup": "constant"} | dict.fromkeys(
     ("cosine", "cosine_with_min_lr"), "cosine"
 )
 _SHIPPED_DEEPSPEED = re.compile(r"(.*/)?(deepspeed_configs/zero[123]\w*|examples/deepspeed/ds_z[023]\w*)\.json")
-"""Axolotl's and LLaMA-Factory's own files, which leave the schedule to the trainer."""
-_PASSED_OVER = {
-    (OTHERWISE, PRECISION): "tf32 bf16 fp16 half_precision_backend fp16_backend fp16_opt_level",
-    (OTHERWISE, "the random order of the rows is our own, and follows seed"): "data_seed",
-    (OTHERWISE, "the model is computed by our own code"): "trust_remote_code model_init_kwargs.trust_remote_code",
+"""Axolotl and LLaMA-Factory ship these DeepSpeed files, which leave the schedule to the trainer."""
+_NOT_CARRIED = {
+    (DIFFERENT, PRECISION): "tf32 bf16 fp16 half_precision_backend fp16_backend fp16_opt_level",
+    (DIFFERENT, "the random order of the rows is our own, and follows seed"): "data_seed",
+    (DIFFERENT, "the model is computed by our own code"): "trust_remote_code model_init_kwargs.trust_remote_code",
     (SAME, "the families have no dropout but LoRA's"): "disable_dropout",
     (SAME, "every epoch is shuffled, there as here"): "shuffle_dataset",
     (SAME, "the objective chooses the head"): "lora_task_type",
@@ -37,122 +53,199 @@ _PASSED_OVER = {
     (UNNEEDED, "it concerns only uploads, whose token comes from your login"): "hub_* push_to_hub*",
 }
 _DTYPES = "dtype torch_dtype model_init_kwargs.dtype model_init_kwargs.torch_dtype"
+_EVERY_PROJECTION = (["all-linear"], ["all"])
+_OUTSIDE_THE_LAYERS = ("embed_tokens", "lm_head")
 
 
-def carry_precision(ledger: Ledger) -> None:
-    if ledger.switch("bf16") or ledger.switch("fp16"):
-        ledger.set("model.compute_dtype", "bfloat16", "bf16 fp16", "in place of float16" * ledger.switch("fp16"))
-    elif any(str(ledger.get(key)).endswith("float16") for key in _DTYPES.split()):
-        ledger.set("model.compute_dtype", "bfloat16", _DTYPES, "the type that the original loaded the model in")
-    elif ledger.get("bf16") is False:
-        ledger.set("model.compute_dtype", "float32", "bf16 fp16")
+def carry_precision(config: ForeignConfig) -> None:
+    if config.flag("bf16") or config.flag("fp16"):
+        config.emit("model.compute_dtype", "bfloat16", "bf16 fp16", "in place of float16" * config.flag("fp16"))
+    elif any(str(config.get(key)).endswith("float16") for key in _DTYPES.split()):
+        config.emit("model.compute_dtype", "bfloat16", _DTYPES, "the type that the original loaded the model in")
+    elif config.get("bf16") is False:
+        config.emit("model.compute_dtype", "float32", "bf16 fp16")
 
 
-def carry_order(ledger: Ledger) -> None:
-    ledger.carry("seed", "seed")
-    if ledger.switch("dataloader_drop_last"):
-        ledger.set("data.last_batch", "drop", "dataloader_drop_last")
-    ledger.mark("dataloader_drop_last", SAME, OFF)
-    if ledger.get("train_sampling_strategy") == "sequential":
-        ledger.set("data.shuffle", ledger.switch("shuffle_dataset"), "train_sampling_strategy shuffle_dataset")
+def carry_order(config: ForeignConfig) -> None:
+    config.carry("seed", "seed")
+    if config.flag("dataloader_drop_last"):
+        config.emit("data.last_batch", "drop", "dataloader_drop_last")
+    config.mark("dataloader_drop_last", SAME, OFF)
+    if config.get("train_sampling_strategy") == "sequential":
+        config.emit("data.shuffle", config.flag("shuffle_dataset"), "train_sampling_strategy shuffle_dataset")
 
 
-def carry_optimization(ledger: Ledger, default_rate: float | None) -> None:
-    """After the batch, by which a part of an epoch is counted."""
-    if ledger.number("max_steps", -1) > 0:
-        ledger.carry("max_steps", "trainer.max_steps")
-        ledger.mark("num_train_epochs", DEAD, "max_steps comes first")
+def carry_optimization(config: ForeignConfig, default_rate: float | None) -> None:
+    """Carry the run's length, the optimizer and the schedule. The batch must be set, to count part of an epoch."""
+    if config.number("max_steps", -1) > 0:
+        config.carry("max_steps", "trainer.max_steps")
+        config.mark("num_train_epochs", IGNORED, "max_steps comes first")
     else:
-        ledger.mark("max_steps", SAME, "the epochs decide")
-        set_epochs(ledger, "num_train_epochs", 3)
-    ledger.set("trainer.max_grad_norm", ledger.number("max_grad_norm", 1) or None, "max_grad_norm")
-    optimizer = str(ledger.get("optim", "adamw_torch"))
-    ledger.set(f"{GROUP}._target_", "optax.adamw", "optim" if _ADAMW.fullmatch(optimizer) else "")
+        config.mark("max_steps", SAME, "the epochs decide")
+        carry_epochs(config, "num_train_epochs", 3)
+    config.emit("trainer.max_grad_norm", config.number("max_grad_norm", 1) or None, "max_grad_norm")
+    optimizer = str(config.get("optim", "adamw_torch"))
+    config.emit(f"{GROUP}._target_", "optax.adamw", "optim" if _ADAMW.fullmatch(optimizer) else "")
     if _ADAMW.fullmatch(optimizer) and optimizer.endswith(("4bit", "8bit")):
-        ledger.notes.append(f"AdamW's state is float32 here, so it takes more memory than that of {optimizer}.")
-    ledger.mark("optim", UNSUPPORTED, "the recipe has AdamW in float32; trainer.groups takes any Optax optimizer")
-    arguments = {"lr": ("learning_rate", default_rate), "b1": ("adam_beta1", 0.9), "b2": ("adam_beta2", 0.999)}
-    for name, (key, default) in (
-        arguments | {"eps": ("adam_epsilon", 1e-8), "weight_decay": ("weight_decay", 0)}
-    ).items():
-        ledger.set(f"{GROUP}.{name}", float(ledger.number(key, default)), key)
-    ledger.set(f"{GROUP}.no_weight_decay", "/(bias|scale)$")
+        config.notes.append(f"AdamW's state is float32 here, so it takes more memory than that of {optimizer}.")
+    config.mark("optim", UNSUPPORTED, "the recipe has AdamW in float32; trainer.groups takes any Optax optimizer")
+    for name, key, default in (
+        ("lr", "learning_rate", default_rate),
+        ("b1", "adam_beta1", 0.9),
+        ("b2", "adam_beta2", 0.999),
+        ("eps", "adam_epsilon", 1e-8),
+        ("weight_decay", "weight_decay", 0),
+    ):
+        config.emit(f"{GROUP}.{name}", float(config.number(key, default)), key)
+    config.emit(f"{GROUP}.no_weight_decay", "/(bias|scale)$")
 
-    kind = str(ledger.get("lr_scheduler_type", "linear")).lower().removeprefix("schedulertype.")
+    kind = str(config.get("lr_scheduler_type", "linear")).lower().removeprefix("schedulertype.")
     if kind in _SCHEDULES:
-        ledger.set(f"{GROUP}.schedule", _SCHEDULES[kind], "lr_scheduler_type")
-    ledger.mark("lr_scheduler_type", UNSUPPORTED, f"the schedules are {', '.join(_SCHEDULES)}")
+        config.emit(f"{GROUP}.schedule", _SCHEDULES[kind], "lr_scheduler_type")
+    config.mark("lr_scheduler_type", UNSUPPORTED, f"the schedules are {', '.join(_SCHEDULES)}")
     if kind == "cosine_with_min_lr":
-        ledger.carry("lr_scheduler_kwargs.min_lr", f"{GROUP}.final_lr")
-        ledger.carry("lr_scheduler_kwargs.min_lr_rate", f"{GROUP}.min_lr_ratio")
-    ledger.must_equal("lr_scheduler_kwargs", "a schedule takes only its final rate", {}, "")
-    key = "warmup_steps" if ledger.number("warmup_steps", 0) else "warmup_ratio"
+        config.carry("lr_scheduler_kwargs.min_lr", f"{GROUP}.final_lr")
+        config.carry("lr_scheduler_kwargs.min_lr_rate", f"{GROUP}.min_lr_ratio")
+    config.require_equal("lr_scheduler_kwargs", "a schedule takes only its final rate", {}, "")
+    key = "warmup_steps" if config.number("warmup_steps", 0) else "warmup_ratio"
     if kind != "constant":
-        ledger.set(f"{GROUP}.warmup_steps", ledger.number(key, 0), key)
-        ledger.mark("warmup_steps", SAME, OFF)
-    ledger.mark("warmup_steps warmup_ratio", DEAD, "warmup_steps decides, or the schedule has no warm-up")
+        config.emit(f"{GROUP}.warmup_steps", config.number(key, 0), key)
+        config.mark("warmup_steps", SAME, OFF)
+    config.mark("warmup_steps warmup_ratio", IGNORED, "warmup_steps decides, or the schedule has no warm-up")
 
 
-def evaluates(ledger: Ledger) -> bool:
-    return ledger.get("eval_strategy", ledger.get("evaluation_strategy", "no")) not in ("no", False)
+def evaluates(config: ForeignConfig) -> bool:
+    return config.get("eval_strategy", config.get("evaluation_strategy", "no")) not in ("no", False)
 
 
-def carry_outputs(ledger: Ledger) -> None:
-    """After the data, since only a run with held-out rows evaluates."""
-    held_out = ledger.recipe.keys() & {"data.eval_dataset.path", "data.held_out"}
+def carry_outputs(config: ForeignConfig) -> None:
+    """Carry saving, logging and uploads. The data must be set, since only a run with held-out rows evaluates."""
+    held_out = config.recipe.keys() & {"data.eval_dataset.path", "data.held_out"}
     targets = {"save": "trainer.checkpoint.interval", "logging": "trainer.log_interval"}
     for name, target in (targets | ({"eval": "trainer.eval_interval"} if held_out else {})).items():
-        strategy = ledger.get(f"{name}_strategy", ledger.get("evaluation_strategy") if name == "eval" else "steps")
-        keys, every = f"{name}_strategy {name}_steps", ledger.number(f"{name}_steps", 0)
+        strategy = config.get(f"{name}_strategy", config.get("evaluation_strategy") if name == "eval" else "steps")
+        keys, every = f"{name}_strategy {name}_steps", config.number(f"{name}_steps", 0)
         if strategy == "epoch" or (strategy == "steps" and every >= 1):
-            ledger.set(
+            config.emit(
                 target, "epoch" if strategy == "epoch" else every, keys + " evaluation_strategy" * (name == "eval")
             )
         elif strategy == "steps" and every > 0:
-            ledger.leave_open(target, f"the updates in {every} of the run", keys)
-    ledger.carry("save_total_limit", "trainer.checkpoint.keep_last")
-    trackers = str(ledger.get("report_to", ""))
+            config.leave_open(target, f"the updates in {every} of the run", keys)
+    config.carry("save_total_limit", "trainer.checkpoint.keep_last")
+    trackers = str(config.get("report_to", ""))
     for name, target in (("wandb", "trainer.wandb.enabled"), ("tensorboard", "trainer.tensorboard")):
         if name in trackers:
-            ledger.set(target, True, "report_to")
-    ledger.mark("report_to", UNNEEDED, "metrics.jsonl has every update")
-    if ledger.switch("push_to_hub"):
-        push_final_model(ledger, "push_to_hub", ledger.switch("hub_private_repo"))
-        ledger.carry("hub_model_id", "trainer.huggingface.repo_id")
+            config.emit(target, True, "report_to")
+    config.mark("report_to", UNNEEDED, "metrics.jsonl has every update")
+    if config.flag("push_to_hub"):
+        push_final_model(config, "push_to_hub", config.flag("hub_private_repo"))
+        config.carry("hub_model_id", "trainer.huggingface.repo_id")
 
 
-def settle_the_rest(ledger: Ledger) -> None:
-    """Last, since its patterns also match keys that are carried over."""
-    ledger.must_be("group_by_length train_sampling_strategy", "rows are not grouped by length", "random")
-    ledger.must_be("load_best_model_at_end", "the final model is the last one; see trainer.checkpoint.keep_best")
-    ledger.must_be(
+def mark_remaining_keys(config: ForeignConfig) -> None:
+    """Give a status to the other keys. This comes last, since its patterns also match keys that are carried over."""
+    config.require_off("group_by_length train_sampling_strategy", "rows are not grouped by length", "random")
+    config.require_off("load_best_model_at_end", "the final model is the last one; see trainer.checkpoint.keep_best")
+    config.require_off(
         "accelerator_config.split_batches split_batches", "the batch is taken as each device's; use --devices 1"
     )
-    ledger.must_be(
+    config.require_off(
         "auto_find_batch_size accelerator_config.gradient_accumulation_kwargs.num_steps",
         "it changes the batch; write the one in force as per_device_train_batch_size and gradient_accumulation_steps",
     )
-    if isinstance(ledger.get("accelerator_config"), str):
-        ledger.lack("accelerator_config", "that file is not read, and may change the batch; write its keys here")
-    if ledger.switch("full_determinism"):
-        ledger.set("trainer.deterministic", True, "full_determinism")
-    if not ledger.switch("average_tokens_across_devices", True) and ledger.devices != 1:
-        ledger.mark("average_tokens_across_devices", OTHERWISE, "every token of an update weighs the same")
-    ledger.mark("average_tokens_across_devices", SAME, "every token of an update weighs the same")
-    _check_deepspeed(ledger)
-    ledger.mark(_DTYPES, OTHERWISE, PRECISION)
-    ledger.mark_each(_PASSED_OVER)
-    ledger.must_equal("model_init_kwargs.*", "the model is taken as its config.json has it", {})
+    if isinstance(config.get("accelerator_config"), str):
+        config.reject("accelerator_config", "that file is not read, and may change the batch; write its keys here")
+    if config.flag("full_determinism"):
+        config.emit("trainer.deterministic", True, "full_determinism")
+    if not config.flag("average_tokens_across_devices", True) and config.devices != 1:
+        config.mark("average_tokens_across_devices", DIFFERENT, "every token of an update weighs the same")
+    config.mark("average_tokens_across_devices", SAME, "every token of an update weighs the same")
+    _check_deepspeed(config)
+    config.mark(_DTYPES, DIFFERENT, PRECISION)
+    config.mark_each(_NOT_CARRIED)
+    config.require_equal("model_init_kwargs.*", "the model is taken as its config.json has it", {})
 
 
-def _check_deepspeed(ledger: Ledger) -> None:
-    """Its own optimizer and schedule replace the trainer's."""
-    if isinstance(name := ledger.get("deepspeed"), str):
-        if file := ledger.find_file(name):
-            values = read_settings(file).values
-            ledger.source |= {f"{ledger.prefix}deepspeed.{key}": value for key, value in values.items()}
+def _check_deepspeed(config: ForeignConfig) -> None:
+    """Reject an optimizer or a schedule in DeepSpeed's config, since there it would replace the trainer's."""
+    if isinstance(name := config.get("deepspeed"), str):
+        if file := config.find_file(name):
+            values = parse_file(file).values
+            config.source |= {f"{config.prefix}deepspeed.{key}": value for key, value in values.items()}
         elif not _SHIPPED_DEEPSPEED.fullmatch(name):
-            ledger.lack("deepspeed", "its file is not here, and may set another optimizer or schedule; put it here")
+            config.reject("deepspeed", "its file is not here, and may set another optimizer or schedule; put it here")
     reason = "the optimizer and schedule are read from the trainer's own arguments"
-    ledger.must_be("deepspeed.optimizer.type deepspeed.scheduler.type", reason, "auto", "AdamW")
-    ledger.must_equal("deepspeed.gradient_clipping", reason, "auto", ledger.number("max_grad_norm", 1))
+    config.require_off("deepspeed.optimizer.type deepspeed.scheduler.type", reason, "auto", "AdamW")
+    config.require_equal("deepspeed.gradient_clipping", reason, "auto", config.number("max_grad_norm", 1))
+
+
+def count_data_parallel_devices(config: ForeignConfig, keys: str) -> None:
+    """Divide the number of devices by the degrees of parallelism in `keys`, whose devices share the same rows."""
+    if config.devices and (each := math.prod(config.count(key, 1) for key in keys.split())) > 1:
+        if config.devices % each:
+            raise UserError(f"In this config {each} devices share a row, so --devices must be a multiple of that.")
+        config.devices //= each
+    config.mark(keys, CARRIED, "trainer.global_batch_size")
+
+
+def carry_epochs(config: ForeignConfig, key: str, default: int) -> None:
+    if isinstance(epochs := config.number(key, default), int):
+        config.emit("trainer.epochs", epochs, key)
+    elif updates := config.updates_in_an_epoch:
+        steps = math.ceil(round(epochs * updates, 9))
+        config.emit("trainer.max_steps", steps, key, f"{epochs} epochs of {updates:,} updates")
+    else:
+        config.leave_open("trainer.max_steps", f"the updates in {epochs} epochs; --rows works them out", key)
+
+
+def push_final_model(config: ForeignConfig, key: str, private: bool) -> None:
+    config.emit("trainer.export_final", True)
+    config.emit("trainer.huggingface.push_final", True, key)
+    config.emit("trainer.huggingface.private", private, "hub_private_repo")
+
+
+def carry_lora(config: ForeignConfig, keys: str, modules: list[str]) -> None:
+    """Carry LoRA's settings and the base model's quantisation. `keys` are those that turned LoRA on."""
+    config.emit("model.lora.rank", config.count("lora_r", 16), f"{keys} lora_r")
+    config.carry("lora_alpha", "model.lora.alpha", 32)
+    projections = LoraConfig().modules
+    if modules in _EVERY_PROJECTION:
+        config.mark("lora_target_modules", CARRIED, "model.lora.modules")
+    elif known := [module for module in modules if module in projections]:
+        config.emit("model.lora.modules", known, "lora_target_modules")
+    if modules not in _EVERY_PROJECTION and not set(modules) <= set(projections):
+        config.reject("lora_target_modules", f"adapters go only on {', '.join(projections)}, each named in full")
+    if whole := [module for module in config.words("lora_modules_to_save") if module != "score"]:
+        if set(whole) <= set(_OUTSIDE_THE_LAYERS):
+            config.emit("model.lora.also_train", [f"^({'|'.join(whole)})/"], "lora_modules_to_save")
+        config.require_off(
+            "lora_modules_to_save", "give model.lora.also_train the patterns of these parameters yourself"
+        )
+    config.mark("lora_modules_to_save", SAME, "a reward model's head is always trained")
+    config.require_off("use_rslora use_dora lora_target_parameters", "only plain LoRA is trained")
+    _carry_dropout(config)
+    _carry_quantization(config)
+    rounding = "bnb_4bit_* use_bnb_nested_quant double_quantization"
+    if "model.quantize" in config.recipe:
+        config.mark(rounding, DIFFERENT, PRECISION)
+    config.mark(rounding, SAME, "nothing is quantised")
+
+
+def _carry_dropout(config: ForeignConfig) -> None:
+    if config.flag("disable_dropout"):
+        config.mark("lora_dropout", IGNORED, "the trainer switches dropout off (disable_dropout)")
+    elif config.get("lora_dropout") is not None:
+        config.emit("model.lora.dropout", config.number("lora_dropout"), "lora_dropout disable_dropout")
+
+
+def _carry_quantization(config: ForeignConfig) -> None:
+    """Carry 4 or 8 bits, which Axolotl also sets with `adapter`, and LLaMA-Factory with `quantization_bit`."""
+    bits, keys = config.number("quantization_bit", 0), "load_in_4bit load_in_8bit quantization_bit"
+    if config.get("quantization_method", "bnb") not in ("bnb", "bitsandbytes"):
+        return config.require_off("quantization_bit", "only bitsandbytes' 4 and 8 bits have a counterpart")
+    if config.flag("load_in_4bit") or config.get("adapter") == "qlora" or bits == 4:
+        config.emit("model.quantize", "nf4", keys)
+        config.require_off("bnb_4bit_quant_type quantization_type", "4 bits are NF4 here", "nf4")
+    elif config.flag("load_in_8bit") or bits == 8:
+        config.emit("model.quantize", "int8", keys, "in blocks, and with activations in the compute type")
+    config.mark("quantization_method", SAME, "it is the method here")

@@ -1,6 +1,6 @@
-"""What a JobSet's container runs: the trainer, with an exit status that tells a preemption from the end.
+"""The entry point of a JobSet's container. It runs the trainer, and exits with `STOPPED` after a preemption.
 
-The trainer exits with 0 once it has saved, and Kubernetes would take that for a finished Job.
+The trainer itself exits with 0 once it has saved, and Kubernetes would take that for a finished Job.
 """
 
 import json

@@ -1,1 +1,1 @@
-"""What `tools.plan` knows of hardware, and what it works out for a config."""
+"""The compilation and the cost analysis behind `horizonlm plan`."""

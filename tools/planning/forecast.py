@@ -1,4 +1,4 @@
-"""What a config would need on a cluster, as the plain data that `--json` prints."""
+"""The forecast of what a config needs on a cluster, as the data that `--json` prints and as text."""
 
 import contextlib
 import dataclasses
@@ -11,36 +11,32 @@ from jax.sharding import Mesh
 
 from horizonlm_base.errors import UserError, log
 from collators.packing import Demand
-from configs.loading import load_config
-from configs.recipe_files import shipped_recipes
+from configs.loading import load_config, shipped_recipes
 from configs.registry import objective_class
 from configs.schema import RunConfig
-from models.architecture import Architecture
-from models.attention.backends import describe_backend, preferred_backend
-from models.quantization import KERNEL, beside
-from models.resolution import missing_shape_keys, resolve_architecture
-from sharding.chips import published_flops
+from horizonlm_store.lineage import with_inherited_adapters
+from horizonlm_store.stored_model import StoredModel, open_model
+from models.architecture import Architecture, missing_shape_keys, resolve_architecture
+from models.kernels.backends import describe_backend, preferred_backend
+from models.parameters import sibling_path
+from models.quantization import KERNEL
+from sharding.chips import Cluster, published_flops
 from sharding.memory import USABLE_SHARE
-from sharding.mesh import SEQUENCE, count_rows, make_mesh
+from sharding.mesh import SEQUENCE, abstract_mesh, count_rows, make_mesh
 from sharding.platforms import GPU, TPU
 from sharding.rules import axes_of, matching_rule
-from tools.planning.absent_gpus import UNTUNED_GPU, absent_gpus, missing_for_compiling
-from tools.planning.arithmetic import abstract_mesh, estimate_memory
-from tools.planning.compiled import compile_to_fit, describe_devices, traffic_of, work_per_sampling_step, work_per_token
-from tools.planning.hardware import Cluster
-from trainers.step.candidates import candidate_plans
-from trainers.step.companion import Companion
+from tools.planning.compile_only import UNTUNED_GPU, compile_only_gpus, compile_only_tpus, gpu_compiler_problem
+from tools.planning.costs import compile_to_fit, estimate_memory, traffic_of, work_per_sampling_step, work_per_token
 from trainers.step.layout import shard_bytes
-from trainers.step.planning import DoesNotFit, memory_by_part
+from trainers.step.planning import DoesNotFit, PlanRequest, candidate_plans, describe_memory, gigabytes, memory_by_part
 from trainers.step.policy import describe_sampling, fit_generator
+from trainers.step.predictions import Companion
 from trainers.step.state import StateLayout
-from trainers.step.work import Work, necessary_flops
-from trainers.storage.adapters import with_adapters_of
-from trainers.storage.stored_model import StoredModel, open_model
+from trainers.step.utilization import Work, necessary_flops
 
 
 def architecture_of(config: RunConfig, opener: Callable[..., StoredModel] = open_model) -> Architecture:
-    """A recipe that spells out its shape needs no access to its model."""
+    """Return the architecture of a config's model, or the shape in its recipe if the model cannot be opened."""
     if config.initialization is None:
         return resolve_architecture(config.model)
     try:
@@ -57,10 +53,11 @@ def architecture_of(config: RunConfig, opener: Callable[..., StoredModel] = open
             f"Cannot open {config.initialization}, so the shape is the config's, by default with a separate head."
         )
         return resolve_architecture(model)
-    return with_adapters_of(origin, resolve_architecture(config.model, origin.architecture), config.model.lora)
+    return with_inherited_adapters(origin, resolve_architecture(config.model, origin.architecture), config.model.lora)
 
 
 def companions_of(config: RunConfig, opener: Callable[..., StoredModel] = open_model) -> dict[str, Companion]:
+    """Return the objective's companion models, such as a reference or a teacher, with their architectures."""
     return {
         name: dataclasses.replace(each, architecture=opener(each.model).architecture) if each.model else each
         for name, each in objective_class(config.trainer.target)(config).companions().items()
@@ -74,8 +71,11 @@ def forecast(
     example_tokens: int | None,
     program_file: Path | None = None,
 ) -> dict[str, Any]:
-    """`program_file` gets the optimised text of the program that runs once a micro-batch."""
-    if (keys := config.data.collator).is_length_open and example_tokens:  # the data is not read here
+    """Work out a run's memory, micro-batch, communication and step time on a cluster.
+
+    The optimised HLO of the program that runs for each micro-batch is written to `program_file`.
+    """
+    if (keys := config.data.collator).is_length_open and example_tokens:  # The data is not read here.
         longest = min(architecture.context_length, example_tokens * 3 // 2)
         config = config.with_collator(keys.within(max(keys.length_limit, longest, example_tokens)))
     if (keys := config.data.collator).is_length_open and (most := config.trainer.micro_batch_tokens) != "auto":
@@ -84,11 +84,11 @@ def forecast(
     companions = companions_of(config)
     with contextlib.ExitStack() as stack:
         if cluster.topology:
-            mesh, platform = make_mesh(config.mesh, describe_devices(cluster)), TPU
-        elif missing_for_compiling():
+            mesh, platform = make_mesh(config.mesh, compile_only_tpus(cluster)), TPU
+        elif gpu_compiler_problem():
             mesh, platform = abstract_mesh(config.mesh, cluster.chips), GPU
         else:
-            mesh, platform = make_mesh(config.mesh, stack.enter_context(absent_gpus(cluster))), UNTUNED_GPU
+            mesh, platform = make_mesh(config.mesh, stack.enter_context(compile_only_gpus(cluster))), UNTUNED_GPU
         layout = StateLayout.from_config(config, architecture, mesh, companions, platform)
         layout = dataclasses.replace(
             layout, reserved=objective_class(config.trainer.target)(config).reserved_bytes(mesh)
@@ -109,7 +109,7 @@ def _forecast(
         prompts = [min(length, answering.prompt_tokens) for length in demand.lengths]
         demand = answering.demand(demand._replace(lengths=prompts), longest)
     tokens = int(demand.tokens)
-    plans = candidate_plans(config, layout.platform, demand, rows, layout.mesh.shape[SEQUENCE])
+    plans = candidate_plans(PlanRequest.of(config), layout.platform, demand, rows, layout.mesh.shape[SEQUENCE])
     backend = preferred_backend(config.model.attention_backend, layout.platform, layout.compute_dtype, longest)
     budget = int(USABLE_SHARE * cluster.chip.memory)
     result: dict[str, Any] = {
@@ -152,7 +152,7 @@ def _forecast(
     flops = necessary_flops(Work(tokens, tokens, tokens * attended, tokens), layout)
     seconds = {
         "arithmetic": flops / cluster.chips / (published_flops(cluster.chip.kind) or math.inf),
-        "traffic": sum(row["bytes"] for row in traffic or []) / cluster.chip.link_speed,
+        "traffic": sum(row["bytes"] for row in traffic or []) / cluster.chip.link_bandwidth,
     }
     return (
         result
@@ -173,7 +173,7 @@ def _forecast(
 
 
 def _lengths_around(mean: int, longest: int) -> list[int]:
-    """Examples of one length would fill some rows far better than real ones do."""
+    """Spread lengths evenly around the mean, since equal lengths would pack far better than real ones."""
     spread = min(mean // 2, longest - mean)
     return list(range(mean - spread, mean + spread + 1))
 
@@ -184,7 +184,7 @@ def _memory(parts: dict[str, int], fits: bool) -> dict[str, Any]:
 
 def _parameters(config: RunConfig, layout: StateLayout) -> dict[str, dict[str, Any]]:
     def describe(path: str) -> dict[str, Any]:
-        matched = beside(path, KERNEL) if layout.architecture.parameters[path].role == "quantized" else path
+        matched = sibling_path(path, KERNEL) if layout.architecture.parameters[path].role == "quantized" else path
         array, rule = layout.params[path], matching_rule(matched, config.model.sharding)
         return {
             "shape": array.shape,
@@ -196,3 +196,68 @@ def _parameters(config: RunConfig, layout: StateLayout) -> dict[str, dict[str, A
         }
 
     return {path: describe(path) for path in layout.params}
+
+
+def describe_forecast(forecast: dict[str, Any]) -> str:
+    mesh = ", ".join(f"{axis}={size}" for axis, size in forecast["mesh"].items() if size > 1) or "one device"
+    verdict = "It fits" if forecast["fits"] else "It does not fit"
+    lines = [
+        ("Hardware", f"{forecast['hardware']}: {forecast['chips']} chips, {mesh} ({forecast['method']})"),
+        ("Memory", f"{describe_memory(forecast['bytes_per_chip'])} a chip"),
+        ("Verdict", forecast.get("reason") or f"{verdict} in {gigabytes(forecast['available_bytes_per_chip'])}"),
+        *(_update_lines(forecast) if "micro_batch" in forecast else []),
+    ]
+    return "\n".join([*(f"{name:<13}{text}" for name, text in lines), "", *_parameter_table(forecast["parameters"])])
+
+
+def _update_lines(forecast: dict[str, Any]) -> list[tuple[str, str]]:
+    plan, seconds = forecast["micro_batch"], forecast["estimated_seconds"]
+    lanes = f" in {plan['lanes']} lanes" if plan["lanes"] > 1 else ""
+    step = f"{plan['row_tokens']:,} tokens a row{lanes}, {forecast['attention_summary']}, recompute={plan['recompute']}"
+    update = (
+        f"{forecast['tokens_per_update']:,} tokens in {forecast['micro_batches_per_update']:,} micro-batches, "
+        f"if an example has {forecast['example_tokens']:,} (--example-tokens)"
+    )
+    traffic = [
+        f"{row['count']:,} x {row['kind']} in {row['program']}: {gigabytes(row['bytes'])} to each chip an update"
+        + (f", {row['hidden_bytes'] / row['bytes']:.0%} beside a product" if row.get("hidden_bytes") else "")
+        for row in forecast["collectives"] or []
+    ]
+    causes = ", ".join(f"{name} {time:.3g} s" for name, time in seconds.items() if time)
+    return [
+        ("Micro-batch", step),
+        *([("Work", _describe_work(forecast["work_per_token"]))] if forecast["work_per_token"] else []),
+        ("Update", update),
+        *([("Sampling", _describe_sampling(forecast["sampling"]))] if "sampling" in forecast else []),
+        *(("" if number else "Collectives", text) for number, text in enumerate(traffic)),
+        (
+            "Step time",
+            f"at least {forecast['estimated_step_time_lower_bound_s']:.3g} s (an estimate from peak rates: {causes})",
+        ),
+    ]
+
+
+def _describe_sampling(sampling: dict[str, Any]) -> str:
+    if not (work := sampling["work_per_step"]):
+        return sampling["summary"]
+    return (
+        f"{sampling['summary']}; for a token of each, the products read up to {gigabytes(work['needed_bytes'])}, and "
+        f"other kernels move {gigabytes(work['moved_bytes'])}"
+    )
+
+
+def _describe_work(work: dict[str, float]) -> str:
+    return (
+        f"{work['product_flops'] / 1e9:.2f} GFLOP of products and {work['moved_bytes'] / 1e6:.2f} MB moved by other "
+        f"kernels a token; {work['attention_forward_calls']} forward calls of cuDNN's attention a micro-batch"
+    )
+
+
+def _parameter_table(parameters: dict[str, dict[str, Any]]) -> list[str]:
+    rows = [("Parameter", "Shape", "Shard", "MB a chip", "Rule")]
+    for path, each in parameters.items():
+        whole, shard = (" x ".join(map(str, each[key])) for key in ("shape", "shard_shape"))
+        name = path if each["trained"] else f"{path} (frozen)"
+        rows.append((name, whole, shard, f"{each['shard_bytes'] / 1e6:,.1f}", each["rule"]))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

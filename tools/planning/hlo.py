@@ -1,20 +1,31 @@
-"""The text of a program that XLA has compiled for a GPU, as instructions in the order in which they run."""
+"""Parsing the HLO text of a compiled program, to count its FLOPs, its memory traffic and its collectives."""
 
 import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from models.kernels.experts import EXPERT_LOOP
+from trainers.step.cross_entropy import LOGIT_LOOP
 
 _COMMENT = re.compile(r"/\*[^*]*\*/")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALL = re.compile(r" ([a-z][a-z-]*)\(([^()]*)\)(?=,|$)")
-_CALLEE = re.compile(r"\b(?:body|calls|to_apply)=%([\w.-]+)")
+_CALLEE = re.compile(r"\b(?:body|calls|to_apply)=%?([\w.-]+)")
+_COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) \(.*?\{\n(.*?)^\}(?:$|, exec)", re.MULTILINE | re.DOTALL)
+_KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+_COLLECTIVE = re.compile(rf"= (.*?) ({_KINDS})(-start)?\(")
+
+COUNTS = ("product_flops", "moved_bytes", "attention_forward_calls", "attention_backward_calls")
+_WRITTEN_OPERAND = {"dynamic-update-slice": 1, "scatter": 2}  # These update their first operand in place.
+_PARTIAL_READS = ("slice", "dynamic-slice", "gather")
 
 
 class Instruction(NamedTuple):
     name: str
     result: str
-    """Its type, such as `bf16[4096,2048]{1,0}`, or a tuple of them."""
+    """The result's type is written as in `bf16[4096,2048]{1,0}`, or is a tuple of those."""
     opcode: str
     operands: list[str]
     attributes: str
@@ -38,6 +49,8 @@ Computation = dict[str, Instruction]
 
 
 class Module:
+    """A program that was compiled for a GPU. Each computation lists its instructions in the order in which they run."""
+
     def __init__(self, text: str) -> None:
         self.computations: dict[str, Computation] = {}
         current: Computation = {}
@@ -52,12 +65,168 @@ class Module:
                 current[name[1:]] = Instruction(name[1:], rest[: call.start()], call[1], operands, rest[call.end() :])
 
     def callee(self, instruction: Instruction) -> Computation:
-        """A loop's body or a fusion's contents. Empty for a plain instruction."""
+        """Return a loop's body or a fusion's contents. It is empty for a plain instruction."""
         named = _CALLEE.search(instruction.attributes)
         return self.computations[named[1]] if named else {}
 
-    def within(self, instruction: Instruction) -> Iterator[Instruction]:
-        """It, and all that it runs."""
+    def walk(self, instruction: Instruction) -> Iterator[Instruction]:
+        """Yield an instruction and all that it calls."""
         yield instruction
         for inner in self.callee(instruction).values():
-            yield from self.within(inner)
+            yield from self.walk(inner)
+
+
+def count_work(program: str, logit_chunks: float, expert_iterations: float = 1) -> dict[str, float]:
+    """Return the `COUNTS` for one call of a GPU program, given the iterations of its logit and expert loops.
+
+    The FLOPs are those of cuBLAS's matmuls. Moved bytes are what all kernels read and write, except the matmuls and
+    cuDNN's attention. Any other loop whose length depends on the data, such as `blockwise` attention's, counts once.
+    """
+    module, counts = Module(program), Counter[str]()
+    iterations = {LOGIT_LOOP: logit_chunks, EXPERT_LOOP: expert_iterations}
+
+    def add(computation: Computation, times: float) -> None:
+        for each in computation.values():
+            inside = module.callee(each)
+            if each.opcode == "while":
+                fixed = re.search(r'"known_trip_count":\{"n":"(\d+)"', each.attributes)
+                expected = next((n for name, n in iterations.items() if name in each.attributes), 1)
+                add(inside, times * (int(fixed[1]) if fixed else expected))
+            elif each.opcode == "call" or any(inner.library_call for inner in inside.values()):
+                add(inside, times)
+            elif _is_matmul(each):
+                counts["product_flops"] += round(times * _flops(each, computation))
+            elif "fmha" in each.library_call:
+                direction = "backward" if "Backward" in each.library_call else "forward"
+                counts[f"attention_{direction}_calls"] += round(times)
+            elif each.opcode in ("fusion", "fusion-start", "copy"):
+                counts["moved_bytes"] += round(times * (_fused_bytes(inside) if inside else 2 * each.bytes))
+
+    add(module.entry, 1)
+    return {name: counts[name] for name in COUNTS}
+
+
+def _overlapped_collectives(program: str) -> set[str]:
+    """Return the names of the asynchronous collectives during which a matmul runs."""
+    module, hidden = Module(program), set()
+    for computation in module.computations.values():
+        in_flight: set[str] = set()
+        for each in computation.values():
+            if each.opcode.endswith("-start") and '"is_sync":true' not in each.attributes:
+                in_flight.add(each.name)
+            elif each.opcode.endswith("-done"):
+                in_flight -= set(each.operands)
+            elif in_flight and any(map(_is_matmul, module.walk(each))):
+                hidden |= in_flight
+    return hidden
+
+
+def _is_matmul(instruction: Instruction) -> bool:
+    return instruction.library_call.startswith("__cublas")
+
+
+def _flops(matmul: Instruction, computation: Computation) -> int:
+    left, (axes,) = (
+        computation[matmul.operands[0]],
+        re.findall(r'"lhs_contracting_dimensions":\[(.*?)\]', matmul.attributes),
+    )
+    depth = math.prod(left.shapes[0][int(axis)] for axis in re.findall(r"\d+", axes))
+    return 2 * depth * math.prod(matmul.shapes[0])
+
+
+def _fused_bytes(fusion: Computation) -> int:
+    """Count the bytes that a fused kernel reads and writes."""
+    users: dict[str, list[Instruction]] = defaultdict(list)
+    for each in fusion.values():
+        for operand in set(each.operands):
+            users[operand].append(each)
+
+    def reads(array: Instruction) -> Iterator[int]:
+        for user in users[array.name]:
+            is_first = user.operands[0] == array.name
+            if user.opcode == "bitcast":
+                yield from reads(user)
+            elif not (is_first and user.opcode in _WRITTEN_OPERAND):
+                yield user.bytes if is_first and user.opcode in _PARTIAL_READS else array.bytes
+
+    def writes(array: Instruction) -> int:
+        if array.opcode in _WRITTEN_OPERAND:
+            return fusion[array.operands[_WRITTEN_OPERAND[array.opcode]]].bytes
+        is_wrapper = array.opcode in ("tuple", "bitcast")
+        return sum(writes(fusion[name]) for name in array.operands) if is_wrapper else array.bytes
+
+    *_, root = fusion.values()
+    return writes(root) + sum(
+        min(each.bytes, sum(reads(each))) for each in fusion.values() if each.opcode == "parameter"
+    )
+
+
+class Collective(NamedTuple):
+    """A collective in a program, with the shapes of its results on one chip."""
+
+    kind: str
+    shapes: list[tuple[int, ...]]
+    bytes: float
+    """One chip receives this many bytes each time that it runs."""
+    times: int
+    """It runs this often in one call of the program."""
+    is_hidden: bool = False
+    """This is true if it overlaps with a matmul. It is only worked out for GPUs."""
+
+
+def find_collectives(program: str, chips: int) -> list[Collective]:
+    """List the collectives of a program that was compiled for any platform."""
+    found = _COMPUTATION.findall(program)
+    bodies = {name: body for _, name, body in found}
+    channels: set[str] = set()
+    hidden = _overlapped_collectives(program) if "__cublas" in program else set()
+
+    def walk(name: str, times: int) -> Iterator[Collective]:
+        for line in bodies[name].splitlines():
+            if match := _COLLECTIVE.search(line):
+                # The TPU's compiler spreads one collective over several fusions, to overlap it with their arithmetic.
+                chain = re.search(r'chain_id="(\d+)"', line)
+                if not chain or chain[1] not in channels:
+                    each = _parse_collective(
+                        match, _group_size(line, chips), times, name.startswith("all-reduce-scatter")
+                    )
+                    yield each._replace(is_hidden=line[: match.start()].strip(" %") in hidden)
+                channels.update(chain.groups() if chain else ())
+            for called in _CALLEE.findall(line):
+                yield from walk(called, times * (_trip_count(line, bodies) if " while(" in line else 1))
+
+    return list(walk(next(name for is_entry, name, _ in found if is_entry), 1))
+
+
+def _parse_collective(match: re.Match[str], group: int, times: int, is_scattered: bool) -> Collective:
+    """Parse one collective. `is_scattered` marks a TPU's reduce-scatter, which is an all-reduce fused with a slice."""
+    kind, arrays = match[2], _ARRAY.findall(match[1])
+    if match[3] and kind != "all-reduce":  # An asynchronous start lists its operands before its results.
+        arrays = [array for array in arrays if array[1]]
+        arrays = arrays[len(arrays) // 2 :]
+    shapes = [tuple(int(size) for size in sizes.split(",") if size) for _, sizes in arrays]
+    size = sum(int(bits or 8) / 8 * math.prod(shape) for (bits, _), shape in zip(arrays, shapes, strict=True))
+    others = (group - 1) / group
+    if is_scattered:
+        return Collective("reduce-scatter", shapes, size * others, times)
+    share = {"all-reduce": 2 * others, "reduce-scatter": group - 1, "collective-permute": 1}.get(kind, others)
+    return Collective(kind, shapes, size * share, times)
+
+
+def _group_size(line: str, chips: int) -> int:
+    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", line):
+        return listed[1].count(",") + 1
+    if shaped := re.search(r"replica_groups=\[\d+,(\d+)\]", line):
+        return int(shaped[1])
+    if named := re.search(r"replica_groups=mesh\[(.*?)\].*? \{(.*?)\}", line):
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", named[1]))
+        return math.prod(int(sizes[axis]) for axis in re.findall(r"'(\w+)'", named[2]))
+    return chips
+
+
+def _trip_count(line: str, bodies: dict[str, str]) -> int:
+    """Return a loop's iterations. Loops that hold collectives are scans, which count from 0 to a constant."""
+    if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', line):
+        return int(known[1])
+    condition = bodies[re.findall(r"condition=%?([\w.-]+)", line)[0]]
+    return max(map(int, re.findall(r"s32\[\]\S* constant\((\d+)\)", condition)), default=1)

@@ -1,5 +1,5 @@
-"""Run on a TPU pod through gcloud: `python -m tools.tpu launch|status|logs|stop|delete`."""
+"""The command `horizonlm tpu`, which runs training on a Cloud TPU slice through gcloud."""
 
-from tools.tpu.arguments import main
+from tools.tpu.commands import main
 
 __all__ = ["main"]

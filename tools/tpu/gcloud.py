@@ -1,4 +1,4 @@
-"""Calling gcloud, with failures that say what to do."""
+"""Running gcloud, and turning its errors into advice."""
 
 import os
 import re
@@ -36,7 +36,7 @@ _ADVICE = {
 
 
 class GcloudError(UserError):
-    """A call that failed, and may succeed later."""
+    """A gcloud call failed, and may succeed later."""
 
 
 class NotFoundError(GcloudError):
@@ -44,7 +44,7 @@ class NotFoundError(GcloudError):
 
 
 def run(command: Sequence[str], cwd: Path | None = None, timeout: float | None = 1800, capture: bool = True) -> str:
-    """Run a command line that starts with `gcloud`. Gives its output, or without `capture` lets it through."""
+    """Run a gcloud command and return its output. Without `capture`, the output goes to the terminal."""
     if not (program := shutil.which(command[0])):
         raise UserError(
             "gcloud is not on the PATH. Install the Google Cloud CLI (https://cloud.google.com/sdk/docs/install), "
@@ -71,7 +71,7 @@ def run(command: Sequence[str], cwd: Path | None = None, timeout: float | None =
 
 
 def explain(message: str, otherwise: str) -> str:
-    """Advice for one of Google's errors, followed by its own words."""
+    """Return advice for one of Google's error messages, followed by the message itself."""
     advice = next((advice for pattern, advice in _ADVICE.items() if re.search(pattern, message)), otherwise)
     _, is_marked, rest = message.partition("ERROR: ")
     words = " ".join((rest if is_marked else message).split())

@@ -1,7 +1,7 @@
-"""What runs on each worker: `python3 horizonlm-worker.py install|start|status|stop|kill|abort|log`.
+"""The script that runs on each TPU worker: `python3 horizonlm-worker.py install|start|status|stop|kill|abort|log`.
 
-It is copied to the home folder and run by the image's own Python, so it needs only the standard library of 3.8. gcloud
-runs a command again when the connection drops, so each is safe to repeat.
+It is copied to the home folder and run by the VM image's own Python, so it may use only the standard library of Python
+3.8. gcloud runs a command again when the connection drops, so each command is safe to repeat.
 """
 
 from __future__ import annotations
@@ -21,17 +21,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-SCRIPT, BUNDLE, ORDER = "horizonlm-worker.py", "horizonlm-bundle.tar.gz", "horizonlm-order.json"
+SCRIPT, BUNDLE, START_FILE = "horizonlm-worker.py", "horizonlm-bundle.tar.gz", "horizonlm-order.json"
 FOLDER = Path("horizonlm-job").absolute()
-"""The run's working folder. A launch replaces only `shipped` in it."""
+"""The run works in this folder. A launch replaces only `shipped` in it."""
 SHIPPED = "shipped"
-CODE, RECIPE, NEEDS = f"{SHIPPED}/code", f"{SHIPPED}/recipe.yaml", f"{SHIPPED}/needs.json"
+CODE, RECIPE, INSTALL_SETTINGS = f"{SHIPPED}/code", f"{SHIPPED}/recipe.yaml", f"{SHIPPED}/needs.json"
 STOP_SECONDS = 600
 
 _LOG, _STATE, _OUTCOME = FOLDER / "log", FOLDER / "state.json", FOLDER / "outcome"
 _RUN_LOCK, _STOP_MARK, _RUN_FOLDERS = FOLDER / "run.lock", FOLDER / "stop", FOLDER / "run_folders.json"
 _PYTHON = "3.12"
-_TAIL_BYTES = 1200  # keeps a report within one write to the pipe that all workers share
+_TAIL_BYTES = 1200  # This keeps a report within one write to the pipe that all workers share.
 
 
 def main(command: str, *arguments: str) -> None:
@@ -45,13 +45,13 @@ def main(command: str, *arguments: str) -> None:
 
 
 def report() -> dict[str, Any]:
-    # In this order: the state is final by the time that the lock is free.
+    # Test the lock first: the state is final by the time that the lock is free.
     running, state = is_running(), _read(_STATE, {})
     if running:
         state.update(state="running", detail="")
     elif _STOP_MARK.exists() and state.get("state") != "finished":
         state.update(state="cancelled", detail=state.get("detail", ""))
-    elif state.get("state") == "running" and state["boot"] != _boot():
+    elif state.get("state") == "running" and state["boot"] != _boot_id():
         state.update(state="interrupted", detail="the worker restarted")
     elif state.get("state") == "running":
         state.update(state="failed", detail="its processes were killed")
@@ -82,17 +82,17 @@ def install() -> None:
             file.unlink(missing_ok=True)
         try:
             _unpack()
-            needs = _read(FOLDER / NEEDS, {})
+            settings = _read(FOLDER / INSTALL_SETTINGS, {})
             if not (FOLDER / CODE / ".venv/bin/pip").exists():
                 _create_environment()
-            _run("bash", FOLDER / CODE / "scripts/setup", *needs["extras"])
+            _run("bash", FOLDER / CODE / "scripts/setup", *settings["extras"])
             # A folder that only looks shared would be deleted with the slice.
-            if needs["mount"] and os.stat(needs["mount"]).st_dev == FOLDER.stat().st_dev:
-                raise OSError(f"--mount {needs['mount']} is on the worker's own disk: nothing is mounted there")
-            # A run on the worker's own disk ends with this environment. An older checkout has no such module.
-            if needs["lasting_run_dir"] and (FOLDER / CODE / "tools/tpu/pins.py").exists():
-                project = f"--editable=.[{','.join(needs['extras'])}]"
-                _run(".venv/bin/python", "-m", "tools.tpu.pins", needs["lasting_run_dir"], project, cwd=FOLDER / CODE)
+            if settings["mount"] and os.stat(settings["mount"]).st_dev == FOLDER.stat().st_dev:
+                raise OSError(f"--mount {settings['mount']} is on the worker's own disk: nothing is mounted there")
+            # Only a run that outlives this worker will be installed again.
+            if run_dir := settings["lasting_run_dir"]:
+                project = f"--editable=.[{','.join(settings['extras'])}]"
+                _run(".venv/bin/python", "-m", "tools.tpu.pin_versions", run_dir, project, cwd=FOLDER / CODE)
         except (OSError, subprocess.CalledProcessError) as error:
             _write(_STATE, {"state": "failed", "detail": f"while installing: {error}"})
 
@@ -112,7 +112,7 @@ def _unpack() -> None:
 
 
 def _create_environment() -> None:
-    """The images' Python is too old for HorizonLM. uv fetches a newer one, without root."""
+    """Create a virtual environment with uv, which fetches a newer Python than the image's without root."""
     uv = shutil.which("uv") or FOLDER / "uv/bin/uv"
     if not os.path.exists(uv):
         _run(sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", FOLDER / "uv", "uv")
@@ -125,12 +125,13 @@ def _run(*command: str | Path, cwd: Path | None = None) -> None:
 
 
 def start() -> None:
-    order = _read(Path(ORDER), None)
-    Path(ORDER).unlink(missing_ok=True)  # from here on, the tokens are in memory only
-    if order is None or is_running() or _STOP_MARK.exists():
+    """Start the trainer under a detached process, which holds the run lock until the trainer has ended."""
+    settings = _read(Path(START_FILE), None)
+    Path(START_FILE).unlink(missing_ok=True)  # From here on, the tokens are in memory only.
+    if settings is None or is_running() or _STOP_MARK.exists():
         return
-    if order["run_folder"]:
-        folder = str(FOLDER / os.path.expanduser(order["run_folder"]))
+    if settings["run_folder"]:
+        folder = str(FOLDER / os.path.expanduser(settings["run_folder"]))
         _write(_RUN_FOLDERS, sorted({*_read(_RUN_FOLDERS, []), folder}))
     with _RUN_LOCK.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -141,7 +142,7 @@ def start() -> None:
             return
         try:
             _detach()
-            _keep(order, lock.fileno(), announce)
+            _run_trainer(settings, lock.fileno(), announce)
         except Exception:
             traceback.print_exc()
             _write(_STATE, {"state": "failed", "detail": "could not be started"})
@@ -159,11 +160,11 @@ def _detach() -> None:
         signal.signal(number, lambda *_: None)
 
 
-def _keep(order: dict[str, Any], lock: int, announce: int) -> None:
+def _run_trainer(settings: dict[str, Any], lock: int, announce: int) -> None:
     """Run the trainer, and record how it ends."""
     _OUTCOME.unlink(missing_ok=True)
-    os.write(1, f"--- {time.strftime('%Y-%m-%d %H:%M:%S %Z')}: starting {order['name']}\n".encode())
-    environment = {"PYTHONUNBUFFERED": "1", **os.environ, **order["environment"]}
+    os.write(1, f"--- {time.strftime('%Y-%m-%d %H:%M:%S %Z')}: starting {settings['name']}\n".encode())
+    environment = {"PYTHONUNBUFFERED": "1", **os.environ, **settings["environment"]}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(FOLDER / CODE), environment.get("PYTHONPATH")]))
     environment["HORIZONLM_OUTCOME_FILE"] = str(_OUTCOME)
     trainer = subprocess.Popen(
@@ -175,27 +176,27 @@ def _keep(order: dict[str, Any], lock: int, announce: int) -> None:
         pass_fds=[lock],
         start_new_session=True,
     )
-    state = {key: order[key] for key in ("name", "config_id", "bundle_id")}
-    _write(_STATE, dict(state, state="running", pid=trainer.pid, boot=_boot()))
+    state = {key: settings[key] for key in ("name", "config_id", "bundle_id")}
+    _write(_STATE, dict(state, state="running", pid=trainer.pid, boot=_boot_id()))
     os.close(announce)
-    copier = threading.Thread(target=_copy_to_log, args=(trainer.stdout, order["hidden"]), daemon=True)
+    copier = threading.Thread(target=_copy_to_log, args=(trainer.stdout, settings["hidden"]), daemon=True)
     copier.start()
     status = trainer.wait()
-    with contextlib.suppress(ProcessLookupError):  # its data workers, if it left any
+    with contextlib.suppress(ProcessLookupError):  # End any data workers that it left behind.
         os.killpg(trainer.pid, signal.SIGKILL)
     copier.join(timeout=5)
-    _write(_STATE, dict(state, **_ending(status)))
+    _write(_STATE, dict(state, **_final_state(status)))
 
 
 def _copy_to_log(output: IO[bytes], secrets: list[str]) -> None:
     for line in output:
         for secret in secrets:
             line = line.replace(os.fsencode(secret), b"<hidden>")
-        with contextlib.suppress(OSError):  # a full disk must not block the run on this pipe
+        with contextlib.suppress(OSError):  # A full disk must not block the run on this pipe.
             os.write(1, line)
 
 
-def _ending(status: int) -> dict[str, str]:
+def _final_state(status: int) -> dict[str, str]:
     outcome, _, reason = (_OUTCOME.read_text().strip() if _OUTCOME.exists() else "").partition(": ")
     if status == 0 and outcome in ("finished", "stopped"):
         return {"state": outcome, "detail": reason and f"saved on {reason}"}
@@ -206,8 +207,8 @@ def _ending(status: int) -> dict[str, str]:
 
 
 def stop() -> None:
-    _STOP_MARK.touch()  # or a supervisor would take this for a preemption
-    _end(os.kill, signal.SIGTERM)
+    _STOP_MARK.touch()  # Without the mark, a supervisor would take this for a preemption.
+    _signal_and_wait(os.kill, signal.SIGTERM)
 
 
 def kill() -> None:
@@ -216,12 +217,12 @@ def kill() -> None:
 
 
 def abort() -> None:
-    """Clear away what is left of a broken run."""
-    _end(os.killpg, signal.SIGKILL)
+    """Kill what is left of a broken run, without marking it as stopped by the user."""
+    _signal_and_wait(os.killpg, signal.SIGKILL)
 
 
-def _end(send: Callable[[int, int], None], number: int) -> None:
-    Path(ORDER).unlink(missing_ok=True)
+def _signal_and_wait(send: Callable[[int, int], None], number: int) -> None:
+    Path(START_FILE).unlink(missing_ok=True)
     if is_running() and (pid := _read(_STATE, {}).get("pid")):
         with contextlib.suppress(ProcessLookupError):
             send(pid, number)
@@ -236,7 +237,7 @@ def print_log(lines: str, follow: str = "") -> None:
     os.execvp("tail", ["tail", f"--lines={lines}", *(["--follow", f"--pid={pid}"] if pid else []), str(_LOG)])
 
 
-def _boot() -> str:
+def _boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 

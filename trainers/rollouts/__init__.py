@@ -1,1 +1,1 @@
-"""Updates made from the model's own answers."""
+"""Online training: sampling completions from the current weights, scoring them, and comparing them in groups."""

@@ -1,180 +1,240 @@
-"""Scoring answers with all of a run's rewards. One that fails stops the run, with the row named."""
+"""The entries of `trainer.rewards` as callables: built-in rewards, the user's functions, and reward models."""
 
-import contextlib
+import asyncio
+import copy
 import functools
-import math
-import numbers
+import importlib.util
+import inspect
 import sys
-import time
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+import traceback
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from threading import Thread
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from jax.sharding import Mesh
 
-from horizonlm_base.errors import UserError, first_few
-from horizonlm_base.watchdog import TimeIsUp, call_within
-from sharding import hosts
-from trainers.rollouts.answers import Answer, mean_of
-from trainers.rollouts.own_rewards import describe_error
+from horizonlm_base import watchdog
+from horizonlm_base.answer_extraction import last_match, without_thought
+from horizonlm_base.errors import UserError, first_line, suggest
+from horizonlm_base.watchdog import CallTimeout, call_within
+from collators.chat.messages import Message
+from configs.schema import RunConfig
+from configs.schema.data import IN_MEMORY
+from configs.schema.rewards import RewardConfig
+from trainers.rollouts.sampling import question_text
+from trainers.rollouts.types import Completion, Reward, RewardContext
 
-_ROWS_NAMED = 4
-_LONGEST_SEARCH = 60.0
+if TYPE_CHECKING:
+    from trainers.inference.reward_model import RewardModel
 
+RewardFunction = Callable[..., Any]
+"""A user's function has TRL's signature, and may be `async`."""
 
-class Reward(NamedTuple):
-    name: str
-    weight: float
-    score: Callable[[Sequence[Answer], dict[str, Any]], Any]
-    """From answers, and TRL's `trainer_state`, `log_metric` and `log_extra`, to a number or `None` for each."""
-    is_collective: bool = False
-    """It runs on the devices, so every host gives it all answers."""
-
-
-class Scores(NamedTuple):
-    totals: np.ndarray
-    """`[answers]`: the weighted sum of those that apply, and NaN where none does."""
-    by_reward: dict[str, np.ndarray]
-    metrics: dict[str, np.ndarray]
-    """What the functions have logged, as a total and a count in which each answer weighs the same."""
-    extras: list[dict[str, Any]]
-    """What they have logged for each answer."""
+_FROM_PYTHON = f"{IN_MEMORY}rewards"  # This is the `file` of a function that was passed to the trainer.
+_MATH_SECONDS = 10
+_event_loop: asyncio.AbstractEventLoop | None = None
 
 
-class _Failure(Exception):
-    def __init__(self, what: str, answer: int | None = None) -> None:
-        self.what, self.answer = what, answer
+def with_functions(entries: Sequence[RewardConfig], functions: Sequence[RewardFunction]) -> list[RewardConfig]:
+    """Append an entry for each function that was passed from Python, so that a checkpoint records its name."""
+    if odd := [each for each in functions if not callable(each)]:
+        raise UserError(f"`rewards` takes functions, not {odd[0]!r:.60}. Name any other in trainer.rewards.")
+    added = [RewardConfig(file=_FROM_PYTHON, function=getattr(each, "__name__", "function")) for each in functions]
+    return [each for each in entries if each.file != _FROM_PYTHON] + added
 
 
-class _Timeout(_Failure):
-    pass
+class RewardModels:
+    """Each model is opened once, so the one that is planned for and fingerprinted is the one that scores.
+
+    The imports are lazy because they bring in the Hub client.
+    """
+
+    def __init__(self, entries: Sequence[RewardConfig]) -> None:
+        from horizonlm_store.stored_model import open_model
+
+        self._entries = [(each.label, each.model) for each in entries if each.model]
+        self._open = functools.cache(open_model)
+
+    def reserved_bytes(self, config: RunConfig, mesh: Mesh, max_completion_length: int) -> dict[str, int]:
+        """Return the size of their weights on one device, and check that each can read a whole completion."""
+        if not self._entries:
+            return {}
+        from trainers.inference.reward_model import reward_model_layout
+
+        layouts = [reward_model_layout(self._open(model), config, mesh) for _, model in self._entries]
+        for (label, _), layout in zip(self._entries, layouts, strict=True):
+            if max_completion_length >= (positions := layout.architecture.context_length):
+                raise UserError(
+                    f"The reward model {label} reads {positions:,} tokens, which a prompt with an answer of "
+                    f"{max_completion_length:,} would pass. Lower data.collator.max_completion_length, or take another "
+                    "reward model."
+                )
+        return {"reward models": sum(each.bytes_per_device()["weights"] for each in layouts)}
+
+    def fingerprints(self) -> dict[str, str]:
+        """No saved state holds a reward model, so a resume must find the same one."""
+        from trainers.loading.models import fingerprint_weights
+
+        return {f"reward model {label}": fingerprint_weights(self._open(model)) for label, model in self._entries}
+
+    def load(self, model: str, config: RunConfig, mesh: Mesh) -> "RewardModel":
+        from trainers.inference.reward_model import RewardModel
+
+        return RewardModel(self._open(model), config, mesh)
 
 
-def score_answers(
-    rewards: Sequence[Reward],
-    answers: Sequence[Answer],
-    group: int,
-    state: SimpleNamespace,
-    timeout: float | None,
-    on_progress: Callable[[], None],
-    largest: float,
-) -> Scores:
-    """Each host scores its share of the groups, and gets the scores of all. No weighted reward may pass `largest`."""
-    first, last = (len(answers) // group * host // hosts.count() * group for host in (hosts.index(), hosts.index() + 1))
-    metrics: dict[str, list[float]] = {}
-    extras: list[dict[str, Any]] = [{} for _ in answers[first:last]]
+class RewardSet:
+    """Making a run's rewards executes the user's files, so a mistake in them shows before anything is compiled."""
 
-    def log_extra(column: str, values: Sequence[Any]) -> None:
-        for extra, value in zip(extras, values, strict=True):
-            extra[str(column)] = value if _is_plain(value) else str(value)
+    def __init__(
+        self, entries: Sequence[RewardConfig], functions: Sequence[RewardFunction], weights: Sequence[float] | None
+    ) -> None:
+        if not (count := len(entries)):
+            raise UserError("GRPO needs a reward. Add one such as 'trainer.rewards=[math]' or '…=[FILE.py:function]'.")
+        if weights is not None and len(weights) != count:
+            raise UserError(f"trainer.reward_weights has {len(weights)} values for {count} rewards. Give one for each.")
+        if weights is not None and not any(weights):
+            raise UserError("trainer.reward_weights are all 0, so no answer can beat another. Raise one.")
+        if len(named := [each.label for each in entries if each.file == _FROM_PYTHON]) != len(functions):
+            raise UserError(
+                f"The rewards {', '.join(named)} were functions given from Python. Give them again as "
+                "GRPOTrainer(config, rewards=[…]), or name their file in trainer.rewards."
+            )
+        in_files = [(each.file, str(each.function)) for each in entries if each.file and each.file != _FROM_PYTHON]
+        loaded, given = iter(_load_functions(in_files)), iter(functions)
+        self._sources = [
+            next(given if each.file == _FROM_PYTHON else loaded) if each.file else each for each in entries
+        ]
+        labels = [each.label for each in entries]
+        self._names = [f"{label}_{n}" if labels.count(label) > 1 else label for n, label in enumerate(labels, 1)]
+        self._weights = weights or [1.0] * count
+        self._models: dict[str, RewardModel] = {}
+        self.required_parameters = [name for each in filter(callable, self._sources) for name in _required_by(each)]
 
-    context = {
-        "trainer_state": state,
-        "log_metric": lambda name, value: metrics.setdefault(str(name), []).append(float(value)),
-        "log_extra": log_extra,
+    def load(self, mesh: Mesh, config: RunConfig, models: RewardModels) -> list[Reward]:
+        """Return the callable rewards. The first call loads the reward models onto the mesh."""
+        rewards = []
+        for name, weight, source in zip(self._names, self._weights, self._sources, strict=True):
+            if not isinstance(source, RewardConfig):
+                rewards.append(Reward(name, weight, functools.partial(_call_function, source)))
+            elif source.model is None:
+                rewards.append(Reward(name, weight, functools.partial(score_built_in, source)))
+            else:
+                if name not in self._models:
+                    self._models[name] = models.load(source.model, config, mesh)
+                score = functools.partial(_score_with_model, self._models[name])
+                rewards.append(Reward(name, weight, score, is_collective=True))
+        return rewards
+
+
+def score_built_in(config: RewardConfig, completions: Sequence[Completion], _context: object = None) -> list[float]:
+    """The rewards `math`, `exact` and `regex` give each completion 1 or 0."""
+    return [float(_earns_reward(config, completion)) for completion in completions]
+
+
+def _earns_reward(config: RewardConfig, completion: Completion) -> bool:
+    text, opening, pattern = completion.text, completion.thought_opening, config.pattern
+    reply = without_thought(text, opening, pattern)
+    if (text or opening) and not reply:
+        return False
+    if config.name == "regex":
+        # A pattern for the whole format may start with the mark that the prompt has written.
+        whole = [opening + reply] if reply == text else []
+        return any(last_match(str(pattern), each) is not None for each in {reply, *whole})
+    reference = without_thought(completion.prompt.references[config.column], pattern=pattern)
+    if config.name == "math":
+        from trainers.rollouts.mathematics.judging import is_right  # This is lazy because SymPy is slow to import.
+
+        judge = functools.partial(is_right, reply, reference, question_text(completion.prompt), config.decimal_comma)
+        try:
+            return call_within(_MATH_SECONDS, judge)
+        except CallTimeout:
+            return False
+    if pattern is None:
+        return reply.strip() == reference.strip()
+    return last_match(pattern, reply) == (last_match(pattern, reference) or reference.strip())
+
+
+def _score_with_model(model: "RewardModel", completions: Sequence[Completion], _context: object) -> list[float]:
+    """If the policy saw a prompt through its chat template, the reward model sees the messages through its own."""
+    prompts = [each.prompt.messages or each.prompt.content for each in completions]
+    replies = [_in_form_of(prompt, each.text) for prompt, each in zip(prompts, completions, strict=True)]
+    return model.score(prompts, replies, [f"An answer to {each.prompt.origin}," for each in completions])
+
+
+def _call_function(function: RewardFunction, completions: Sequence[Completion], context: RewardContext) -> object:
+    """Call it as TRL does: by keyword, with a list for each column. It gets copies, and only what it accepts."""
+    prompts = [each.prompt for each in completions]
+    names = dict.fromkeys(name for prompt in prompts for name in prompt.columns if name != "prompt")
+    columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
+    columns |= {
+        "prompts": [prompt.content for prompt in prompts],
+        "completions": [_in_form_of(each.prompt.content, each.text) for each in completions],
+        "completion_ids": [each.tokens for each in completions],
     }
-    with hosts.together("scoring"):
-        own = {
-            each.name: _score(each, answers[first:last], group, context, timeout, on_progress)
-            for each in rewards
-            if not each.is_collective
-        }
-    shares: list[Any] = hosts.exchange("rewards", (own, metrics, extras))
-    found = {name: [value for share in shares for value in share[0][name]] for name in own}
-    for each in (each for each in rewards if each.is_collective):
-        try:
-            found[each.name] = _checked(each.score(answers, context), len(answers)) if answers else []
-        except _Failure as failure:
-            raise hosts.SharedError(_message(each, failure, [answers[failure.answer or 0]])) from None
-        except UserError as error:
-            raise hosts.SharedError(str(error)) from error
-    table = np.array([found[each.name] for each in rewards], np.float64)  # `None` becomes NaN
-    with np.errstate(over="ignore"):
-        weighted = table * np.array([[each.weight] for each in rewards])
-    for reward, answer in np.argwhere(np.abs(weighted) > largest)[:1]:
-        what = f"gave {weighted[reward, answer]:.3g} with its weight, which would overflow (the most is {largest:g}),"
-        raise hosts.SharedError(_message(rewards[reward], _Failure(what), [answers[answer]]))
-    totals, logged = np.nansum(weighted, axis=0), dict[str, np.ndarray]()
-    for _, own_metrics, of_each_answer in shares:
-        for name, values in own_metrics.items():
-            total, count = mean_of(values)
-            logged[name] = logged.get(name, 0) + np.array([total, count]) * len(of_each_answer) / max(count, 1)
-    return Scores(
-        np.where(np.isnan(table).all(axis=0), np.nan, totals),
-        {each.name: row for each, row in zip(rewards, table, strict=True)},
-        logged,
-        [extra for share in shares for extra in share[2]],
-    )
+    parameters = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    copies = {name: list(map(copy.deepcopy, columns[name])) for name in columns if takes_all or name in parameters}
+    copies |= {name: copy.copy(context[name]) for name in context if takes_all or name in parameters}
+    result = function(**copies)
+    return _run_coroutine(result) if inspect.iscoroutine(result) else result
 
 
-def _score(
-    reward: Reward,
-    answers: Sequence[Answer],
-    group: int,
-    context: dict[str, Any],
-    timeout: float | None,
-    on_progress: Callable[[], None],
-) -> list[float | None]:
-    def attempt(answers: Sequence[Answer], context: dict[str, Any], seconds: float | None) -> list[float | None]:
-        on_progress()
-        try:
-            return _checked(call_within(seconds, functools.partial(reward.score, answers, context)), len(answers))
-        except TimeIsUp:
-            raise _Timeout(f"did not return within {seconds:g} s (trainer.reward_timeout)") from None
-        except _Failure:
-            raise
-        except UserError as error:
-            raise _Failure(f"failed ({error})") from error
-        except (Exception, SystemExit) as error:
-            raise _Failure(f"raised {describe_error(error)}") from error
+def _in_form_of(prompt: str | list[Message], text: str) -> str | list[Message]:
+    """A completion is text if its prompt is, and otherwise a list of one message."""
+    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
 
-    def narrowed_down(failure: _Failure) -> Sequence[Answer]:
-        """The function saw all rows at once. Given one at a time, it shows which it fails on."""
-        silent = context | dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
-        allowed, started = min(timeout or math.inf, _LONGEST_SEARCH), time.monotonic()
-        for first in range(0, len(answers), group) if len(answers) > group else ():
-            left = max(allowed - (time.monotonic() - started), 0)
-            try:
-                attempt(answers[first : first + group], silent, left)
-            except _Timeout:  # a group that had most of the time is to blame, and otherwise the search was slow
-                is_to_blame = isinstance(failure, _Timeout) and left > allowed / 2
-                return answers[first : first + group] if is_to_blame else answers
-            except _Failure:
-                return answers[first : first + group]
-        return answers
 
+def _run_coroutine(coroutine: Coroutine) -> object:
+    """One event loop serves the run, as a client's connections need. It has a thread, as a notebook has a loop too."""
+    global _event_loop
+    if _event_loop is None:
+        _event_loop = asyncio.new_event_loop()
+        Thread(target=_event_loop.run_forever, daemon=True).start()
+    future = asyncio.run_coroutine_threadsafe(coroutine, _event_loop)
     try:
-        return attempt(answers, context, timeout) if answers else []
-    except _Failure as failure:
-        suspects = narrowed_down(failure) if failure.answer is None else [answers[failure.answer]]
-        raise UserError(_message(reward, failure, suspects)) from failure.__cause__
+        return future.result()
+    finally:
+        future.cancel()
 
 
-def _checked(result: Any, count: int) -> list[float | None]:
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple):
-        raise _Failure(f"returned {type(result).__name__}, and not a list of {count} numbers")
-    if len(values) != count:
-        raise _Failure(f"returned {len(values)} values for {count} answers")
-    checked = []
-    for index, value in enumerate(values):
-        with contextlib.suppress(AttributeError, ValueError, RuntimeError):  # a scalar of NumPy's or PyTorch's
-            value = value.item()
-        if value is not None and not (
-            isinstance(value, numbers.Real) and abs(cast(float, value)) <= sys.float_info.max
-        ):
-            shown = "NaN" if isinstance(value, float) and math.isnan(value) else f"{value!r:.60}"
-            raise _Failure(f"returned {shown}, which is neither a finite number nor None,", index)
-        checked.append(None if value is None else float(value))
-    return checked
+def _required_by(function: RewardFunction) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    named = (each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    return [each.name for each in named if each.default is each.empty]
 
 
-def _message(reward: Reward, failure: _Failure, suspects: Sequence[Answer]) -> str:
-    origins = list(dict.fromkeys(answer.prompt.origin for answer in suspects))
-    rows = first_few(origins, _ROWS_NAMED)
-    place = f"for {rows}" if len(origins) == 1 else f"for these rows together: {rows}"
-    return f"The reward {reward.name} {failure.what} {place}. Correct it, and the same command goes on."
+def _load_functions(named: Sequence[tuple[str, str]]) -> list[RewardFunction]:
+    """Load each `(file, function name)`. A file runs once, so that its functions share its state."""
+    modules = {file: _run_file(Path(file).expanduser()) for file in dict(named)}
+    for file, name in named:
+        if not callable(getattr(modules[file], name, None)):
+            others = [each for each, value in vars(modules[file]).items() if inspect.isfunction(value)]
+            raise UserError(f"{file} has no function {name}.{suggest(name, others)} Correct trainer.rewards.")
+    return [getattr(modules[file], name) for file, name in named]
 
 
-def _is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+def _run_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UserError(f"trainer.rewards names {path}, which is no file here. Correct the path.")
+    spec: Any = importlib.util.spec_from_file_location(f"horizonlm_rewards_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # The file may import its neighbours. They come last, so that they hide nothing.
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"Cannot load the rewards in {path}: {describe_error(error)}. Correct the file.") from error
+    return module
+
+
+def describe_error(error: BaseException) -> str:
+    """Name an exception, and the outermost line of the user's code that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = Path(__file__).parent
+    theirs = [frame for frame in frames if Path(frame.filename).parent != ours and "concurrent" not in frame.filename]
+    theirs = [frame for frame in theirs if not frame.filename.startswith(("<frozen", watchdog.__file__))]
+    place = f" in line {theirs[0].lineno} of {theirs[0].filename}" if theirs else ""
+    return f"{type(error).__name__}{place} ({first_line(error)})"

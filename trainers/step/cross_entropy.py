@@ -1,10 +1,11 @@
-"""Functions of the targets' logits, with only a chunk of logits alive at a time."""
+"""Chunked cross-entropy and other functions of the logits, with only one chunk of logits in memory at a time."""
 
 import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
@@ -13,37 +14,46 @@ from models.matmul import contract, outer_sum, product_type
 from sharding.platforms import Platform
 
 LOGIT_LOOP = "logit_chunks"
-"""Its name in a profile and in a compiled program."""
+"""The loop's name in a profile and in a compiled program."""
 
-Visit = Callable[..., tuple[jax.Array, jax.Array | None]]
-"""A chunk's logits `[chunk, vocabulary]` and further arguments -> values `[chunk, k]`, and the logits' gradient."""
+ChunkFunction = Callable[..., tuple[jax.Array, jax.Array | None]]
+"""Maps logits `[chunk, vocabulary]` and further arguments to values `[chunk, k]` and the logits' gradient."""
 
 
 class Chunking(NamedTuple):
     platform: Platform
     chunk: int
     adjust: Callable[[jax.Array], jax.Array] | None = None
-    """Applied to the logits first, such as a temperature or a soft cap."""
+    """A function that the logits go through first, such as a temperature or a soft cap."""
 
 
 class Arguments(NamedTuple):
     """What a pass needs beside the targets' hidden states and the head. None of it has a gradient."""
 
     weights: jax.Array
-    """`[targets]`. Chunks after the last target with a weight are not computed."""
-    by_target: tuple[jax.Array, ...] = ()
-    """`[targets, …]` each."""
+    """Each target's weight. Chunks after the last target with a weight are skipped."""
+    by_target: tuple[jax.Array, ...] = ()  # each [targets, …]
     other_models: tuple[tuple[jax.Array, jax.Array], ...] = ()
-    """Their hidden states `[targets, hidden]` and heads."""
+    """The hidden states `[targets, hidden]` and the head of each other model whose logits are needed."""
 
 
 def _one_pass(
-    chunking: Chunking, visit: Visit, rows: jax.Array, head: jax.Array, arguments: Arguments, wanted: tuple[bool, bool]
+    chunking: Chunking,
+    visit: ChunkFunction,
+    rows: jax.Array,
+    head: jax.Array,
+    arguments: Arguments,
+    wanted: tuple[bool, bool],
 ) -> tuple[jax.Array, Any, Any]:
-    """Each target's values `[targets, k]`, and the gradients that `visit` gives, for the wanted of `(rows, head)`."""
+    """Returns the values `[targets, k]` and the gradients of `rows` and `head`, as far as those are `wanted`."""
     (platform, chunk, adjust), (weights, by_target, other_models), count = chunking, arguments, len(rows)
+    for hidden, matrix in ((rows, head), *other_models):
+        chex.assert_shape(matrix, (None, None))
+        chex.assert_shape(hidden, (count, matrix.shape[1]))
+    chex.assert_shape(weights, (count,))
+    chex.assert_tree_shape_prefix(by_target, (count,))
     live_chunks = -(-jnp.max(jnp.where(weights != 0, jnp.arange(count) + 1, 0)) // chunk)
-    is_turned = platform.is_slow_to_move(head)  # the head's gradient is then transposed once, and not once a chunk
+    is_transposed = platform.is_slow_to_move(head)  # Its gradient is then transposed once, not for each chunk.
 
     def in_chunks(array: jax.Array) -> jax.Array:
         padded = jnp.pad(array, [(0, -count % chunk)] + [(0, 0)] * (array.ndim - 1))
@@ -63,27 +73,29 @@ def _one_pass(
         if d_rows is not None:
             d_rows = d_rows.at[i].set(contract("tv,vh->th", d_logits, head, d_rows.dtype))
         if d_head is not None:
-            sides = (row_chunks[i], d_logits) if is_turned else (d_logits, row_chunks[i])
+            sides = (row_chunks[i], d_logits) if is_transposed else (d_logits, row_chunks[i])
             d_head += outer_sum(platform, *sides)
         return values.at[i].set(own), d_rows, d_head
 
     start = (
         jnp.zeros((len(row_chunks), *jax.eval_shape(visit_chunk, 0)[0].shape)),
         jnp.zeros(row_chunks.shape, product_type(platform, rows)) if wanted[0] else None,
-        jnp.zeros(head.shape[::-1] if is_turned else head.shape) if wanted[1] else None,
+        jnp.zeros(head.shape[::-1] if is_transposed else head.shape) if wanted[1] else None,
     )
     with jax.named_scope(LOGIT_LOOP):
         values, d_rows, d_head = jax.lax.fori_loop(0, live_chunks, add_chunk, start)
     return (
         jnp.where(weights[:, None] != 0, values.reshape(-1, values.shape[-1])[:count], 0),
         None if d_rows is None else d_rows.reshape(-1, rows.shape[-1])[:count].astype(rows.dtype),
-        None if d_head is None else (d_head.T if is_turned else d_head).astype(head.dtype),
+        None if d_head is None else (d_head.T if is_transposed else d_head).astype(head.dtype),
     )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def weighted_sum(chunking: Chunking, visit: Visit, rows: Any, head: Any, arguments: Arguments) -> tuple[Any, Any]:
-    """The weighted sum of the targets' first values, and all values. Only the sum has a gradient.
+def weighted_sum(
+    chunking: Chunking, visit: ChunkFunction, rows: Any, head: Any, arguments: Arguments
+) -> tuple[Any, Any]:
+    """Returns the weighted sum of each target's first value, and all values. Only the sum has a gradient.
 
     `visit` gives that gradient with the values, so no logit is computed twice.
     """
@@ -91,20 +103,20 @@ def weighted_sum(chunking: Chunking, visit: Visit, rows: Any, head: Any, argumen
     return jnp.sum(values[:, 0] * arguments.weights), values
 
 
-def _weighted_sum_forward(chunking: Chunking, visit: Visit, rows: Any, head: Any, arguments: Any) -> tuple:
+def _weighted_sum_forward(chunking: Chunking, visit: ChunkFunction, rows: Any, head: Any, arguments: Any) -> tuple:
     # `perturbed` says whether a gradient is asked for, so a frozen head costs no product.
     plain, wanted = _values_of(arguments), (rows.perturbed, head.perturbed)
     values, *gradients = _one_pass(chunking, visit, rows.value, head.value, plain, wanted)
     return (jnp.sum(values[:, 0] * plain.weights), values), gradients
 
 
-def _weighted_sum_backward(_: Chunking, __: Visit, gradients: list, cotangents: tuple) -> tuple:
+def _weighted_sum_backward(_: Chunking, __: ChunkFunction, gradients: list, cotangents: tuple) -> tuple:
     return *jax.tree.map(lambda gradient: (gradient * cotangents[0]).astype(gradient.dtype), gradients), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def map_logits(chunking: Chunking, function: Callable[..., Any], rows: Any, head: Any, arguments: Arguments) -> Any:
-    """`function`'s values `[targets, k]`, for any loss. The backward pass computes the logits again."""
+    """Returns the values `[targets, k]` of any `function`. The backward pass computes the logits again."""
     return _one_pass(chunking, lambda *given: (function(*given), None), rows, head, arguments, (False, False))[0]
 
 
@@ -139,21 +151,21 @@ map_logits.defvjp(_map_logits_forward, _map_logits_backward, symbolic_zeros=True
 def cross_entropy(
     platform: Platform, z_loss: float, smoothing: float, logits: jax.Array, ids: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """A `Visit` whose values are each target's loss and its plain negative log-likelihood."""
+    """A `ChunkFunction` whose values are each target's loss and its plain negative log-likelihood."""
     nll, log_totals = _nll(platform, logits, ids)
-    loss, (predicted, wished) = nll, _distributions(logits, log_totals, ids)
+    loss, (predicted, target) = nll, _distributions(logits, log_totals, ids)
     if smoothing:
         loss += smoothing * (log_totals - logits.mean(axis=-1, keepdims=True) - nll)
-        wished = (1 - smoothing) * wished + smoothing / logits.shape[-1]
+        target = (1 - smoothing) * target + smoothing / logits.shape[-1]
     if z_loss:
         loss += z_loss * log_totals**2
         predicted *= 1 + 2 * z_loss * log_totals
-    return jnp.concatenate([loss, nll], axis=-1), (predicted - wished) * weights[:, None]
+    return jnp.concatenate([loss, nll], axis=-1), (predicted - target) * weights[:, None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def nll_and_log_totals(platform: Platform, logits: jax.Array, ids: jax.Array) -> jax.Array:
-    """`[targets, 2]`. Autodiff would scatter into the logits, and cannot go through the one-pass sum."""
+    """Returns `[targets, 2]`. Autodiff would scatter into the logits, and cannot handle the online softmax."""
     return _nll_forward(platform, logits, ids)[0]
 
 
@@ -163,8 +175,8 @@ def _nll_forward(platform: Platform, logits: jax.Array, ids: jax.Array) -> tuple
 
 
 def _nll_backward(_: Platform, saved: tuple, d_values: jax.Array) -> tuple[jax.Array, None]:
-    predicted, wished = _distributions(*saved)
-    return (predicted - wished) * d_values[:, :1] + predicted * d_values[:, 1:], None
+    predicted, target = _distributions(*saved)
+    return (predicted - target) * d_values[:, :1] + predicted * d_values[:, 1:], None
 
 
 nll_and_log_totals.defvjp(_nll_forward, _nll_backward)
@@ -180,7 +192,7 @@ def _distributions(logits: jax.Array, log_totals: jax.Array, ids: jax.Array) -> 
 
 
 def log_sum_exp(platform: Platform, logits: jax.Array) -> jax.Array:
-    """`[targets, vocabulary]` -> `[targets, 1]`"""
+    """Reduces `[targets, vocabulary]` to `[targets, 1]`, in one pass where the platform prefers that."""
     if not platform.online_softmax:
         return jax.nn.logsumexp(logits, axis=-1, keepdims=True)
 
@@ -191,7 +203,7 @@ def log_sum_exp(platform: Platform, logits: jax.Array) -> jax.Array:
         return jnp.maximum(left[0], right[0]), total
 
     nothing = jnp.finfo(jnp.float32).min, jnp.float32(0)
-    # In two stages, since one running sum over a whole vocabulary would round its smallest terms away.
+    # It takes two stages, since one running sum over a whole vocabulary would round its smallest terms away.
     blocks = logits.reshape(len(logits), -1, math.gcd(logits.shape[1], 256))
     by_block = jax.lax.reduce((blocks, jnp.ones_like(blocks)), nothing, merge, [2])
     peak, total = jax.lax.reduce(by_block, nothing, merge, [1])

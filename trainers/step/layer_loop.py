@@ -1,45 +1,54 @@
-"""What the two loops over the layers, the scan and the unrolled one, have in common."""
+"""The loop over the layers with a hand-written backward pass, as a scan or unrolled.
 
-from collections.abc import Callable, Mapping, Sequence
+JAX differentiates each layer, and the loop adds its gradients to the update's totals in place. Autodiff of a plain loop
+would build a second copy of all gradients for every micro-batch, and would differentiate every layer of a stack even
+where only some are trained.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.lax import optimization_barrier
 
 from configs.schema import Recompute
-from models.attention.cudnn import is_cudnn_forward
-from models.attention.layout import ATTENTION_RESIDUALS
 from models.decoder import Params
+from models.kernels.attention import ATTENTION_RESIDUALS
+from models.kernels.experts import EXPERT_RESIDUALS
+from models.kernels.fused import is_cudnn_forward
 from models.layers.attention import NORM_INPUTS
-from models.layers.block import Context, Stream
-from models.layers.dispatch import EXPERT_RESIDUALS
+from models.layers.base import Context, Stream
 from models.layers.layer import MIXER_OUTPUT, MLP_OUTPUT
+from models.stacks import Stack, add_at, periodic_blocks, stack_rows
+from sharding.platforms import Platform
 
 LayerFunction = Callable[[Params, Stream, Context], Stream]
-"""One layer's weights, its input and the context -> its output."""
 
 Backward = Callable[[Stream, Params], tuple[Stream, Params]]
-"""The gradient of the last layer's output, and the totals -> that of the first one's input, and the new totals.
+"""Maps the gradient of the last layer's output and the totals to that of the first one's input and new totals.
 
 The totals hold a float32 `[1, trainable layers, …]` for each trainable stack.
 """
 
 
 class Layers(NamedTuple):
-    """What a loop runs over."""
+    """The stacked weights and the contexts that a loop runs over."""
 
-    stacks: Params
-    """This device's shards."""
+    stacks: Params  # this device's shards
     stored: Mapping[str, Sequence[int]]
     """The layers that each stack holds."""
     trained: Mapping[str, Sequence[int]]
-    """The layers that each total holds."""
+    """The layers that each gradient total holds."""
     contexts: Sequence[Context]
-    """Of each layer."""
     lowest: int
     """The backward pass ends with this layer."""
 
 
-# What a layer keeps for the backward pass, beside its input. Elementwise results and gathered weights never are.
+# A layer keeps these for the backward pass, beside its input, but never elementwise results or gathered weights.
 _ATTENTION = (MIXER_OUTPUT, ATTENTION_RESIDUALS)
 _KEPT: dict[Recompute, tuple[str, ...]] = {
     "none": (*_ATTENTION, "gate_proj", "up_proj", EXPERT_RESIDUALS, MLP_OUTPUT, NORM_INPUTS),
@@ -48,8 +57,8 @@ _KEPT: dict[Recompute, tuple[str, ...]] = {
 }
 
 
-def recomputing(layer: LayerFunction, recompute: Recompute) -> LayerFunction:
-    """The caller must keep the compiler from merging the second forward pass with the first."""
+def with_recomputation(layer: LayerFunction, recompute: Recompute) -> LayerFunction:
+    """Wraps a layer in `jax.checkpoint`. The caller must keep XLA from merging the two forward passes."""
     policies = jax.checkpoint_policies
     policy = policies.save_only_these_names(*_KEPT[recompute])
     if ATTENTION_RESIDUALS in _KEPT[recompute]:
@@ -58,12 +67,12 @@ def recomputing(layer: LayerFunction, recompute: Recompute) -> LayerFunction:
 
 
 def in_context(layer: LayerFunction, context: Context, weights: Params, stream: Stream) -> Stream:
-    """With the context first, so that the rest can be differentiated."""
+    """Calls `layer` with the context as the first argument, so that the others can be differentiated."""
     return layer(weights, stream, context)
 
 
-def separate(pullback: Any, inputs: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array], Any], Any]]:
-    """A pullback's arrays other than `inputs`, which need no second copy, and a function that reassembles it."""
+def split_residuals(pullback: Any, inputs: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array], Any], Any]]:
+    """Returns the arrays that a pullback holds beside `inputs`, and a function that rebuilds it from both."""
     leaves, structure = jax.tree.flatten(pullback)
     known = {id(array): number for number, array in enumerate(jax.tree.leaves(inputs))}
     sources = [(known.get(id(leaf)), leaf.dtype) for leaf in leaves]
@@ -74,3 +83,142 @@ def separate(pullback: Any, inputs: Any) -> tuple[list[jax.Array], Callable[[lis
         return jax.tree.unflatten(structure, arrays)
 
     return [leaf for leaf in leaves if id(leaf) not in known], rebuild
+
+
+def scan_layers(
+    layer: LayerFunction, layers: Layers, stream: Stream, recompute: Recompute, platform: Platform
+) -> tuple[Stream, Backward]:
+    """Scans over the layers, one period of their pattern per step. `layer` gathers its own weights."""
+    layer, contexts = with_recomputation(layer, recompute), layers.contexts
+    stored = {path: Stack.of(platform, stack) for path, stack in layers.stacks.items()}
+    kinds = [context.kind for context in contexts]
+    rebuilders = {}  # Tracing `forward` fills in the functions that rebuild each layer's pullback.
+
+    def weights_of(rows: Params) -> Params:
+        return {path: stored[path][row] for path, row in rows.items()}
+
+    def forward_only(period: np.ndarray, stream: Stream, rows: list[Params]) -> tuple[Stream, None]:
+        for index, own in zip(period, rows, strict=True):
+            stream = layer(weights_of(own), stream, contexts[index])
+        return stream, None
+
+    def forward(period: np.ndarray, stream: Stream, rows: list[Params]) -> tuple[Stream, list]:
+        kept = []
+        for index, own in zip(period, rows, strict=True):
+            weights, context = weights_of(own), contexts[index]
+            stream, pullback = jax.vjp(functools.partial(in_context, layer, context), weights, stream)
+            activations, rebuilders[index] = split_residuals(pullback, (weights, context))
+            kept.append(list(map(platform.as_bits, activations)))
+        return stream, kept
+
+    for block in periodic_blocks(kinds[: layers.lowest]):
+        stream, _ = jax.lax.scan(functools.partial(forward_only, block[0]), stream, stack_rows(layers.stored, block))
+    blocks = []
+    for block in periodic_blocks(kinds, layers.lowest):
+        stream, activations = jax.lax.scan(
+            functools.partial(forward, block[0]), stream, stack_rows(layers.stored, block)
+        )
+        blocks.append((block, activations))
+
+    def backward_step(period: np.ndarray, activations: list, carry: tuple, places: tuple) -> tuple[tuple, None]:
+        (d_stream, totals), (turn, rows, trained) = carry, places
+        for slot, index in reversed(list(enumerate(period))):
+            kept = [Stack.of(platform, stack)[turn] for stack in activations[slot]]
+            d_weights, d_stream = rebuilders[index](kept, (weights_of(rows[slot]), contexts[index]))(d_stream)
+            totals = totals | {path: add_at(totals[path], at, d_weights[path], 1) for path, at in trained[slot].items()}
+        return (d_stream, totals), None
+
+    def backward(d_stream: Stream, totals: Params) -> tuple[Stream, Params]:
+        # Each run of periods that train the same parameters gets a loop. The compiler drops the unused gradients.
+        for block, activations in reversed(blocks):
+            step = functools.partial(backward_step, block[0], activations)
+            for turns in reversed(list(_uniform_runs(layers.trained, block))):
+                places = turns, stack_rows(layers.stored, block[turns]), stack_rows(layers.trained, block[turns])
+                (d_stream, totals), _ = jax.lax.scan(step, (d_stream, totals), places, reverse=True)
+        return d_stream, totals
+
+    return stream, backward
+
+
+def _uniform_runs(trained: Mapping[str, Sequence[int]], block: np.ndarray) -> Iterator[Any]:
+    """Yields the indices of each run of consecutive periods in `block` that train the same stacks."""
+
+    def trained_in(turn: int) -> list[list[str]]:
+        return [[path for path, layers in trained.items() if layer in layers] for layer in block[turn]]
+
+    return (np.array(list(run)) for _, run in itertools.groupby(range(len(block)), trained_in))
+
+
+def unroll_layers(
+    layer: LayerFunction,
+    gather: Callable[[Params], Params],
+    layers: Layers,
+    stream: Stream,
+    recompute: Recompute,
+) -> tuple[Stream, Backward]:
+    """Unrolls the layers, with weights gathered one layer ahead and gradients reduced one layer behind.
+
+    `gather` turns this device's shards of a layer into its weights. Barriers cut the program into one stage per layer,
+    in which the scheduler overlaps the neighbours' collectives with the layer's products. Without them it could gather
+    all weights at the start, or keep them for the backward pass.
+    """
+    stacks, contexts, depth = layers.stacks, layers.contexts, len(layers.contexts)
+    needed = range(layers.lowest, depth)
+    is_recomputed = [recompute != "none" or context.kind.is_always_recomputed for context in contexts]
+    functions = layer, with_recomputation(layer, recompute)
+
+    def layer_of(stacks: Params, index: int) -> Params:
+        return {path: stacks[path][own.index(index)] for path, own in sorted(layers.stored.items()) if index in own}
+
+    def fetch(stacks: Params, index: int) -> Params:
+        """Returns the weights that come from other devices. The rest skip the barriers, to be read in place."""
+        shards = layer_of(stacks, index)
+        return {path: weight for path, weight in gather(shards).items() if weight is not shards[path]}
+
+    kept, fetched = {}, fetch(stacks, 0)
+    for index in range(depth):
+        stacks, stream, fetched = optimization_barrier((stacks, _row_major(stream), fetched))
+        weights = layer_of(stacks, index) | fetched
+        layer, context = functions[is_recomputed[index]], contexts[index]
+        if index in needed:
+            stream, pullback = jax.vjp(functools.partial(in_context, layer, context), weights, stream)
+            kept[index] = split_residuals(pullback, (weights, context))
+        else:
+            stream = layer(weights, stream, context)
+        if index + 1 < depth:
+            fetched = fetch(stacks, index + 1)
+
+    def add_gradients(totals: Params, index: int, d_weights: Params) -> Params:
+        shards = {path: jax.ShapeDtypeStruct(stacks[path].shape[1:], stacks[path].dtype) for path in d_weights}
+        (d_shards,) = jax.linear_transpose(gather, shards)(d_weights)
+        rows = {path: layers.trained[path].index(index) for path in d_shards}
+        return totals | {path: _row_major(add_at(totals[path], row, d_shards[path], 1)) for path, row in rows.items()}
+
+    def backward(d_stream: Stream, totals: Params) -> tuple[Stream, Params]:
+        stored, ahead = stacks, fetched
+        behind: Params = {}
+        for index in reversed(needed):
+            activations, rebuild = kept[index]
+            stage = stored, _row_major(d_stream), totals, ahead, behind
+            if not is_recomputed[index]:
+                stage = optimization_barrier(stage)
+            else:  # The compiler cannot see through the barrier, so it really recomputes the rest.
+                stage, activations = optimization_barrier((stage, activations))
+            stored, d_stream, totals, ahead, behind = stage
+            totals = add_gradients(totals, index + 1, behind)
+            inputs = layer_of(stored, index) | ahead, contexts[index]
+            d_weights, d_stream = rebuild(activations, inputs)(d_stream)
+            trained = {path: d_weights[path] for path in totals if index in layers.trained[path]}
+            behind = {path: gradient for path, gradient in trained.items() if path in ahead}
+            totals = add_gradients(totals, index, {path: trained[path] for path in trained if path not in behind})
+            if index - 1 in needed:
+                ahead = fetch(stored, index - 1)
+        d_stream, totals, behind = optimization_barrier((d_stream, totals, behind))
+        return d_stream, add_gradients(totals, needed.start, behind)
+
+    return _row_major(stream), backward
+
+
+def _row_major(arrays: Any) -> Any:
+    """Fixes the memory layout. XLA would pick one to suit a single product, and copy the array for other uses."""
+    return jax.tree.map(lambda array: with_layout_constraint(array, Layout(tuple(range(array.ndim)))), arrays)

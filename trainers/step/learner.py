@@ -1,4 +1,4 @@
-"""Running the compiled programs: on fixed weights, or on a training state."""
+"""Running the compiled programs: `Scorer` evaluates fixed weights, and `Learner` updates a training state."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,19 +11,19 @@ import numpy as np
 
 from horizonlm_base.errors import UserError
 from collators.examples import MicroBatch
+from models.architecture import Architecture
 from models.decoder import Params
 from models.dropout import token_keys
-from trainers.step import balancing
-from trainers.step.balancing import Balance
-from trainers.step.forward import ForwardPrograms
+from trainers.step.device_pass import BALANCE_WEIGHT, ROUTING_SUMS
 from trainers.step.layout import shardings_of
 from trainers.step.predictions import Sums
-from trainers.step.programs import Programs
+from trainers.step.programs import ForwardPrograms, Programs
 from trainers.step.state import TrainState
 
 Precomputed = Mapping[str, Callable[[MicroBatch], np.ndarray]]
-"""By name, what stands in for each companion whose outputs were computed beforehand."""
+"""For each companion whose outputs were computed beforehand, a function that looks them up."""
 
+_AUX_LOSS = "router/aux_loss"
 _SIDE_THREAD = ThreadPoolExecutor(1, "companion")
 
 
@@ -31,21 +31,27 @@ class UpdateResult(NamedTuple):
     sums: Sums
     grad_norm: float
     applied: bool
-    """False if the loss or the gradient was not finite. The state is then unchanged."""
+    """It is false if the loss or the gradient was not finite. The state is then unchanged."""
     routing: Mapping[str, float] = {}
     """The metrics of a model with experts."""
+
+
+class _Balance(NamedTuple):
+    divisor: float
+    token_weight: Any
+    """What each token's load-balancing loss is multiplied by, beside the undivided sum of the losses."""
 
 
 def divisor_of(sums: Sums) -> float:
     return float(sums["divisor"]) or 1.0
 
 
-def added(total: Sums, more: Mapping[str, Any]) -> Sums:
+def add_sums(total: Sums, more: Mapping[str, Any]) -> Sums:
     return total | {name: total.get(name, 0) + np.asarray(value, np.float64) for name, value in more.items()}
 
 
 class Scorer:
-    """It leaves the weights as they are."""
+    """Evaluates micro-batches without changing the weights."""
 
     def __init__(
         self,
@@ -62,7 +68,7 @@ class Scorer:
         return self._add_up(self.programs.evaluate(weights, self._place(batch, weights)) for batch in micro_batches)
 
     def compute_params(self) -> Params:
-        """The current weights in the compute type, valid until the next update."""
+        """Returns the current weights in the compute type. They are valid until the next update."""
         return self.state.params
 
     def _weights(self) -> Params:
@@ -73,23 +79,23 @@ class Scorer:
         outputs = self.programs.place({name: look_up(batch) for name, look_up in self._precomputed.items()})
         for name in self.programs.layout.running_companions:
             own = self.programs.companion_weights(name, weights, self.state.companions.get(name, {}))
-            outputs[name] = self._accompany(name, own, placed)
+            outputs[name] = self._run_companion(name, own, placed)
         return placed._replace(companions=outputs)
 
-    def _accompany(self, name: str, weights: Params, batch: MicroBatch) -> jax.Array:
+    def _run_companion(self, name: str, weights: Params, batch: MicroBatch) -> jax.Array:
         first, *others = self.programs.layout.mesh.devices.flat
         if first.platform != "cpu" or others:  # collectives must start in one order on all devices
-            return self.programs.accompany[name](weights, batch)
+            return self.programs.companion_programs[name](weights, batch)
         # From another thread it runs beside the previous micro-batch, on the cores that attention leaves idle.
-        return _SIDE_THREAD.submit(self.programs.accompany[name], weights, batch).result()
+        return _SIDE_THREAD.submit(self.programs.companion_programs[name], weights, batch).result()
 
     def _add_up(self, results: Iterator[Sums]) -> Sums:
-        """Total in float64. Each result is fetched while the next is computed, so the device always has work."""
+        """Adds the results in float64. Each is fetched while the next is computed, so the device always has work."""
         total: Sums = {}
         current = next(results, None)
         while current is not None:
             following = next(results, None)
-            total = added(total, jax.device_get(current))
+            total = add_sums(total, jax.device_get(current))
             self._on_progress()
             current = following
         return total
@@ -121,15 +127,15 @@ class Learner(Scorer):
         known: Mapping[str, Any] | None = None,
         randomness: tuple[int, int] = (0, 0),
     ) -> UpdateResult:
-        """`known` is added to the rows' sums. `randomness` is the seed and the update's number, for dropout."""
+        """Runs one update. `known` is added to the rows' sums, and `randomness` is dropout's seed and step."""
         micro_batches, known = list(micro_batches), known or {}
         balance = self._balance(micro_batches, known)
-        sums = added(self._add_up(self._accumulate(micro_batches, randomness, balance)), known)
-        routing = balancing.take_routing_metrics(sums, self.programs.layout.architecture)
+        sums = add_sums(self._add_up(self._accumulate(micro_batches, randomness, balance)), known)
+        routing = _pop_routing_metrics(sums, self.programs.layout.architecture)
         if balance:
             if not np.isclose(balance.divisor, divisor_of(sums)):
                 raise UserError("This objective's divisor depends on the model. Set trainer.router_aux_loss_weight=0.")
-            sums["loss"] += self.programs.layout.balancing_weight * routing[balancing.AUX_LOSS] * balance.divisor
+            sums["loss"] += self.programs.layout.balancing_weight * routing[_AUX_LOSS] * balance.divisor
         self.gradient_sums, norm_of_sum = self.programs.reduce(self.gradient_sums)
         norm = float(norm_of_sum) / divisor_of(sums)
         if not np.isfinite([sums["loss"], norm]).all():
@@ -146,34 +152,37 @@ class Learner(Scorer):
         self.state = TrainState(params | jax.block_until_ready(trained), optimizer, companions)
         return UpdateResult(sums, norm, True, routing)
 
-    def let_companions_follow(self, step: int) -> None:
+    def sync_companions(self, step: int) -> None:
         for name, each in self.programs.layout.running_companions.items():
             if (following := each.companion.following) and step % following.interval == 0:
                 own = self.state.companions[name]
-                mixed = _mixed(own, {path: self.state.params[path] for path in own}, following.share)
+                mixed = _interpolate(own, {path: self.state.params[path] for path in own}, following.share)
                 self.state = self.state._replace(companions={**self.state.companions, name: mixed})
 
     def compute_params(self) -> Params:
+        """Runs `prepare` if it is due, which casts the weights and zeroes the gradient totals."""
         if self._prepared_from is not (params := self.state.params):
             self._casts, self.gradient_sums = self.programs.prepare(params, (self._casts, self.gradient_sums))
             self._prepared_from = params
         return params | self._casts
 
-    def _balance(self, micro_batches: list[MicroBatch], known: Mapping[str, Any]) -> Balance | None:
-        """The balancing loss is a mean over tokens, whose gradient shares the other's divisor. So that comes first."""
+    def _balance(self, micro_batches: list[MicroBatch], known: Mapping[str, Any]) -> _Balance | None:
+        """Finds the update's divisor in advance, since the load-balancing loss is a mean with another divisor."""
         if not (weight := self.programs.layout.balancing_weight) or not micro_batches:
             return None
         weights = self._weights()
-        sums = added(
-            self._add_up(self.programs.tally(weights, self.programs.place(each)) for each in micro_batches), known
+        sums = add_sums(
+            self._add_up(self.programs.count_divisor(weights, self.programs.place(each)) for each in micro_batches),
+            known,
         )
-        return Balance(divisor_of(sums), np.float32(weight * divisor_of(sums) / max(sums["tokens"], 1)))
+        return _Balance(divisor_of(sums), np.float32(weight * divisor_of(sums) / max(sums["tokens"], 1)))
 
     def _accumulate(
-        self, micro_batches: Iterable[MicroBatch], randomness: tuple[int, int], balance: Balance | None
+        self, micro_batches: Iterable[MicroBatch], randomness: tuple[int, int], balance: _Balance | None
     ) -> Iterator[Sums]:
-        weights, self._prepared_from = self._weights(), None  # the gradients are no longer zero
-        weights |= {balancing.WEIGHT: balance.of_a_token} if balance else {}
+        weights = self._weights()  # This calls `compute_params`, and so zeroes the gradient totals.
+        self._prepared_from = None
+        weights |= {BALANCE_WEIGHT: balance.token_weight} if balance else {}
         for batch in micro_batches:
             placed = self._place(batch, weights)
             if self.programs.layout.architecture.adapter_dropout:
@@ -183,5 +192,17 @@ class Learner(Scorer):
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _mixed(own: Params, trained: Params, share: float) -> Params:
+def _interpolate(own: Params, trained: Params, share: float) -> Params:
     return {path: array + share * (trained[path] - array) for path, array in own.items()}
+
+
+def _pop_routing_metrics(sums: Sums, architecture: Architecture) -> dict[str, float]:
+    """Removes the routers' statistics from `sums`, and turns them into metrics."""
+    if ROUTING_SUMS[0] not in sums:
+        return {}
+    loads, imbalance, tokens = map(sums.pop, ROUTING_SUMS)
+    metrics = {_AUX_LOSS: float(imbalance / max(tokens, 1))}
+    for layer, own in zip(architecture.expert_layers, loads, strict=True):
+        metrics[f"router/max_load/layer_{layer:02d}"] = float(own.max() * len(own) / max(own.sum(), 1))
+        metrics[f"router/idle_experts/layer_{layer:02d}"] = int(np.sum(own == 0))
+    return metrics

@@ -1,44 +1,232 @@
-"""Finding the first plan that fits the devices, from the compiler's memory analysis."""
+"""Planning the micro-batch: listing candidate plans, and compiling the fastest one that fits the devices."""
 
+import functools
+import math
+import os
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 import jax
+import numpy as np
 
 from horizonlm_base.errors import UserError, first_line
-from models.layers.experts import ExpertsSpec
+from collators.packing import Demand
+from configs.schema import Recompute, RunConfig
+from models.kernels.attention import Backend
+from models.kernels.backends import LONGEST_MASKED_ROW, backend_for, choose_backend, find_mismatch
 from models.layers.layer import LayerKind
-from sharding.mesh import EXPERT, SEQUENCE
-from trainers.step.forward import ForwardPrograms, Plan
+from sharding import hosts
+from sharding.memory import device_memory
+from sharding.mesh import EXPERT, SEQUENCE, count_rows
+from sharding.platforms import Platform
 from trainers.step.layout import ModelLayout
+from trainers.step.programs import ForwardPrograms, Plan
 
 P = TypeVar("P", bound=ForwardPrograms)
+_LANES_CHECKED = 2
+_MICRO_BATCHES_WANTED = 8  # The last micro-batch of an update is half empty on average.
+_LEEWAY, _FILL_WORTH_MEMORY = 1024, 0.02
+# These two costs come from the counts of the compiled 1B step and an H100's published rates.
+_MICRO_BATCH_OVERHEAD = 512  # Adding to the gradient totals takes as long as computing this many tokens.
+_LANE_THAT_DOUBLES = 16384  # In a lane this long, attention takes as long as all the rest.
+
+
+def enable_compilation_cache() -> None:
+    """`JAX_COMPILATION_CACHE_DIR` moves the cache, and `JAX_ENABLE_COMPILATION_CACHE=false` turns it off."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "horizonlm" / "xla"))
+
+
+class PlanRequest(NamedTuple):
+    """The settings that a plan must respect. The defaults suit a forward pass, which keeps no activations."""
+
+    longest_example: int
+    attention_backend: str = "auto"
+    row_tokens: int | Literal["auto"] = "auto"
+    recompute: tuple[Recompute, ...] = ("layer",)
+    logit_iterations: int = 1
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "PlanRequest":
+        model, trainer = config.model, config.trainer
+        automatic: tuple[Recompute, ...] = get_args(Recompute) if model.gradient_checkpointing else ("none",)
+        recompute = automatic if model.recompute == "auto" else (model.recompute,)
+        longest = config.data.collator.longest_example
+        return cls(
+            longest, model.attention_backend, trainer.micro_batch_tokens, recompute, trainer.num_logit_iterations
+        )
+
+    def allows(self, plan: Plan) -> bool:
+        return (
+            self.row_tokens in ("auto", plan.row_tokens)
+            and plan.recompute in self.recompute
+            and self.longest_example <= plan.lane_tokens
+            and plan.logit_chunk <= max(1, plan.row_tokens // self.logit_iterations)
+        )
+
+
+def compile_run(
+    request: PlanRequest,
+    layout: ModelLayout,
+    make_programs: Callable[[Backend, Plan], P],
+    demand: Demand,
+    earlier: Plan | None = None,
+) -> tuple[P, str]:
+    """Returns the compiled programs, and the name of their attention kernel.
+
+    `earlier` is the plan of the run being resumed. It is kept where it can be, so that rounding stays the same.
+    """
+    mesh = layout.mesh
+    plans = candidate_plans(request, layout.platform, demand, count_rows(mesh), mesh.shape[SEQUENCE])
+    if earlier is not None and request.allows(earlier) and _suits_devices(earlier, layout, plans[0]):
+        plans.insert(0, earlier)
+
+    agree = functools.cache(functools.partial(_agree_on_backend, request, layout))
+
+    def backend_of(plan: Plan) -> str:
+        return agree(plan.lane_tokens, min(plan.lanes, _LANES_CHECKED))
+
+    def build(plan: Plan) -> P:
+        return make_programs(backend_for(backend_of(plan), layout.platform), plan)
+
+    programs = fit_into_memory(layout, plans, build, memory_budget(layout))
+    return programs, backend_of(programs.plan)
+
+
+def memory_budget(layout: ModelLayout) -> int:
+    """Returns the bytes that every device of every host may use."""
+    devices = layout.mesh.local_devices
+    return min(hosts.exchange("memory", device_memory(devices[0], len(devices))))
+
+
+def _agree_on_backend(request: PlanRequest, layout: ModelLayout, lane_tokens: int, lanes: int) -> str:
+    def find_problem(backend: Backend) -> str | None:
+        dtype, options = layout.compute_dtype, layout.compiler_options
+        return find_mismatch(backend, layout.architecture, dtype, lane_tokens, lanes, options)
+
+    requested, longest = request.attention_backend, request.longest_example
+    own = choose_backend(requested, layout.platform, layout.compute_dtype, longest, find_problem)
+    is_unanimous = len(set(hosts.exchange("the attention back end", own))) == 1  # a kernel may fail its check on some
+    return own if is_unanimous else "blockwise"
+
+
+def _suits_devices(plan: Plan, layout: ModelLayout, fastest: Plan) -> bool:
+    """Says whether an earlier plan suits this mesh. On more devices, a row of many lanes could be mostly empty."""
+    lanes_suit = plan.lanes == 1 or (layout.platform.rows == "lanes" and plan.row_tokens <= fastest.row_tokens)
+    return lanes_suit and plan.row_tokens % layout.mesh.shape[SEQUENCE] == 0
+
+
+def candidate_plans(
+    request: PlanRequest, platform: Platform, demand: Demand, rows: int = 1, row_parts: int = 1
+) -> list[Plan]:
+    """Lists the plans that the request allows, fastest first, for `rows` rows that `row_parts` devices each share."""
+    wanted, longest_example = request.row_tokens, request.longest_example
+    if wanted != "auto":
+        length = _round_up(wanted, row_parts)
+        shapes = [(length, _lanes_in(length, longest_example, demand, rows) if platform.rows == "lanes" else 1)]
+    elif platform.rows == "lanes":
+        lane = _best_lane(_lane_lengths(longest_example, row_parts), demand, rows)
+        shapes = [(lanes * lane, lanes) for lanes in _lane_counts(lane, platform, demand, rows)]
+    else:
+        shapes = [(_round_up(length, row_parts), 1) for length in _row_lengths(longest_example, platform, demand, rows)]
+
+    def chunk(length: int) -> int:
+        return max(1, min(platform.logit_chunk, length // request.logit_iterations))
+
+    # Recomputing costs more than a shorter row does, until the row is too short to be efficient.
+    plans = [Plan(length, policy, chunk(length), lanes) for policy in request.recompute for length, lanes in shapes]
+    return sorted(plans, key=lambda plan: plan.row_tokens < min(platform.efficient_row, shapes[0][0]))
+
+
+def _row_lengths(longest_example: int, platform: Platform, demand: Demand, rows: int) -> list[int]:
+    """Lists the fastest row length, then shorter ones down to the longest example."""
+    shortest, tokens_per_row = _in_blocks(longest_example), demand.tokens / rows
+    useful = max(min(platform.efficient_row, tokens_per_row), tokens_per_row / _MICRO_BATCHES_WANTED)
+    lengths = [max(shortest, _in_blocks(min(platform.longest_row, useful)))]
+    while lengths[-1] > shortest:
+        lengths.append(max(shortest, _in_blocks(lengths[-1] / 2)))
+    if platform.rows == "long":
+        return lengths
+    # Short rows hold only a few examples each, so the gaps that they leave depend much on the length.
+    fills = {length: demand.fill(rows, length) for length in range(lengths[0], lengths[0] + _LEEWAY + 1, 128)}
+    tightest = min(length for length, fill in fills.items() if fill >= max(fills.values()) - _FILL_WORTH_MEMORY)
+    return sorted({tightest, *lengths}, reverse=True)
+
+
+def _lane_lengths(longest_example: int, row_parts: int) -> range:
+    block = math.lcm(128, row_parts)
+    shortest = _round_up(longest_example, block)
+    return range(shortest, _longest_lane(shortest) + 1, _round_up(shortest / 8, block))
+
+
+def _longest_lane(shortest: int) -> int:
+    return max(shortest, min(2 * shortest, LONGEST_MASKED_ROW))
+
+
+def _best_lane(lengths: range | list[int], demand: Demand, rows: int) -> int:
+    """Picks the cheapest lane. A longer one has less padding, but wastes more attention between examples."""
+
+    def cost(lane: int) -> float:
+        return np.ceil(demand.rows_needed(lane) / rows).mean() * lane * (1 + lane / _LANE_THAT_DOUBLES)
+
+    return min(lengths, key=cost)
+
+
+def _lanes_in(row_tokens: int, longest_example: int, demand: Demand, rows: int) -> int:
+    counts = range(max(1, row_tokens // longest_example), 0, -1)
+    lengths = [row_tokens // count for count in counts if row_tokens % count == 0]
+    short = [length for length in lengths if length <= _longest_lane(lengths[0])]
+    return row_tokens // _best_lane(short, demand, rows)
+
+
+def _lane_counts(lane: int, platform: Platform, demand: Demand, rows: int) -> list[int]:
+    """Lists the fastest number of lanes in a row, then the fastest below that, and so on down to one."""
+    needed = demand.rows_needed(lane)
+
+    def cost(lanes: int) -> float:
+        return np.ceil(needed / (rows * lanes)).mean() * (lanes * lane + _MICRO_BATCH_OVERHEAD)
+
+    # The counts lie about a tenth apart, since each one that does not fit may cost a compilation.
+    counts = [n for n in range(1, max(1, platform.longest_row // lane) + 1) if n % (1 << (n // 16).bit_length()) == 0]
+    chosen = [min(counts, key=cost)]
+    while chosen[-1] > 1:
+        chosen.append(min((count for count in counts if count < chosen[-1]), key=cost))
+    return chosen
+
+
+def _in_blocks(tokens: float) -> int:
+    return _round_up(tokens, 512 if tokens > 1024 else 128)  # The attention kernels work in such blocks.
+
+
+def _round_up(tokens: float, block: int) -> int:
+    return math.ceil(tokens / block) * block
 
 
 class DoesNotFit(UserError):
     def __init__(self, message: str, needed: dict[str, int]) -> None:
         super().__init__(message)
         self.needed = needed
-        """Bytes a device by part, as far as they are known."""
+        """The bytes that each part needs on a device, as far as they are known."""
 
 
 def memory_by_part(programs: ForwardPrograms) -> dict[str, int]:
-    """Bytes on each device at the peak of an update or an evaluation."""
+    """Returns the bytes on each device at the peak of an update or an evaluation."""
     return programs.layout.bytes_per_device() | {"activations": programs.activation_bytes()}
 
 
 def kept_activation_bytes(layout: ModelLayout, plan: Plan) -> int:
-    """What the layers keep for the backward pass. It is known without compiling, and a step needs more."""
+    """Counts what the layers keep for the backward pass: a lower bound that needs no compilation."""
     shape = layout.architecture
 
     def kept(kind: LayerKind) -> int:
         mixer = shape.hidden_size + kind.mixer.kept_features
-        features = {"none": mixer + 2 * kind.mlp.kept_width, "mlp": mixer, "layer": 0}[plan.recompute]
+        mlp = kind.mlp.kept_width(layout.mesh.shape[EXPERT])
+        features = {"none": mixer + 2 * mlp, "mlp": mixer, "layer": 0}[plan.recompute]
         if plan.recompute == "none" and layout.is_unrolled and not kind.is_always_recomputed:
             # Then the inputs of the projections stay too.
-            features += 2 * shape.hidden_size + kind.mlp.kept_width
-        if plan.recompute == "none" and isinstance(kind.mlp, ExpertsSpec) and layout.mesh.shape[EXPERT] == 1:
-            features += 2 * kind.mlp.chosen * kind.mlp.width
+            features += 2 * shape.hidden_size + mlp
         return shape.hidden_size + features
 
     layers = shape.layers[layout.selection.lowest_layer(shape.num_hidden_layers) :]
@@ -46,9 +234,9 @@ def kept_activation_bytes(layout: ModelLayout, plan: Plan) -> int:
 
 
 def fit_into_memory(layout: ModelLayout, plans: list[Plan], build: Callable[[Plan], P], budget: int) -> P:
-    """The programs of the first plan that fits in `budget` bytes a device."""
+    """Returns the programs of the first plan that fits in `budget` bytes on each device."""
     needed, refusal = layout.bytes_per_device(), ""
-    seen_per_lane: dict[tuple[str, int], int] = {}  # fewer lanes need at least their share of what more did
+    seen_per_lane: dict[tuple[str, int], int] = {}  # This bounds the memory of plans with fewer lanes from below.
     if sum(needed.values()) <= budget:
         for plan in plans:
             kind = plan.recompute, plan.lane_tokens

@@ -1,4 +1,4 @@
-"""The sampler on a run's mesh and its current weights, within the memory that the update leaves free between steps."""
+"""Sampling from the weights being trained, on the run's mesh and in the memory that is free between updates."""
 
 import dataclasses
 import math
@@ -13,33 +13,31 @@ from collators.packing import Demand
 from models.decoder import Decoder
 from models.sampling.drawing import Drawn
 from models.sampling.generator import Generator, Sampling, Wave
-from trainers.step.forward import temporary_bytes
 from trainers.step.layout import ModelLayout, shard_bytes
 from trainers.step.learner import Scorer
 from trainers.step.planning import DoesNotFit, describe_memory, gigabytes
+from trainers.step.programs import temporary_bytes
 
-_SHARE_FOR_COPIES = 0.6
-"""Of the free memory. The caches need the rest."""
+_SHARE_FOR_COPIES = 0.6  # Copies of the weights may take this share of the free memory. The caches need the rest.
 
 
 class Answering(NamedTuple):
-    """What an update asks of the sampler, at most."""
+    """The most that an update asks of the sampler."""
 
     prompts: int
-    answers: int
-    """To each prompt."""
+    answers: int  # for each prompt
     prompt_tokens: int
     sampling: Sampling
 
     def demand(self, of_prompts: Demand, longest_example: int) -> Demand:
-        """What the packer may expect once the answers are there, at half of their greatest length."""
+        """Estimates the examples to be packed, assuming answers of half their greatest length."""
         groups = np.array(of_prompts.lengths) + self.answers * self.sampling.max_tokens // 2
         cuts = math.ceil(groups.max() / longest_example)
         return Demand(np.ceil(groups / cuts).astype(int).tolist(), of_prompts.examples * cuts)
 
 
 def make_generator(layout: ModelLayout, stop_ids: Collection[int], sampling: Sampling, budget: int) -> Generator:
-    """For a few prompts at a time. `budget` is a device's memory."""
+    """Makes a generator that answers all its prompts at once. `budget` is a device's memory in bytes."""
     model = Decoder(layout.architecture, layout.compute_dtype, platform=layout.platform)
     generator = Generator(
         model, layout.mesh, layout.compute_params, stop_ids, sampling, is_deterministic=layout.is_deterministic
@@ -51,12 +49,12 @@ def make_generator(layout: ModelLayout, stop_ids: Collection[int], sampling: Sam
 def fit_generator(
     layout: ModelLayout, stop_ids: Collection[int], answering: Answering, budget: int, compiles: bool = True
 ) -> tuple[Generator, int]:
-    """The one with the largest wave that fits, and the bytes that it takes on a device in place of the activations."""
+    """Returns the generator with the largest wave that fits, and the bytes that it takes on each device."""
     generator = make_generator(layout, stop_ids, answering.sampling, budget)
-    resident, seats = layout.bytes_per_device(), generator.seats_for(answering.prompts, answering.answers)
-    most = math.ceil(answering.prompts * answering.answers / seats / generator.programs.rows)
+    resident, slots = layout.bytes_per_device(), generator.slots_for(answering.prompts, answering.answers)
+    most = math.ceil(answering.prompts * answering.answers / slots / generator.programs.rows)
     while True:
-        wave = Wave(most, answering.prompt_tokens, seats)
+        wave = Wave(most, answering.prompt_tokens, slots)
         prompts, answers = generator.cache_types(wave)
         held = _size((generator.copies, prompts, answers))
         scratch = max(map(shard_bytes, jax.tree.leaves(answers)))  # the arrays are resized one after the other
@@ -70,25 +68,25 @@ def fit_generator(
         needed = resident | {"sampling": held + scratch}
         if sum(needed.values()) <= budget:
             return dataclasses.replace(generator, largest_wave=wave), needed["sampling"]
-        if most == seats == 1:
+        if most == slots == 1:
             raise DoesNotFit(
                 f"Sampling does not fit: each device has {gigabytes(budget)} and needs {describe_memory(needed)} for "
                 "one answer. Lower data.collator.max_length, or shard the model over more devices.",
                 needed,
             )
-        most, seats = (math.ceil(most / 2), seats) if most > 1 else (1, seats // 2)
+        most, slots = (math.ceil(most / 2), slots) if most > 1 else (1, slots // 2)
 
 
 def describe_sampling(generator: Generator, size: int) -> str:
     assert generator.largest_wave
-    prompts, _, seats = generator.largest_wave
+    prompts, _, slots = generator.largest_wave
     slow = "" if generator.copies_weights else "; no copy of the weights fits, so they are gathered for each token"
-    return f"{prompts * seats:,} answers a device at a time, in {gigabytes(size)} in place of the activations{slow}"
+    return f"{prompts * slots:,} answers a device at a time, in {gigabytes(size)} in place of the activations{slow}"
 
 
 @dataclass(frozen=True)
 class Policy:
-    """It answers with the very weights that the next update trains."""
+    """Samples answers from the very weights that the next update trains."""
 
     generator: Generator
     scorer: Scorer

@@ -1,4 +1,4 @@
-"""What an objective is given of one packed row."""
+"""What an objective works with: the model's `Predictions` for a packed row, and companion models."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from collators.examples import Targets
+from models.architecture import Architecture
 from sharding.collectives import gather, own_part
 from sharding.mesh import SEQUENCE
 from sharding.platforms import Platform, local_platform
@@ -21,46 +22,39 @@ Sums = dict[str, Any]
 
 
 class TargetScores(NamedTuple):
-    """`[targets]` each, and 0 where a target has no weight."""
+    """Arrays `[targets]`, which are 0 where a target has no weight."""
 
     nll: jax.Array
     log_totals: jax.Array
-    """Of the softmax's denominator."""
+    """The log of the softmax's denominator."""
     log_collisions: jax.Array
-    """Of the sum of the squared probabilities, if that was asked for. It has no gradient."""
+    """The log of the sum of the squared probabilities, if that was asked for. It has no gradient."""
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """Targets are `[targets]`, with those of weight 0 last; they cost nothing. The row is whole, on any mesh."""
+    """The model's output for one whole row, on any mesh. Targets of weight 0 come last, and cost nothing."""
 
-    hidden: jax.Array
-    """`[tokens, hidden]`"""
-    head: jax.Array
-    """`[vocabulary, hidden]`"""
+    hidden: jax.Array  # [tokens, hidden]
+    head: jax.Array  # [vocabulary, hidden]
     targets: Targets
     chunk: int
     segments: Any = None
-    """`[tokens]`: each token's example, from 1, or 0 for padding."""
+    """Each token's example, counted from 1, or 0 for padding."""
     companions: Mapping[str, Any] = field(default_factory=dict)
-    """What each companion gives for this row. Each is also an attribute of its name."""
+    """What each companion gives for this row, by name."""
     platform: Platform = field(default_factory=local_platform)
     parts: int = 1
-    """The devices that share the row. They take its targets in turn, and each gets the values of all."""
+    """How many devices share the row. They divide its targets among themselves, and each gets all values."""
     adjust: Callable[[jax.Array], jax.Array] | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in self.__dict__.get("companions", ()):
-            raise AttributeError(f"Predictions has no attribute and no companion called {name!r}.")
-        return self.companions[name]
-
     def with_logits(self, adjust: Callable[[jax.Array], jax.Array]) -> "Predictions":
-        """Those of a model whose logits go through `adjust`, such as `lambda logits: logits / temperature`."""
+        """Returns predictions whose logits go through `adjust`, such as `lambda logits: logits / temperature`."""
         before = self.adjust
         return dataclasses.replace(self, adjust=(lambda logits: adjust(before(logits))) if before else adjust)
 
     def weighted_nll(self, z_loss: float = 0.0, label_smoothing: float = 0.0) -> tuple[jax.Array, jax.Array]:
-        """The weighted sum of the targets' losses, and each target's plain negative log-likelihood.
+        """Returns the weighted sum of the targets' losses, and each target's plain negative log-likelihood.
 
         A target's loss is `(1 - label_smoothing) * its NLL + label_smoothing * the mean NLL of the vocabulary +
         z_loss * log(the softmax's denominator) ** 2`.
@@ -72,7 +66,7 @@ class Predictions:
         return total, values[:, 1]
 
     def scores(self, collisions: bool = False) -> TargetScores:
-        """For a loss that is not linear in the log-probabilities. The backward pass computes the logits again."""
+        """Scores each target, for a loss that is not linear in them. The backward pass recomputes the logits."""
 
         def score(logits: jax.Array, ids: jax.Array) -> jax.Array:
             values = cross_entropy.nll_and_log_totals(self.platform, logits, ids)
@@ -85,7 +79,7 @@ class Predictions:
     def map_logits(
         self, function: Callable[..., jax.Array], *by_target: jax.Array, beside: Sequence["Predictions"] = ()
     ) -> jax.Array:
-        """Any function of each target's logits, `[targets]` or `[targets, k]`, and 0 where a target has no weight.
+        """Applies any function to each target's logits, giving `[targets]` or `[targets, k]`, and 0 at weight 0.
 
         `function` gets a chunk of the float32 logits, `[chunk, vocabulary]`, then that of each model `beside`, then
         that of each array in `by_target`. It must use no other array of the row. Only the first has a gradient.
@@ -98,13 +92,15 @@ class Predictions:
             return values.reshape(len(values), -1).astype(jnp.float32)
 
         arguments = self._arguments(by_target, beside)
-        values = self._of_all(cross_entropy.map_logits(self._chunking, in_columns, self._rows, self.head, arguments))
+        values = self._gather_targets(
+            cross_entropy.map_logits(self._chunking, in_columns, self._rows, self.head, arguments)
+        )
         return values[:, 0] if ranks[0] == 1 else values
 
     def weighted_sum(
         self, function: Callable[..., jax.Array], *by_target: jax.Array, beside: Sequence["Predictions"] = ()
     ) -> tuple[jax.Array, jax.Array]:
-        """For a `function` as in `map_logits` that gives `[chunk, k]`: the weighted sum of column 0, and all values.
+        """Like `map_logits` for values `[chunk, k]`, but returns the weighted sum of column 0, and all values.
 
         Only the sum has a gradient. It is taken in the same pass, so no logit is computed twice.
         """
@@ -119,7 +115,7 @@ class Predictions:
         return self._in_one_pass(visit, self._arguments((*by_target, self.targets.weights), beside))
 
     def sum_by_answer(self, values: jax.Array, answers: int = 1) -> jax.Array:
-        """`[targets]` -> `[examples, answers]`, weighted. A target's group is the number of its answer.
+        """Sums weighted `values` `[targets]` into `[examples, answers]`. A target's group is its answer's number.
 
         There is room for the most examples that a row could hold. The sums of the rest are 0.
         """
@@ -127,9 +123,9 @@ class Predictions:
         numbers = answers * (self.segments[targets.sources] - 1) + targets.groups
         return jax.ops.segment_sum(values * targets.weights, numbers, room * answers).reshape(room, answers)
 
-    def _in_one_pass(self, visit: cross_entropy.Visit, arguments: Arguments) -> tuple[jax.Array, jax.Array]:
+    def _in_one_pass(self, visit: cross_entropy.ChunkFunction, arguments: Arguments) -> tuple[jax.Array, jax.Array]:
         total, values = cross_entropy.weighted_sum(self._chunking, visit, self._rows, self.head, arguments)
-        return self._of_all(total[None]).sum(), self._of_all(jax.lax.stop_gradient(values))
+        return self._gather_targets(total[None]).sum(), self._gather_targets(jax.lax.stop_gradient(values))
 
     @property
     def _chunking(self) -> Chunking:
@@ -137,20 +133,20 @@ class Predictions:
 
     @property
     def _rows(self) -> jax.Array:
-        return self.hidden[self._own_turns(self.targets.sources)]
+        return self.hidden[self._own_targets(self.targets.sources)]
 
     def _arguments(self, by_target: Sequence[jax.Array], beside: Sequence["Predictions"] = ()) -> Arguments:
         others = tuple((other._rows, other.head) for other in beside)
-        return Arguments(self._own_turns(self.targets.weights), tuple(map(self._own_turns, by_target)), others)
+        return Arguments(self._own_targets(self.targets.weights), tuple(map(self._own_targets, by_target)), others)
 
-    def _own_turns(self, values: jax.Array) -> jax.Array:
-        """`[targets, …]` -> `[targets / parts, …]`"""
+    def _own_targets(self, values: jax.Array) -> jax.Array:
+        """Selects this device's share of the targets, `[targets / parts, …]`."""
         if self.parts == 1:
             return values
         return own_part(values.reshape(-1, self.parts, *values.shape[1:]), 1, SEQUENCE)[:, 0]
 
-    def _of_all(self, own: jax.Array) -> jax.Array:
-        """The way back."""
+    def _gather_targets(self, own: jax.Array) -> jax.Array:
+        """Joins all devices' shares of the targets, undoing `_own_targets`."""
         return own if self.parts == 1 else gather(own[:, None], [None, SEQUENCE]).reshape(-1, *own.shape[1:])
 
 
@@ -158,3 +154,37 @@ def _adjusted(beside: Sequence[Predictions], given: Sequence[jax.Array]) -> list
     """`given` starts with the logits of the models `beside`."""
     theirs = (other.adjust(each) if other.adjust else each for other, each in zip(beside, given, strict=False))
     return [*theirs, *given[len(beside) :]]
+
+
+class Following(NamedTuple):
+    """Makes a companion a moving average of the trained model."""
+
+    share: float
+    """The trained model's share in the companion's new weights."""
+    interval: int
+    """The number of updates from one mix to the next."""
+
+
+class Precomputing(NamedTuple):
+    values: int
+    """How many outputs each example has. They must be `[examples * values]`, one example after another."""
+    folder: str | None = None
+    """Where the outputs are kept. The default is `<run_dir>/<the companion's name>_scores`."""
+
+
+@dataclass(frozen=True)
+class Companion:
+    """A model that runs forward beside the trained one, such as a reference or a teacher."""
+
+    outputs: Callable[[Predictions], jax.Array] | None = None
+    """Reduces its predictions for a row to the array that the objective gets. By default it gets them whole."""
+    model: str | None = None
+    """Anything that `initialization` takes. By default the weights that the run starts from, without new adapters."""
+    key: str | None = None
+    """The config key that gives `model`, for messages."""
+    following: Following | None = None
+    """If set, its weights follow the trained ones."""
+    precomputing: Precomputing | None = None
+    """If set, its outputs for all rows are computed before training, and its weights are then released."""
+    architecture: Architecture | None = None
+    """The architecture of `model`, which is filled in once that is open."""

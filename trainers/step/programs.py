@@ -1,12 +1,14 @@
-"""The compiled programs of an update: prepare, accumulate (once a micro-batch), reduce and apply.
+"""The compiled programs. An update runs `prepare`, `accumulate` for each micro-batch, `reduce` and `apply`.
 
-`accumulate` runs under `shard_map`: each device computes its own row, and gathers a layer's weights as it needs them.
+`accumulate` and the forward-only programs run under `shard_map`: each device computes its own row, and gathers a
+layer's weights as it needs them. Shapes are fixed, so nothing is compiled again when the number of micro-batches
+changes. The gradient totals are `[replicas, *shape]`. Each program's docstring is its signature.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +16,149 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from collators.examples import MicroBatch
+from configs.schema import Recompute
 from models.decoder import Params
+from models.kernels.attention import Backend
 from sharding.collectives import own_part
-from sharding.mesh import AXES, SEQUENCE
-from trainers.step import balancing
-from trainers.step.forward import ForwardPrograms, specs_of, temporary_bytes
-from trainers.step.layout import shardings_of
-from trainers.step.predictions import Sums
+from sharding.mesh import AXES, ROW_AXES, SEQUENCE, count_rows
+from trainers.step.device_pass import BALANCE_WEIGHT, DevicePass
+from trainers.step.layout import ModelLayout, shardings_of
+from trainers.step.predictions import Predictions, Sums
 from trainers.step.state import StateLayout
+
+
+class Plan(NamedTuple):
+    """The choices that change memory and speed, but not the result."""
+
+    row_tokens: int
+    recompute: Recompute
+    logit_chunk: int
+    lanes: int = 1
+    """How many equal parts of whole examples a row has. Attention sees them as a batch, and all else as one row."""
+
+    @property
+    def lane_tokens(self) -> int:
+        return self.row_tokens // self.lanes
+
+
+@dataclass(frozen=True)
+class ForwardPrograms:
+    """The programs without gradients: evaluation, and each companion's forward pass."""
+
+    layout: ModelLayout
+    row_sums: Callable[[Predictions], Sums]
+    attention: Backend
+    plan: Plan
+    target_extras: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def evaluate(self) -> Any:
+        """`(weights, micro-batch) -> sums`"""
+
+        def evaluate(shards: Params, batch: MicroBatch) -> Sums:
+            row = self._device_pass(self.layout, shards, batch)
+            return jax.lax.psum(self._loss(row, {}, row.forward()[0].hidden)[1], AXES)
+
+        arguments = self._weight_types, self._batch_types
+        return self._compile(jax.jit(self._per_device(evaluate, arguments, PartitionSpec())), *arguments)
+
+    @functools.cached_property
+    def companion_programs(self) -> dict[str, Any]:
+        """For each companion, `(its weights, micro-batch) -> its entry in MicroBatch.companions`."""
+        return {name: self._compile(jax.jit(each), *given) for name, (each, given) in self._companion_passes.items()}
+
+    @functools.cached_property
+    def companion_outputs(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return self._on_rows(
+            {name: jax.eval_shape(each, *given) for name, (each, given) in self._companion_passes.items()}
+        )
+
+    def companion_weights(self, name: str, main: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        return {path: own[path] if path in own else main[path] for path in self.layout.companions[name].model.params}
+
+    def weights(self, main: Mapping[str, Any], companions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """Returns the main weights, and under `<name>:head` the head of each companion that gives whole logits."""
+        weights = dict(main)
+        for name, each in self.layout.companions.items():
+            if each.companion.outputs is None:
+                own = self.companion_weights(name, main, companions.get(name, {}))
+                weights[f"{name}:head"] = own[each.model.architecture.head_path]
+        return weights
+
+    def activation_bytes(self) -> int:
+        """Returns the most temporary memory that any program needs on a device."""
+        return max(map(temporary_bytes, (self.evaluate, *self.companion_programs.values())))
+
+    @property
+    def rows(self) -> NamedSharding:
+        """The sharding of a micro-batch."""
+        return NamedSharding(self.layout.mesh, PartitionSpec(ROW_AXES))
+
+    def place(self, own_rows: Any) -> Any:
+        """Puts this host's rows on its devices, as its part of the global micro-batch."""
+
+        def place_field(field: Any) -> jax.Array:
+            shape = count_rows(self.layout.mesh), *field.shape[1:]
+            return jax.make_array_from_process_local_data(self.rows, field, shape)
+
+        return jax.tree.map(place_field, own_rows)
+
+    def _device_pass(self, layout: ModelLayout, shards: Params, batch: MicroBatch) -> DevicePass:
+        return DevicePass(layout, self.attention, self.plan.lanes, shards, batch)
+
+    def _loss(self, row: DevicePass, trainable: Params, hidden: jax.Array) -> tuple[jax.Array, Sums]:
+        sums = self.row_sums(row.predictions(trainable, hidden, self.plan.logit_chunk))
+        if self.layout.mesh.shape[SEQUENCE] > 1:  # the devices that share a row have the same sums, which count once
+            sums = jax.tree.map(lambda total: jnp.where(jax.lax.axis_index(SEQUENCE) == 0, total, 0), sums)
+        return sums["loss"], sums
+
+    @functools.cached_property
+    def _companion_passes(self) -> dict[str, tuple[Any, tuple]]:
+        def run_companion(name: str, shards: Params, batch: MicroBatch) -> jax.Array:
+            companion, model, _ = self.layout.companions[name]
+            row = self._device_pass(model, shards, batch)
+            predictions = row.predictions({}, row.forward()[0].hidden, self.plan.logit_chunk)
+            return (companion.outputs(predictions) if companion.outputs else predictions.hidden)[None]
+
+        programs = {}
+        for name, each in self.layout.companions.items():
+            arguments = self.companion_weights(name, self.layout.compute_params, each.own), self._plain_batch_types
+            function = self._per_device(functools.partial(run_companion, name), arguments, self.rows.spec)
+            programs[name] = function, arguments
+        return programs
+
+    def _per_device(self, function: Any, arguments: tuple, out_specs: Any) -> Any:
+        # Without `check_vma`, the gradient of a replicated parameter stays on its device, unreduced.
+        return jax.shard_map(
+            function, mesh=self.layout.mesh, in_specs=specs_of(arguments), out_specs=out_specs, check_vma=False
+        )
+
+    def _compile(self, jitted: Any, *arguments: Any) -> Any:
+        return jitted.lower(*arguments).compile(self.layout.compiler_options)
+
+    @property
+    def _weight_types(self) -> Any:
+        own = {name: each.own for name, each in self.layout.companions.items()}
+        return self.weights(self.layout.compute_params, own)
+
+    @property
+    def _plain_batch_types(self) -> MicroBatch:
+        return self._on_rows(MicroBatch.empty(count_rows(self.layout.mesh), self.plan.row_tokens, self.target_extras))
+
+    @property
+    def _batch_types(self) -> MicroBatch:
+        return self._plain_batch_types._replace(companions=self.companion_outputs)
+
+    def _on_rows(self, tree: Any) -> Any:
+        return jax.tree.map(lambda field: jax.ShapeDtypeStruct(field.shape, field.dtype, sharding=self.rows), tree)
+
+
+def specs_of(types: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding.spec, types)
+
+
+def temporary_bytes(program: Any) -> int:
+    return program.memory_analysis().temp_size_in_bytes
 
 
 @dataclass(frozen=True)
@@ -45,15 +182,16 @@ class Programs(ForwardPrograms):
         """`(weights, gradients, micro-batch) -> (gradients, sums)`"""
 
         def accumulate(shards: Params, gradients: Params, batch: MicroBatch) -> tuple[Params, Sums]:
-            row = self._row(self.layout, shards, batch)
+            row = self._device_pass(self.layout, shards, batch)
             stream, backward = row.forward(self.plan.recompute)
+            # JAX differentiates what lies above the layers (`top`), and `backward` carries `d_hidden` through them.
             top = {path: shards[path] for path in row.top_paths if path in gradients}
             (d_top, d_hidden), sums = jax.grad(self._loss, argnums=(1, 2), has_aux=True)(row, top, stream.hidden)
             totals = backward(d_hidden, gradients | {path: gradients[path] + d_top[path] for path in top})
             return totals, jax.lax.psum(sums | row.routing_sums(stream), AXES)
 
         out_specs = specs_of(self.layout.gradients), PartitionSpec()
-        weights = self._weight_types | ({balancing.WEIGHT: self._scalar} if self.layout.balancing_weight else {})
+        weights = self._weight_types | ({BALANCE_WEIGHT: self._scalar} if self.layout.balancing_weight else {})
         batch = self._batch_types
         if self.layout.architecture.adapter_dropout:
             batch = batch._replace(dropout_keys=batch.tokens.update(dtype=jnp.uint32))
@@ -61,21 +199,21 @@ class Programs(ForwardPrograms):
         return self._compile(jax.jit(self._per_device(accumulate, arguments, out_specs), donate_argnums=1), *arguments)
 
     @functools.cached_property
-    def tally(self) -> Any:
+    def count_divisor(self) -> Any:
         """`(weights, micro-batch) -> its divisor and its tokens`. No layer runs, since neither depends on the model."""
 
-        def tally(shards: Params, batch: MicroBatch) -> Sums:
+        def count_divisor(shards: Params, batch: MicroBatch) -> Sums:
             outputs = {
                 name: jnp.zeros((1, *each.shape[1:]), each.dtype) for name, each in self.companion_outputs.items()
             }
-            row = self._row(self.layout, shards, batch._replace(companions=outputs))
+            row = self._device_pass(self.layout, shards, batch._replace(companions=outputs))
             segments = own_part(batch.segments, 1, SEQUENCE)
             hidden = jnp.zeros((*segments.shape, self.layout.architecture.hidden_size), self.layout.compute_dtype)
             sums = {"divisor": self._loss(row, {}, hidden)[1]["divisor"], "tokens": (segments > 0).sum()}
             return jax.lax.psum(sums, AXES)
 
         arguments = self._weight_types, self._plain_batch_types
-        return self._compile(jax.jit(self._per_device(tally, arguments, PartitionSpec())), *arguments)
+        return self._compile(jax.jit(self._per_device(count_divisor, arguments, PartitionSpec())), *arguments)
 
     @functools.cached_property
     def reduce(self) -> Any:
@@ -112,7 +250,7 @@ class Programs(ForwardPrograms):
         return self._compile(jitted, *state, layout.gradients, self._scalar, rates)
 
     def activation_bytes(self) -> int:
-        others = map(temporary_bytes, (self.accumulate, self.reduce, *self.accompany.values()))
+        others = map(temporary_bytes, (self.accumulate, self.reduce, *self.companion_programs.values()))
         return max(*others, temporary_bytes(self.apply) + self.layout.unplaced_bytes())
 
     @property

@@ -19,7 +19,7 @@ class Selection:
     layers: dict[str, tuple[int, ...] | None]
     """For each trainable path, the trainable rows of its stack, or `None` for the whole array."""
     stacks: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """The layers of each path whose axis 0 runs over layers."""
+    """The layers that each stacked parameter holds."""
     trains_inputs: bool = False
     """Whether anything before the first layer is trained, such as the embedding."""
 
@@ -28,22 +28,22 @@ class Selection:
 
     @property
     def trained_layers(self) -> dict[str, Sequence[int]]:
-        """Of each trainable stack."""
+        """The trained layers of each trainable stack."""
         stacks = {path: layers for path, layers in self.stacks.items() if path in self}
         return {path: [own[row] for row in self.layers[path] or range(len(own))] for path, own in stacks.items()}
 
     def lowest_layer(self, depth: int) -> int:
-        """The backward pass ends with this layer, since nothing below it is trained."""
+        """Returns the layer at which the backward pass ends, since nothing below it is trained."""
         return 0 if self.trains_inputs else min((layers[0] for layers in self.trained_layers.values()), default=depth)
 
     def take(self, arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        """The trainable part of each array."""
+        """Returns the trainable part of each array."""
         return {
             path: arrays[path] if rows is None else arrays[path][np.array(rows)] for path, rows in self.layers.items()
         }
 
     def put(self, arrays: Mapping[str, jax.Array], parts: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        """The inverse of `take`: the trainable arrays, whole, with `parts` in place."""
+        """Undoes `take`: returns the trainable arrays whole, with `parts` written into them."""
         return {
             path: parts[path] if rows is None else arrays[path].at[np.array(rows)].set(parts[path])
             for path, rows in self.layers.items()
@@ -64,7 +64,7 @@ def select_trainable(
     trained_layers: TrainedLayers | None = None,
     lora: LoraConfig | None = None,
 ) -> Selection:
-    """A parameter is trained unless one of the three freezes it."""
+    """Selects every parameter that none of `frozen`, `trained_layers` and `lora` freezes."""
     specs, stacks, depth = architecture.parameters, architecture.stacks, architecture.num_hidden_layers
     paths = [path for path, spec in specs.items() if spec.role != "constant"]
     trainable_stacks = [path for path in paths if path in stacks]

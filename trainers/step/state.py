@@ -1,4 +1,4 @@
-"""The arrays that training keeps on the devices: their types, shapes and shardings."""
+"""The training state, and `StateLayout`: the types and shardings of its weights, gradients and optimizer."""
 
 import dataclasses
 import functools
@@ -20,9 +20,9 @@ from sharding.collectives import per_replica
 from sharding.mesh import EXPERT
 from sharding.platforms import Platform
 from sharding.rules import split_among_replicas
-from trainers.step.companion import Companion
 from trainers.step.layout import ModelLayout, Types, shard_bytes, shardings_of
 from trainers.step.optimizer import GroupedOptimizer
+from trainers.step.predictions import Companion
 from trainers.step.selection import select_trainable
 
 _HOST_MEMORY = "pinned_host"
@@ -32,14 +32,14 @@ class TrainState(NamedTuple):
     params: Params
     optimizer: dict[str, Any]
     companions: Mapping[str, Params]
-    """By name, the weights that each does not share with `params`."""
+    """For each companion, the weights that it does not share with `params`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StateLayout(ModelLayout):
     optimizer: GroupedOptimizer
     stored_dtypes: Mapping[str, Any] = field(default_factory=dict)
-    """The types that the weights come in. Frozen ones stay so: they are saved unchanged and need no float32 copy."""
+    """The types of the stored weights. Frozen ones keep theirs, so they are saved unchanged and need no copy."""
     shards_optimizer: bool = False
     offloads_optimizer: bool = False
     balancing_weight: float = 0.0
@@ -137,18 +137,18 @@ class StateLayout(ModelLayout):
 
     @property
     def saved_items(self) -> dict[str, Any]:
-        """What a full state holds, by name."""
+        """The types of all that a resumable checkpoint holds, by item."""
         companions = {name: each.own for name, each in self.running_companions.items()}
         return {"params": self.params, "optimizer": self.optimizer_state, **companions}
 
     @property
     def saved_bytes(self) -> tuple[int, int]:
-        """Of the weights, and of the rest of a full state."""
+        """The size of the weights, and that of the rest of a resumable checkpoint."""
         sizes = [sum(map(byte_size, jax.tree.leaves(item))) for item in self.saved_items.values()]
         return sizes[0], sum(sizes[1:])
 
     def unplaced_bytes(self) -> int:
-        """Offloaded state whose visit to the device the compiler cannot count: an absent GPU has no host memory."""
+        """Counts offloaded state that the compiler misses when it compiles for a GPU that is not present."""
         offloaded = filter(self._is_offloaded, jax.tree.leaves(self.optimizer_state))
         return sum(shard_bytes(array) for array in offloaded if array.sharding.memory_kind != _HOST_MEMORY)
 
@@ -167,7 +167,7 @@ class StateLayout(ModelLayout):
         return TrainState(params, self.initial_optimizer_state(params), {})
 
     def load(self, weights: StoredArrays, optimizer: StoredArrays | None) -> TrainState:
-        """Without the companions."""
+        """Loads the weights and any saved optimizer state. The companions are loaded separately."""
         params = load_arrays(weights, self.params)
         if optimizer is None:
             return TrainState(params, self.initial_optimizer_state(params), {})
@@ -189,7 +189,7 @@ class StateLayout(ModelLayout):
         )
 
     def _is_offloaded(self, state: jax.ShapeDtypeStruct) -> bool:
-        return self.offloads_optimizer and state.ndim > 1  # the rest is counters and single norms
+        return self.offloads_optimizer and state.ndim > 1  # Counters and single norms stay on the device.
 
     def _own_arrays(self) -> dict[str, Any]:
         optimizer = [array for array in jax.tree.leaves(self.optimizer_state) if not self._is_offloaded(array)]

@@ -1,1 +1,1 @@
-"""What a run reports: its metrics, and the terminal, file and wandb that receive them."""
+"""What a run reports as it trains: its progress, its metrics, and the trackers that receive them."""

@@ -1,24 +1,34 @@
-"""How far a run has come: all of its state that is not an array."""
+"""How far a run has come: the part of its state that is not an array, and the progress bar that shows it."""
 
+import contextlib
 import dataclasses
-from collections import Counter
+import sys
+import time
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, NamedTuple
 
+import rich.progress
+
+from horizonlm_base.errors import log
 from collators.order import Position
 from configs.schema import Interval
+from sharding import hosts
+from trainers.objective import Objective
 from trainers.updates import Update
 
 SKIPPED_UPDATES = "updates were skipped, since their loss or gradient was not finite"
+_SECONDS_BETWEEN_LINES = 1.0
 
 
 class Milestone(NamedTuple):
-    """The end of an update."""
+    """The end of an update, at which logging, evaluating or saving may be due."""
 
     step: int
     ends_epoch: bool = False
     is_last: bool = False
-    """Of this process: the run has finished or is stopping."""
+    """This process makes no further update, since the run has finished or is stopping."""
 
     def completes(self, interval: Interval | None) -> bool:
         return self.ends_epoch if interval == "epoch" else interval is not None and self.step % interval == 0
@@ -26,30 +36,28 @@ class Milestone(NamedTuple):
 
 @dataclass
 class Progress:
+    """A run's progress is saved in each checkpoint's metadata, under the names of its fields."""
+
     step: int = 0
-    """Updates done, skipped ones included."""
+    """This many updates are done, including skipped ones."""
     position: Position = field(default_factory=Position)
-    """The data position after the last update done, not the last one prefetched."""
+    """This is the data position after the last update that was done, and not the last one that was prefetched."""
     source_state: Any = None
     batches_skipped: int = 0
-    """How much of `data.skip_batches` the position already includes."""
+    """The position already includes this many of `data.skip_batches`."""
     atoms_seen: int = 0
+    """This counts the tokens that were trained on."""
     seconds: float = 0.0
     non_finite_in_a_row: int = 0
     notices: Counter[str] = field(default_factory=Counter)
     metrics: dict[str, Any] = field(default_factory=dict)
-    """Those of the last update."""
+    """These are the main metrics of the last update, and are empty before the first."""
     owes_samples: bool = False
     """An evaluation was due after the last update, and the run stopped before it had the samples."""
     scores: dict[str, dict[str, float]] = field(default_factory=dict)
-    """Under the name of `best_metric`, its value at each evaluation by step, in a run that ranks them."""
+    """In a run that ranks its evaluations, this is `{best_metric: {step: value}}`."""
     has_learnt: bool = False
-    """Some update has had both a gradient and a rate."""
-
-    @property
-    def awaits_samples(self) -> bool:
-        """Whether a start from here begins by answering the sample prompts."""
-        return self.owes_samples or not self.metrics
+    """Some update has had both a gradient and a learning rate above 0."""
 
     def advance(self, update: Update, applied: bool, seconds: float) -> None:
         self.step += 1
@@ -71,5 +79,52 @@ class Progress:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Progress":
         typed: dict[str, Any] = {"position": Position(**stored["position"]), "notices": Counter(stored["notices"])}
-        typed["has_learnt"] = stored.get("has_learnt", True)  # a run that did not record it is taken to have
         return cls(**stored | typed)
+
+
+class ConsoleProgress:
+    """Progress is shown as a bar on a terminal, and as plain lines when the output goes elsewhere."""
+
+    def __init__(self, steps_done: int, total_steps: int | None, objective: Objective) -> None:
+        config = objective.config.trainer
+        self._interval, self._headline = config.log_interval, objective.headline
+        self._rates = [f"{name}_lr" for name in config.groups] if len(config.groups) > 1 else ["lr"]
+        self._total, self._last_line = total_steps, -_SECONDS_BETWEEN_LINES
+        self._step_times: deque[float] = deque(maxlen=50)
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(20),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TextColumn("{task.description}"),
+        )
+        status = "" if steps_done == total_steps else f"computing update {steps_done + 1:,}"
+        self._task = self._bar.add_task(status, total=total_steps, completed=steps_done)
+        self._is_terminal = sys.stdout.isatty() and config.progress == "auto" and hosts.is_leader()
+
+    def __enter__(self) -> "ConsoleProgress":
+        if self._is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_terminal:
+            with contextlib.suppress(OSError):  # The terminal may have hung up.
+                self._bar.stop()
+
+    def log(self, metrics: dict[str, Any], milestone: Milestone) -> None:
+        step = metrics["step"]
+        self._step_times.append(metrics["step_time_s"])
+        value = "not finite" if metrics.get(self._headline) is None else f"{metrics[self._headline]:.4f}"
+        value = value if metrics["atom_count"] or metrics.get(self._headline) is not None else "of no example"
+        rates = "/".join(f"{metrics[name]:.3g}" for name in self._rates)
+        status = f"{self._headline} {value}  lr {rates}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        if self._total is not None:
+            seconds = max(0, self._total - step) * sum(self._step_times) / len(self._step_times)
+            status += f"  {timedelta(seconds=round(seconds))} left"
+        if self._is_terminal:
+            self._bar.update(self._task, completed=step, description=status)
+        elif milestone.is_last or (milestone.completes(self._interval) and not self._has_just_printed()):
+            self._last_line = time.monotonic()
+            log.info(f"step {step}{f'/{self._total}' if self._total else ''}  {status}")
+
+    def _has_just_printed(self) -> bool:
+        return self._interval == 1 and time.monotonic() - self._last_line < _SECONDS_BETWEEN_LINES

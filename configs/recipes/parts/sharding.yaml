@@ -1,9 +1,9 @@
 # @package _global_
-# Every matrix is stored in as many shards as the mesh has devices, apart from those along `data`.
+# These rules shard every matrix over all the mesh's axes but `data`.
 model:
   sharding:
     rules:
-      # Along the hidden axis, which device counts divide more often than they divide a vocabulary.
+      # The embedding and the head are split along the hidden axis, since device counts seldom divide a vocabulary.
       - {pattern: ^embed_tokens, spec: [null, [fsdp, expert, sequence, tensor]]}
       - {pattern: ^lm_head/, spec: [[fsdp, expert, sequence, tensor], null], optional: true}
       - {pattern: experts/(gate|up)_proj/kernel, spec: [null, expert, [fsdp, sequence], tensor], optional: true}

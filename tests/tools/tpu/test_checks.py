@@ -34,7 +34,7 @@ LLAMA_8B = (  # 8.03e9 parameters, and a full state has 12 bytes for each
         ([*POD, "--zone", "us-east5"], ["not a zone"]),
         ([*POD, "--slice", "My_Slice"], ["lower-case"]),
         ([*POD, "--create-flag=--spot"], ["--spot itself"]),
-        ([*POD, "--tpu", "tpu7x-8"], ["does not offer tpu7x", "tools.kubernetes"]),
+        ([*POD, "--tpu", "tpu7x-8"], ["does not offer tpu7x", "horizonlm kubernetes"]),
         ([*POD, "--create-flag=--autocheckpoint-enabled"], ["--maintenance-notice"]),
         ([*ONE_HOST, "trainer.checkpoint.min_free_gb=150"], ["80 GB free", "--bucket"]),
         ([*ONE_HOST, LLAMA_8B, "trainer.frozen=[]", "trainer.max_steps=1"], ["need at least 96 GB", "--bucket"]),

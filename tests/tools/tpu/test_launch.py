@@ -89,6 +89,7 @@ def test_the_workers_get_the_working_tree_the_inputs_and_the_config_as_they_are(
     job = pod.home(0) / "horizonlm-job"
     code = files_in(job / "shipped" / "code")
     tree = {".gitignore", "pyproject.toml", "scripts/setup", "trainers/__init__.py", "trainers/run.py"}
+    tree |= {"tools/tpu/__init__.py", "tools/tpu/pin_versions.py"}
     assert code.keys() == tree | {"edited.py", "new $(file).py"}
     assert code["edited.py"] == b"edited"
     monkeypatch.delenv("MY_SEED")

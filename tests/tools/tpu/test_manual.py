@@ -1,4 +1,4 @@
-"""The examples in docs/pods.md, and the Slurm script."""
+"""The TPU launch command and the Slurm script in docs/clusters.md."""
 
 import os
 import re
@@ -12,13 +12,12 @@ from configs.loading import load_config
 from tests.support.pods import write_script
 from tests.support.runs import ROOT, call
 
-PAGES = "".join((ROOT / "docs" / page).read_text() for page in ("pods.md", "clusters.md"))
-LAUNCH, _, SLURM = re.findall(r"```sh\n(.*?)```", PAGES, re.DOTALL)
+LAUNCH, _, SLURM = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "clusters.md").read_text(), re.DOTALL)
 
 
 def test_the_launch(pod):
     (pod.checkout / "chats.jsonl").touch()
-    outcome = call(tools.tpu.main, [*shlex.split(LAUNCH.replace("\\\n", ""))[3:], "--dry-run"]).succeeded()
+    outcome = call(tools.tpu.main, [*shlex.split(LAUNCH.replace("\\\n", ""))[2:], "--dry-run"]).succeeded()
     assert "--accelerator-type=v5litepod-16 --runtime-version=v2-alpha-tpuv5-lite --spot" in outcome.out
     assert "Run folder: gs://my-bucket/runs/mine" in outcome.out
 
@@ -35,5 +34,5 @@ def test_the_slurm_script_queues_only_a_stopped_run_again(tmp_path, outcome, sta
     environment = os.environ | {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2"}
     done = subprocess.run(["bash", "-c", SLURM], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (status, "requeue 7\n" * is_requeued)
-    overrides = (tmp_path / "srun").read_text().partition("python -m trainers.run")[2].split()
+    overrides = (tmp_path / "srun").read_text().partition("horizonlm train")[2].split()
     assert load_config(overrides).mesh.data_axis_size == 2

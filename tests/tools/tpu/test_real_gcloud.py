@@ -38,6 +38,7 @@ def test_launch_preemption_resume_and_completion(pod):
     assert {tuple(word.replace("--worker=1", "--worker=0") for word in call) for call in state["calls"]} == printed
 
 
+@pytest.mark.long
 def test_the_other_commands_on_a_reserved_slice(pod):
     pod.launch("--tpu", "v5e-8", "--reserved", "trainer.run_dir=results").succeeded()
     (request,) = pod.state()["created"]
@@ -63,6 +64,7 @@ def test_no_project(pod, monkeypatch):
     pod.launch(*POD).failed_with("no default project. Add --project")
 
 
+@pytest.mark.long
 def test_no_quota(pod):
     pod.set_faults(no_quota=True)
     pod.launch(*POD).failed_with("too little quota", NO_QUOTA)

@@ -20,7 +20,7 @@ _STEPS = "trainer.max_steps=60", "trainer.checkpoint.interval=60"
 def test_a_preempted_pod_gives_the_losses_of_an_unbroken_run(pod, run):
     run.train(*_STEPS).succeeded()
     shutil.rmtree(pod.checkout / "trainers")
-    for package in ("collators", "configs", "horizonlm_base", "models", "sharding", "trainers"):
+    for package in ("collators", "configs", "horizonlm_base", "horizonlm_store", "models", "sharding", "trainers"):
         shutil.copytree(ROOT / package, pod.checkout / package, ignore=shutil.ignore_patterns("__pycache__"))
     pod.git("add", ".")
     with socket.create_server(("127.0.0.1", 0)) as probe:

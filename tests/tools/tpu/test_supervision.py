@@ -1,6 +1,5 @@
 """`launch --supervise`, through preemptions, failures and its own death."""
 
-import shutil
 import signal
 import tempfile
 
@@ -131,7 +130,7 @@ def test_a_new_slice_that_cannot_be_reached_is_freed(pod):
 
 @pytest.mark.parametrize("illness", [{"node": "UNKNOWN"}, {"health": "UNHEALTHY_MAINTENANCE"}])
 def test_an_unhealthy_slice_is_created_again(pod, illness, monkeypatch):
-    monkeypatch.setattr(launcher, "_LOOKS_TO_RECOVER", 2)
+    monkeypatch.setattr(launcher, "_POLLS_TO_RECOVER", 2)
     pod.launch(*POD).succeeded()
     pod.wait_for_starts(2)
     pod.signal(0, signal.SIGKILL)
@@ -152,10 +151,8 @@ def test_an_unhealthy_slice_that_may_hold_results_is_kept(pod):
 
 
 def test_a_new_slice_gets_the_versions_that_the_run_began_with(pod):
-    for name in ("tools/tpu/pins.py", "trainers/storage/location.py"):
-        (pod.checkout / name).parent.mkdir(parents=True)
-        shutil.copy(ROOT / name, pod.checkout / name)
-    pod.git("add", ".")
+    pod.git("rm", "-rf", "tools")  # The worker then finds the real `pin_versions`, and not the stand-in.
+    pod.set_worker_environment(PYTHONPATH=ROOT)
     pod.cue("finished")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as mount:
         for newest in ("jax==1.0\n", "jax==2.0\n"):

@@ -1,1 +1,1 @@
-"""The reward `math`: one spelling for numbers, the final result of a text, and whether two results are equal."""
+"""The reward `math`, in three steps: normalise a text, find its final result, and compare that with the right one."""

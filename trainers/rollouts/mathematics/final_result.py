@@ -1,13 +1,14 @@
-"""Finding the result that a respelt text ends up with. docs/grpo.md has the rules."""
+"""Extracting the final result from a normalised text. docs/grpo.md has the rules."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import regex
 
 from trainers.rollouts.mathematics.spelling import FUNCTIONS
 
-# The parts of the patterns below. Within a sentence, a formula has spaces only around operators and inside brackets.
+# The patterns below are built from these parts.
+# Within a sentence, a formula has spaces only around operators and inside brackets.
 _GRAMMAR = r"""(?sx)(?(DEFINE)
     (?P<number>    (?: \d+(?:\.\d+)? | (?<![\w.])\.\d+ ) (?:[eE][-+]?\d+)? (?:\.(?=\\overline))? )
     (?P<variable>  (?: [xyz]{2,3} | abc|ab|ac|bc | [A-Za-z] ) (?![A-Za-z']) )
@@ -31,7 +32,7 @@ _GRAMMAR = r"""(?sx)(?(DEFINE)
 )""".replace("FUNCTIONS", FUNCTIONS)
 
 
-def _compiled(pattern: str) -> Any:
+def _compiled(pattern: str) -> regex.Pattern:
     return regex.compile(_GRAMMAR + pattern)
 
 
@@ -54,7 +55,7 @@ _SEPARATOR = regex.compile(
 _SECTION = regex.compile(
     r"(?is)<(?P<tag>answer|solution)>(?P<content>(?:(?!<(?P=tag)>).)*?)(?:</(?P=tag)>|\Z)|####\s*(?P<content>[^\n]+)"
 )
-_GOES_ON = regex.compile(
+_CONTINUATION = regex.compile(
     r"(?i),? ?(?:=|≈|(?:which |that |and )?(?:rounds|rounded|simplifies|reduces)(?: up| down| off)? to|which is) ?"
 )
 _EXPLANATION = regex.compile(r"(?i)\.?\s+(?:explanation|reason)\b|[.,]\s+(?:because|since|this is because)")
@@ -66,7 +67,7 @@ _CORRECTION = regex.compile(
 _LAST_LINE = regex.compile(r"(?i)\n(?:so,? )?(?:it is |it's )?\$?(-?\d+(?:\.\d+)?)\$?\Z")
 _WITHDRAWAL = regex.compile(r"(?i)[\s$.,?!]*(?:\w+[,.!] )*(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right)")
 
-# What may stand just before a formula. These are matched backwards.
+# These patterns match what may stand just before a formula, and are matched backwards.
 _CLAIM = regex.compile(
     r"(?ir)(?:\b(?:answer|final (?:result|value))(?: to (?:the|this|your) \w+)?"
     r"(?: is|'s| (?:should|must|will|(?P<tentative>would)) be|\"?:| ?=|(?=\n))|答案[是为]?)[\s:\"'#]*"
@@ -84,11 +85,11 @@ _SPELT_OUT = regex.compile(rf"(?i)(?<=^|<answer>|answer is |answer: |\{{)({'|'.j
 
 class Result(NamedTuple):
     formula: str
-    """With its unit. Several values have commas between them."""
+    """It includes its unit. Several values have commas between them."""
     is_marked: bool = True
-    """By a box, a tag or words such as `the answer is`."""
+    """A box, a tag or words such as `the answer is` mark it as the result."""
     is_a_guess: bool = False
-    """It is only the last of several numbers in a sentence."""
+    """It is a guess if it is only the last of several numbers in a sentence."""
 
 
 class _Formula(NamedTuple):
@@ -108,7 +109,7 @@ def split_unit(formula: str) -> tuple[str, str]:
 
 
 def final_result(text: str, question: str = "", values: int = 1) -> Result | None:
-    """`values` is how many the right answer has. A number that the `question` gives is less likely the result."""
+    """Find the result, given how many `values` the right answer has. Numbers from the `question` are less likely."""
     text = regex.sub(r"\.\Z", "", text.strip())
     if _is_formula(text):
         return Result(text, is_marked=False)
@@ -121,7 +122,7 @@ def final_result(text: str, question: str = "", values: int = 1) -> Result | Non
     elif marked is not None:
         result, end = Result(_with_neighbours(text, formulas, marked, values)), formulas[marked].end
     else:
-        return _last_said(text, formulas, question, values)
+        return _last_unmarked(text, formulas, question, values)
     correction = _CORRECTION.search(text, end)
     if correction and (better := final_result(text[correction.end() :], question, values)):
         return better
@@ -140,8 +141,8 @@ def _marked(content: str, question: str = "", values: int = 1) -> Result:
     return found._replace(is_marked=True) if found else Result(content.strip())
 
 
-def _is_heading(section: Any) -> bool:
-    """Markdown's begins with `####` too."""
+def _is_heading(section: regex.Match) -> bool:
+    """A Markdown heading also begins with `####`, and marks no result."""
     has_text_below = bool(section.string[section.end() :].strip())
     return not section["tag"] and has_text_below and not _is_formula(section["content"].strip().removesuffix("."))
 
@@ -165,7 +166,7 @@ def _formulas_in(text: str, start: int = 0, end: int | None = None) -> Iterator[
             yield _Formula(found[0], found.start(), found.end(), False)
 
 
-def _before(pattern: Any, text: str, formula: _Formula) -> Any:
+def _before(pattern: regex.Pattern, text: str, formula: _Formula) -> regex.Match | None:
     return pattern.match(text, 0, formula.start)
 
 
@@ -179,14 +180,14 @@ def _last_marked(text: str, formulas: list[_Formula]) -> int | None:
         is_claimed = claim and not (is_a_word or is_working or (claim["tentative"] and marked is not None))
         comes_first = formula.start == 0 and _EXPLANATION.match(text, formula.end)
         follows_claim = marked == index - 1 and not formulas[index - 1].is_boxed
-        goes_on = follows_claim and _GOES_ON.fullmatch(text, formulas[index - 1].end, formula.start)
-        if formula.is_boxed or is_claimed or comes_first or goes_on:
+        continues = follows_claim and _CONTINUATION.fullmatch(text, formulas[index - 1].end, formula.start)
+        if formula.is_boxed or is_claimed or comes_first or continues:
             marked = index
     return marked
 
 
 def _with_neighbours(text: str, formulas: list[_Formula], index: int, values: int) -> str:
-    """What is listed together is one result, so that to name several earns nothing."""
+    """Join the formulas that are listed together into one result, so that naming several earns nothing."""
 
     def are_listed(left: _Formula, right: _Formula) -> bool:
         gap = regex.sub(r"\$|\\[()\[\]]|\b[a-z] ?= ?", "", text[left.end : right.start]).strip()
@@ -203,7 +204,8 @@ def _with_neighbours(text: str, formulas: list[_Formula], index: int, values: in
     return listed[index - first] if values > 1 and "," in listed[index - first] else ", ".join(listed)
 
 
-def _last_said(text: str, formulas: list[_Formula], question: str, values: int) -> Result | None:
+def _last_unmarked(text: str, formulas: list[_Formula], question: str, values: int) -> Result | None:
+    """Where nothing is marked, take the last formula that is neither negated nor an aside."""
     formulas = [each for each in formulas if not _before(_NO_RESULT, text, each) and not _is_a_letter(text, each)]
     if not formulas:
         return None
@@ -225,7 +227,7 @@ def _last_said(text: str, formulas: list[_Formula], question: str, values: int) 
 
 
 def _is_a_letter(text: str, formula: _Formula) -> bool:
-    """As `I` and `a` are, which a sentence has without meaning a formula."""
+    """Tell whether the match is a word such as `I` or `a`, which only looks like a variable."""
     is_plain = text.startswith(formula.text, formula.start)
     return (
         is_plain

@@ -1,4 +1,4 @@
-"""Whether a reply's final result is the right answer. math-verify parses and compares the formulas."""
+"""Comparing a reply's final result with the right answer. math-verify parses and compares the formulas."""
 
 import contextlib
 import functools
@@ -14,53 +14,53 @@ import sympy
 
 from collators.sources.base import BadRow
 from trainers.rollouts.mathematics.final_result import Result, final_result, split_list, split_unit
-from trainers.rollouts.mathematics.spelling import after_working, as_latex, pairs_as_decimals, respell
+from trainers.rollouts.mathematics.spelling import after_reasoning, as_latex, normalize, pairs_as_decimals
 
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = r"[-+]?(?:\d{1,1000}(?:\.\d{1,1000})?|\.\d{1,1000})(?:[eE][-+]?\d{1,3})?"
 _DATE = r"\d{4}-\d\d-\d\d|\d\d?([/-])\d\d?\1\d{4}|\d\.\d+\.\d"
-_SPREADSHEET_ERROR = r"#\S+/0!|Err:\d+"  # the others have no digit
+_SPREADSHEET_ERROR = r"#\S+/0!|Err:\d+"  # The other errors have no digit, and are refused as words.
 _ACCOUNTANTS_NEGATIVE = r"\p{Sc}? ?\(\p{Sc}?(\d+(?:\.\d+)?|[1-9]\d{0,2}(?:,\d{3})+\.\d+)\)"
 _CLOCK = r"\d\d?:[0-5]\d(?::[0-5]\d)?"
 _ARITHMETIC = r"[\d.$() ]+(?:(?:[-+*]|\\times|\\cdot)[\d.$() ]+)+"
 _EQUALS = r"(?<![<>!])="
 _OPTION = r"\(?([A-E])(?:\)[.:]?|[.:]) (?![-+*/=] )(.+)"
 _COSTLY = r"(?:gcd|lcm|binom|choose|[Gg]amma).*(?:\d{5}|\^\{(?!\w{1,3}\}))|\^(?:\{\d+\}?\^){2}"
-"""To the parser itself, which works out those functions and orders the ends of an interval."""
+"""These are too slow even to parse, since the parser evaluates those functions and the ends of an interval."""
 _LONGEST_FORMULA, _LARGEST_EXPONENT, _COST_OF_A_VARIABLE = 1000, 10**5, 1000
 _DECIMALS, _SIGNIFICANT_DIGITS = 6, 5
-# Its own removal of units would take the `t` out of `2t`.
+# math-verify's own removal of units would take the `t` out of `2t`.
 _LATEX = math_verify.LatexNormalizationConfig(malformed_operators=True, nits=True, boxed="none")
-_parser_lock = threading.Lock()  # rows are checked ahead, in a thread of their own
-math_verify.parser.TIMEOUT_WARNING_SHOWN = math_verify.grader.TIMEOUT_WARNING_SHOWN = True  # the caller sets a limit
+_parser_lock = threading.Lock()  # Rows are checked ahead in another thread.
+math_verify.parser.TIMEOUT_WARNING_SHOWN = math_verify.grader.TIMEOUT_WARNING_SHOWN = True  # The caller has a timeout.
 
 
 class _Value(NamedTuple):
     formula: str
-    """Without its unit, its currency and its percent sign."""
+    """It has no unit, currency or percent sign."""
     unit: str = ""
     is_percentage: bool = False
 
 
 @functools.lru_cache(1024)
-def read_right_answer(text: str, decimal_comma: bool | None = None) -> list[list[_Value]]:
-    """Each way to read it, as the values that it lists. Raises `BadRow` if it is ambiguous or no mathematics."""
+def parse_right_answer(text: str, decimal_comma: bool | None = None) -> list[list[_Value]]:
+    """Return each interpretation as a list of values. Raise `BadRow` if the text is ambiguous or not mathematics."""
     if regex.fullmatch(_SPREADSHEET_ERROR, text.strip()):
         raise BadRow(f"the right answer {_shown(text)} is a spreadsheet's error. Correct the cell")
     if amount := regex.fullmatch(_ACCOUNTANTS_NEGATIVE, text.strip()):
         raise BadRow(f"the right answer {_shown(text)} may be negative. Write it as `-{amount[1]}` or `{amount[1]}`")
-    respelt = respell(text, bool(decimal_comma))
-    is_latex = regex.search(r"\\[A-Za-z(\[]|\$.+\$", after_working(text))
-    result = final_result(respelt) or Result(respelt.strip() if is_latex else "")
-    if result.is_a_guess and (listed := final_result(respelt, values=len(respelt))) and listed != result:
+    normalized = normalize(text, bool(decimal_comma))
+    is_latex = regex.search(r"\\[A-Za-z(\[]|\$.+\$", after_reasoning(text))
+    result = final_result(normalized) or Result(normalized.strip() if is_latex else "")
+    if result.is_a_guess and (listed := final_result(normalized, values=len(normalized))) and listed != result:
         result = listed._replace(is_a_guess=False)
-    readings = [_values(result.formula)]
+    candidates = [_values(result.formula)]
     # What is set as LaTeX is meant as a result, even if it is a word.
     is_words = not is_latex and (
         regex.fullmatch(r"[A-Za-w ]{4,}|[A-Za-w][a-w]+(?<!^abc?|^[ab]c)", result.formula)
-        or any(isinstance(_parsed(each.formula), str) for each in readings[0])
+        or any(isinstance(_parsed(each.formula), str) for each in candidates[0])
     )
-    if not readings[0] or is_words or regex.search(_DATE, result.formula):
+    if not candidates[0] or is_words or regex.search(_DATE, result.formula):
         raise BadRow(
             f"the right answer {_shown(text)} has no number or formula for the reward math. Correct it, or judge "
             "words with the reward exact"
@@ -73,27 +73,26 @@ def read_right_answer(text: str, decimal_comma: bool | None = None) -> list[list
                 f"the right answer {_shown(result.formula)} may be a decimal or a list. Write it as `{as_decimal}` or "
                 f"`{result.formula.replace(',', ', ')}`, or set {{name: math, decimal_comma: true}} or false"
             )
-        readings.append(_values(as_decimal))
-    return readings + list(filter(None, map(_values, _other_forms(result.formula))))
+        candidates.append(_values(as_decimal))
+    return candidates + list(filter(None, map(_values, _other_forms(result.formula))))
 
 
 def is_right(reply: str, right_answer: str, question: str = "", decimal_comma: bool | None = None) -> bool:
-    """A model may write its decimals either way, whatever the data does."""
-    readings = read_right_answer(right_answer, decimal_comma)
-    respelt, question = respell(reply), respell(question)
-    spellings = dict.fromkeys([respelt, respell(reply, True) if decimal_comma else pairs_as_decimals(respelt)])
-    for expected, text in itertools.product(readings, spellings):
-        result = final_result(text, question, _count(expected)) or Result(
-            text.strip() if text.strip().isalpha() else ""
-        )
+    """Judge a reply. It may write decimals with a point or a comma, whatever the data does."""
+    candidates = parse_right_answer(right_answer, decimal_comma)
+    normalized, question = normalize(reply), normalize(question)
+    spellings = dict.fromkeys([normalized, normalize(reply, True) if decimal_comma else pairs_as_decimals(normalized)])
+    for expected, text in itertools.product(candidates, spellings):
+        single_word = text.strip() if text.strip().isalpha() else ""
+        result = final_result(text, question, _count(expected)) or Result(single_word)
         exclaims = result.formula == text.strip() and "!" not in expected[0].formula
         formula = result.formula.rstrip("!") if exclaims else result.formula
         is_unfinished = not result.is_marked and regex.fullmatch(_ARITHMETIC, split_unit(formula)[0])
         if is_unfinished and regex.fullmatch(_NUMBER, expected[0].formula):
-            continue  # it may only repeat the question
+            continue  # The reply may only be repeating the question.
         # A question that counts in millions may want the count of them.
         unscaled = [formula.replace(f" {scale}", "") for scale in _SCALES if scale in question]
-        with contextlib.suppress(Exception):  # SymPy raises all kinds on nonsense, and that is no right answer
+        with contextlib.suppress(Exception):  # SymPy raises many kinds of error on nonsense, which is simply wrong.
             if any(_are_the_same(expected, _values(each)) for each in (formula, *_other_forms(formula), *unscaled)):
                 return True
     return False
@@ -104,7 +103,7 @@ def _shown(text: str) -> str:
 
 
 def _other_forms(formula: str) -> list[str]:
-    """`(B) 12` is both of its parts, and `1/3 ≈ 0.33` also the exact one."""
+    """List what else a formula stands for: `B` and `12` for `(B) 12`, and `1/3` for `1/3 ≈ 0.33`."""
     if option := regex.fullmatch(_OPTION, formula):
         return list(option.groups())
     exact = formula.rpartition("≈")[0].strip()
@@ -121,7 +120,7 @@ def _values(formula: str) -> list[_Value]:
         *before, outcome = regex.split(_EQUALS, value)
         if len(before) != 1 or not regex.search(r"(?<!\\[a-z]*)[A-Za-z]", before[0]):
             is_a_name = before and regex.fullmatch(r" ?[A-Za-z]", outcome)
-            value = (before[-1] if is_a_name else outcome).strip()  # it is a calculation, and no equation
+            value = (before[-1] if is_a_name else outcome).strip()  # This is a calculation, not an equation.
         if (scale := unit.partition(" ")[0].lower()) in _SCALES:
             value, unit = rf"({value})\cdot{_SCALES[scale]}", unit.partition(" ")[2]
         values.append(_Value(value, unit, is_percentage))
@@ -136,7 +135,7 @@ def _are_the_same(expected: list[_Value], found: list[_Value]) -> bool:
     if not found:
         return False
     if _count(expected) > 1 or (len(found) > 1 and "," in expected[0].formula):
-        return _are_equal(*(_parsed(", ".join(each.formula for each in own)) for own in (expected, found)))
+        return _are_equal(*(_parsed(", ".join(each.formula for each in side)) for side in (expected, found)))
     # As in `120 minutes, or 2 hours`, all must say the same.
     return any(_is_value(expected[0], each) and all(_is_value(each, other) for other in found) for each in found)
 
@@ -161,7 +160,7 @@ def _is_value(expected: _Value, found: _Value) -> bool:
 
 
 def _conversion(given: str, wanted: str) -> Any:
-    """1 unless SymPy knows both units. It is no number if they measure different things."""
+    """Return the factor between units. It is 1 if SymPy lacks one, and symbolic if their dimensions differ."""
     if not (given and wanted) or given == wanted or regex.search(r"[/^]|\bper\b", f"{given} {wanted}"):
         return 1
     from sympy.physics import units
@@ -173,7 +172,7 @@ def _conversion(given: str, wanted: str) -> Any:
 def _are_equal(expected: Any, found: Any) -> bool:
     if isinstance(expected, str) or isinstance(found, str):
         return str(expected).lower() == str(found).lower()
-    if _is_vast(expected) or _is_vast(found):
+    if _is_too_large(expected) or _is_too_large(found):
         return bool(expected == found)
     decimals = _DECIMALS
     if all(isinstance(each, sympy.Expr) and each.is_number for each in (expected, found)):
@@ -185,14 +184,14 @@ def _are_equal(expected: Any, found: Any) -> bool:
             return True
         if first.is_Rational and second.is_Rational and not (expected.has(sympy.Float) or found.has(sympy.Float)):
             return False
-        if 0 < (size := abs(complex(first or second))) < 1:  # or all tiny numbers would round to the same
+        if 0 < (size := abs(complex(first or second))) < 1:  # Otherwise all tiny numbers would round to the same value.
             decimals = max(_DECIMALS, _SIGNIFICANT_DIGITS - 1 - math.floor(math.log10(size)))
     return math_verify.verify(expected, found, decimals, allow_set_relation_comp=True, timeout_seconds=None)
 
 
 @functools.lru_cache(1024)
 def _parsed(formula: str) -> Any:
-    """Text that math-verify cannot read stays text, and equals only itself."""
+    """Parse a formula into SymPy. What math-verify cannot parse stays text, and equals only itself."""
     if regex.fullmatch(_NUMBER, formula):
         number = Fraction(formula)
         return sympy.Integer(number.numerator) if number.denominator == 1 else sympy.Float(formula)
@@ -204,8 +203,8 @@ def _parsed(formula: str) -> Any:
     return found[0] if found else "".join(latex.split())
 
 
-def _is_vast(expression: Any) -> bool:
-    """Whether working it out would take all memory, as a tower of powers does. Inner parts are sized first."""
+def _is_too_large(expression: Any) -> bool:
+    """Tell whether evaluating it would take all memory, as a tower of powers does. Inner parts are sized first."""
     for part in sympy.postorder_traversal(expression.as_immutable() if hasattr(expression, "rows") else expression):
         if isinstance(part, sympy.Pow):
             base = _size(part.base)
@@ -217,6 +216,6 @@ def _is_vast(expression: Any) -> bool:
 
 
 def _size(expression: Any) -> Any:
-    """0 for what is no finite number."""
+    """Return the absolute value, or 0 for anything that is not a finite number."""
     size = abs(expression.evalf(5)) if expression.is_number else sympy.S.Zero
     return size if size.is_Float else 0

@@ -1,4 +1,4 @@
-"""One way to write what people and models write in many: numbers without separators, and formulas as LaTeX."""
+"""Normalising the many spellings of mathematics: numbers lose their separators, and formulas become LaTeX."""
 
 import unicodedata
 
@@ -23,8 +23,8 @@ _SYMBOLS = {
 _PLAIN_SYMBOLS = str.maketrans({symbol: plain for symbols, plain in _SYMBOLS.items() for symbol in symbols})
 _TEXT = r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox) ?\{ *([^{}]*)\}"
 _PLAINER = [
-    (r"<<[^<>\n]*>>", ""),  # GSM8K's notes for a calculator
-    (r"(?<![\w)])(\*\*?|__)(?=[^\s*])([^\n]{1,200}?)(?<=[^\s*])\1(?![\w(*])", r"\2"),  # Markdown's emphasis
+    (r"<<[^<>\n]*>>", ""),  # GSM8K has such notes for a calculator.
+    (r"(?<![\w)])(\*\*?|__)(?=[^\s*])([^\n]{1,200}?)(?<=[^\s*])\1(?![\w(*])", r"\2"),  # This is Markdown's emphasis.
     (r"(?<=[\w)]) ?\*\* ?(?=[\w(-])", "^"),
     (r"\\(?:left|right|displaystyle)(?![a-z])|\\! ?", ""),
     (r"(?<=\d)\{,\}(?=\d{3}(?!\d))", ","),
@@ -60,14 +60,14 @@ _AS_LATEX = [
     (r"cbrt", r"\\sqrt[3]"),
     (r"abs(\((?:[^()]|(?1))*\))", r"|\1|"),
     (rf"(?<![A-Za-z\\])({FUNCTIONS})", r"\\\1"),
-    (r"(?<=(?<![_\d])\d+) ?\(", r"\\cdot("),  # the parser takes 2(3) for a mixed number
+    (r"(?<=(?<![_\d])\d+) ?\(", r"\\cdot("),  # The parser would take 2(3) for a mixed number.
     (r",", ", "),
     (r"\{\}|°", " "),
 ]
 
 
-def respell(text: str, comma_is_decimal: bool = False) -> str:
-    """A comma is then left only between the items of a list. The flag says which of `1,250` and `1.250` is 1250."""
+def normalize(text: str, comma_is_decimal: bool = False) -> str:
+    """Normalise a text, so that commas only separate items. With `comma_is_decimal`, `1.250` is 1250, not `1,250`."""
     text = regex.sub("[⁰¹²³⁴-⁹⁻]+", r"^{\g<0>}", regex.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text))
     text = unicodedata.normalize("NFKC", text).translate(_PLAIN_SYMBOLS)
     for pattern, replacement in _PLAINER:
@@ -77,23 +77,23 @@ def respell(text: str, comma_is_decimal: bool = False) -> str:
     return regex.sub(r"\d+(?:[.,]\d+)+", lambda number: _plain_number(number[0], comma_is_decimal), text)
 
 
-def pairs_as_decimals(respelt: str) -> str:
-    """In a respelt text `3,5` is a list of two. Here it becomes 3.5."""
-    return regex.sub(r"(?<![\d/^]|\d[.,])(\d+),(\d+)(?![.,]?\d|/)", r"\1.\2", respelt)
+def pairs_as_decimals(normalized: str) -> str:
+    """Turn `3,5`, which in a normalised text is a list of two, into 3.5."""
+    return regex.sub(r"(?<![\d/^]|\d[.,])(\d+),(\d+)(?![.,]?\d|/)", r"\1.\2", normalized)
 
 
-def after_working(solution: str) -> str:
-    """In GSM8K and sets like it, `####` parts the working from the result."""
+def after_reasoning(solution: str) -> str:
+    """Return what follows `####`, which separates the reasoning from the result in data sets such as GSM8K."""
     return solution.rpartition("####")[2].strip()
 
 
 def has_decimal_comma(text: str) -> bool:
-    """Whether it holds one number, with a comma that cannot part thousands."""
+    """Tell whether the text is one number with a comma that cannot be a thousands separator."""
     return bool(regex.fullmatch(r"[^\d(\[{]*(?:(?:0|\d{4,}),\d+|\d[\d\s.]*,(?:\d\d?|\d{4,}))\D*", text))
 
 
 def as_latex(formula: str) -> str:
-    """Plain text is never given to SymPy's own parser, which would run it as Python."""
+    """Convert a plain formula to LaTeX. It must never reach SymPy's own parser, which would run it as Python."""
     for pattern, replacement in _AS_LATEX:
         formula = regex.sub(pattern, replacement, formula)
     count = 1

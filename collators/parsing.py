@@ -1,0 +1,215 @@
+"""Parsing a row: converting other tools' formats to ours, and tracking which columns the collator uses."""
+
+import ast
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from collators.rows import EXCHANGES, HIDDEN, MESSAGE_LISTS, lower_keys, within_limits
+from collators.sources.base import CONTINUES, BadRow, Record, Row, TableRow, VerbatimFloat, load_json
+from collators.unused import ANSWER_COLUMNS, COLUMN, FIELD, REASONING_COLUMNS, is_needed, texts_in, unused_notice
+
+Content = TypeVar("Content")
+
+_OTHER_NAMES = {
+    "system_prompt": "system",
+    "loss_mask": "completion_mask",
+    "assistant_mask": "assistant_masks",
+    "preferred_output": "chosen",
+    "non_preferred_output": "rejected",
+}
+_ANSWERS_OF_PAIRS = ("chosen", "rejected", "output_1", "output_2")
+_TEXT_OR_MESSAGES = {*(name for pair in EXCHANGES for name in pair), *_ANSWERS_OF_PAIRS}
+_LISTS = re.compile("|".join([*MESSAGE_LISTS, "history", "instances", "tools", "contents", r"episode_\d+"]))
+_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model)["']""", re.IGNORECASE)
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\})\s+(?=\{)""")
+"""Matches a string literal, or the space between two objects where NumPy prints no comma."""
+_OPENS_AN_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
+
+
+class Fields(dict[str, Any]):
+    """A row's non-null columns, by lower-case name. It records which are looked up; `in` and `peek` do not count."""
+
+    def __init__(self, columns: Row) -> None:
+        super().__init__(columns)
+        self.taken = {CONTINUES}
+        """The columns that have been used."""
+        self.spare = [ANSWER_COLUMNS]
+        """Patterns of the columns that this form of row may leave unused, whatever they hold."""
+        self.unused_columns: Row = {}
+        """The unused columns that were accepted only because their values look like tags."""
+        self.message_fields: list[tuple[str, str, Any]] = []
+        """The role, name and value of each field that only a chat template could read."""
+
+    def __getitem__(self, name: str) -> Any:
+        self.taken.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
+
+    def peek(self, name: str) -> Any:
+        return super().get(name)
+
+    def overlaid(self, columns: Row) -> "Fields":
+        """Return the row with further columns. Lookups in it are recorded in this row too."""
+        both = Fields({**self, **columns})
+        both.taken, both.spare, both.message_fields = self.taken, self.spare, self.message_fields
+        return both
+
+
+class NeededColumn(BadRow):
+    """An unused column holds text that the example seems to need."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.finding = f"the column `{name:.80}` holds {value!r:.60}, which is no part of the example"
+        if re.fullmatch(REASONING_COLUMNS, name):
+            use = f"'data.dataset.columns={{reasoning_content:{name}}}' trains on it as the answer's reasoning"
+        else:
+            use = f"'data.dataset.columns={{context:{name}}}' adds it to the prompt, and a list there adds several"
+        super().__init__(f"{self.finding}. {use}. If it is not needed, set 'data.dataset.ignore_columns=[{name}]'.")
+
+
+def parse_row(
+    record: Record, parse: Callable[[Fields], Content], renders: Callable[[str, str], bool], notices: Counter[str]
+) -> tuple[Fields, Content]:
+    """Load a row and call `parse` on it. Unused content that the example needs raises, and the rest goes to `notices`.
+
+    `renders` tells whether the chat template reads a given field in the messages of a given role.
+    """
+    raw = record.load()
+    columns = lower_keys(within_limits(raw))
+    row = Fields(in_common_form(columns, isinstance(raw, TableRow)))
+    content = parse(row)
+    left = {name.removeprefix(HIDDEN): row.peek(name) for name in row if name not in row.taken}
+    left |= {name: value for name, value in raw.items() if value is not None and value is not columns[_lower(name)]}
+    fields = [(name, value) for role, name, value in row.message_fields if not renders(role, name)]
+    if left or fields:
+        _refuse_needed_inputs(row, left, fields)
+    notices.update({unused_notice(COLUMN, name) for name in left} | {unused_notice(FIELD, name) for name, _ in fields})
+    return row, content
+
+
+def _lower(name: str) -> str:
+    return name.strip().lower()
+
+
+def _refuse_needed_inputs(row: Fields, columns: Row, fields: list[tuple[str, Any]]) -> None:
+    """Raise for an unused message field or column that the example needs. A whole conversation needs no column."""
+    read = [row.peek(name) for name in row if name in row.taken]
+    messages = [lower_keys(each) for value in read if isinstance(value, list) for each in value if type(each) is dict]
+    for name, value in fields:
+        contents = list(texts_in([each.get("content", each.get("value")) for each in messages]))
+        if (
+            name != "name"
+            and not re.fullmatch("reasoning(_content)?|thinking", name)
+            and is_needed(name, value, contents)
+        ):
+            raise BadRow(
+                f"a message has the field `{name:.80}` with {value!r:.60}, which the chat template does not render. "
+                f"Put it into `content`. If it is not needed, set 'data.dataset.ignore_columns=[{name}]'."
+            )
+    is_whole = any(str(each.get("role", each.get("from"))).lower() in ("user", "human") for each in messages)
+    for name, value in () if is_whole or "input_ids" in row.taken else columns.items():
+        if not re.fullmatch("|".join(row.spare), _lower(name)):
+            if is_needed(_lower(name), value, list(texts_in(read))):
+                raise NeededColumn(name, value)
+            row.unused_columns[name] = value
+
+
+def in_common_form(columns: Row, is_table: bool) -> Row:
+    """Convert a row of another tool's format, given with `lower_keys`, to the columns that the collators read.
+
+    In a table every cell is text, so a cell that looks like a list of messages is parsed as one.
+    """
+    row = with_verbatim_numbers(columns)
+    for theirs, ours in _OTHER_NAMES.items():
+        if theirs in row and ours not in row and ("mask" not in ours or "input_ids" in row):
+            row[ours] = row.pop(theirs)
+    for name, value in row.items():
+        if not isinstance(value, str):
+            continue
+        if _LISTS.fullmatch(name):
+            row[name] = _literal(value, value)
+        elif name in _TEXT_OR_MESSAGES and _OPENS_AN_OBJECT.match(value) and _ROLE.search(value):
+            if is_table:
+                row[name] = _messages_in(value, name)
+            elif name in _ANSWERS_OF_PAIRS:
+                row[name] = _literal(value, value)
+    if "contents" in row and "messages" not in row:
+        return _from_gemini(row)
+    if (
+        isinstance(request := row.get("input"), dict) and "messages" in request and "chosen" in row
+    ):  # OpenAI's pair format
+        del row["input"]
+        return lower_keys(request) | row
+    return row
+
+
+def with_verbatim_numbers(mapping: dict[str, Any]) -> dict[str, Any]:
+    """Drop NaN, which pandas writes for null, and turn numbers that would lose their spelling into text."""
+    return {
+        name: value.text if isinstance(value, VerbatimFloat) and name not in ("label", "weight") else value
+        for name, value in mapping.items()
+        if not (isinstance(value, float) and math.isnan(value))
+    }
+
+
+def _literal(text: str, otherwise: Any) -> Any:
+    """Parse JSON, or a list as pandas saves it: a Python literal, or a NumPy array without commas between objects."""
+    for parse in (load_json, lambda text: ast.literal_eval(_STRING_OR_GAP.sub(lambda m: m[1] or ",", text.strip()))):
+        try:
+            return within_limits(parse(text))
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            continue
+    return otherwise
+
+
+def _messages_in(cell: str, column: str) -> Any:
+    if (value := _literal(cell, None)) is None:
+        raise BadRow(f"`{column}` looks like messages, and is neither JSON nor a Python list. Correct the row.")
+    items = value if isinstance(value, list) else [value]
+    are_messages = all(isinstance(item, dict) and lower_keys(item).keys() & {"role", "from"} for item in items)
+    return items if are_messages else cell
+
+
+def _from_gemini(row: Row) -> Row:
+    turns = row.pop("contents")
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return row | {"contents": turns}  # it is an ordinary column of that name
+    for name in ("systeminstruction", "system_instruction"):
+        if isinstance(system := row.pop(name, None), dict | str):
+            turns = [{"parts": [{"text": system}]} if isinstance(system, str) else system, *turns]
+            turns[0] = turns[0] | {"role": "system"}
+    if isinstance(tools := row.get("tools"), list) and all(isinstance(tool, dict) for tool in tools):
+        declared = (_camel_or_snake(tool).get("functiondeclarations") for tool in tools)
+        row["tools"] = [
+            tool
+            for own, functions in zip(tools, declared, strict=True)
+            for tool in ([{"type": "function", "function": each} for each in functions] if functions else [own])
+        ]
+    return row | {"messages": [message for turn in turns for message in _gemini_messages(lower_keys(turn))]}
+
+
+def _gemini_messages(turn: dict[str, Any]) -> list[dict[str, Any]]:
+    if not isinstance(parts := turn.pop("parts", None), list) or not all(isinstance(part, dict) for part in parts):
+        raise BadRow("each of `contents` must have `parts`, a list of objects.")
+    texts, calls, replies = [], [], []
+    for part in parts:
+        known = _camel_or_snake(part)
+        if isinstance(call := known.get("functioncall"), dict):
+            calls.append({"name": call.get("name"), "arguments": call.get("args")})
+        elif isinstance(reply := known.get("functionresponse"), dict):
+            content = json.dumps(reply.get("response"), ensure_ascii=False, default=str)
+            replies.append({"role": "tool", "name": reply.get("name"), "content": content})
+        else:
+            texts.append(part)
+    own = [{"role": "user"} | turn | {"content": texts or "", "tool_calls": calls}] if texts or not replies else []
+    return replies + own
+
+
+def _camel_or_snake(mapping: dict[str, Any]) -> dict[str, Any]:
+    return {name.replace("_", ""): value for name, value in lower_keys(mapping).items()}

@@ -1,0 +1,169 @@
+"""Blockwise attention in plain XLA, which skips the blocks of scores that are wholly masked.
+
+The forward pass keeps a running softmax and the backward pass recomputes each block from the log-sum-exp, as in
+FlashAttention (Dao et al., 2022), so memory is linear in the length.
+
+Below, `h` runs over batch and key heads, `k` over a block's keys, and `q` over a block's queries in all heads that
+share a key head. Scores are `[h, k, q]`, so that every product contracts its left side's last axis, as CPUs prefer.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.tree_util import Partial
+
+from models.kernels.attention import ATTENTION_RESIDUALS, MASKED, Attend
+from models.matmul import contract
+from models.stacks import Stack, add_at
+from models.token_layout import MaskInputs, TokenLayout, can_attend
+from sharding.platforms import Platform, local_platform
+
+
+class _Grid(NamedTuple):
+    queries: MaskInputs  # [blocks, h, 1, q]
+    keys: MaskInputs  # [blocks, h, k, 1]
+    columns: jax.Array
+    """For each block of queries, the indices of all blocks of keys, with the visible ones first."""
+    live_counts: jax.Array
+    """For each block of queries, how many blocks of keys are visible."""
+
+    def over_live_columns(self, row: jax.Array, add: Callable[[jax.Array, tuple], tuple], start: tuple) -> tuple:
+        return jax.lax.fori_loop(0, self.live_counts[row], lambda i, carry: add(self.columns[row, i], carry), start)
+
+
+def blockwise_attention(layout: TokenLayout, block: int | None = None, platform: Platform | None = None) -> Attend:
+    platform = platform or local_platform()
+    return Partial(functools.partial(_attend_in_blocks, platform, block or platform.attention_block), layout)
+
+
+def _attend_in_blocks(
+    platform: Platform,
+    block: int,
+    layout: TokenLayout,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    scale: float,
+) -> jax.Array:
+    batch, length, heads, dim = query.shape
+    kv_heads, padding = key.shape[2], -length % block
+    blocks = (length + padding) // block
+
+    def into_blocks(array: jax.Array) -> jax.Array:  # [batch, length, heads, width] -> [blocks, h, k or q, width]
+        array = jnp.pad(array, ((0, 0), (0, padding), (0, 0), (0, 0)))
+        array = array.reshape(batch, blocks, block, kv_heads, -1, array.shape[-1])
+        return array.transpose(1, 0, 3, 4, 2, 5).reshape(blocks, batch * kv_heads, -1, array.shape[-1])
+
+    def places(heads: int) -> MaskInputs:
+        return jax.tree.map(
+            lambda array: into_blocks(jnp.tile(array[:, :, None, None], (heads, 1))), MaskInputs.of(layout)
+        )
+
+    is_live = live_blocks(layout, block)
+    columns = jnp.argsort(~is_live, axis=1), is_live.sum(axis=1)
+    grid = _Grid(jax.tree.map(jnp.matrix_transpose, places(heads)), places(kv_heads), *columns)
+    output = _attend(platform, scale, into_blocks(query), into_blocks(key), into_blocks(value), grid)
+    output = output.reshape(blocks, batch, kv_heads, -1, block, dim).transpose(1, 0, 4, 2, 3, 5)
+    return output.reshape(batch, -1, heads, dim)[:, :length]
+
+
+def live_blocks(layout: TokenLayout, block: int) -> jax.Array:
+    """Returns `[blocks of queries, blocks of keys]`, which is false only where no query attends to any key."""
+    first = _first_columns(layout, block)
+    columns = jnp.arange(len(first))
+    is_in_reach = (first[:, None] <= columns) & (columns <= columns[:, None])
+    # Keys that all lie on one branch, such as a chosen answer, are seen only from blocks that have some of it.
+    padding = (0, 0), (0, -layout.branches.shape[1] % block)
+    branches = jnp.pad(layout.branches, padding).reshape(len(layout.branches), -1, block)
+    lowest, highest = branches.min(axis=-1), branches.max(axis=-1)  # [batch, blocks]
+    is_private = (lowest == highest) & (lowest > 0)
+    is_elsewhere = (lowest[:, None] < lowest[:, :, None]) | (lowest[:, None] > highest[:, :, None])
+    return is_in_reach & ~(is_private[:, None] & is_elsewhere).all(axis=0)
+
+
+def _first_columns(layout: TokenLayout, block: int) -> jax.Array:
+    segments, indices = layout.segments, jnp.arange(layout.segments.shape[1])
+    starts_here = (segments != jnp.roll(segments, 1, axis=1)) | (segments == 0)
+    first_seen = jax.lax.cummax(jnp.where(starts_here, indices, 0), axis=1)
+    if layout.earliest is not None:  # An answer's window skips the other answers, so it may reach back further.
+        window_starts = jnp.where(layout.branches == 0, indices - (layout.positions - layout.earliest), 0)
+        first_seen = jnp.maximum(first_seen, window_starts)
+    first_seen = jnp.pad(first_seen.min(axis=0), (0, -len(indices) % block), mode="edge")
+    return first_seen.reshape(-1, block).min(axis=1) // block
+
+
+def _scores(
+    scale: float, queries: jax.Array, keys: jax.Array, grid: _Grid, row: jax.Array, column: jax.Array
+) -> jax.Array:
+    scores = contract("hkd,hqd->hkq", keys, queries) * scale
+    return jnp.where(can_attend(grid.queries.at(row), grid.keys.at(column)), scores, MASKED)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(
+    platform: Platform, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid
+) -> jax.Array:
+    return _forward(platform, scale, query, key, value, grid)[0]
+
+
+def _forward(
+    platform: Platform, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid
+) -> tuple[jax.Array, tuple]:
+    queries, keys, values_t = (Stack.of(platform, each) for each in (query, key, platform.transposed(value)))
+
+    def attend_row(row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        own = queries[row]
+
+        def add_column(column: jax.Array, carry: tuple) -> tuple:
+            peak, total, output = carry
+            scores = _scores(scale, own, keys[column], grid, row, column)
+            new_peak = jnp.maximum(peak, scores.max(axis=1, keepdims=True))
+            weights, shrink = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            output = output * shrink + contract("hdk,hkq->hdq", values_t[column], weights.astype(value.dtype))
+            return new_peak, total * shrink + weights.sum(axis=1, keepdims=True), output
+
+        zeros = jnp.zeros((len(own), 1, own.shape[1]))
+        start = (zeros + MASKED, zeros, jnp.zeros(own.mT.shape))
+        peak, total, output = grid.over_live_columns(row, add_column, start)
+        return output / total, peak + jnp.log(total)
+
+    output, log_totals = jax.lax.map(attend_row, jnp.arange(len(query)))
+    saved = checkpoint_name((query, key, value, output.mT.astype(query.dtype), log_totals), ATTENTION_RESIDUALS)
+    return saved[3], (*saved, grid)
+
+
+def _backward(platform: Platform, scale: float, saved: tuple, d_output: jax.Array) -> tuple:
+    query, key, value, output, log_totals, grid = saved
+    arrays = query, key, platform.transposed(key), value, d_output
+    queries, keys, keys_t, values, d_outputs = (Stack.of(platform, each) for each in arrays)
+    mean_d_weights = (output.astype(jnp.float32) * d_output).sum(axis=-1)[:, :, None]
+
+    def differentiate_row(d_keys_values: tuple, row: jax.Array) -> tuple[tuple, jax.Array]:
+        own, d_own, log_total, mean = queries[row], d_outputs[row], log_totals[row], mean_d_weights[row]
+
+        def add_column(column: jax.Array, carry: tuple) -> tuple:
+            d_queries, d_key, d_value = carry
+            weights = jnp.exp(_scores(scale, own, keys[column], grid, row, column) - log_total)
+            d_weights = contract("hkd,hqd->hkq", values[column], d_own)
+            d_scores = (weights * (d_weights - mean) * scale).astype(key.dtype)
+            return (
+                d_queries + contract("hdk,hkq->hdq", keys_t[column], d_scores),
+                add_at(d_key, column, contract("hkq,hqd->hkd", d_scores, own)),
+                add_at(d_value, column, contract("hkq,hqd->hkd", weights.astype(value.dtype), d_own)),
+            )
+
+        start = (jnp.zeros(own.mT.shape), *d_keys_values)
+        d_queries, *d_rest = grid.over_live_columns(row, add_column, start)
+        return tuple(d_rest), d_queries
+
+    start = (jnp.zeros(key.shape), jnp.zeros(value.shape))
+    d_query: jax.Array
+    (d_key, d_value), d_query = jax.lax.scan(differentiate_row, start, jnp.arange(len(query)))
+    return d_query.mT.astype(query.dtype), d_key.astype(key.dtype), d_value.astype(value.dtype), None
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,104 @@
+"""HorizonLM in the suites that run inference: `generate`, `choices` and `grpo`."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from collators.chat.tokenizer import load_tokenizer
+from configs.loading import load_config
+from horizonlm_store.model_files import generation_settings
+from horizonlm_store.stored_model import open_model
+from models.sampling.drawing import random_keys
+from models.sampling.generator import Sampling
+from models.weights import load_arrays
+from tools.benchmarks.systems import job as common
+from tools.benchmarks.systems.ours import make_config
+from trainers.step.layout import ModelLayout
+from trainers.step.planning import memory_budget
+from trainers.step.policy import make_generator
+
+
+def generate(job: common.Job) -> None:
+    """Sample `group` answers of up to `max_tokens` for each prompt."""
+    stored, folder = open_model(job.model), Path(job.model)
+    layout = ModelLayout.from_config(make_config(job.model, task="sft"), stored.architecture)
+    params = load_arrays(stored.weights(), layout.params)
+    stops = generation_settings([folder], None, None)["eos_token_id"]
+    generator = make_generator(layout, stops, Sampling(job.setting["max_tokens"], 1.0), memory_budget(layout))
+    for number, update in enumerate(job.updates):
+        prompts, times, tokens = [episode.tokens for episode in update], [time.monotonic()], 0
+        keys = random_keys((number, answer) for answer in range(len(prompts) * job.setting["group"]))
+        for news in generator.stream(params, prompts, keys):
+            times.append(time.monotonic())
+            tokens += sum(len(piece.tokens) for piece in news.values())
+        seconds = {"prompts": times[1] - times[0], "answers": times[-1] - times[1]}
+        common.report_update(0, tokens=tokens, prompt_tokens=sum(map(len, prompts)), seconds=seconds)
+
+
+def score(job: common.Job) -> None:
+    """Score the tasks `choices_N` in the folder `tasks`, as `horizonlm evaluate` does."""
+    from configs.schema.trainer import TasksConfig
+    from trainers.evaluation.tasks import open_tasks
+    from trainers.inference.sampler import Sampler
+
+    names = (f"choices_{number}" for number in range(len(job.updates)))
+    suites = [open_tasks(TasksConfig(names=[name], include_path=[job.setting["tasks"]])) for name in names]
+    sampler = Sampler(open_model(job.model), job.setting["precision"], raw=True)
+    model = sampler.inference_model()
+    for suite in suites:
+        documents = suite.score(model, sampler.tokenizer, None, details=True).documents
+        common.report_update(0, log_probs=[log_prob for each in documents for log_prob, _ in each["filtered"]])
+
+
+def train(job: common.Job, scratch: str) -> None:
+    """Run whole GRPO steps, from the rows to the update."""
+    from trainers.grpo_trainer import GRPOTrainer
+    from trainers.runner.callbacks import Callback, Running
+
+    tokenizer, group, longest = (
+        load_tokenizer(Path(job.model), job.model),
+        job.setting["group"],
+        job.setting["max_tokens"],
+    )
+    prompts = [episode.tokens for update in job.updates for episode in update]
+    optimizer = {
+        "lr": common.RL_LR,
+        "b1": common.B1,
+        "b2": common.B2,
+        "eps": common.EPS,
+        "warmup_steps": 0,
+        "decay_steps": 0,
+    }
+    trainer = {
+        "run_dir": scratch,
+        "global_batch_size": len(job.updates[0]),
+        "num_generations": group,
+        "groups.slow": optimizer,
+    }
+    collator = {"max_length": max(map(len, prompts)) + longest, "max_completion_length": longest}
+    config = load_config(
+        {
+            "name": "grpo",
+            "initialization": job.model,
+            "trainer": trainer,
+            "data": {"shuffle": False, "collator": collator},
+        }
+    )
+    counts: dict[str, int] = {}
+
+    def reward(prompts: list[str], completion_ids: list[list[int]]) -> list[float]:
+        seen = sum(len(tokenizer.encode(text, add_special_tokens=False)) for text in prompts[::group])
+        counts.update(tokens=sum(map(len, completion_ids)), prompt_tokens=seen)
+        return common.reward(completion_ids)
+
+    class Report(Callback):
+        def after_update(self, run: Running, metrics: Any) -> None:
+            seconds = {name.removeprefix("time/"): value for name, value in metrics.items() if name.startswith("time/")}
+            common.report_update(metrics["loss"], **counts, seconds=seconds)
+
+    rows = [{"prompt": tokenizer.decode(tokens)} for tokens in prompts]
+    GRPOTrainer(config, rows, callbacks=[Report()], rewards=[reward]).train()
+
+
+if __name__ == "__main__":
+    common.run_inference(train, {"generate": generate, "choices": score})

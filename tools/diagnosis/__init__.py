@@ -1,1 +1,0 @@
-"""The checks and measurements of `tools.doctor`."""

@@ -1,0 +1,1 @@
+"""Measuring a model: its held-out loss, its scores on tasks, and its answers to held-out prompts."""

@@ -1,0 +1,99 @@
+"""The sampler that users see: it loads a stored model with its tokenizer, and answers prompts given as text."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from horizonlm_base.errors import UserError
+from collators.chat.encoder import encode_prompt
+from collators.chat.jinja import check_arguments
+from collators.chat.messages import Message
+from collators.chat.template import ChatTemplate
+from collators.chat.tokenizer import load_tokenizer
+from collators.prompt_files import read_prompts
+from collators.prompts import Prompt
+from horizonlm_store.model_files import generation_settings
+from horizonlm_store.stored_model import StoredModel
+from models.decoder import Decoder
+from models.generation import Sampling, generate, room_for_answer, stream_tokens
+from models.weights import load_arrays
+from trainers.inference.model import InferenceModel
+from trainers.step.layout import ModelLayout
+
+
+class Sampler:
+    """The model runs on this host's devices. `dtype` is by default float32 on a CPU, and bfloat16 elsewhere.
+
+    With `raw`, or without a chat template, a prompt is text to continue. `template_arguments` override those
+    that the model was trained with.
+    """
+
+    def __init__(
+        self,
+        stored: StoredModel,
+        dtype: Any = None,
+        raw: bool = False,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        stored.require_language_model("write answers")
+        stored.warn_of_unread_files()
+        folder = stored.tokenizer_folder()
+        self.tokenizer = load_tokenizer(folder, stored.label)
+        check_arguments(self.tokenizer, template_arguments or {}, "The request")
+        if raw and template_arguments:
+            raise UserError("Template arguments have no effect on a raw prompt. Leave out one of the two.")
+        self._today, self._template_arguments = stored.template_date, template_arguments
+        self.template = (
+            ChatTemplate(self.tokenizer, self._today, stored.label, template_arguments)
+            if self.tokenizer.chat_template and not raw
+            else None
+        )
+        end_of_turn = self.template.end_of_turn if self.template else None
+        settings = generation_settings([*stored.settings_folders(), folder], self.tokenizer, end_of_turn)
+        self.stop_ids: list[int] = settings.get("eos_token_id", [])
+        dtype = jnp.dtype(dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
+        stored = stored.as_trained()
+        self.model = Decoder(stored.architecture, dtype)
+        self._layout = ModelLayout.on_this_host(stored.architecture, dtype)
+        self.params = load_arrays(stored.weights(), self._layout.params)
+
+    def inference_model(self) -> InferenceModel:
+        """Return the same weights behind the interface on token ids that tasks are scored with."""
+        return InferenceModel(self._layout, lambda: self.params, self.stop_ids)
+
+    def read(self, file: str, system: str | None = None) -> list[Prompt]:
+        prompts = read_prompts(
+            file, self.tokenizer, self._today if self.template else None, system, self._template_arguments
+        )
+        for prompt in prompts:
+            try:
+                room_for_answer(self.model.architecture, prompt.tokens)
+            except UserError as error:
+                raise UserError(f"{prompt.origin}: {error}") from None
+        return prompts
+
+    def encode(self, text: str | list[Message], system: str | None = None) -> list[int]:
+        tokens = encode_prompt(self.tokenizer, self.template, text, system)
+        room_for_answer(self.model.architecture, tokens)  # A long prompt is refused before any is answered.
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens)
+
+    def stream(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, first_number: int = 0
+    ) -> Iterator[tuple[int, int]]:
+        return stream_tokens(self.model, self.params, prompts, self.stop_ids, sampling, first_number)
+
+    def answer(self, questions: str | Iterable[Any], sampling: Sampling | None = None) -> list[str]:
+        """Answer each question, which is a text or a list of messages. A single question needs no list around it."""
+        several: list[Any] = [questions] if isinstance(questions, str | dict) else list(questions)
+        if several and all(isinstance(each, dict) for each in several):
+            several = [several]
+        if odd := [each for each in several if not isinstance(each, str | list)]:
+            raise UserError(f"A question must be text or a list of {{role, content}} messages, not {odd[0]!r:.80}.")
+        if not (prompts := list(map(self.encode, several))):
+            return []
+        return list(map(self.decode, generate(self.model, self.params, prompts, self.stop_ids, sampling or Sampling())))

@@ -1,1 +1,0 @@
-"""What a run reads: its models, tokenizer and data, opened and checked, and its held-out rows."""

@@ -1,1 +1,0 @@
-"""What is done with a stored model or run: sampling, evaluation, spectra and reports."""

@@ -1,0 +1,1 @@
+"""Opening and checking what a run reads: its models, its tokenizer and its data. Start at `inputs.py`."""

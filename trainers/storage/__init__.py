@@ -1,1 +1,0 @@
-"""What is kept on a disk, in a bucket or on the Hub: checkpoints, stored models and exports."""

@@ -1,1 +1,0 @@
-"""The checkpoint format, and finding, copying and pruning checkpoints."""

@@ -1,1 +1,0 @@
-"""Writing a Hugging Face model folder, and pushing folders to the Hub."""

@@ -1,1 +1,0 @@
-"""A sweep: a run for each combination of values, one after another, and a report that compares them."""

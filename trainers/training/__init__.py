@@ -1,1 +1,0 @@
-"""The run: where it starts, its loop, what stops it, and what it writes."""
