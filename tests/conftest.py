@@ -28,6 +28,11 @@ os.environ.update(
 USER_ENV = dict(os.environ)
 _SCRATCH = tempfile.TemporaryDirectory(prefix="horizonlm-tests-")
 _HUB = HubServer()
+# XLA's older emitters take half as long. Later versions end the process at a flag that they no longer know.
+_QUICK_COMPILING = (
+    " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    " --xla_llvm_disable_expensive_passes=true"
+)
 # TensorStore reads its address once, so all emulators of this process share one port. Binding it keeps others off it.
 _GCS_PORT = socket.socket()
 _GCS_PORT.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -35,9 +40,9 @@ _GCS_PORT.bind(("127.0.0.1", 0))
 for name in ("HF_ID", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "WANDB_API_KEY", "WANDB_MODE", "AWS_PROFILE"):
     os.environ.pop(name, None)
 os.environ.update(
-    # Tiny models spend their time in the compiler. Its older emitters, while it has them, take half as long.
+    # Tiny models spend their time in the compiler.
     XLA_FLAGS="--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0"
-    + " --xla_cpu_use_fusion_emitters=false" * version("jax").startswith("0.10."),
+    + _QUICK_COMPILING * version("jax").startswith("0.10."),
     # Parallel workers share the cache of the process that started them.
     JAX_COMPILATION_CACHE_DIR=os.environ.setdefault("HORIZONLM_TEST_CACHE", f"{_SCRATCH.name}/xla"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.05",

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.support.pods import wait_until
-from tests.support.runs import ROOT, TinyRun
+from tests.support.runs import ROOT, TinyRun, on_devices
 
 _PASSED_ON = ("JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY", "AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK", "HF_ENDPOINT")
 _STEPS = "trainer.max_steps=60", "trainer.checkpoint.interval=60"
@@ -25,9 +25,8 @@ def test_a_preempted_pod_gives_the_losses_of_an_unbroken_run(pod, run):
     pod.git("add", ".")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
-    pod.set_worker_environment(
-        JAX_COORDINATOR_ADDRESS=coordinator, JAX_NUM_PROCESSES=2, **{name: os.environ[name] for name in _PASSED_ON}
-    )
+    variables = {name: os.environ[name] for name in _PASSED_ON} | on_devices(1)
+    pod.set_worker_environment(JAX_COORDINATOR_ADDRESS=coordinator, JAX_NUM_PROCESSES=2, **variables)
     pod.poll = "0.5"
 
     with tempfile.TemporaryDirectory(dir="/dev/shm") as mount:
