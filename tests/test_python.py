@@ -167,6 +167,7 @@ def test_our_packages_hide_no_folder_of_another_project(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.long_except("models/__init__.py")
 @pytest.mark.parametrize("theirs", ["models/__init__.py", "models/decoder.py", "configs.py"])
 def test_a_package_that_hides_ours_is_named_and_does_not_stop_a_command(tmp_path, theirs):
     (tmp_path / theirs).parent.mkdir(exist_ok=True)

@@ -40,7 +40,7 @@ def test_logits_agree_with_transformers_wherever_the_example_is_packed(family):
     np.testing.assert_array_equal(forward(params, *alone)[0, :short], packed[0, :short])
 
 
-@pytest.mark.long_except("qwen3_5", "gemma4", "mixtral")
+@pytest.mark.long_except("qwen3_5", "gemma4")
 def test_greedy_answers_agree_with_transformers(family):
     name, folder = family
     answers = generate(*load_folder(folder), families.PROMPTS, [], Sampling(families.NEW_TOKENS))

@@ -38,6 +38,7 @@ def test_fresh_parameters_have_the_declared_shapes(variant, tmp_path):
     assert {path: array.shape for path, array in fresh.items()} == model.architecture.parameter_shapes()
 
 
+@pytest.mark.long_except("mistral")
 @pytest.mark.parametrize("variant", ["untied_unscaled", "mistral"])
 def test_cached_generation_equals_recomputing_the_prefix(variant, tmp_path):
     model, params = load_folder(tiny.write_model(tmp_path, **tiny.VARIANTS[variant] | {"tie_word_embeddings": False}))

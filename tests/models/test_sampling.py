@@ -61,6 +61,7 @@ def plain_answers(tiny_model):
     return sample(*on_mesh(tiny_model), Sampling(40, 0.7))
 
 
+@pytest.mark.long_except("qwen3-0.8")
 @pytest.mark.parametrize(("variant", "top_p"), [("mistral", 1.0), ("qwen3", 0.8)])
 def test_log_probabilities_are_the_whole_distributions_at_the_temperature(variant, top_p, tmp_path):
     folder = tiny.write_model(tmp_path, **tiny.VARIANTS[variant])

@@ -20,18 +20,21 @@ def short_cases(monkeypatch):
     monkeypatch.setattr(diagnosis, "_KERNEL_CASES", {"few tokens": (SMALL, 200)})
 
 
+@pytest.mark.long_except("short")
 @pytest.mark.slow
-def test_a_sound_machine_passes_without_the_libraries_that_read_data(user_env, tmp_path):
+@pytest.mark.parametrize(("cases", "devices"), [(1, 1), (None, 2)], ids=["short", "whole"])
+def test_a_sound_machine_passes_without_the_libraries_that_read_data(cases, devices, user_env, tmp_path):
     script = (
         "import sys, tools.doctor; sys.modules.update(dict.fromkeys(['hydra', 'grain', 'datasets', 'orbax']));"
+        f"import tools.diagnosis as d; d._KERNEL_CASES = dict(list(d._KERNEL_CASES.items())[:{cases}]);"
         "sys.exit(tools.doctor.main(sys.argv[1:]))"
     )
-    environment = user_env | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    environment = user_env | {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
     subprocess.run([sys.executable, "-c", script, "--json", tmp_path / "found.json"], env=environment, check=True)
     report = json.loads((tmp_path / "found.json").read_text())
     facts = {finding["name"]: finding["facts"] for finding in report["findings"]}
     assert report["passed"]
-    assert (facts["Versions"]["jax"], facts["Devices"]["count"]) == (jax.__version__, 2)
+    assert (facts["Versions"]["jax"], facts["Devices"]["count"]) == (jax.__version__, devices)
     assert 0 < facts["A bfloat16 update against float32"]["gradient_error"] < 0.05
     assert facts["Repeating an update"]["repeats"]
     assert facts["Step"]["tokens_per_second"] > 0

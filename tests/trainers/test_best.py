@@ -77,6 +77,7 @@ def test_the_lowest_loss_is_best_also_without_keep_best(sft):
     assert open_model(sft.folder).checkpoint.step == 6
 
 
+@pytest.mark.long_except("4", "None")
 @pytest.mark.parametrize("stop_at", [None, 4, 5])
 def test_patience_ends_the_run_at_the_same_step_however_it_is_stopped_and_wherever_it_goes_on(sft, tmp_path, stop_at):
     keys = (

@@ -90,6 +90,7 @@ def test_evaluation_drops_nothing_and_each_update_drops_anew(learner, tiny_model
     assert np.diff(sorted(losses)).min() > 1e-5
 
 
+@pytest.mark.long_except("overrides0-options0")
 @pytest.mark.parametrize(
     ("overrides", "options"),
     [

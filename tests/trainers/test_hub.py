@@ -58,6 +58,7 @@ def test_a_passing_fault_is_retried(run, hub):
     assert uploaded_steps(hub) == [2, 4]
 
 
+@pytest.mark.long_except("500", "401")
 @pytest.mark.parametrize("status", [429, 500, 401])
 def test_a_lasting_fault_ends_no_training_and_loses_no_checkpoint(status, run, hub):
     settings = UPLOAD, "trainer.max_steps=6", "trainer.checkpoint.keep_last=1"

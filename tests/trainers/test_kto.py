@@ -53,6 +53,7 @@ def losses(log_ratios, baseline, weights=(1, 1)):
     return np.array(weights)[:, None] * (1 - values)
 
 
+@pytest.mark.long_except("positive-layout1-4", "negative-layout2-1", "apo_zero_unpaired-layout3-1")
 @pytest.mark.parametrize(
     ("case", "layout", "devices"),
     [

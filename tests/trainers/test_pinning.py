@@ -49,6 +49,7 @@ def write_source(path, count):
         tiny.write_rows(path, rows(range(count)))
 
 
+@pytest.mark.long_except("a.txt-False", "a.jsonl-True")
 @pytest.mark.parametrize(("name", "streaming"), [("a.txt", False), ("a.jsonl", True), ("a.parquet", True)])
 def test_a_source_that_changes_under_a_run_stops_it_saved(sft, monkeypatch, tmp_path, name, streaming):
     write_source(file := tmp_path / name, 400)
@@ -64,6 +65,7 @@ def test_a_source_that_is_only_touched_goes_on(sft, monkeypatch):
     sft.train("trainer.max_steps=9").succeeded()
 
 
+@pytest.mark.long_except("0.04-changed1", "8-changed2")
 @pytest.mark.parametrize(
     ("held_out", "changed"),
     [(8, range(210)), (0.04, range(250)), (8, [*range(300, 305), *range(200)]), (8, range(199, -1, -1))],
@@ -106,6 +108,7 @@ def dpo_from_a_run(sft, tmp_path):
     return DpoRun(tmp_path / "dpo", sft.folder, tiny.write_rows(tmp_path / "pairs.jsonl", pairs.rows(12)))
 
 
+@pytest.mark.long_except("keys0")
 @pytest.mark.parametrize("keys", [(), ("initialization_step=2",), ("trainer.precompute_ref_log_probs=true",)])
 def test_the_step_that_a_run_began_with_stays_its_reference(sft, dpo_from_a_run, keys):
     dpo = dpo_from_a_run

@@ -47,6 +47,7 @@ def trained(base, tmp_path_factory):
     return run
 
 
+@pytest.mark.long_except("nf4-overrides1-options1", "int8-overrides2-options2")
 @pytest.mark.parametrize(
     ("codec", "overrides", "options"),
     [
@@ -169,7 +170,7 @@ def test_dpo_has_the_quantised_base_as_its_reference(keys, base, widened, tmp_pa
     assert metrics["eval_loss"] == pytest.approx(plain.metrics()[-1]["eval_loss"], rel=1e-4)
 
 
-@pytest.mark.long_except("kto")
+@pytest.mark.long
 @SLOW
 @pytest.mark.parametrize("recipe", ["pretrain", "kto", "simpo", "orpo", "reward", "distill"])
 def test_the_other_objectives_learn_as_on_the_widened_weights(recipe, base, widened, tiny_model, tmp_path):

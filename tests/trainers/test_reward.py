@@ -110,6 +110,7 @@ def score_chats(model, conversations):
     return model.score([chat[:-1] for chat in conversations], [chat[-1:] for chat in conversations])
 
 
+@pytest.mark.long_except("others1-8")
 @pytest.mark.parametrize(
     ("others", "devices"),
     [

@@ -106,18 +106,20 @@ def one_update(folder, programs, examples=None):
     [
         (True, [], {}),
         (True, [], {"plan": (150, "layer", 7)}),
-        (False, [], {"plan": (1024, "mlp", 1024), "backend": "plain"}),
-        (False, [], {"devices": 2}),
+        pytest.param(False, [], {"plan": (1024, "mlp", 1024), "backend": "plain"}, marks=pytest.mark.long),
+        pytest.param(False, [], {"devices": 2}, marks=pytest.mark.long),
         (True, [BASELINE_RULES], {"devices": 4, "plan": (192, "layer", 48)}),
-        (False, [], {"devices": 8, "plan": (256, "mlp", 100)}),
-        (True, ["mesh.data_axis_size=2"], {"devices": 8}),
+        pytest.param(False, [], {"devices": 8, "plan": (256, "mlp", 100)}, marks=pytest.mark.long),
+        pytest.param(True, ["mesh.data_axis_size=2"], {"devices": 8}, marks=pytest.mark.long),
         (
             False,
             ["mesh.data_axis_size=4", "model.sharding.rules=[{pattern:mlp,spec:[null,[data,fsdp]]}]"],
             {"devices": 8},
         ),
-        (False, ["mesh.tensor_axis_size=2"], {"devices": 8}),
-        (True, ["mesh.sequence_axis_size=4"], {"devices": 8, "plan": (256, "layer", 20)}),
+        pytest.param(False, ["mesh.tensor_axis_size=2"], {"devices": 8}, marks=pytest.mark.long),
+        pytest.param(
+            True, ["mesh.sequence_axis_size=4"], {"devices": 8, "plan": (256, "layer", 20)}, marks=pytest.mark.long
+        ),
         (False, ["mesh={data_axis_size:2,sequence_axis_size:2,tensor_axis_size:2}", BASELINE_RULES], {"devices": 8}),
         (False, [*REPLICATED, "trainer.shard_optimizer=true", "trainer.offload_optimizer=true"], {"devices": 8}),
         (True, [BASELINE_RULES], as_on_a_gpu("mlp", 4)),
@@ -136,6 +138,7 @@ def test_loss_and_gradients_do_not_depend_on_packing_chunks_recomputation_or_mes
         )
 
 
+@pytest.mark.long_except("True-options0", "True-options2")
 @pytest.mark.parametrize(
     ("tied", "options"), [(True, {"plan": (200, "layer", 33)}), (False, {"devices": 2}), (True, as_on_a_gpu(devices=2))]
 )
