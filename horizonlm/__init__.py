@@ -7,7 +7,7 @@ from horizonlm_store.export.adapter_folder import export_adapter
 from horizonlm_store.export.gguf_file import export_gguf
 from horizonlm_store.export.model_folder import export_model
 from horizonlm_store.stored_model import open_model
-from models.generation import Sampling
+from models.sampling.settings import Sampling
 from sharding.platforms import PLATFORMS
 from trainers.distill_trainer import DistillTrainer
 from trainers.dpo_trainer import DPOTrainer

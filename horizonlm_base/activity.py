@@ -1,12 +1,15 @@
 """What the process is doing and how far it is, so that no long wait is silent."""
 
 import contextlib
+import itertools
+import logging
+import sys
 import threading
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from horizonlm_base.errors import TO_STDERR, log, logging_in_notebook
 
@@ -24,6 +27,7 @@ class Activity:
     done: int = 0
     shows_itself: bool = False
     """The terminal shows its progress in another way, which a line would disturb."""
+    has_bar: bool = False
 
     def __str__(self) -> str:
         if self.unit is None:
@@ -38,14 +42,17 @@ _under_way: list[Activity] = []
 
 
 @contextlib.contextmanager
-def doing(name: str, unit: str | None = None, total: int | None = None) -> Iterator[Activity]:
-    """Log a line now and then for as long as the block takes. The line also names the activities within it."""
-    activity, has_ended = Activity(name, unit, total), threading.Event()
+def doing(name: str, unit: str | None = None, total: int | None = None, has_bar: bool = False) -> Iterator[Activity]:
+    """Log a line now and then for as long as the block takes. The line also names the activities within it.
+
+    With `has_bar`, a terminal shows a progress bar instead.
+    """
+    activity, has_ended = Activity(name, unit, total, has_bar=has_bar), threading.Event()
     if not _under_way:
         threading.Thread(target=_report, args=[has_ended], daemon=True).start()
     _under_way.append(activity)
     try:
-        with logging_in_notebook():
+        with logging_in_notebook(), _drawing_bar(activity) if has_bar else contextlib.nullcontext():
             yield activity
     finally:
         has_ended.set()
@@ -64,6 +71,36 @@ def counted(items: Collection[T], name: str, unit: str) -> Iterator[T]:
 def describe_activities() -> str:
     """Name all that is under way, from the outermost activity to the innermost."""
     return ": ".join(map(str, _under_way.copy()))
+
+
+class ActivityBar:
+    """For `rich`, this draws the activity that has a bar, if one is under way, and those within it."""
+
+    is_taken_over = False
+    """While a run shows its own progress, no other display is started."""
+
+    def __rich__(self) -> Any:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        line = Table.grid(padding=(0, 1))
+        if shown := list(itertools.dropwhile(lambda each: not each.has_bar, _under_way.copy())):
+            line.add_row(ProgressBar(shown[0].total, shown[0].done, width=20), Text(": ".join(map(str, shown))))
+        return line
+
+
+@contextlib.contextmanager
+def _drawing_bar(activity: Activity) -> Iterator[None]:
+    if ActivityBar.is_taken_over or not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
+        yield
+        return
+    from rich.console import Console
+    from rich.live import Live
+
+    activity.shows_itself = True
+    with Live(ActivityBar(), console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()):
+        yield
 
 
 def _report(has_ended: threading.Event) -> None:

@@ -28,24 +28,25 @@ def token_keys(batch: Any, seed: int, update: int) -> np.ndarray:
     examples = np.arange(len(ids))[:, None] * (int(segments.max()) + 1) + segments
     places = examples, branches
     contents = np.zeros((examples.max() + 1, int(branches.max()) + 1), np.uint32)
-    np.add.at(contents, places, _fold(_scramble(ids + 1), positions) * is_content)
-    start = _fold(_scramble(np.full((1, 1), seed, np.uint32)), np.full((1, 1), update, np.uint32))
-    return _fold(_fold(_fold(start, contents[examples, 0]), contents[places]), positions)
+    np.add.at(contents, places, fold(_scramble(ids + 1), positions) * is_content)
+    start = fold(_scramble(np.full((1, 1), seed, np.uint32)), np.full((1, 1), update, np.uint32))
+    return fold(fold(fold(start, contents[examples, 0]), contents[places]), positions)
 
 
 def layer_keys(keys: jax.Array, depth: int) -> jax.Array:
     """Derives each layer's keys, `[layers, batch, length]`, from the tokens' keys."""
-    return _fold(keys, jnp.arange(depth, dtype=jnp.uint32)[:, None, None])
+    return fold(keys, jnp.arange(depth, dtype=jnp.uint32)[:, None, None])
 
 
 def drop(inputs: jax.Array, keys: jax.Array, rate: float, module: str, first_feature: Any = 0) -> jax.Array:
     """Applies dropout to `inputs` `[…, features]` by one layer's `keys` `[…]`, and rescales what is kept."""
     features = jnp.arange(inputs.shape[-1], dtype=jnp.uint32) + jnp.asarray(first_feature, jnp.uint32)
-    draws = _fold(_fold(keys, np.array([zlib.crc32(module.encode())], np.uint32))[..., None], features)
+    draws = fold(fold(keys, np.array([zlib.crc32(module.encode())], np.uint32))[..., None], features)
     return jnp.where(draws >= np.uint32(rate * 2**32), inputs.astype(jnp.float32) / (1 - rate), 0).astype(inputs.dtype)
 
 
-def _fold(keys: Any, numbers: Any) -> Any:
+def fold(keys: Any, numbers: Any) -> Any:
+    """Hashes uint32 keys and numbers into new keys."""
     return _scramble(keys ^ _scramble(numbers + np.uint32(0x9E3779B9)))
 
 

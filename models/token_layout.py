@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 Mix = Callable[..., jax.Array]
 """A kernel that mixes tokens. Its arguments are `[rows, tokens, …]`, except the last, such as a scale."""
 CachingMix = Callable[..., tuple[jax.Array, Any]]
-"""A `Mix` that also returns the layer's new cache entries."""
+"""A `Mix` that also returns its pool, with the new tokens stored."""
 
 
 class TokenLayout(NamedTuple):

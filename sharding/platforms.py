@@ -60,11 +60,14 @@ class Platform:
     expert_turn: int
     """An iteration of the loop over the experts' blocks takes up to this many tokens, and at least one block."""
 
+    most_slots: int
+    """By default a device decodes up to this many answers at once, since more would be no faster."""
     answer_block: int
     answers_kept: float
-    """As answers finish, the sampler's batch shrinks to this share of its size, in whole `answer_block`s."""
-    first_answer_slots: int
-    """The sampler's KV cache starts with room for this many tokens an answer, and doubles as needed."""
+    """As the last answers finish, the sampler's batch shrinks to this share of its size, in whole `answer_block`s."""
+    page_tokens: int
+    pages_per_row: int
+    """An iteration of paged attention in plain XLA reads this many pages for each row of the batch."""
 
     options: Options = ()
     """XLA compiles every program with these options."""
@@ -82,6 +85,8 @@ class Platform:
     """If true, the card runs Mosaic GPU kernels that are written for Hopper's matrix instructions."""
     expert_kernel: str = "loop"
     """The experts are computed by this kernel. A run sets another only after checking it on its devices."""
+    paged_kernel: str = "xla"
+    """The sampler attends to its pages by this kernel, which is set in the same way."""
     is_simulated: bool = False
     """If true, the devices belong to another platform, so fused kernels run in their portable form."""
 
@@ -181,9 +186,11 @@ CPU = Platform(
     delta_chunk=64,
     expert_block=32,
     expert_turn=1,
-    answer_block=4,
+    most_slots=64,
+    answer_block=8,
     answers_kept=0.75,  # A matmul's time grows with the batch, so shrink it early.
-    first_answer_slots=32,
+    page_tokens=32,
+    pages_per_row=1,
     options=(
         # By default reductions go to the same library as matrix products, where a norm's gradient takes milliseconds.
         ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
@@ -209,9 +216,11 @@ GPU = Platform(
     delta_chunk=128,
     expert_block=128,
     expert_turn=8192,  # Each iteration waits for the host, which reads the loop's condition.
+    most_slots=1024,
     answer_block=16,  # With fewer, reading the weights is all that takes time.
     answers_kept=0.5,
-    first_answer_slots=256,
+    page_tokens=64,
+    pages_per_row=4,
     options=(
         # A layer's weights are gathered in one collective, and its gradients reduced in one. Both overlap with the
         # neighbouring layer's matmuls. By default the scheduler overlaps only one small collective at a time.
@@ -246,9 +255,11 @@ TPU = Platform(
     delta_chunk=128,
     expert_block=128,
     expert_turn=1024,
+    most_slots=1024,
     answer_block=16,
     answers_kept=0.5,
-    first_answer_slots=256,
+    page_tokens=128,
+    pages_per_row=2,
 )
 PLATFORMS = {platform.name: platform for platform in (CPU, GPU, TPU)}
 

@@ -13,6 +13,7 @@ _SUMMARIES = {
     "preview": "Show a run's examples as the model will see them.",
     "export": "Write a model for transformers, PEFT, llama.cpp or Ollama.",
     "generate": "Answer prompts with a model.",
+    "chat": "Talk with a model in the terminal.",
     "evaluate": "Score a model on held-out data or on lm-eval tasks.",
     "report": "Write an HTML page with the curves of one or more runs.",
     "spectrum": "Show the norms and ranks of a model's weight matrices.",

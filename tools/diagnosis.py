@@ -69,6 +69,8 @@ def run_checks() -> Iterator[Finding]:
         working += [name] if kernel.verdict == "passed" else []
     for name in kernels.expert_kernels:
         yield _run(f"Experts by {name}", functools.partial(kernels.check_experts, name))
+    for name in kernels.paged_kernels:
+        yield _run(f"Decoding by {name}", functools.partial(kernels.check_paged, name))
     if kernels.timings.attention:
         yield _run("Timings", kernels.store_timings)
     step = StepChecks(platform, working[0] if working else "plain")

@@ -108,7 +108,7 @@ def _score_tasks(options: argparse.Namespace) -> _Results:
     sampler = Sampler(model, options.dtype, raw=not keys.apply_chat_template)
     if keys.apply_chat_template and not sampler.template:
         raise UserError(f"{model.label} has no chat template. Leave out --apply-chat-template.")
-    return suite.score(sampler.inference_model(), sampler.tokenizer, sampler.template, details=True)
+    return suite.score(sampler.model, sampler.tokenizer, sampler.template, details=True)
 
 
 def _evaluation_config(options: argparse.Namespace, trained: dict[str, Any], given: set[str]) -> Any:

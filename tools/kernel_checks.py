@@ -21,6 +21,8 @@ from models.kernels.checks import (
 )
 from models.kernels.expert_backends import ExpertShape, expert_candidates, expert_seconds
 from models.kernels.experts import LOOP
+from models.kernels.paged_backends import paged_candidates
+from models.kernels.paged_checks import find_paged_mismatch, paged_trial
 from sharding.platforms import Platform
 from trainers.step.kernel_choice import sample_layout
 from trainers.step.kernel_timings import KernelTimings
@@ -38,6 +40,8 @@ _ATTENTION_CASES = {
 """Each case has grouped queries, several examples, a prompt with two answers, and padding."""
 _TIMED_HEADS, _TIMED_LANES, _TIMED_LENGTH = (64, 128, 256), 4, 4096
 _EXPERTS = ExpertShape(128, 8, 2048, 768, 8192)  # Qwen3-30B-A3B's
+_PAGED_KINDS = AttentionShape(32, 8, 128, 128**-0.5, None), AttentionShape(6, 2, 64, 64**-0.5, 100)
+_TIMED_ROWS = 128
 _REPEATS, _CALLS = 3, 5
 
 
@@ -56,6 +60,10 @@ class KernelChecks:
         """The loop is what the others are compared with, so alone it is neither checked nor timed."""
         names = expert_candidates(self.platform, jax.numpy.dtype(self.dtype))
         return names if len(names) > 1 else []
+
+    @property
+    def paged_kernels(self) -> list[str]:
+        return paged_candidates(self.platform, [_PAGED_KINDS[0]], jax.numpy.dtype(self.dtype))
 
     def check_attention(self, name: str) -> Outcome:
         backend, options = backend_for(name, self.platform), self.platform.compiler_options()
@@ -82,6 +90,19 @@ class KernelChecks:
         if name == LOOP:
             return "measured", summary, {"seconds": seconds}
         return "passed", f"both passes match the loop, also with adapters. {summary}", {"seconds": seconds}
+
+    def check_paged(self, name: str) -> Outcome:
+        if problem := find_paged_mismatch(
+            name, self.platform, _PAGED_KINDS, self.dtype, self.platform.compiler_options()
+        ):
+            return "failed", f"{problem}. Try another version of JAX.", {}
+        summary = "a decoding step matches plain attention, with shared pages and with a window"
+        if len(self.paged_kernels) == 1:
+            return "passed", summary, {}
+        kind, lengths = _PAGED_KINDS[0], np.linspace(1, _TIMED_LENGTH // 2, _TIMED_ROWS, dtype=int).tolist()
+        seconds = self.timings.paged[name] = self._seconds(paged_trial(name, self.platform, kind, self.dtype, lengths))
+        rate = 4 * sum(lengths) * kind.kv_heads * kind.head_dim / seconds
+        return "passed", f"{summary}. It reads pages at {rate / 1e9:,.0f} GB/s", {"seconds": seconds}
 
     def store_timings(self) -> Outcome:
         file = self.timings.store(jax.local_devices()[0])

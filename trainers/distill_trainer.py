@@ -18,7 +18,7 @@ from collators.prompts import CompletionKeys, PromptCollator, group_examples
 from collators.rows import MESSAGE_LISTS, QUERIES
 from collators.sft import SFTCollator, SFTKeys
 from collators.sources.base import BadRow, Source
-from configs.schema import RunConfig, TrainerConfig
+from configs.schema import RunConfig
 from configs.schema.base import NamesInput
 from horizonlm_store.metrics_file import SAMPLES_FILE
 from trainers.rollouts import sampling
@@ -28,7 +28,7 @@ from trainers.trainer import Trainer
 from trainers.updates import OfflineUpdates, ResumePoint, Update, UpdateSource, pack_update
 
 
-class DistillKeys(TrainerConfig):
+class DistillKeys(sampling.SamplingKeys):
     teacher: NamesInput[str] = Field(min_length=1)
     """The teacher must have the student's vocabulary, but for added tokens in spare rows. Its family may differ."""
     beta: float = Field(default=1.0, ge=0, le=1)
@@ -41,6 +41,8 @@ class DistillKeys(TrainerConfig):
     @model_validator(mode="after")
     def _check_keys_have_an_effect(self) -> Self:
         self.refuse_changed(("z_loss", "label_smoothing"), "in distillation")
+        if not self.on_policy:
+            self.refuse_changed(("top_k", "min_p", "stop"), "with on_policy=0")
         return self
 
     def check_run(self, run: RunConfig) -> None:
@@ -99,7 +101,7 @@ class DistillTrainer(Trainer):
     def answering(self) -> Answering | None:
         if not self.keys.on_policy:
             return None
-        return sampling.sampling_needs(self.collator_keys, self.keys.global_batch_size, 1, self.keys.temperature, 1.0)
+        return sampling.sampling_needs(self.keys, self.collator_keys, 1, self.keys.temperature)
 
     def record_files(self) -> list[str]:
         return [SAMPLES_FILE] if self.keys.on_policy else []
@@ -161,8 +163,11 @@ class _OnPolicyUpdates(NamedTuple):
 
     def _sampled(self, batch: UpdateBatch, step: int) -> Update:
         programs, step = self.offline.learner.programs, sampling.HELD_OUT_STEP if self.is_held_out else step
-        seed, examples = self.trainer.config.seed, []
-        rollout = sampling.sample_rollout(self.offline, batch, self.collator.tokenizer, 1, seed, step)
+        settings, examples = (
+            cast(Answering, self.trainer.answering()).sampling._replace(seed=self.trainer.config.seed),
+            [],
+        )
+        rollout = sampling.sample_rollout(self.offline, batch, self.collator.tokenizer, settings, step)
         for each in rollout.completions:
             examples += group_examples(each.prompt.tokens, [each.tokens], [{}], programs.plan.lane_tokens)
         return pack_update(examples, batch, programs)._replace(

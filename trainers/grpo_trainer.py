@@ -19,7 +19,7 @@ from pydantic import Field, FiniteFloat, NonNegativeFloat, PositiveFloat, Positi
 
 from collators.examples import UpdateBatch
 from collators.prompts import PromptCollator, PromptKeys, group_examples
-from configs.schema import RunConfig, TrainerConfig
+from configs.schema import RunConfig
 from configs.schema.base import Harmless, NamesInput
 from configs.schema.rewards import RewardConfig
 from configs.schema.trainer import Duration
@@ -46,13 +46,13 @@ _NO_SIGNAL = (
 _LARGEST_SCALED_REWARD, _LARGEST_UNSCALED_REWARD = 1e100, 1e15
 
 
-class GRPOKeys(TrainerConfig):
+class GRPOKeys(sampling.SamplingKeys):
     rewards: list[RewardConfig] = Field(default_factory=list)
     """Each reward is `math`, `exact`, `FILE.py:function`, a reward model, or a mapping with the keys below."""
     reward_weights: list[FiniteFloat] | None = None
     """This gives one weight for each reward. By default they are all 1."""
     reward_timeout: Harmless[Duration | None] = 300.0
-    """Stop the run if a reward takes longer than this for an update's answers, including its retries."""
+    """Stop the run if a reward takes longer than this for the answers of one call, including its retries."""
     num_generations: int = Field(default=8, ge=2)
     """The model samples this many answers to each prompt."""
     num_generations_eval: Harmless[PositiveInt | None] = None
@@ -98,6 +98,8 @@ class GRPOKeys(TrainerConfig):
         is_raised = (self.reward_timeout or 0) > type(self).model_fields["reward_timeout"].default
         if is_raised and (self.reward_timeout or 0) >= (self.watchdog_timeout or math.inf):
             raise ValueError("watchdog_timeout would end the run before reward_timeout is reached; raise it too")
+        if self.top_k == 1:
+            raise ValueError("with top_k=1 a prompt's answers are all the same, so they teach nothing; raise it")
         if not self.beta:
             self.refuse_changed(("ref_model",), "with beta=0")
         return self
@@ -168,8 +170,8 @@ class GRPOTrainer(Trainer):
         return {"reference": Companion(log_probs, self.keys.ref_model, "trainer.ref_model")} if self.keys.beta else {}
 
     def answering(self) -> Answering:
-        prompts, group_size = self.keys.global_batch_size, self.keys.num_generations
-        return sampling.sampling_needs(self.collator_keys, prompts, group_size, self.keys.temperature, self.keys.top_p)
+        keys = self.keys
+        return sampling.sampling_needs(keys, self.collator_keys, keys.num_generations, keys.temperature, keys.top_p)
 
     def reserved_bytes(self, mesh: Mesh) -> dict[str, int]:
         return self._reward_models.reserved_bytes(self.config, mesh, self.collator_keys.max_completion_length)
@@ -275,8 +277,8 @@ class _RolloutUpdates(NamedTuple):
     def _evaluations(self, batches: Iterator[UpdateBatch], start: ResumePoint) -> Iterator[Update]:
         group_size = self.trainer.keys.num_generations_eval or self.trainer.keys.num_generations
         for batch in batches:
-            rollout = self._sample(batch, group_size, sampling.HELD_OUT_STEP)
-            sums = rollout.sums | scoring.reward_sums(self._score(batch, rollout, start.step), group_size)
+            rollout, scores = self._scored_rollout(batch, group_size, sampling.HELD_OUT_STEP, start.step)
+            sums = rollout.sums | scoring.reward_sums(scores, group_size)
             total, count = sums["reward"]
             update = pack_update([], batch, self.offline.learner.programs)
             yield update._replace(sums=sums | {"loss": -total, "divisor": count})
@@ -290,10 +292,9 @@ class _RolloutUpdates(NamedTuple):
                 yield self._update(buffer, batch, iteration)
                 first_step += 1
         for step, batch in zip(itertools.count(first_step, keys.num_iterations), batches, strict=False):
-            rollout = self._sample(batch, keys.num_generations, step)
             started = time.monotonic()
-            scores = self._score(batch, rollout, step - 1)
-            seconds = {"sampling": rollout.seconds, "scoring": time.monotonic() - started}
+            rollout, scores = self._scored_rollout(batch, keys.num_generations, step, step - 1)
+            seconds = {"sampling": rollout.seconds, "scoring": time.monotonic() - started - rollout.seconds}
             by_group = scores.totals.reshape(-1, keys.num_generations)
             advantages = scoring.group_advantages(by_group, str(keys.scale_rewards)).ravel()
             batch.notices += Counter({_NO_SIGNAL: 0 if advantages.any() else len(batch.beside)})
@@ -305,18 +306,22 @@ class _RolloutUpdates(NamedTuple):
             for iteration in range(1, keys.num_iterations):
                 yield self._update(buffer, dataclasses.replace(batch, notices=Counter()), iteration)
 
-    def _sample(self, batch: UpdateBatch, group_size: int, step: int) -> Rollout:
-        seed = self.trainer.config.seed
-        return sampling.sample_rollout(self.offline, batch, self._collator.tokenizer, group_size, seed, step)
-
-    def _score(self, batch: UpdateBatch, rollout: Rollout, steps_done: int) -> Scores:
-        keys, policy = self.trainer.keys, self.offline.policy
+    def _scored_rollout(
+        self, batch: UpdateBatch, group_size: int, step: int, steps_done: int
+    ) -> tuple[Rollout, Scores]:
+        keys, policy, tokenizer = self.trainer.keys, self.offline.policy, self._collator.tokenizer
         assert policy is not None
         state = SimpleNamespace(global_step=steps_done, max_steps=self.offline.total_steps or keys.max_steps)
         largest = _LARGEST_UNSCALED_REWARD if keys.scale_rewards == "none" else _LARGEST_SCALED_REWARD
-        scores = scoring.score_rollout(self.rewards, rollout, state, keys.reward_timeout, policy.on_progress, largest)
+        settings = self.trainer.answering().sampling._replace(seed=self.trainer.config.seed, n=group_size)
+        scorer = scoring.RolloutScorer(
+            self.rewards, len(batch.beside), group_size, state, keys.reward_timeout, policy.on_progress
+        )
+        with contextlib.closing(scorer):
+            rollout = sampling.sample_rollout(self.offline, batch, tokenizer, settings, step, scorer.add_group)
+            scores = scorer.finish(rollout.completions, largest)
         batch.notices += Counter({_UNSCORED: int(np.isnan(scores.totals).sum())})
-        return scores
+        return rollout, scores
 
     def _buffer(self, batch: UpdateBatch, rollout: Rollout, scores: Scores, advantages: np.ndarray) -> _RolloutBuffer:
         """Keep the completions that give a gradient. The divisors count the others too."""

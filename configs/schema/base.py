@@ -56,7 +56,7 @@ class Section(BaseModel):
     def refuse_changed(self, keys: Iterable[str], reason: str) -> None:
         """In a validator, refuse any of `keys` that differs from its default, since it has no effect for `reason`."""
         for key in keys:
-            if getattr(self, key) != type(self).model_fields[key].default:
+            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
                 raise ValueError(f"{key} has no effect {reason}; leave it out")
 
     def without_harmless_keys(self) -> dict[str, Any]:

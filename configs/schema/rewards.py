@@ -31,6 +31,8 @@ class RewardConfig(Section):
     """The function gets these further arguments in every call. A class or a factory gets them once."""
     threads: Harmless[PositiveInt | None] = None
     """Call a blocking function in threads, beside the other rewards. verl's scores this many answers at once."""
+    by_group: Harmless[bool] = False
+    """Call the function on each prompt's answers as soon as they are sampled, and not once on the whole update's."""
     model: NamesInput[str | None] = None
     """This reward model scores the answers."""
 
@@ -56,7 +58,7 @@ class RewardConfig(Section):
         if (self.file is None) != (self.function is None):
             raise ValueError("a reward of your own needs its file and its function, as in rewards.py:my_reward")
         if self.file is None:
-            self.refuse_changed(("kwargs", "threads"), "without a function of your own")
+            self.refuse_changed(("kwargs", "threads", "by_group"), "without a function of your own")
         if self.name == "regex" and self.pattern is None:
             raise ValueError("regex needs a pattern: write {name: regex, pattern: '…'}")
         if self.pattern is not None and self.name not in ("regex", "exact"):

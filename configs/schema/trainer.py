@@ -188,6 +188,8 @@ class TrainerConfig(Section):
     """At each evaluation, the model also answers the prompts of this many held-out examples, from the first on."""
     sample_tokens: Harmless[PositiveInt] = 64
     """An answer for `sample_prompts` or `sample_held_out` is cut at this many tokens."""
+    sampling_slots: Harmless[PositiveInt | None] = None
+    """A device decodes at most this many answers at once. By default its memory decides. It changes no answer."""
     max_skipped_updates: Harmless[PositiveInt] = 5
     """Stop after this many non-finite updates in a row."""
     watchdog_timeout: Harmless[Duration | None] = 1800.0

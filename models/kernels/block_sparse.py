@@ -16,22 +16,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.tree_util import Partial
 
 from models.kernels.attention import ATTENTION_RESIDUALS, MASKED, Attend
-from models.kernels.hopper import require_mosaic
+from models.kernels.hopper import ROWS, along, filled, plus_product, product, require_mosaic, vector
 from models.kernels.sparsity import KeyRanges, padded
-from models.kernels.tile_stream import (
-    BLOCK,
-    ROWS,
-    SWIZZLE,
-    Schedule,
-    Tile,
-    Tiling,
-    Warpgroup,
-    along,
-    filled,
-    launch,
-    product,
-    vector,
-)
+from models.kernels.tile_stream import BLOCK, SWIZZLE, Schedule, Tile, Tiling, Warpgroup, launch
 from models.token_layout import TokenLayout
 
 FORWARD_SCOPE, QUERY_SCOPE, KEY_SCOPE = (f"sparse_attention_{name}" for name in ("output", "d_query", "d_key_value"))
@@ -115,7 +102,7 @@ def _output(interpret: bool, scale: float, query: Any, key: Any, value: Any, mas
             new_peak = jnp.maximum(peak, scores.max(axis=1) * (scale * _LOG2_E))
             weights = jnp.exp2(scores * (scale * _LOG2_E) - along(0, new_peak, scores))
             shrink = jnp.exp2(peak - new_peak)
-            output = own.plus_product(output * along(0, shrink, output), weights, values)
+            output = plus_product(output * along(0, shrink, output), weights, values, interpret)
             return output, new_peak, total * shrink + weights.sum(axis=1)
 
         start = filled((ROWS, dim), 0), filled((ROWS,), MASKED), filled((ROWS,), 0)
@@ -142,7 +129,7 @@ def _query_gradient(
             (queries, d_outputs), (keys, values) = tile.own, tile.matrices
             scores = tile.masked(product(queries, keys), 0, ranges.at[own.lane, 0, :, own.tokens], own.start)
             weights = jnp.exp2(scores * (scale * _LOG2_E) - along(0, log_total, scores))
-            return own.plus_product(total, weights * (product(d_outputs, values) - along(0, mean, scores)), keys)
+            return plus_product(total, weights * (product(d_outputs, values) - along(0, mean, scores)), keys, interpret)
 
         own.store([own.over_tiles(add_tile, filled(own.resident[0].shape, 0)) * scale], [d_query_ref])
 
@@ -172,10 +159,10 @@ def _key_value_gradients(
             scores = tile.masked(product(keys, queries), 1, ranges, own.start)
             weights = jnp.exp2(scores * (scale * _LOG2_E) - along(1, vector(1, statistics.at[0]), scores))
             if "value" in wanted:
-                totals["value"] = own.plus_product(totals["value"], weights, d_outputs)
+                totals["value"] = plus_product(totals["value"], weights, d_outputs, interpret)
             if "key" in wanted:
                 d_weights = product(values, d_outputs) - along(1, vector(1, statistics.at[1]), scores)
-                totals["key"] = own.plus_product(totals["key"], weights * d_weights, queries)
+                totals["key"] = plus_product(totals["key"], weights * d_weights, queries, interpret)
             return totals
 
         totals = own.over_tiles(add_tile, {name: filled(own.resident[0].shape, 0) for name in wanted})

@@ -22,7 +22,7 @@ Trial = tuple[Callable[..., dict[str, jax.Array]], tuple]
 """A function of both passes that returns its arrays by name, and its arguments."""
 
 _TOLERANCE = 0.03  # As a share of the largest value, this allows bfloat16's rounding but not one leaked key.
-_SHARPNESS = 2  # Larger queries let a few keys decide even in a long example, so that a wrong key shows.
+SHARPNESS = 2  # Larger queries let a few keys decide even in a long example, so that a wrong key shows.
 _MOST_SCORES = 2**26  # The plain form holds this many for a lane. In longer lanes it takes a sample of the queries.
 _MOST_TOKENS_TIMES_HEADS, _MOST_EXPERT_WEIGHTS = 2**20, 2**27
 
@@ -100,7 +100,7 @@ def attention_trial(backend: Backend, kind: AttentionShape, dtype: Any, layout: 
     def attend(layout: TokenLayout, sample: jax.Array, *inputs: jax.Array) -> jax.Array:
         return backend(layout)(inputs[0], inputs[1], inputs[2], kind.scale)[:, sample]
 
-    query = normal(length, kind.heads, _SHARPNESS * kind.head_dim**-0.5 / kind.scale)
+    query = normal(length, kind.heads, SHARPNESS * kind.head_dim**-0.5 / kind.scale)
     inputs = query, normal(length, kind.kv_heads), normal(length, kind.kv_heads)
     layout = layout.within_window(kind.window)
     return functools.partial(_both_passes, attend), (layout, sample, normal(len(sample), kind.heads), *inputs)

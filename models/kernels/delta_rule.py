@@ -76,8 +76,10 @@ def with_final_states(
     return output, jax.lax.map(after, segments)
 
 
-def next_token(state: RecurrentState, inputs: DeltaInputs, settings: DeltaSettings) -> tuple[jax.Array, RecurrentState]:
-    """Applies the rule to one new token of each sequence."""
+def next_token(
+    state: RecurrentState, is_live: jax.Array, inputs: DeltaInputs, settings: DeltaSettings
+) -> tuple[jax.Array, RecurrentState]:
+    """Applies the rule to one new token of each live sequence. The others keep their states."""
     dtype = inputs.features[0].dtype
     windows = [
         jnp.concatenate([recent, new.swapaxes(1, 2)], axis=2)
@@ -86,11 +88,14 @@ def next_token(state: RecurrentState, inputs: DeltaInputs, settings: DeltaSettin
     convolved = ((window * taps.mT).sum(axis=2) for window, taps in zip(windows, settings.filters, strict=True))
     query, key, value = _activated(*convolved)
     query, key = (jnp.repeat(each, value.shape[1] // each.shape[1], axis=1) for each in (query, key))
-    matrix = state.matrix * jnp.exp(inputs.log_decay[:, 0, :, None, None])
-    written = inputs.beta[:, 0, :, None] * (value - (key[..., None] * matrix).sum(axis=2))
-    matrix += key[..., None] * written[:, :, None]
-    output = (query[..., None] * matrix).sum(axis=2)[:, None].astype(dtype)
-    return output, RecurrentState(matrix, tuple(window[:, :, 1:] for window in windows))
+    decay, beta = (jnp.where(is_live[:, None], each[:, 0], 0)[..., None] for each in (inputs.log_decay, inputs.beta))
+    decay = jnp.exp(decay)
+    # Both read the old state, in one pass, so that the new one can overwrite it in a second.
+    recalled, read = (decay * (each[..., None] * state.matrix).sum(axis=2) for each in (key, query))
+    written = beta * (value - recalled)
+    output = (read + (query * key).sum(axis=-1, keepdims=True) * written)[:, None].astype(dtype)
+    recent = (jnp.where(is_live[:, None, None, None], each[:, :, 1:], each[:, :, :-1]) for each in windows)
+    return output, RecurrentState(decay[..., None] * state.matrix + key[..., None] * written[:, :, None], tuple(recent))
 
 
 def _activated(*convolved: jax.Array) -> tuple[jax.Array, ...]:

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from models.kernels.hopper import plgpu, shared_matrices
+from models.kernels.hopper import ROWS, along, plgpu, shared_matrices, vector
 from models.kernels.sparsity import EMPTY, FULL, PARTIAL, KeyRanges
 
 BLOCK = 128
 """The mask is skipped or visited in square blocks of this size."""
-ROWS = 64  # A warpgroup multiplies this many rows at a time.
 SWIZZLE = 64  # This many bfloat16 features fill the 128 bytes over which shared memory is swizzled.
 
 
@@ -72,17 +71,10 @@ class Warpgroup(NamedTuple):
     """Its own tokens' matrices, in shared memory."""
     over_tiles: Callable[[Callable[[Tile, Any], Any], Any], Any]
     """Folds a function over the tiles that the schedule lists."""
-    interpret: bool
 
     @property
     def tokens(self) -> Any:
         return pl.ds(self.start, ROWS)
-
-    def plus_product(self, total: jax.Array, left: jax.Array, right: Any) -> jax.Array:
-        left = left.astype(right.dtype)
-        if self.interpret:  # The interpreter has no product whose left side and total are in registers.
-            return total + jnp.dot(left, right[...], preferred_element_type=jnp.float32)
-        return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, left, right))(plgpu.ACC.init(total))
 
     def store(self, matrices: Sequence[jax.Array], targets: Sequence[Any]) -> None:
         """Writes results by way of the resident matrices' memory, which is free by then."""
@@ -168,7 +160,7 @@ def launch(
             if warpgroups > 1:
                 plgpu.set_max_registers(240, action="increase")
             buffers = [each.at[number] for each in resident_buffers]
-            own = Warpgroup(lane, head, (program * warpgroups + number) * ROWS, buffers, over_tiles, interpret)
+            own = Warpgroup(lane, head, (program * warpgroups + number) * ROWS, buffers, over_tiles)
             for source, buffer in zip(resident, buffers, strict=True):
                 plgpu.copy_gmem_to_smem(source.at[lane, own.tokens, head], buffer, resident_arrived.at[number])
             plgpu.barrier_wait(resident_arrived.at[number])
@@ -194,30 +186,6 @@ def launch(
         compiler_params=plgpu.CompilerParams(approx_math=True),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )(schedule, resident, streamed, streamed_vectors, others)
-
-
-def product(left: Any, right: Any) -> jax.Array:
-    """Returns `left @ right.T` in float32, for two matrices in shared memory."""
-
-    def multiply(accumulator: Any) -> jax.Array:
-        plgpu.wgmma(accumulator, left, right.transpose((1, 0)))
-        return accumulator[...]
-
-    return pl.run_scoped(multiply, plgpu.ACC((left.shape[0], right.shape[0]), jnp.float32))
-
-
-def vector(axis: int, ref: Any) -> jax.Array:
-    """Loads one number for each row (axis 0) or each column (axis 1) of a product."""
-    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
-
-
-def along(axis: int, numbers: jax.Array, matrix: jax.Array) -> jax.Array:
-    return lax.broadcast_in_dim(numbers, matrix.shape, [axis])
-
-
-def filled(shape: tuple[int, ...], value: float) -> jax.Array:
-    layout = plgpu.Layout.WGMMA if len(shape) == 2 else plgpu.Layout.WGMMA.reduce(1)
-    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
 def _quotient(number: Any, divisor: int) -> jax.Array:

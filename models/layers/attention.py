@@ -1,6 +1,6 @@
 """Softmax attention with grouped queries, and the variations of it that the families use."""
 
-import functools
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,15 +8,17 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.tree_util import Partial
 
-from models.kernels.attention import ATTENTION_RESIDUALS, Attend, AttentionShape, KeysValues, cached_attention
-from models.layers.base import Block, BlockConfig, Context, DecodeStep, MixerSpec, PackedRows, RMSNorm, SharedKV
+from models.kernels.attention import ATTENTION_RESIDUALS, AttentionShape
+from models.kernels.paged import NO_PAGE, PAGED_ATTENTION
+from models.kernels.paged_backends import paged_kernel
+from models.layers.base import Block, BlockConfig, CacheAccess, Context, MixerSpec, PackedRows, RMSNorm, SharedKV
 from models.parameters import ParameterSpec, Table, norm, projection
 from models.rope import Rotary, Rotation, rotate
-from models.stacks import Stack
-from models.token_layout import CachingMix, Mix, TokenLayout
+from models.token_layout import CachingMix, Mix
 from sharding.collectives import attend_to_whole_rows
 from sharding.platforms import Platform
 
@@ -87,21 +89,41 @@ class AttentionSpec(AttentionShape, MixerSpec):
     def has_cache(self) -> bool:
         return self.sharing != "borrows"
 
-    def cache_types(self, capacity: int, dtype: Any) -> KeysValues:
-        keys = jax.ShapeDtypeStruct((self.kv_heads, self.head_dim, capacity), dtype)
-        return KeysValues(keys, keys.update(shape=(self.kv_heads, capacity, self.head_dim)))
+    @property
+    def remembers(self) -> float:
+        return self.window or math.inf
 
-    def prefill(self, platform: Platform, mix: Mix, layout: TokenLayout, segments: jax.Array) -> CachingMix:
-        return _with_keys_values(platform, mix)
+    def page_types(self, platform: Platform, dtype: Any, parts: int) -> Any:
+        return paged_kernel(platform, own := self.split(parts)).page_types(own, dtype)
 
-    def decode(self, step: DecodeStep) -> CachingMix:
-        prompts, answers = jax.tree.map(lambda bits: Stack(bits, step.dtype)[step.layer], (step.prompts, step.answers))
-        attend = functools.partial(cached_attention, prompts, answers, step.groups, step.filled, self.window)
-        return _with_keys_values(step.platform, attend)
+    def index_pages(self, platform: Platform, parts: int, pages: np.ndarray) -> Any:
+        return paged_kernel(platform, self.split(parts)).index(pages)
 
+    def prefill(self, mix: Mix, cache: CacheAccess) -> CachingMix:
+        return lambda query, key, value, scale: (mix(query, key, value, scale), self._stored(cache, key, value))
 
-def _with_keys_values(platform: Platform, attend: Attend) -> CachingMix:
-    return lambda *inputs: (attend(*inputs), KeysValues(*map(platform.as_bits, inputs[1:3])))
+    def decode(self, cache: CacheAccess) -> CachingMix:
+        """All rows are stored before any is read, so several may be consecutive tokens of one text."""
+        layout, table = cache.layout, cache.table
+        lengths = jnp.where(layout.segments[:, 0] > 0, layout.positions[:, 0] + 1 - table.offsets, 0)
+
+        def attend(query: jax.Array, key: jax.Array, value: jax.Array, _: float) -> tuple[jax.Array, Any]:
+            own, pool = self.split(self.kv_heads // key.shape[2]), self._stored(cache, key, value)
+            with jax.named_scope(PAGED_ATTENTION):
+                mixed = paged_kernel(cache.platform, own).attend(own, pool, cache.layer, table, lengths, query[:, 0])
+            return mixed[:, None], pool
+
+        return attend
+
+    def _stored(self, cache: CacheAccess, key: jax.Array, value: jax.Array) -> Any:
+        if not self.has_cache:
+            return cache.pool
+        rows, tokens = cache.layout.segments.ravel() - 1, cache.platform.page_tokens
+        places = cache.layout.positions.ravel() - cache.table.offsets[rows]
+        pages = jnp.where((rows >= 0) & (places >= 0), cache.table.pages[rows, places // tokens], NO_PAGE)
+        kernel = paged_kernel(cache.platform, self.split(self.kv_heads // key.shape[2]))
+        by_token = (jax.lax.collapse(each, 0, 2) for each in (key, value))
+        return kernel.write(cache.pool, cache.layer, pages, places % tokens, *by_token)
 
 
 class Attention(Block):

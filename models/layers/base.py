@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from models.dropout import drop
 from models.float8 import project_float8, token_scales
-from models.kernels.attention import Backend, Groups
+from models.kernels.attention import Backend
+from models.kernels.paged import PageTable
 from models.matmul import project, project_quantized
 from models.parameters import LORA_A, LORA_B, Adapter, Table
 from models.quantization import CODES, SCALES, dequantize
@@ -109,17 +111,16 @@ class PackedRows:
         self.rotation = functools.cache(lambda rotary: rotary and rotary.rotation(layout))
 
 
-class DecodeStep(NamedTuple):
-    """What a mixer reads to decode one token for each answer. Axis 0 of both caches runs over layers."""
+class CacheAccess(NamedTuple):
+    """Where a mixer finds and stores its past while sampling."""
 
-    prompts: Any
-    answers: Any
+    pool: Any
+    """Its arrays `[layers, pages, …]`, which it returns updated."""
     layer: Any
-    groups: Groups
-    filled: jax.Array
-    """How many tokens of each answer the cache holds."""
+    layout: TokenLayout
+    """Segment `n` has row `n - 1` of the table. Nothing is stored of segment 0."""
+    table: PageTable
     platform: Platform
-    dtype: Any
 
 
 class MixerSpec(abc.ABC):
@@ -168,16 +169,26 @@ class MixerSpec(abc.ABC):
     def has_cache(self) -> bool:
         return True
 
+    @property
     @abc.abstractmethod
-    def cache_types(self, capacity: int, dtype: Any) -> Any:
-        """Returns the array types of one layer's cache for one sequence of up to `capacity` tokens."""
+    def remembers(self) -> float:
+        """How many of the latest tokens it needs one by one, which may be `inf`. With 0, one state holds its past."""
 
     @abc.abstractmethod
-    def prefill(self, platform: Platform, mix: Mix, layout: TokenLayout, segments: jax.Array) -> CachingMix:
-        """Returns the kernel for a row of packed prompts, whose numbers are `segments`."""
+    def page_types(self, platform: Platform, dtype: Any, parts: int) -> Any:
+        """Returns the array types of one page or one state of a layer, on one of `parts` devices that split it."""
+
+    def index_pages(self, platform: Platform, parts: int, pages: np.ndarray) -> Any:
+        """Returns the `PageTable.index` that `decode` needs. It runs on the host."""
+        return None
 
     @abc.abstractmethod
-    def decode(self, step: DecodeStep) -> CachingMix: ...
+    def prefill(self, mix: Mix, cache: CacheAccess) -> CachingMix:
+        """Returns the kernel for one row of packed texts, which have no past."""
+
+    @abc.abstractmethod
+    def decode(self, cache: CacheAccess) -> CachingMix:
+        """Returns the kernel for rows of one token each."""
 
 
 class FeedForwardSpec(abc.ABC):

@@ -1,6 +1,5 @@
 """Gated DeltaNet (Yang et al., 2024): in place of attention, each head keeps a matrix that tokens write and read."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +18,10 @@ from models.kernels.delta_rule import (
     next_token,
     with_final_states,
 )
-from models.layers.base import Block, BlockConfig, Context, DecodeStep, MixerSpec, PackedRows, RMSNorm
+from models.layers.base import Block, BlockConfig, CacheAccess, Context, MixerSpec, PackedRows, RMSNorm
 from models.layers.mlp import gated
 from models.parameters import ParameterSpec, Table, projection
-from models.token_layout import CachingMix, Mix, TokenLayout, in_lanes
+from models.token_layout import CachingMix, Mix, in_lanes
 from sharding.collectives import recur_over_whole_rows
 from sharding.platforms import Platform
 
@@ -87,16 +86,42 @@ class DeltaNetSpec(MixerSpec):
     def sequence_parallel_heads(self) -> tuple[str, int]:
         return "num_key_value_heads", self.kv_heads
 
-    def cache_types(self, capacity: int, dtype: Any) -> RecurrentState:
-        matrix = jax.ShapeDtypeStruct((self.heads, self.key_dim, self.value_dim), jnp.float32)
-        recent = (matrix.update(shape=(heads, self.taps - 1, width)) for heads, width in self.inputs.values())
+    @property
+    def remembers(self) -> float:
+        return 0
+
+    def page_types(self, platform: Platform, dtype: Any, parts: int) -> RecurrentState:
+        matrix = jax.ShapeDtypeStruct((self.heads // parts, self.key_dim, self.value_dim), jnp.float32)
+        recent = (matrix.update(shape=(heads // parts, self.taps - 1, width)) for heads, width in self.inputs.values())
         return RecurrentState(matrix, tuple(recent))
 
-    def prefill(self, platform: Platform, mix: Mix, layout: TokenLayout, segments: jax.Array) -> CachingMix:
-        return functools.partial(with_final_states, layout, segments)
+    def prefill(self, mix: Mix, cache: CacheAccess) -> CachingMix:
+        states = cache.table.pages[:, 0]
 
-    def decode(self, step: DecodeStep) -> CachingMix:
-        return functools.partial(next_token, jax.tree.map(lambda array: array[step.layer], step.answers))
+        def read(*inputs: Any) -> tuple[jax.Array, RecurrentState]:
+            output, finals = with_final_states(cache.layout, 1 + jnp.arange(len(states)), *inputs)
+            return output, jax.tree.map(
+                lambda old, new: old.at[cache.layer, states].set(new, mode="drop"), cache.pool, finals
+            )
+
+        return read
+
+    def decode(self, cache: CacheAccess) -> CachingMix:
+        """Row `n` has state `n`, so the states are updated where they lie, without a gather."""
+        is_live = cache.layout.segments[:, 0] > 0
+
+        def own(states: jax.Array) -> jax.Array:
+            corner = (cache.layer, *[0] * (states.ndim - 1))
+            return jax.lax.dynamic_slice(states, corner, (1, len(is_live), *states.shape[2:]))[0]
+
+        def put(states: jax.Array, new: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_update_slice(states, new[None], (cache.layer, *[0] * (states.ndim - 1)))
+
+        def step(*inputs: Any) -> tuple[jax.Array, RecurrentState]:
+            output, news = next_token(jax.tree.map(own, cache.pool), is_live, *inputs)
+            return output, jax.tree.map(put, cache.pool, news)
+
+        return step
 
 
 class DeltaNet(Block):

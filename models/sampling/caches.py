@@ -1,41 +1,44 @@
-"""The sampler's cache for all layers. Each mixer's spec says what one layer holds."""
+"""The sampler's cache: one pool for each kind of mixer. A mixer's spec says what a page of it holds."""
 
-from typing import Any
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from models.architecture import Architecture
-from models.kernels.attention import TOKEN_AXES, KeysValues
+from models.decoder import Decoder
+from models.layers.base import MixerSpec
 
 Cache = dict[str, Any]
-"""Holds `KeysValues` or a recurrent state for each mixer name, with a leading axis over those layers."""
+"""Each pool's arrays `[layers, pages, …]`, by its name."""
 
 
-def cache_rows(architecture: Architecture) -> np.ndarray:
-    """Returns each layer's index in its cache. A layer without a cache gets that of the last layer with one."""
-    mixers = [kind.mixer for kind in architecture.layers]
-    return np.array(
-        [sum(each.name == own.name and each.has_cache for each in mixers[: n + 1]) - 1 for n, own in enumerate(mixers)]
-    )
+class PoolKind(NamedTuple):
+    mixer: MixerSpec
+    layers: int
+
+    def types(self, model: Decoder, pages: int, parts: int) -> Any:
+        """Returns the pool's array types on one of `parts` devices that split the heads."""
+        page = self.mixer.page_types(model.platform, model.dtype, parts)
+        return jax.tree.map(lambda each: each.update(shape=(self.layers, pages, *each.shape)), page)
+
+    def page_bytes(self, model: Decoder, parts: int) -> int:
+        return sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(self.types(model, 1, parts)))
 
 
-def cache_types(architecture: Architecture, count: int, capacity: int, dtype: Any) -> Cache:
-    """Returns the array types of the cache for `count` sequences of up to `capacity` tokens."""
-    types: Cache = {}
-    for kind, row in zip(architecture.layers, cache_rows(architecture).tolist(), strict=True):
-        leading, one = (row + 1, count), kind.mixer.cache_types(capacity, dtype)
-        types[kind.mixer.name] = jax.tree.map(lambda each, n=leading: each.update(shape=(*n, *each.shape)), one)
-    return types
+def pool_name(mixer: MixerSpec) -> str:
+    """Layers with a window have a pool of their own, since they free their old pages."""
+    return f"{mixer.name}/{mixer.remembers}"
 
 
-def split(cache: Cache) -> tuple[Cache, Cache]:
-    """Separates keys and values, which grow with the text, from recurrent states, which each token replaces."""
-    growing = {name: own for name, own in cache.items() if isinstance(own, KeysValues)}
-    return growing, {name: own for name, own in cache.items() if name not in growing}
+def pool_rows(architecture: Architecture) -> np.ndarray:
+    """Returns each layer's index in its pool. A layer without a cache gets that of the last layer with one."""
+    stored = [pool_name(kind.mixer) if kind.mixer.has_cache else None for kind in architecture.layers]
+    return np.array([stored[: n + 1].count(pool_name(kind.mixer)) - 1 for n, kind in enumerate(architecture.layers)])
 
 
-def token_axes(cache: Cache) -> Cache:
-    """Returns the token axis of each array, or 0 for a recurrent state, which has none."""
-    growing, states = split(cache)
-    return dict.fromkeys(growing, TOKEN_AXES) | jax.tree.map(lambda _: 0, states)
+def pool_kinds(architecture: Architecture) -> Mapping[str, PoolKind]:
+    layers = zip(architecture.layers, pool_rows(architecture).tolist(), strict=True)
+    return {pool_name(kind.mixer): PoolKind(kind.mixer, row + 1) for kind, row in layers}

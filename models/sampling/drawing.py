@@ -1,4 +1,4 @@
-"""Drawing tokens from logits, with temperature and top-p."""
+"""Drawing tokens from logits, with a temperature, top-k, top-p and min-p."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,13 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sharding import hosts
+
 _BLOCK = 256
+
+
+class Filters(NamedTuple):
+    """They apply in this order, as in `transformers`. `Sampling` explains them."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
 
 
 class Drawn(NamedTuple):
     tokens: Any
     log_probs: Any
-    """They are taken before `top_p` and at the temperature (1 if that is 0), as training computes them."""
+    """They are taken before the filters and at the temperature (1 if that is 0), as training computes them."""
     entropies: Any
 
 
@@ -24,24 +35,44 @@ def random_keys(identities: Iterable[Sequence[int]]) -> np.ndarray:
     return np.array(states, np.uint32).reshape(-1, 2)
 
 
-def draw(logits: jax.Array, keys: jax.Array, step: jax.Array | int, temperature: float, top_p: float) -> Drawn:
-    """Draws one token for each answer, from `logits` `[answers, vocabulary]` and `keys` `[answers, 2]`."""
+def draw(logits: jax.Array, keys: jax.Array, steps: jax.Array, filters: Filters) -> Drawn:
+    """Draws one token for each answer, from `logits` `[answers, vocabulary]`, `keys` and the tokens it has drawn."""
+    temperature, top_k, top_p, min_p = filters
 
-    def draw_one(logits: jax.Array, key: jax.Array) -> Drawn:
+    def draw_one(logits: jax.Array, key: jax.Array, step: jax.Array) -> Drawn:
         padded = jnp.pad(logits, (0, -len(logits) % _BLOCK), constant_values=jnp.finfo(logits.dtype).min / 2)
         shifted = (padded - logits.max()).reshape(-1, _BLOCK)
         weights = jnp.exp(shifted)
         total = weights.sum(axis=-1).sum()
         if temperature:
             key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), step)
-            token = _from_nucleus(weights, top_p * total, key) if top_p < 1 else _by_weight(weights, key)
+            kept = (
+                jnp.where(shifted >= _kth_largest(shifted, top_k), weights, 0) if 0 < top_k < len(logits) else weights
+            )
+            mass = top_p * kept.sum(axis=-1).sum()
+            kept = jnp.where(kept >= min_p, kept, 0) if min_p else kept  # The largest weight is 1.
+            token = _from_nucleus(kept, mass, key) if top_p < 1 else _by_weight(kept, key)
         else:
             token = logits.argmax()
         entropy = jnp.log(total) - (weights * shifted).sum(axis=-1).sum() / total
         token = jnp.minimum(token, len(logits) - 1)  # logits that are not finite could choose the padding
         return Drawn(token, logits[token] - logits.max() - jnp.log(total), entropy)
 
-    return jax.vmap(draw_one)(logits / (temperature or 1), keys)
+    return jax.vmap(draw_one)(logits / (temperature or 1), keys, steps)
+
+
+def require_finite(log_probs: np.ndarray) -> None:
+    if not np.isfinite(log_probs).all():
+        raise hosts.SharedError(
+            "The model's probabilities are not finite, so it cannot answer: its weights hold NaN, or they overflow. "
+            "Take an earlier checkpoint, or train again with a lower learning rate."
+        )
+
+
+def _kth_largest(blocks: jax.Array, k: int) -> jax.Array:
+    """The `k` largest values lie in the `k` blocks with the largest maxima, so only those are sorted."""
+    _, best = jax.lax.top_k(blocks.max(axis=-1), min(k, len(blocks)))
+    return jax.lax.top_k(blocks[best].ravel(), k)[0][-1]
 
 
 def _by_weight(weights: jax.Array, key: jax.Array) -> jax.Array:

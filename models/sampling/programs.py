@@ -1,201 +1,153 @@
 """The sampler's compiled programs, under `shard_map`.
 
-Each device answers prompts of its own. Those along `tensor` answer the same ones, each with its share of the heads.
+Each device answers requests of its own. Those along `tensor` answer the same ones, each with its share of the heads.
 Shapes below are one device's.
 """
 
 import dataclasses
 import functools
-import math
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
+from horizonlm_base.activity import doing
+from horizonlm_base.errors import TO_STDERR, log
 from models.decoder import Decoder, Params
-from models.kernels.attention import Groups, KeysValues, plain_attention
-from models.layers.base import Context, DecodeStep, Parallelism
+from models.kernels.attention import plain_attention
+from models.kernels.paged import PageTable
+from models.layers.base import CacheAccess, Context, Parallelism
 from models.matmul import contract
-from models.sampling.caches import Cache, split, token_axes
+from models.sampling.caches import Cache, pool_name
 from models.sampling.caching_pass import CachingPass
-from models.sampling.drawing import Drawn, draw
+from models.sampling.drawing import Drawn, Filters, draw
+from models.sampling.scheduler import BURST
 from models.token_layout import CachingMix, TokenLayout
 from sharding.collectives import gather
 from sharding.mesh import AXES, EXPERT, TENSOR
 
-PROMPT_AXES = tuple(axis for axis in AXES if axis != TENSOR)
-OWN, CACHE, SHARED = PartitionSpec(PROMPT_AXES), PartitionSpec(None, PROMPT_AXES, TENSOR), PartitionSpec()
-BURST = 32
-"""The most tokens that one call adds to an answer."""
+REQUEST_AXES = tuple(axis for axis in AXES if axis != TENSOR)
+OWN, CACHE, SHARED = PartitionSpec(REQUEST_AXES), PartitionSpec(AXES), PartitionSpec()
+_NOTICEABLE_SECONDS = 10
 
 
-class Prompts(NamedTuple):
-    cache: Any  # a Cache
-    hidden: Any  # [prompts, hidden], at the last token of each
-
-
-class Row(NamedTuple):
-    """A row of packed prompts, with arrays `[tokens]`."""
+class Texts(NamedTuple):
+    """A row of packed texts to prefill, with arrays `[tokens]`."""
 
     tokens: Any
     positions: Any
     segments: Any
-    """The prompt's index plus 1, or 0 for padding."""
-    owners: Any
-    """The indices of the row's prompts, padded with one that is out of range. Only recurrent layers use them."""
+    """The text's row in the tables plus 1, or 0 for padding."""
+    is_stored: Any
+    tables: dict[str, PageTable]
 
 
-class LiveAnswers(NamedTuple):
-    """The decoding state of each answer in the batch."""
+class Batch(NamedTuple):
+    """The rows of a burst of decoding steps, with arrays `[rows]`."""
 
-    newest: Any
-    is_live: Any
-    random_keys: Any
+    tokens: Any
+    positions: Any
+    steps: Any
+    """A row is live for this many steps, or until it draws a stop token."""
+    drawn: Any
+    keys: Any  # [rows, 2]
+    tables: dict[str, PageTable]
 
 
 @dataclass(frozen=True)
 class SamplerPrograms:
-    """Each program is compiled once for each shape that it is called with."""
-
     model: Decoder
     mesh: Mesh
     weight_specs: tuple[tuple[str, PartitionSpec], ...]
     stop_ids: tuple[int, ...]
-    temperature: float
-    top_p: float
+    filters: Filters
     options: tuple[tuple[str, Any], ...]
+    _compiled: dict[tuple, Any] = field(default_factory=dict, compare=False)
 
-    @property
-    def rows(self) -> int:
-        """How many devices have prompts of their own."""
-        return math.prod(self.mesh.shape[axis] for axis in PROMPT_AXES)
+    def compiled(self, program: Any, purpose: str, *arguments: Any) -> Any:
+        """Compiles a program once for each shape of its arguments, and tells the user if that takes long."""
+        shapes = program, *((each.shape, each.dtype) for each in jax.tree.leaves(arguments))
+        if shapes not in self._compiled:
+            started = time.monotonic()
+            with doing(f"compiling the sampler {purpose}"):
+                self._compiled[shapes] = program.lower(*arguments).compile()
+            if (seconds := time.monotonic() - started) > _NOTICEABLE_SECONDS:
+                log.info(f"Compiled the sampler {purpose} in {seconds:.0f} s.", extra={TO_STDERR: True})
+        return self._compiled[shapes]
 
     @functools.cached_property
     def prefill(self) -> Any:
-        """`(weights, row) -> (what the caches get, hidden states [tokens, hidden])`
+        """`(weights, cache, texts) -> cache`, in place."""
 
-        Keys and values are `[layers, tokens, kv_heads, dim]`, and recurrent states are those of the row's owners.
-        """
+        def prefill(shards: Params, cache: Cache, texts: Texts) -> Cache:
+            layout = TokenLayout(texts.positions[None], texts.segments[None], jnp.zeros_like(texts.segments)[None])
+            stored = layout._replace(segments=layout.segments * texts.is_stored)
 
-        def prefill(shards: Params, row: Row) -> tuple[Cache, jax.Array]:
-            layout = TokenLayout(row.positions[None], row.segments[None], jnp.zeros_like(row.segments)[None])
-
-            def mixing(context: Context, *_: Any) -> CachingMix:
-                return context.kind.mixer.prefill(self.model.platform, context.mix, layout, row.owners + 1)
+            def mixing(context: Context, pool: Any, layer: Any) -> CachingMix:
+                mixer, table = context.kind.mixer, texts.tables[pool_name(context.kind.mixer)]
+                return mixer.prefill(context.mix, CacheAccess(pool, layer, stored, table, self.model.platform))
 
             forward = self._forward(self.model, shards, self._top(shards), unroll=False)
-            hidden, new = forward(row.tokens[None], layout, mixing, {})
-            growing, states = split(new)
-            return jax.tree.map(lambda array: array[:, 0], growing) | states, hidden[0]
+            return forward(texts.tokens[None], layout, mixing, cache)[1]
 
-        return self._jit(prefill, (dict(self.weight_specs), OWN), (CACHE, OWN))
+        return self._jit(prefill, (dict(self.weight_specs), CACHE, OWN), CACHE, donate_argnums=1)
 
     @functools.cached_property
-    def store(self) -> Any:
-        """`(prompts, their lengths, row, what prefill gave) -> prompts`, in place."""
+    def copy(self) -> Any:
+        """`(pool, sources and targets [pages, 2], their count [1]) -> pool`, in place and one after the other."""
 
-        def store(prompts: Prompts, lengths: jax.Array, row: Row, new: Cache, hidden: jax.Array) -> Prompts:
-            owners = jnp.where(row.segments > 0, row.segments - 1, len(lengths))  # what is out of range is dropped
-            (growing, states), (tokens, finals) = split(prompts.cache), split(new)
-            cache = jax.tree.map(lambda old, each: old.at[:, row.owners].set(each, mode="drop"), states, finals)
-            for name, (keys, values) in growing.items():
-                cache[name] = KeysValues(
-                    keys.at[:, owners, :, :, row.positions].set(tokens[name].keys.swapaxes(0, 1), mode="drop"),
-                    values.at[:, owners, :, row.positions].set(tokens[name].values.swapaxes(0, 1), mode="drop"),
-                )
-            at_ends = jnp.where(row.positions == lengths[owners] - 1, owners, len(lengths))
-            return Prompts(cache, prompts.hidden.at[at_ends].set(hidden, mode="drop"))
+        def copy(pool: Any, pairs: jax.Array, count: jax.Array) -> Any:
+            def copy_one(number: jax.Array, pool: Any) -> Any:
+                source, target = pairs[number]
+                return jax.tree.map(lambda array: _put(array, array[:, source], target, 1), pool)
 
-        specs = Prompts(CACHE, OWN)
-        return self._jit(store, (specs, OWN, OWN, CACHE, OWN), specs, donate_argnums=0)
+            return jax.lax.fori_loop(0, count[0], copy_one, pool)
 
-    @functools.cached_property
-    def begin(self) -> Any:
-        """`(weights, the prompts' hidden states, random keys [prompts * slots, 2]) -> all devices' first tokens`"""
-
-        def begin(shards: Params, hidden: jax.Array, keys: jax.Array) -> Drawn:
-            logits = self._logits(self._top(shards), hidden)
-            drawn = draw(jnp.repeat(logits, len(keys) // len(logits), axis=0), keys, 0, self.temperature, self.top_p)
-            return jax.tree.map(lambda array: gather(array, [PROMPT_AXES]), drawn)
-
-        return self._jit(begin, (dict(self.weight_specs), OWN, OWN), SHARED)
+        return self._jit(copy, (CACHE, OWN, OWN), CACHE, donate_argnums=0)
 
     @functools.cached_property
     def decode(self) -> Any:
-        """`(weights, prompts' cache, groups, answers' cache, answers, tokens filled, steps, few) -> (answers' cache, in
-        place; the new tokens of all devices [answers, BURST]; the steps taken)`
+        """`(weights, cache, batch, limits) -> (cache, in place; all devices' new tokens [rows, BURST]; their counts)`
 
-        It ends early once no device has more than `few` unfinished answers.
+        The limits are a `Burst`'s `steps`, `least_in_all` and `least_on_one`.
         """
-        dtype = self.model.dtype
 
-        def decode(
-            shards: Params,
-            prompts: Cache,
-            groups: Groups,
-            cache: Cache,
-            answers: LiveAnswers,
-            filled: jax.Array,
-            steps: jax.Array,
-            few: jax.Array,
-        ) -> tuple[Cache, Drawn, Any]:
+        def decode(shards: Params, cache: Cache, batch: Batch, limits: jax.Array) -> tuple[Cache, Drawn, jax.Array]:
             is_unrolled = self.model.architecture.num_hidden_layers <= self.model.platform.unrolled_layers
-            top = self._top(shards)
-            # A step attends to the caches, so a fused kernel would prepare its tables for nothing.
-            forward = self._forward(
-                dataclasses.replace(self.model, attention=plain_attention), shards, top, is_unrolled
-            )
-            starts = groups.prompt_lengths[groups.slots // (len(groups.occupants) // len(groups.prompt_lengths))]
+            # A step attends to the pages, so a kernel for training would prepare its tables for nothing.
+            model, top = dataclasses.replace(self.model, attention=plain_attention), self._top(shards)
+            forward, rows = self._forward(model, shards, top, is_unrolled), len(batch.tokens)
 
             def add_token(state: tuple) -> tuple:
-                step, cache, (newest, is_live, keys), found, _ = state
+                step, cache, newest, is_live, found, counts, _ = state
+                segments = jnp.where(is_live, 1 + jnp.arange(rows), 0)[:, None]
+                stored = TokenLayout((batch.positions + step)[:, None], segments, jnp.zeros_like(segments))
 
-                growing, states = split(cache)
+                def mixing(context: Context, pool: Any, layer: Any) -> CachingMix:
+                    mixer, table = context.kind.mixer, batch.tables[pool_name(context.kind.mixer)]
+                    return mixer.decode(CacheAccess(pool, layer, stored, table, model.platform))
 
-                def mixing(context: Context, row: Any, states: Cache) -> CachingMix:
-                    mixer = context.kind.mixer
-                    caches = prompts[mixer.name], (growing | states)[mixer.name]
-                    return mixer.decode(DecodeStep(*caches, row, groups, filled + step, self.model.platform, dtype))
+                hidden, cache = forward(newest[:, None], stored._replace(segments=jnp.sign(segments)), mixing, cache)
+                drawn = draw(self._logits(top, hidden[:, 0]), batch.keys, batch.drawn + step, self.filters)
+                found, counts = jax.tree.map(lambda old, new: _put(old, new, step, 1), found, drawn), counts + is_live
+                is_live &= (step + 1 < batch.steps) & ~jnp.isin(drawn.tokens, jnp.array(self.stop_ids, jnp.int32))
+                live = gather(is_live.sum()[None], [REQUEST_AXES])
+                goes_on = (step + 1 < limits[0]) & (live.sum() >= limits[1]) & (live.max() >= limits[2])
+                # The devices along `tensor` must leave the loop together, even if rounding has set them apart.
+                return step + 1, cache, drawn.tokens, is_live, found, counts, gather(goes_on[None], [TENSOR])[0]
 
-                layout = TokenLayout.unpacked(len(newest), 1)._replace(positions=starts[:, None] + filled + step)
-                hidden, new = forward(newest[:, None], layout, mixing, states)
-                tokens, states = split(new)
-                cache = states | jax.tree.map(
-                    lambda old, each, axis: _put(old, each[:, :, 0], filled + step, old.ndim + axis),
-                    growing,
-                    tokens,
-                    token_axes(growing),
-                )
-                logits = self._logits(top, hidden[:, 0])
-                drawn = draw(logits, keys, filled + step + 1, self.temperature, self.top_p)
-                found = jax.tree.map(lambda old, each: _put(old, each, step, 1), found, drawn)
-                is_live &= ~jnp.isin(drawn.tokens, jnp.array(self.stop_ids, jnp.int32))
-                goes_on = (step + 1 < steps) & (jax.lax.pmax(is_live.sum(), AXES) > few)
-                return step + 1, cache, LiveAnswers(drawn.tokens, is_live, keys), found, goes_on
+            found = Drawn(*(jnp.zeros((rows, BURST), each) for each in (jnp.int32, jnp.float32, jnp.float32)))
+            start = 0, cache, batch.tokens, batch.steps > 0, found, jnp.zeros(rows, jnp.int32), True
+            _, cache, _, _, found, counts, _ = jax.lax.while_loop(lambda state: state[-1], add_token, start)
+            found, counts = jax.tree.map(lambda array: gather(array, [REQUEST_AXES]), (found, counts))
+            return cache, found, counts
 
-            found = Drawn(*(jnp.zeros((len(starts), BURST), each) for each in (jnp.int32, jnp.float32, jnp.float32)))
-            step, cache, _, found, _ = jax.lax.while_loop(lambda s: s[-1], add_token, (0, cache, answers, found, True))
-            return cache, jax.tree.map(lambda array: gather(array, [PROMPT_AXES]), found), step
-
-        in_specs = dict(self.weight_specs), CACHE, OWN, CACHE, OWN, SHARED, SHARED, SHARED
-        return self._jit(decode, in_specs, (CACHE, SHARED, SHARED), donate_argnums=3)
-
-    @functools.cached_property
-    def resize(self) -> Any:
-        """`(a cache array, the answers to keep, capacity, token axis or 0) -> their part, at that capacity`"""
-
-        def resize(array: jax.Array, kept: jax.Array, capacity: int, axis: int) -> jax.Array:
-            def own(array: jax.Array, kept: jax.Array) -> jax.Array:
-                padding = [(0, 0)] * array.ndim
-                padding[axis] = 0, capacity - array.shape[axis] if axis else 0
-                return jnp.pad(array[:, kept], padding)
-
-            return jax.shard_map(own, mesh=self.mesh, in_specs=(CACHE, OWN), out_specs=CACHE)(array, kept)
-
-        return jax.jit(resize, static_argnums=(2, 3))
+        in_specs = dict(self.weight_specs), CACHE, OWN, SHARED
+        return self._jit(decode, in_specs, (CACHE, SHARED, SHARED), donate_argnums=1)
 
     def _top(self, shards: Params) -> Params:
         stacks = self.model.architecture.stacks
@@ -209,9 +161,7 @@ class SamplerPrograms:
             logits = contract("ah,vh->av", hidden, self.model.head(top))
         return self.model.soft_cap(logits) if self.model.soft_cap else logits
 
-    def _forward(
-        self, model: Decoder, shards: Params, top: Params, unroll: bool
-    ) -> Callable[..., tuple[jax.Array, Cache]]:
+    def _forward(self, model: Decoder, shards: Params, top: Params, unroll: bool) -> CachingPass:
         def leave(partial_sums: jax.Array) -> jax.Array:
             return jax.lax.psum(partial_sums, TENSOR) if self.mesh.shape[TENSOR] > 1 else partial_sums
 

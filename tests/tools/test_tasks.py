@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from models.generation import Sampling
 
 import tools.evaluate
 import tools.report
 import trainers.run
 from configs.schema.trainer import TasksConfig
 from horizonlm_store.stored_model import open_model
-from models.generation import Sampling
 from tests.support import jobs, tasks, templates, tiny
 from tests.support.runs import SftRun, call, export
 from tests.trainers.test_peft_adapters import write_adapter
@@ -65,7 +65,7 @@ def test_a_peft_adapter_is_scored_on_the_base_that_the_command_names(model, fold
 
 
 def test_a_context_is_computed_once_and_the_greedy_continuation_is_known(model, monkeypatch):
-    inference_model, packed, pack = Sampler(open_model(str(model))).inference_model(), [], inference.pack
+    inference_model, packed, pack = Sampler(open_model(str(model))).model, [], inference.pack
     monkeypatch.setattr(inference, "pack", lambda examples, *sizes: packed.extend(examples) or pack(examples, *sizes))
     context = list(b"red green blue")
     (greedy,) = inference_model.answers([context], Sampling(3))

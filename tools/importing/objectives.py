@@ -257,9 +257,13 @@ def _carry_sampling(config: ForeignConfig, length_key: str, default_length: int)
             f"A prompt of over {room:,} tokens is dropped here; data.collator.max_length gives it room."
         )
     data.carry_template_arguments(config)
-    config.require_off("top_k min_p", "sampling has only a temperature and top_p", -1)
-    config.require_equal("generation_kwargs", "sampling has only a temperature and top_p", {})
-    config.require_equal("repetition_penalty", "sampling has only a temperature and top_p", 1)
+    if config.get("top_k") not in (None, 0, -1):
+        config.emit("trainer.top_k", config.count("top_k"), "top_k")
+    if config.get("min_p"):
+        config.emit("trainer.min_p", config.number("min_p"), "min_p")
+    config.require_off("top_k min_p", "it is no filter that sampling has", -1)
+    config.require_equal("generation_kwargs", "sampling has only a temperature, top_k, top_p, min_p and stop", {})
+    config.require_equal("repetition_penalty", "sampling has no penalties", 1)
     config.require_off("*vllm_*_regex", "answers are not held to a pattern")
     config.mark(
         "vllm_importance_sampling_*", SAME, "sampling and training share their weights, so nothing is corrected"

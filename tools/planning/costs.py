@@ -6,15 +6,18 @@ import itertools
 import math
 from typing import Any
 
-import jax
+import numpy as np
 
 from collators.packing import Demand
 from models.kernels.backends import BACKENDS, AttentionWork, attention_work
 from models.kernels.blockwise import BLOCKWISE_LOOP
 from models.kernels.expert_backends import grouped_rows, loop_turns
 from models.kernels.experts import EXPERT_LOOP
-from models.sampling.generator import Generator
-from sharding.mesh import EXPERT, SEQUENCE
+from models.kernels.paged import PAGED_ATTENTION
+from models.kernels.paged_backends import PLAIN
+from models.sampling.engine import EngineSpec, count_request_devices
+from models.sampling.scheduler import Counts, Request, Scheduler, simulate
+from sharding.mesh import EXPERT, SEQUENCE, TENSOR
 from tools.planning.hlo import find_collectives
 from tools.planning.launches import DataSizes, Launch, count_work, list_launches, unsized_loops
 from tools.planning.timing import Roofline
@@ -23,7 +26,7 @@ from trainers.step.kernel_choice import expert_shape, sample_layout
 from trainers.step.layout import ModelLayout, shard_bytes
 from trainers.step.planning import kept_activation_bytes
 from trainers.step.policy import Answering
-from trainers.step.programs import Plan, Programs
+from trainers.step.programs import Plan, Programs, temporary_bytes
 from trainers.step.state import StateLayout
 
 
@@ -86,25 +89,51 @@ def _with_experts(loops: dict[str, float], layout: ModelLayout, row_tokens: int)
     return DataSizes(loops | {EXPERT_LOOP: turns}, grouped_rows(layout.platform, shape), shape.experts)
 
 
-def sampling_work(
-    layout: ModelLayout, generator: Generator, answering: Answering, roofline: Roofline
-) -> dict[str, Any]:
-    """Count a GPU's work for one decoding step of the largest batch, with full KV caches.
+def sampling_work(layout: ModelLayout, spec: EngineSpec, answering: Answering, roofline: Roofline) -> dict[str, Any]:
+    """Count a GPU's work for one decoding step of the widest batch, and estimate an update's sampling.
 
-    `needed_bytes` are the weights and caches, which the matmuls must read once. Other kernels move `moved_bytes`.
-    An update's sampling takes `seconds` if all steps are that large, and each wave runs to the greatest length.
+    Every step is taken to launch the kernels of the widest, and to read the pages that are in use.
     """
-    wave = generator.largest_wave
-    assert wave
-    program, arguments = generator.fullest_calls(wave)["decode"]
-    sizes = _with_experts({}, layout, wave.prompts * wave.slots)
-    launches = list_launches(program.lower(*arguments).compile().as_text(), sizes)
-    counts, (weights, prompts, _, answers, *_) = count_work(launches), arguments
-    waves = math.ceil(answering.prompts * answering.answers / (wave.prompts * wave.slots * generator.programs.rows))
-    return {name: counts[name] for name in ("product_flops", "moved_bytes", "kernels", "host_turns")} | {
-        "needed_bytes": sum(map(shard_bytes, jax.tree.leaves((weights, prompts, answers)))),
-        "seconds": waves * answering.sampling.max_tokens * sum(roofline.seconds(launches).values()),
+    programs, platform, rows = spec.largest_programs(), spec.model.platform, spec.capacity.widths[-1]
+    sampler = dataclasses.replace(layout, architecture=spec.model.architecture, platform=platform)
+    counts, pages = _simulated_rollout(spec, answering)
+    page_bytes = sum(
+        count * spec.kinds[name].page_bytes(spec.model, layout.mesh.shape[TENSOR]) for name, count in pages.items()
+    )
+    # The plain form has two loops, whose own kernels read the pages. Each ends with a turn that is half full.
+    loops = {PAGED_ATTENTION: (1 + max(pages.values(), default=0) / (platform.pages_per_row * rows)) / 2}
+
+    def launches_of(name: str, tokens: int) -> list[Launch]:
+        sizes = _with_experts(loops, sampler, tokens * layout.mesh.shape[SEQUENCE])
+        return list_launches(programs[name].as_text(), sizes)
+
+    row_tokens = spec.row_tokens(math.inf, spec.capacity.longest_read)
+    step, prefill = launches_of("decode", rows), launches_of("prefill", row_tokens)
+    step_seconds = sum(roofline.seconds(step).values()) + roofline.moving(page_bytes) * (platform.paged_kernel != PLAIN)
+    prefill_seconds = counts.prefilled_tokens / row_tokens * sum(roofline.seconds(prefill).values())
+    return {name: count_work(step)[name] for name in ("product_flops", "moved_bytes", "kernels", "host_turns")} | {
+        "needed_bytes": sum(map(shard_bytes, spec.preparation.types.values())) + round(page_bytes),
+        "temporary_bytes": temporary_bytes(programs["decode"]),
+        "steps": counts.steps,
+        "seconds": counts.steps * step_seconds + prefill_seconds,
     }
+
+
+def _simulated_rollout(spec: EngineSpec, answering: Answering) -> tuple[Counts, dict[str, float]]:
+    """Run the real scheduler on one device's share of the prompts, with answers spread evenly up to the limit.
+
+    Returns also the pages of keys and values that an average step has in use, by pool.
+    """
+    limit, group = answering.sampling.max_tokens, answering.sampling.n
+    answers = math.ceil(answering.prompts * group / count_request_devices(spec.mesh))
+    lengths = np.random.default_rng(0).permutation(np.ceil(np.arange(1, answers + 1) * limit / answers))
+    scheduler = Scheduler(spec.capacity, 1, [0])
+    scheduler.submit(Request([number // group] * answering.prompt_tokens, None, limit) for number in range(answers))
+    pools = {name: pool for name, pool in scheduler.devices[0].pools.items() if not pool.shape.is_state}
+    totals = dict.fromkeys(pools, 0)
+    for _, steps in simulate(scheduler, lambda request: int(lengths[request.number])):
+        totals = {name: totals[name] + steps * len(pool.users) for name, pool in pools.items()}
+    return scheduler.counts, {name: total / scheduler.counts.steps for name, total in totals.items()}
 
 
 def traffic_of(programs: Programs, micro_batches: int) -> list[dict[str, Any]]:

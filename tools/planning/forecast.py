@@ -29,6 +29,7 @@ from sharding.rules import axes_of, matching_rule
 from tools.planning.compile_only import compile_only_gpus, compile_only_tpus, gpu_compiler_problem, untuned
 from tools.planning.costs import UpdateWork, attention_by_layer, estimate_memory, sampling_work, traffic_of
 from tools.planning.timing import Roofline
+from trainers.step.engine_sizing import fit_engine
 from trainers.step.kernel_choice import KernelChoice
 from trainers.step.layout import shard_bytes
 from trainers.step.planning import (
@@ -41,7 +42,7 @@ from trainers.step.planning import (
     remedies,
     with_kernels,
 )
-from trainers.step.policy import Answering, describe_sampling, fit_generator
+from trainers.step.policy import Answering
 from trainers.step.predictions import Companion
 from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
@@ -138,7 +139,7 @@ def _forecast(
         }
 
     result: dict[str, Any] = {}
-    programs = generator = None
+    programs = engine = None
     try:
         if is_compiled:
             make = functools.partial(Programs, layout, objective.row_sums, target_extras=objective.target_extras)
@@ -154,10 +155,10 @@ def _forecast(
                 result["reason"] = f"It does not fit in {gigabytes(budget)}. {remedies(layout, plan)}"
         backend = choice.for_plan(plan).attention
         if answering:
-            generator, size = fit_generator(layout, [0], answering, budget, is_compiled, attention=backend)
-            memory["sampling beyond those"] = max(0, size - memory["activations"])
-            summary = describe_sampling(generator, size)
-            result["sampling"] = {"summary": summary, "bytes_per_chip": size, "work_per_step": None}
+            kernels = choice.for_sampling(plan)
+            engine = fit_engine(layout, [0], answering, budget, kernels, compiles=is_compiled, is_for_rollouts=True)
+            memory["sampling beyond those"] = max(0, engine.size - memory["activations"])
+            result["sampling"] = {"summary": engine.describe(), "bytes_per_chip": engine.size, "work_per_step": None}
     except DoesNotFit as error:
         return with_setting(plans[-1]) | _memory(error.needed, fits=False) | {"reason": str(error)}
 
@@ -189,9 +190,9 @@ def _forecast(
         seconds = work.seconds(roofline, micro_batches)
         exposed = sum(row["bytes"] - row["hidden_bytes"] for row in traffic or [])
         seconds["communication"] = exposed / cluster.chip.link_bandwidth
-        if generator and answering:
-            result["sampling"]["work_per_step"] = step = sampling_work(layout, generator, answering, roofline)
-            seconds["sampling at its longest"] = step.pop("seconds")
+        if engine and answering:
+            result["sampling"]["work_per_step"] = step = sampling_work(layout, engine.spec, answering, roofline)
+            seconds["sampling"], result["sampling"]["steps"] = step.pop("seconds"), step.pop("steps")
         result["work_per_token"], result["estimated_step_time_parts_s"] = work.per_token(), seconds
         result["estimated_step_time_s"] = max(sum(seconds.values()), bounds["traffic"])
     return with_setting(plan) | _memory(memory, fits=sum(memory.values()) <= budget) | result

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from models.kernels.block_sparse import FORWARD_SCOPE, KEY_SCOPE, QUERY_SCOPE
 from models.kernels.grouped import GROUPED_PRODUCT
+from models.kernels.paged import PAGED_ATTENTION
 from tools.planning.hlo import Computation, Instruction, Module
 
 _WITHOUT_KERNEL = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "add-dependency")
@@ -113,6 +114,8 @@ def _launch(
         return Launch(
             "attention", scope, times, forward_calls=FORWARD_SCOPE in scope, backward_calls=QUERY_SCOPE in scope
         )
+    if is_mosaic and PAGED_ATTENTION in scope:
+        return Launch("attention", scope, times, forward_calls=1)
     if kernel.is_collective:
         return Launch("collective", scope, times)
     if kernel.opcode in ("fusion", "fusion-start"):

@@ -58,8 +58,8 @@ def _describe_sampling(sampling: dict[str, Any]) -> str:
     if not (work := sampling["work_per_step"]):
         return sampling["summary"]
     return (
-        f"{sampling['summary']}; for a token of each, the products read up to {gigabytes(work['needed_bytes'])}, and "
-        f"other kernels move {gigabytes(work['moved_bytes'])}"
+        f"{sampling['summary']}; about {sampling['steps']:,} steps an update, each of {work['kernels']:,} kernels that "
+        f"read {gigabytes(work['needed_bytes'])} of weights and pages and move {gigabytes(work['moved_bytes'])} more"
     )
 
 

@@ -19,16 +19,19 @@ class Roofline:
 
     def seconds(self, launches: Iterable[Launch]) -> dict[str, float]:
         """Sums the time by cause. Of fused attention and of collectives, it counts only the launch."""
-        assert self.chip.spec
         totals: dict[str, float] = defaultdict(float)
         for each in launches:
             totals["launches"] += each.times * (_HOST_TURN_SECONDS if each.kind == "host turn" else _LAUNCH_SECONDS)
-            moving = each.bytes / (_BANDWIDTH_SHARE * self.chip.spec.memory_bandwidth)
+            moving = self.moving(each.bytes)
             if each.flops:
                 totals["products"] += each.times * max(each.flops / self._product_rate(each), moving)
             else:
                 totals["other kernels"] += each.times * moving
         return totals
+
+    def moving(self, size: float) -> float:
+        assert self.chip.spec
+        return size / (_BANDWIDTH_SHARE * self.chip.spec.memory_bandwidth)
 
     def fused_attention(self, seconds_on_an_h100: float) -> float:
         return seconds_on_an_h100 * H100_SUSTAINED.fused_flops / (_FUSED_SHARE * self._peak)

@@ -15,18 +15,19 @@ from configs.registry import objective_class
 from configs.schema import ArchitectureConfig, CheckpointConfig, RunConfig
 from horizonlm_store.lineage import INITIALIZATION, open_companion, quantized_as_in_run, recorded_model_name
 from horizonlm_store.stored_model import StoredModel, open_model
-from models.sampling.generator import Sampling
+from models.sampling.settings import Sampling
 from models.weights import load_arrays
 from trainers.evaluation.held_out import Evaluator, held_out_questions
 from trainers.inference.model import InferenceModel
 from trainers.loading.data import fit_lengths_to_data
 from trainers.loading.inputs import Inputs, open_inputs
 from trainers.loading.models import Models, load_companions
+from trainers.step.engine_sizing import fit_engine
 from trainers.step.layout import ModelLayout
 from trainers.step.learner import Scorer
 from trainers.step.out_of_memory import explaining_out_of_memory
 from trainers.step.planning import PlanRequest, compile_run, memory_budget
-from trainers.step.policy import Policy, fit_generator
+from trainers.step.policy import Policy
 from trainers.step.predictions import Companion
 from trainers.step.programs import ForwardPrograms
 from trainers.step.state import TrainState
@@ -62,11 +63,12 @@ class StoredModelEvaluator:
         config = inputs.config
         layout, extras = inputs.layout, objective.target_extras
         make_programs = functools.partial(ForwardPrograms, layout, objective.row_sums, target_extras=extras)
-        programs, _ = compile_run(PlanRequest.of(config), layout, make_programs, inputs.demand)
+        programs, choice = compile_run(PlanRequest.of(config), layout, make_programs, inputs.demand)
         state = TrainState(load_arrays(model.weights(), layout.params), {}, load_companions(layout, models, None))
         scorer, policy = Scorer(programs, state), None
         if answering := objective.answering():
-            policy = Policy(fit_generator(layout, inputs.stop_ids, answering, memory_budget(layout))[0], scorer)
+            kernels = choice.for_sampling(programs.plan)
+            policy = Policy(fit_engine(layout, inputs.stop_ids, answering, memory_budget(layout), kernels).spec, scorer)
         self._label = model.label
         self._evaluator = Evaluator(inputs, scorer, policy, is_training_data=is_training_data)
 
@@ -101,7 +103,13 @@ class StoredModelEvaluator:
             (each.answer for each in questions if final_answer(each.answer, each.prompt) is None), None
         ):
             raise UserError(f"--answer-pattern finds nothing in the answer {inputs.tokenizer.decode(unmatched)!r}.")
-        model = InferenceModel(inputs.layout, scorer.compute_params, inputs.stop_ids)
+        model = InferenceModel(
+            inputs.layout,
+            scorer.compute_params,
+            inputs.stop_ids,
+            PlanRequest.of(inputs.config),
+            inputs.config.trainer.sampling_slots,
+        )
         room = inputs.layout.architecture.context_length - max(len(each.prompt) for each in questions)
         longest = max(len(each.answer) for each in questions)
         max_tokens = max_tokens or max(longest, min(room, max(_LEAST_ANSWER_TOKENS, 2 * longest)))

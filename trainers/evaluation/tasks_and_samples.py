@@ -10,7 +10,7 @@ from collators.chat.encoder import encode_prompt
 from collators.chat.template import TEMPLATE_ADVICE
 from horizonlm_store.metrics_file import EVAL_SAMPLES_FILE, TASK_METRICS
 from models.decoder import Params
-from models.sampling.generator import Sampling
+from models.sampling.settings import Sampling
 from trainers.evaluation.held_out import held_out_questions
 from trainers.evaluation.tasks import open_tasks
 from trainers.inference.model import InferenceModel
@@ -47,7 +47,9 @@ class TaskAndSampleEvaluator:
 
     def use_weights(self, layout: ModelLayout, weights: Callable[[], Params]) -> None:
         layout = dataclasses.replace(layout, is_float8=False)  # The scores should be those of the exported model.
-        self._model = InferenceModel(layout, weights, self._stop_ids, PlanRequest.of(self._config))
+        self._model = InferenceModel(
+            layout, weights, self._stop_ids, PlanRequest.of(self._config), self._keys.sampling_slots
+        )
 
     def score_tasks(self, when: str, on_progress: Callable[[], None]) -> dict[str, float]:
         if self._suite is None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,35 +12,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from horizonlm_base.activity import counted
+from horizonlm_base.activity import counted, doing
+from horizonlm_base.errors import UserError
 from collators.examples import Example
 from collators.packing import Demand, pack
 from collators.prompts import group_examples
+from models.architecture import Architecture
 from models.decoder import Params
-from models.generation import room_for_answer
-from models.sampling.drawing import random_keys
-from models.sampling.generator import Generator, Sampling, require_finite
+from models.sampling.drawing import random_keys, require_finite
+from models.sampling.engine import Engine, EngineSpec
+from models.sampling.scheduler import BURST, Request
+from models.sampling.settings import Sampling
 from sharding import hosts
 from sharding.mesh import count_rows
+from trainers.step.engine_sizing import fit_engine
+from trainers.step.kernel_choice import KernelChoice, SamplingKernels
 from trainers.step.layout import ModelLayout
 from trainers.step.learner import Scorer
 from trainers.step.out_of_memory import explaining_out_of_memory
 from trainers.step.planning import DoesNotFit, PlanRequest, compile_run, describe_memory, memory_budget
-from trainers.step.policy import Answering, fit_generator
+from trainers.step.policy import Answering
 from trainers.step.predictions import Predictions, Sums
 from trainers.step.programs import ForwardPrograms
 from trainers.step.state import TrainState
 from trainers.updates import host_rows
 
 Tokens = Sequence[int]
+IsWhole = Callable[[list[int]], bool]
+SHOWN_BURST = 4
+"""An answer that is being read appears this many tokens at a time."""
 _NUMBER = "number"
 _PAIRS_AT_A_TIME = 2**14
-_ANSWERS_A_DEVICE = 32
 _SHORTEST_LANE = 128
 _NO_RUN = PlanRequest(_SHORTEST_LANE)
 _SHORTER_TEXTS = (
     "Use more devices or shorter texts. For tasks, --context-length or trainer.tasks.context_length sets a limit."
 )
+FEWER_ANSWERS = "Ask for shorter answers, or for fewer at a time with --batch-size or trainer.sampling_slots."
 
 
 class Likelihood(NamedTuple):
@@ -57,9 +66,12 @@ class InferenceModel:
     stop_ids: Collection[int]
     request: PlanRequest = _NO_RUN
     """Within a run, this carries the attention back end that its config asks for."""
+    slots: int | None = None
+    """A device decodes at most this many answers at once."""
     on_progress: Callable[[], None] = lambda: None
     _programs: dict[tuple[int, int], ForwardPrograms] = field(default_factory=dict)
-    _generators: dict[Answering, Generator] = field(default_factory=dict)
+    _engines: dict[Answering, EngineSpec] = field(default_factory=dict)
+    _kernels: SamplingKernels | None = None
 
     @explaining_out_of_memory("scoring", _SHORTER_TEXTS)
     def likelihoods(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[Likelihood]:
@@ -72,36 +84,54 @@ class InferenceModel:
         require_finite(sums)
         return [Likelihood(log_prob, not misses) for log_prob, misses in sums.tolist()]
 
-    @explaining_out_of_memory("answering", _SHORTER_TEXTS)
     def answers(
-        self, prompts: Sequence[Tokens], sampling: Sampling, is_whole: Callable[[list[int]], bool] = lambda _: False
+        self, prompts: Sequence[Tokens], sampling: Sampling, is_whole: IsWhole | None = None
     ) -> list[list[int]]:
-        """Generate an answer to each prompt, including its stop token if it reaches one.
+        """Generate `sampling.n` answers to each prompt, each with its stop token if it reaches one."""
+        requests = self.requests(prompts, sampling, is_whole)
+        deque(self.stream(requests, sampling), maxlen=0)
+        return [each.tokens for each in requests]
 
-        An answer also ends at the model's last position, or a few tokens after `is_whole` has become true of it.
-        """
-        if not prompts:
-            return []
-        rooms = [room_for_answer(self.layout.architecture, prompt) for prompt in prompts]
-        sampling = sampling._replace(max_tokens=min(sampling.max_tokens, max(rooms)))
-        generator = self._generator(len(prompts), max(map(len, prompts)), sampling)
-        assert generator.largest_wave
-        size = generator.largest_wave.prompts * generator.programs.rows
-        order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        answers: list[list[int]] = [[] for _ in prompts]
-        # Each call takes one batch of prompts, so that it can be left as soon as all of its answers are complete.
-        waves = [order[first : first + size] for first in range(0, len(order), size)]
-        for wave in counted(waves, f"answering {len(prompts):,} prompts", "batches"):
-            keys, unfinished = random_keys((sampling.seed, index) for index in wave), set(wave)
-            for pieces in generator.stream(self.weights(), [prompts[index] for index in wave], keys):
+    def requests(self, prompts: Sequence[Tokens], sampling: Sampling, is_whole: IsWhole | None = None) -> list[Request]:
+        """An answer's randomness follows from the seed, its prompt's index and its own. It fits the model's context."""
+        sampling.check()
+        limits = [min(sampling.max_tokens, room_for_answer(self.layout.architecture, prompt)) for prompt in prompts]
+        answers = list(itertools.product(range(len(prompts)), range(sampling.n)))
+        keys = random_keys((sampling.seed, *each) for each in answers)
+        return [
+            Request(list(prompts[at]), key, limits[at], is_whole) for (at, _), key in zip(answers, keys, strict=True)
+        ]
+
+    def stream(self, requests: Sequence[Request], sampling: Sampling, is_shown: bool = False) -> Iterator[None]:
+        """Answer the requests, and yield whenever some have new tokens. If the caller shows those, there is no bar."""
+        if not requests:
+            return
+        with (
+            explaining_out_of_memory("answering", FEWER_ANSWERS),
+            doing("sampling", "answers", len(requests), has_bar=not is_shown) as answering,
+        ):
+            answering.shows_itself = is_shown
+            longest, limit = max(len(each.text) for each in requests), max(each.max_tokens for each in requests)
+            engine = self.engine(len(requests) // sampling.n, longest, sampling._replace(max_tokens=limit))
+            for advanced in engine.run(requests, SHOWN_BURST if is_shown else BURST):
+                answering.done += sum(each.has_ended for each in advanced)
                 self.on_progress()
-                for index, piece in ((wave[at], piece) for at, piece in pieces.items() if wave[at] in unfinished):
-                    answer = answers[index] = [*answers[index], *piece.tokens.tolist()][: rooms[index]]
-                    if answer[-1] in self.stop_ids or len(answer) == rooms[index] or is_whole(answer):
-                        unfinished.remove(index)
-                if not unfinished:
-                    break
-        return answers
+                yield
+
+    def engine(self, prompts: int, longest: int, sampling: Sampling) -> Engine:
+        """Return an engine for so many prompts of up to `longest` tokens. Work of like size shares its programs."""
+        limit = sampling.max_tokens
+        alike = sampling._replace(max_tokens=_rounded_up(limit), seed=0, stop=())
+        asked = Answering(prompts, _rounded_up(longest), alike, self.slots)
+        if asked not in self._engines:
+            if self._kernels is None:
+                self._kernels = KernelChoice(self.layout, Demand([], 0), self.request.kernels).for_sampling()
+            budget = memory_budget(self.layout)
+            try:
+                self._engines[asked] = fit_engine(self.layout, self.stop_ids, asked, budget, self._kernels).spec
+            except DoesNotFit as error:
+                raise _too_long(f"An answer of {limit:,} tokens to a prompt of {longest:,}", error) from error
+        return Engine(self._engines[asked], self.weights())
 
     def _branched(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> Iterator[Example]:
         """Turn pairs, sorted by context, into examples with a branch for each. A target carries its pair's number."""
@@ -134,17 +164,12 @@ class InferenceModel:
                 raise _too_long(f"Scoring {max(lengths):,} tokens", error) from error
         return self._programs[longest, total]
 
-    def _generator(self, prompts: int, longest: int, sampling: Sampling) -> Generator:
-        asked = Answering(min(prompts, _ANSWERS_A_DEVICE * count_rows(self.layout.mesh)), 1, longest, sampling)
-        if asked not in self._generators:
-            try:
-                budget = memory_budget(self.layout)
-                self._generators[asked], _ = fit_generator(self.layout, self.stop_ids, asked, budget)
-            except DoesNotFit as error:
-                raise _too_long(
-                    f"An answer of {sampling.max_tokens:,} tokens to a prompt of {longest:,}", error
-                ) from error
-        return self._generators[asked]
+
+def room_for_answer(architecture: Architecture, prompt: Tokens) -> int:
+    """Return the longest answer that fits the context. Its last token is never read, so it needs no position."""
+    if len(prompt) > (positions := architecture.context_length):
+        raise UserError(f"A prompt has {len(prompt):,} tokens, and the model reads {positions:,}. Shorten it.")
+    return positions + 1 - len(prompt)
 
 
 def _sums_by_pair(predictions: Predictions) -> Sums:
@@ -160,6 +185,12 @@ def _sums_by_pair(predictions: Predictions) -> Sums:
 
 def _power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def _rounded_up(tokens: int) -> int:
+    """Round to one of four sizes an octave."""
+    step = max(_SHORTEST_LANE, _power_of_two(tokens) // 8)
+    return tokens + -tokens % step
 
 
 def _too_long(work: str, error: DoesNotFit) -> hosts.SharedError:

@@ -1,6 +1,6 @@
 """The sampler that users see: it loads a stored model with its tokenizer, and answers prompts given as text."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from horizonlm_base.errors import UserError
@@ -13,14 +13,11 @@ from collators.prompt_files import read_prompts
 from collators.prompts import Prompt
 from horizonlm_store.model_files import generation_settings
 from horizonlm_store.stored_model import StoredModel
-from models.decoder import Decoder
-from models.generation import Sampling, generate, room_for_answer, stream_tokens
+from models.sampling.settings import Sampling
 from models.weights import load_arrays
-from trainers.inference.model import InferenceModel
+from trainers.inference.model import InferenceModel, room_for_answer
 from trainers.step.layout import ModelLayout
 from trainers.step.out_of_memory import explaining_out_of_memory
-
-_FEWER_TOKENS = "Ask fewer questions at a time (--batch-size), or for shorter answers (--max-tokens)."
 
 
 class Sampler:
@@ -54,14 +51,11 @@ class Sampler:
         settings = generation_settings([*stored.settings_folders(), folder], self.tokenizer, end_of_turn)
         self.stop_ids: list[int] = settings.get("eos_token_id", [])
         stored = stored.as_trained()
-        self._layout = ModelLayout.on_this_host(stored.architecture, dtype)
-        self.model = Decoder(stored.architecture, self._layout.compute_dtype)
+        layout = ModelLayout.on_this_host(stored.architecture, dtype)
         with explaining_out_of_memory("loading the weights", "Use more devices, or a smaller model."):
-            self.params = load_arrays(stored.weights(), self._layout.params)
-
-    def inference_model(self) -> InferenceModel:
-        """Return the same weights behind the interface on token ids that tasks are scored with."""
-        return InferenceModel(self._layout, lambda: self.params, self.stop_ids)
+            params = load_arrays(stored.weights(), layout.params)
+        self.model = InferenceModel(layout, lambda: params, self.stop_ids)
+        """It takes and gives token ids."""
 
     def read(self, file: str, system: str | None = None) -> list[Prompt]:
         prompts = read_prompts(
@@ -69,33 +63,29 @@ class Sampler:
         )
         for prompt in prompts:
             try:
-                room_for_answer(self.model.architecture, prompt.tokens)
+                room_for_answer(self.model.layout.architecture, prompt.tokens)
             except UserError as error:
                 raise UserError(f"{prompt.origin}: {error}") from None
         return prompts
 
     def encode(self, text: str | list[Message], system: str | None = None) -> list[int]:
         tokens = encode_prompt(self.tokenizer, self.template, text, system)
-        room_for_answer(self.model.architecture, tokens)  # A long prompt is refused before any is answered.
+        room_for_answer(self.model.layout.architecture, tokens)  # A long prompt is refused before any is answered.
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens)
 
-    def stream(
-        self, prompts: Sequence[Sequence[int]], sampling: Sampling, first_number: int = 0
-    ) -> Iterator[tuple[int, int]]:
-        with explaining_out_of_memory("answering", _FEWER_TOKENS):
-            yield from stream_tokens(self.model, self.params, prompts, self.stop_ids, sampling, first_number)
-
-    @explaining_out_of_memory("answering", _FEWER_TOKENS)
     def answer(self, questions: str | Iterable[Any], sampling: Sampling | None = None) -> list[str]:
-        """Answer each question, which is a text or a list of messages. A single question needs no list around it."""
+        """Answer each question, which is a text or a list of messages. A single question needs no list around it.
+
+        With `sampling.n`, each question's answers follow one another.
+        """
         several: list[Any] = [questions] if isinstance(questions, str | dict) else list(questions)
         if several and all(isinstance(each, dict) for each in several):
             several = [several]
         if odd := [each for each in several if not isinstance(each, str | list)]:
             raise UserError(f"A question must be text or a list of {{role, content}} messages, not {odd[0]!r:.80}.")
-        if not (prompts := list(map(self.encode, several))):
-            return []
-        return list(map(self.decode, generate(self.model, self.params, prompts, self.stop_ids, sampling or Sampling())))
+        (sampling := sampling or Sampling()).check()
+        answers = self.model.answers(list(map(self.encode, several)), sampling, sampling.stop_test(self.tokenizer))
+        return [sampling.before_stop(self.decode(tokens)) for tokens in answers]

@@ -65,6 +65,8 @@ class UserReward:
         if is_async and entry.threads:
             raise UserError(f"The reward {name} is async, so it runs beside the others anyway. Leave out `threads`.")
         self.is_concurrent = is_async or bool(entry.threads)
+        # A function that is given lists may compare across them, so it gets a whole update unless its user allows less.
+        self.is_by_group = self._given is _VERL or entry.by_group or getattr(function, "by_group", False) is True
 
     def _convention(self, function_name: str, is_plugin: bool) -> tuple[str, ...]:
         """Return what it can get beside the columns. Its parameter for the answers tells the conventions apart."""

@@ -110,9 +110,11 @@ class RewardSet:
         rewards = []
         for name, weight, source in zip(self._names, self._weights, self._sources, strict=True):
             if isinstance(source, UserReward):
-                rewards.append(Reward(name, weight, source, is_concurrent=source.is_concurrent))
+                rewards.append(
+                    Reward(name, weight, source, is_concurrent=source.is_concurrent, is_by_group=source.is_by_group)
+                )
             elif source.model is None:
-                rewards.append(Reward(name, weight, functools.partial(score_built_in, source)))
+                rewards.append(Reward(name, weight, functools.partial(score_built_in, source), is_by_group=True))
             else:
                 if name not in self._models:
                     self._models[name] = models.load(source.model, config, mesh)

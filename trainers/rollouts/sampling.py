@@ -2,17 +2,21 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import Field, NonNegativeInt, field_validator
 
 from horizonlm_base.answer_extraction import decode_with_thought_marks, opening_of_thought
 from collators.examples import UpdateBatch
 from collators.prompts import CompletionKeys, Prompt, PromptCollator
+from configs.schema import TrainerConfig
 from models.sampling.drawing import random_keys
-from models.sampling.generator import Sampling
+from models.sampling.scheduler import Request
+from models.sampling.settings import Sampling
 from sharding import hosts
 from trainers.rollouts.types import Completion, Rollout
 from trainers.step.policy import Answering
@@ -25,15 +29,38 @@ SAMPLING_CHARTS = {
     "Answer length": "(initial_)?(eval_)?completions/mean_length",
     "Share of answers cut": "(initial_)?(eval_)?completions/clipped_ratio",
     "Entropy": "(initial_)?(eval_)?entropy",
+    "Share of slots live": "sampling/occupancy",
     "Seconds an update": "time/.*",
 }
 _SAMPLE_CHARACTERS = 2000
 _PROMPT_END_TOKENS = 32  # The mark that opens a thought is looked for in so many of a prompt's last tokens.
 
 
-def sampling_needs(keys: CompletionKeys, prompts: int, group_size: int, temperature: float, top_p: float) -> Answering:
-    sampling = Sampling(keys.max_completion_length, temperature, top_p)
-    return Answering(prompts, group_size, keys.longest_example - sampling.max_tokens, sampling)
+class SamplingKeys(TrainerConfig):
+    """The keys of every objective that samples its own answers."""
+
+    top_k: NonNegativeInt = 0
+    """Sample from this many of the likeliest tokens. At 0 there is no such limit."""
+    min_p: float = Field(default=0.0, ge=0, lt=1)
+    """Do not sample a token whose probability is under this share of the likeliest one's."""
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """A sampled answer also ends with the token that completes one of these texts."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _stop_as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+def sampling_needs(
+    keys: SamplingKeys, lengths: CompletionKeys, group_size: int, temperature: float, top_p: float = 1.0
+) -> Answering:
+    sampling = Sampling(
+        lengths.max_completion_length, temperature, top_p, 0, keys.top_k, keys.min_p, tuple(keys.stop), group_size
+    )
+    return Answering(
+        keys.global_batch_size, lengths.longest_example - sampling.max_tokens, sampling, keys.sampling_slots
+    )
 
 
 @contextlib.contextmanager
@@ -55,28 +82,53 @@ def prompt_batches(
 
 
 def sample_rollout(
-    offline: OfflineUpdates, batch: UpdateBatch, tokenizer: Any, group_size: int, seed: int, step: int
+    offline: OfflineUpdates,
+    batch: UpdateBatch,
+    tokenizer: Any,
+    sampling: Sampling,
+    step: int,
+    on_group: Callable[[int, list[Completion]], None] = lambda *_: None,
 ) -> Rollout:
-    """A completion's randomness depends only on the seed, the step, its row's index in the epoch and its own index."""
+    """A completion's randomness depends only on the seed, the step, its row's index in the epoch and its own index.
+
+    `on_group` gets each prompt's index and its completions as soon as they are all there.
+    """
     assert offline.policy is not None
-    started, prompts = time.monotonic(), batch.beside
+    started, prompts, size = time.monotonic(), batch.beside, sampling.n
     rows = range(batch.position.row - len(prompts), batch.position.row)
-    keys = random_keys((seed, step, row, number) for row in rows for number in range(group_size))
-    drawn = offline.policy.sample([prompt.tokens for prompt in prompts], keys)
-    ends = ("" if each.prefill else tokenizer.decode(each.tokens[-_PROMPT_END_TOKENS:]) for each in prompts)
-    openings = list(map(opening_of_thought, ends))
-    completions = []
-    for index, (tokens, log_probs, _) in enumerate(drawn):
-        is_truncated = tokens[-1] not in offline.policy.generator.stop_ids
-        text = decode_with_thought_marks(tokenizer, (tokens if is_truncated else tokens[:-1]).tolist())
-        prompt, opening = prompts[index // group_size], openings[index // group_size]
-        completions.append(Completion(prompt, tokens.tolist(), log_probs.tolist(), text, is_truncated, opening))
+    keys = random_keys((sampling.seed, step, row, number) for row in rows for number in range(size))
+    has_stop_string, stop_ids = sampling.stop_test(tokenizer), offline.policy.engine.stop_ids
+    requests = [
+        Request(list(prompts[index // size].tokens), key, sampling.max_tokens, has_stop_string)
+        for index, key in enumerate(keys)
+    ]
+    groups, ended = dict[int, list[Completion]](), Counter[int]()
+
+    def on_end(request: Request) -> None:
+        ended[index := request.number // size] += 1
+        if ended[index] == size:
+            own = requests[index * size : (index + 1) * size]
+            groups[index] = [completion_of(each, prompts[index], tokenizer, stop_ids) for each in own]
+            on_group(index, groups[index])
+
+    counts = offline.policy.sample(requests, on_end)
+    completions = [each for index in sorted(groups) for each in groups[index]]
     sums = {
         "completions/mean_length": total_and_count([len(each.tokens) for each in completions]),
         "completions/clipped_ratio": total_and_count([each.is_truncated for each in completions]),
-        "entropy": total_and_count(np.concatenate([[], *(each.entropies for each in drawn)])),
+        "entropy": total_and_count([entropy for each in requests for entropy in each.entropies]),
+        "sampling/steps": total_and_count([counts.steps]),
+        "sampling/occupancy": np.array([counts.live_steps, counts.slot_steps], np.float64),
     }
-    return Rollout(completions, group_size, sums, time.monotonic() - started)
+    return Rollout(completions, size, sums, time.monotonic() - started)
+
+
+def completion_of(request: Request, prompt: Prompt, tokenizer: Any, stop_ids: Collection[int]) -> Completion:
+    """Its text keeps a stop string, so that a reward judges all that is trained on."""
+    tokens = request.tokens
+    text = decode_with_thought_marks(tokenizer, tokens[:-1] if tokens[-1] in stop_ids else tokens)
+    opening = opening_of_thought("" if prompt.prefill else tokenizer.decode(prompt.tokens[-_PROMPT_END_TOKENS:]))
+    return Completion(prompt, tokens, request.log_probs, text, request.is_truncated, opening)
 
 
 def total_and_count(values: ArrayLike) -> np.ndarray:

@@ -1,25 +1,19 @@
 """Scoring a rollout: its rewards, the advantages within each group, and the metrics and records of both."""
 
-import contextlib
-import functools
-import inspect
 import math
-import numbers
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent import futures
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from horizonlm_base.errors import UserError, first_few
-from horizonlm_base.watchdog import CallTimeout, call_within
 from sharding import hosts
-from trainers.rollouts.calls import RewardFailure, Unreachable, in_background
+from trainers.rollouts.calls import RewardFailure, Unreachable
+from trainers.rollouts.reward_calls import Call, CallFailed, RewardCalls, Timeout, checked_rewards
 from trainers.rollouts.sampling import sample_record, total_and_count
-from trainers.rollouts.types import Completion, Reward, RewardContext, Rollout, Scores
+from trainers.rollouts.types import Completion, Reward, Rollout, Scores
 from trainers.step.predictions import Sums
 
 _STD_FLOOR = 1e-4
@@ -27,184 +21,127 @@ _ROWS_NAMED = 4
 _SEARCH_SECONDS = 60.0  # The search for the row that a reward fails on ends after this long.
 
 
-class _Timeout(RewardFailure):
-    def __init__(self, seconds: float | None) -> None:
-        super().__init__(f"did not return within {seconds:g} s (trainer.reward_timeout)")
+class RolloutScorer:
+    """Each host scores its share of the groups, and gets all scores.
+
+    A reward that judges each group by itself starts on it at once. The others get all of a host's groups at the end.
+    """
+
+    def __init__(
+        self,
+        rewards: Sequence[Reward],
+        groups: int,
+        group_size: int,
+        trainer_state: SimpleNamespace,
+        timeout: float | None,
+        on_progress: Callable[[], None],
+    ) -> None:
+        self._rewards, self._size, self._state = rewards, group_size, trainer_state
+        self._timeout, self._on_progress = timeout, on_progress
+        self._own = range(*(groups * host // hosts.count() for host in (hosts.index(), hosts.index() + 1)))
+        self._calls, self._by_group = RewardCalls(trainer_state, timeout, on_progress), dict[int, list[Call]]()
+        self._failed: CallFailed | None = None
+
+    def add_group(self, index: int, completions: Sequence[Completion]) -> None:
+        if index not in self._own or self._failed:
+            return
+        try:
+            self._by_group[index] = self._calls.start([each for each in self._rewards if each.is_by_group], completions)
+        except CallFailed as failed:
+            self._failed = failed
+        if hosts.count() == 1:  # Other hosts would be left waiting in the sampler's collectives.
+            self._raise_failure()
+
+    def finish(self, completions: Sequence[Completion], largest: float) -> Scores:
+        """No weighted reward may exceed `largest`."""
+        with hosts.together("scoring"):
+            own = self._finish_on_host(completions[self._own.start * self._size : self._own.stop * self._size])
+        by_host, rewards = hosts.exchange("rewards", own), self._rewards
+        found = {name: [value for values, _, _ in by_host for value in values[name]] for name in own[0]}
+        found |= {each.name: _score_on_devices(each, completions) for each in rewards if each.is_collective}
+        table = np.array([found[each.name] for each in rewards], np.float64)  # `None` becomes NaN.
+        with np.errstate(over="ignore"):
+            weighted = table * np.array([[each.weight] for each in rewards])
+        for reward, index in np.argwhere(np.abs(weighted) > largest)[:1]:
+            what = (
+                f"gave {weighted[reward, index]:.3g} with its weight, which would overflow (the most is {largest:g}),"
+            )
+            raise hosts.SharedError(_message(rewards[reward], RewardFailure(what), [completions[index]]))
+        totals, logged = np.nansum(weighted, axis=0), dict[str, np.ndarray]()
+        for _, host_metrics, host_extras in by_host:
+            for name, values in host_metrics.items():
+                total, count = total_and_count(values)  # A host's mean counts once for each completion that it scored.
+                logged[name] = logged.get(name, 0) + np.array([total, count]) * len(host_extras) / max(count, 1)
+        return Scores(
+            np.where(np.isnan(table).all(axis=0), np.nan, totals),
+            {each.name: row for each, row in zip(rewards, table, strict=True)},
+            logged,
+            [extra for _, _, host_extras in by_host for extra in host_extras],
+        )
+
+    def close(self) -> None:
+        self._calls.cancel()
+
+    def _finish_on_host(self, completions: Sequence[Completion]) -> tuple[dict[str, list], dict[str, list], list[dict]]:
+        """Return each reward's values, the logged metrics, and what was logged for each completion."""
+        rewards, late = [each for each in self._rewards if not each.is_collective], list[Call]()
+        try:
+            if completions and not self._failed:
+                late = self._calls.start([each for each in rewards if not each.is_by_group], completions)
+                self._calls.wait()
+        except CallFailed as failed:
+            self._failed = failed
+        self._raise_failure()
+        values: dict[str, list] = {each.name: [] for each in rewards}
+        metrics, extras = dict[str, list](), [dict[str, Any]() for _ in completions]
+        for group, calls in (*sorted(self._by_group.items()), (self._own.start, late)):
+            for call in calls:
+                values[call.reward.name] += call.values
+                for name, value in call.metrics:
+                    metrics.setdefault(name, []).append(value)
+                for index, extra in enumerate(call.extras, (group - self._own.start) * self._size):
+                    extras[index] |= extra
+        return values, metrics, extras
+
+    def _raise_failure(self) -> None:
+        """If a call has failed, stop the run with the row named."""
+        if self._failed is None:
+            return
+        self.close()
+        call, failure, cause = self._failed.call, self._failed.failure, self._failed.__cause__
+        if isinstance(failure, Unreachable):
+            advice = "Once it can reach its service, the same command goes on."
+            raise UserError(f"The reward {call.reward.name} {failure.what}. {advice}") from cause
+        suspects = self._failing_group(call, failure) if failure.index is None else [call.completions[failure.index]]
+        raise UserError(_message(call.reward, failure, suspects)) from cause
+
+    def _failing_group(self, call: Call, failure: RewardFailure) -> Sequence[Completion]:
+        """Call the reward on one group at a time to find the row at fault. Return all completions if none is found."""
+        completions, size = call.completions, self._size
+        allowed, started = min(self._timeout or math.inf, _SEARCH_SECONDS), time.monotonic()
+        for first in range(0, len(completions), size) if len(completions) > size else ():
+            group, left = completions[first : first + size], max(allowed - (time.monotonic() - started), 0)
+            again = RewardCalls(self._state, left, self._on_progress)
+            try:
+                again.start([call.reward], group)
+                again.wait()
+            except CallFailed as failed:
+                if not isinstance(failed.failure, Timeout):
+                    return group
+                # A group that had most of the time is to blame. Otherwise the search was only slow.
+                return group if isinstance(failure, Timeout) and left > allowed / 2 else completions
+            finally:
+                again.cancel()
+        return completions
 
 
-class _Failed(Exception):
-    def __init__(self, reward: Reward, failure: RewardFailure) -> None:
-        self.reward, self.failure = reward, failure
-
-
-def score_rollout(
-    rewards: Sequence[Reward],
-    rollout: Rollout,
-    trainer_state: SimpleNamespace,
-    timeout: float | None,
-    on_progress: Callable[[], None],
-    largest: float,
-) -> Scores:
-    """Each host scores its share of the groups, and gets all scores. No weighted reward may exceed `largest`."""
-    completions, size = rollout.completions, rollout.group_size
-    groups = len(completions) // size
-    first, last = (groups * host // hosts.count() * size for host in (hosts.index(), hosts.index() + 1))
-    metrics: dict[str, list[float]] = {}
-    extras: list[dict[str, Any]] = [{} for _ in completions[first:last]]
-
-    def log_extra(column: str, values: Sequence[Any]) -> None:
-        for extra, value in zip(extras, values, strict=True):
-            extra[str(column)] = value if _is_json_scalar(value) else str(value)
-
-    context = {
-        "trainer_state": trainer_state,
-        "log_metric": lambda name, value: metrics.setdefault(str(name), []).append(float(value)),
-        "log_extra": log_extra,
-    }
-    with hosts.together("scoring"):
-        own = [each for each in rewards if not each.is_collective]
-        local = _score_on_host(own, completions[first:last], size, context, timeout, on_progress)
-    by_host = hosts.exchange("rewards", (local, metrics, extras))
-    found = {name: [value for values, _, _ in by_host for value in values[name]] for name in local}
-    found |= {each.name: _score_on_devices(each, completions, context) for each in rewards if each.is_collective}
-    table = np.array([found[each.name] for each in rewards], np.float64)  # `None` becomes NaN.
-    with np.errstate(over="ignore"):
-        weighted = table * np.array([[each.weight] for each in rewards])
-    for reward, index in np.argwhere(np.abs(weighted) > largest)[:1]:
-        what = f"gave {weighted[reward, index]:.3g} with its weight, which would overflow (the most is {largest:g}),"
-        raise hosts.SharedError(_message(rewards[reward], RewardFailure(what), [completions[index]]))
-    totals, logged = np.nansum(weighted, axis=0), dict[str, np.ndarray]()
-    for _, host_metrics, host_extras in by_host:
-        for name, values in host_metrics.items():
-            total, count = total_and_count(values)  # A host's mean counts once for each completion that it scored.
-            logged[name] = logged.get(name, 0) + np.array([total, count]) * len(host_extras) / max(count, 1)
-    return Scores(
-        np.where(np.isnan(table).all(axis=0), np.nan, totals),
-        {each.name: row for each, row in zip(rewards, table, strict=True)},
-        logged,
-        [extra for _, _, host_extras in by_host for extra in host_extras],
-    )
-
-
-def _score_on_devices(reward: Reward, completions: Sequence[Completion], context: RewardContext) -> list[float | None]:
+def _score_on_devices(reward: Reward, completions: Sequence[Completion]) -> list[float | None]:
     try:
-        return _checked(reward.score(completions, context), len(completions)) if completions else []
+        return checked_rewards(reward.score(completions, {}), len(completions)) if completions else []
     except RewardFailure as failure:
         raise hosts.SharedError(_message(reward, failure, [completions[failure.index or 0]])) from None
     except UserError as error:
         raise hosts.SharedError(str(error)) from error
-
-
-def _score_on_host(
-    rewards: Sequence[Reward],
-    completions: Sequence[Completion],
-    group_size: int,
-    context: RewardContext,
-    timeout: float | None,
-    on_progress: Callable[[], None],
-) -> dict[str, list[float | None]]:
-    """Call the rewards, each within the time limit. If one fails, stop the run with the row named."""
-
-    def failing_group(reward: Reward, failure: RewardFailure) -> Sequence[Completion]:
-        """Call the reward on one group at a time to find the row at fault. Return all completions if none is found."""
-        silent = context | dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
-        allowed, started = min(timeout or math.inf, _SEARCH_SECONDS), time.monotonic()
-        for first in range(0, len(completions), group_size) if len(completions) > group_size else ():
-            group, left = completions[first : first + group_size], max(allowed - (time.monotonic() - started), 0)
-            try:
-                _call_together([reward], group, silent, left, on_progress)
-            except _Failed as failed:
-                if not isinstance(failed.failure, _Timeout):
-                    return group
-                # A group that had most of the time is to blame. Otherwise the search was only slow.
-                return group if isinstance(failure, _Timeout) and left > allowed / 2 else completions
-        return completions
-
-    if not completions:
-        return {each.name: [] for each in rewards}
-    try:
-        return _call_together(rewards, completions, context, timeout, on_progress)
-    except _Failed as failed:
-        reward, failure, cause = failed.reward, failed.failure, failed.__cause__
-    if isinstance(failure, Unreachable):
-        advice = "Once it can reach its service, the same command goes on."
-        raise UserError(f"The reward {reward.name} {failure.what}. {advice}") from cause
-    suspects = failing_group(reward, failure) if failure.index is None else [completions[failure.index]]
-    raise UserError(_message(reward, failure, suspects)) from cause
-
-
-def _call_together(
-    rewards: Sequence[Reward],
-    completions: Sequence[Completion],
-    context: RewardContext,
-    seconds: float | None,
-    on_progress: Callable[[], None],
-) -> dict[str, list[float | None]]:
-    """Start the concurrent rewards, and call the others in turn while those run. The first failure ends them all.
-
-    A blocking function stays in this thread, as libraries such as math-verify set signal handlers.
-    """
-    found, running = {}, dict[futures.Future, tuple[Reward, float]]()
-
-    def collect_finished() -> None:
-        for future in [each for each in running if each.done()]:
-            reward, _ = running.pop(future)
-            with _blaming(reward, seconds):
-                found[reward.name] = _checked(future.result(), len(completions))
-            on_progress()
-
-    try:
-        for reward in sorted(rewards, key=lambda each: not each.is_concurrent):
-            on_progress()
-            started = time.monotonic()
-            with _blaming(reward, seconds):
-                result = call_within(seconds, functools.partial(reward.score, completions, context))
-                if inspect.iscoroutine(result):
-                    running[in_background(result)] = reward, started
-                else:
-                    found[reward.name] = _checked(result, len(completions))
-            collect_finished()
-        while running:
-            reward, started = next(iter(running.values()))  # The first to start is the first to run out of time.
-            left = None if seconds is None else max(started + seconds - time.monotonic(), 0)
-            with _blaming(reward, seconds):
-                call_within(left, functools.partial(futures.wait, list(running), None, futures.FIRST_COMPLETED))
-            collect_finished()
-    finally:
-        for future in running:
-            future.cancel()
-    return found
-
-
-@contextlib.contextmanager
-def _blaming(reward: Reward, seconds: float | None) -> Iterator[None]:
-    """Turn whatever the block raises into a failure of this reward."""
-    try:
-        yield
-    except CallTimeout:
-        raise _Failed(reward, _Timeout(seconds)) from None
-    except RewardFailure as failure:
-        raise _Failed(reward, failure) from failure.__cause__
-    except Exception as error:
-        raise _Failed(reward, RewardFailure.of(error)) from error
-
-
-def _checked(result: object, count: int) -> list[float | None]:
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple):
-        raise RewardFailure(f"returned {type(result).__name__}, and not a list of {count} numbers")
-    if len(values) != count:
-        raise RewardFailure(f"returned {len(values)} values for {count} answers")
-    checked = []
-    for index, value in enumerate(values):
-        with contextlib.suppress(AttributeError, ValueError, RuntimeError):  # It may be a scalar of NumPy or PyTorch.
-            value = value.item()
-        is_finite = isinstance(value, numbers.Real) and abs(cast(float, value)) <= sys.float_info.max
-        if value is not None and not is_finite:
-            shown = "NaN" if isinstance(value, float) and math.isnan(value) else f"{value!r:.60}"
-            raise RewardFailure(f"returned {shown}, which is neither a finite number nor None,", index)
-        checked.append(None if value is None else float(value))
-    return checked
 
 
 def _message(reward: Reward, failure: RewardFailure, suspects: Sequence[Completion]) -> str:
@@ -212,10 +149,6 @@ def _message(reward: Reward, failure: RewardFailure, suspects: Sequence[Completi
     rows = first_few(origins, _ROWS_NAMED)
     place = f"for {rows}" if len(origins) == 1 else f"for these rows together: {rows}"
     return f"The reward {reward.name} {failure.what} {place}. Correct it, and the same command goes on."
-
-
-def _is_json_scalar(value: object) -> bool:
-    return value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
 
 
 def group_advantages(rewards: np.ndarray, scale: str) -> np.ndarray:

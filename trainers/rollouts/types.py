@@ -50,6 +50,8 @@ class Reward(NamedTuple):
     """A reward model runs on all hosts' devices together, so every host must call it with all completions."""
     is_concurrent: bool = False
     """It works in the background, so it is started before the rewards that block."""
+    is_by_group: bool = False
+    """Its values do not depend on the other groups, so it gets each group while those are still being sampled."""
 
 
 class Scores(NamedTuple):

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from horizonlm_base.errors import first_line, log
-from models.sampling.generator import Generator
 from sharding import hosts
 from trainers.loading.inputs import Inputs
+from trainers.step.engine_sizing import FittedEngine
 from trainers.step.out_of_memory import OutOfMemory, is_out_of_memory
-from trainers.step.planning import PlanRequest, plans_for, remedies, smaller_plans
+from trainers.step.planning import PlanRequest, gigabytes, plans_for, remedies, smaller_plans
 from trainers.step.policy import SamplingOutOfMemory
 from trainers.step.programs import Plan, Programs
 from trainers.tracking.progress import Progress
@@ -24,8 +24,8 @@ class TooLarge(NamedTuple):
     """What has run out of memory in this process."""
 
     plan: Plan | None = None
-    answers: float = math.inf
-    """The sampler failed with this many answers on a device at a time."""
+    sampling_bytes: float = math.inf
+    """The sampler failed at this size."""
 
 
 class StartOver(Exception):
@@ -35,7 +35,7 @@ class StartOver(Exception):
 
 @contextlib.contextmanager
 def falling_back(
-    inputs: Inputs, progress: Progress, programs: Programs, generator: Generator | None, known: TooLarge
+    inputs: Inputs, progress: Progress, programs: Programs, engine: FittedEngine | None, known: TooLarge
 ) -> Iterator[None]:
     """Turn running out of memory into `StartOver`, or else into an error that names the keys to set."""
     first_step, layout, plan = progress.step, programs.layout, programs.plan
@@ -47,12 +47,12 @@ def falling_back(
     try:
         yield
     except SamplingOutOfMemory as error:
-        wave = generator and generator.largest_wave
-        answers = wave.prompts * wave.slots if wave else 1
-        if answers == 1 or not may_start_over():
+        if engine is None or engine.spec.capacity.slots == 1 or not may_start_over():
             raise
-        log.warning(f"A device ran out of memory for {answers:,} answers at a time, so the run starts over with fewer.")
-        raise StartOver(known._replace(answers=answers)) from error
+        log.warning(
+            f"A device ran out of memory in sampling, so the run starts over with half of {gigabytes(engine.size)}."
+        )
+        raise StartOver(known._replace(sampling_bytes=engine.size)) from error
     except Exception as error:
         if not is_out_of_memory(error):
             raise

@@ -47,6 +47,7 @@ from trainers.runner.result import Result
 from trainers.runner.starting_point import find_starting_point
 from trainers.runner.stopping import StopRequest, write_outcome
 from trainers.runner.storage_forecast import forecast_storage
+from trainers.step.engine_sizing import fit_engine
 from trainers.step.learner import Learner
 from trainers.step.out_of_memory import explaining_out_of_memory
 from trainers.step.planning import (
@@ -58,7 +59,7 @@ from trainers.step.planning import (
     memory_by_part,
     remedies,
 )
-from trainers.step.policy import Policy, describe_sampling, fit_generator
+from trainers.step.policy import Policy
 from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
 from trainers.tracking.metrics import watched_paths
@@ -145,8 +146,7 @@ class Run:
                 with self.watchdog.watching("compiling the update", computes=True):
                     self.plan()
                 self._begin_outputs()
-            generator = self.sampler[0] if self.sampler else None
-            with falling_back(self.inputs, self.start.progress, self.programs, generator, self.too_large):
+            with falling_back(self.inputs, self.start.progress, self.programs, self.engine, self.too_large):
                 loop = self.restore()
                 finished = self.loop(loop)
             with self.stop.abandoning():
@@ -184,10 +184,12 @@ class Run:
             request, layout, make_programs, self.inputs.demand, earlier, self.too_large.plan, stored.get("kernels")
         )
         self.kernels = choice.for_plan(plan := self.programs.plan)
-        start.description.update(plan=plan._asdict(), kernels=choice.record(plan))
-        answering, budget = objective.answering(), memory_budget(layout)
-        options: dict[str, Any] = {"too_many": self.too_large.answers, "attention": self.kernels.attention}
-        self.sampler = fit_generator(layout, self.inputs.stop_ids, answering, budget, **options) if answering else None
+        self.engine = for_sampling = None
+        if answering := objective.answering():
+            for_sampling, most = choice.for_sampling(plan), self.too_large.sampling_bytes / 2
+            arguments = layout, self.inputs.stop_ids, answering, memory_budget(layout), for_sampling
+            self.engine = fit_engine(*arguments, is_for_rollouts=True, most_bytes=most)
+        start.description.update(plan=plan._asdict(), kernels=choice.record(plan, for_sampling))
         self._stop_if_asked()
 
     def restore(self) -> Loop:
@@ -201,7 +203,7 @@ class Run:
             learner = Learner(self.programs, start.load(inputs), watchdog.note_progress, precomputed)
         for checkpoint in filter(None, (start.resumed, inputs.origin.checkpoint if inputs.origin else None)):
             checkpoint.release()
-        policy = Policy(self.sampler[0], learner, watchdog.note_progress) if self.sampler else None
+        policy = Policy(self.engine.spec, learner, watchdog.note_progress) if self.engine else None
         if self.extra_evaluator:
             self.extra_evaluator.use_weights(start.layout, learner.compute_params)
         self.callbacks.attach(self.config, lambda: progress.step, functools.partial(self.stop.ask, "a callback"))
@@ -316,7 +318,7 @@ class Run:
             "Not read": inputs.unused_inputs.report() if hosts.is_leader() else None,
             "Step": f"{row}, {self.kernels.describe(layout)}, recompute={plan.recompute}",
             "Memory": f"{describe_memory(memory_by_part(self.programs))} a device",
-            "Sampling": self.sampler and describe_sampling(*self.sampler),
+            "Sampling": self.engine and self.engine.describe(),
             "Results": self.places.folder,
             "Copy": self.places.mirror,
             **{name: text for tracker in self.outputs.trackers for name, text in tracker.summary.items()},

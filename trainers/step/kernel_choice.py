@@ -24,6 +24,8 @@ from models.kernels.backends import (
 from models.kernels.checks import find_expert_mismatch, find_mismatch, find_refusal
 from models.kernels.expert_backends import ExpertShape, expert_candidates, expert_seconds
 from models.kernels.experts import LOOP
+from models.kernels.paged_backends import PLAIN, paged_candidates
+from models.kernels.paged_checks import find_paged_mismatch, find_paged_refusal
 from models.token_layout import TokenLayout
 from sharding import hosts
 from sharding.mesh import EXPERT, SEQUENCE, TENSOR
@@ -31,7 +33,7 @@ from trainers.step.kernel_timings import KernelTimings, describe_device
 from trainers.step.layout import ModelLayout
 from trainers.step.programs import Plan
 
-_LANES_CHECKED = 2
+_LANES_CHECKED, _ROWS_CHECKED = 2, 64
 _TOKENS_SAMPLED = 2**18
 _UNTRIED, _WORTH_THE_RISK = ("block_sparse", "mosaic", "megablox"), 2
 """These kernels have never run on their chips. Unless it has been timed, one must promise this gain to be chosen."""
@@ -47,6 +49,12 @@ class Kernels(NamedTuple):
         experts = "experts in a loop" if self.experts == LOOP else f"experts as grouped products ({self.experts})"
         attention = describe_backend(self.attention, layout.platform, layout.architecture)
         return f"{attention}, {experts}" if layout.architecture.experts else attention
+
+
+class SamplingKernels(NamedTuple):
+    prefill: str = "blockwise"
+    paged: str = PLAIN
+    experts: str = LOOP
 
 
 @dataclass(frozen=True)
@@ -66,9 +74,20 @@ class KernelChoice:
             self._chosen[size] = Kernels(self._attention(plan), self._experts(plan))
         return self._chosen[size]
 
-    def record(self, plan: Plan) -> dict[str, Any]:
+    def for_sampling(self, plan: Plan | None = None) -> SamplingKernels:
+        """Prompts are read with the plan's attention. In decoding, the experts' loop would copy more than it reads."""
+        layout, sizes = self.layout, self.layout.mesh.shape
+        tokens = _ROWS_CHECKED * sizes[SEQUENCE]
+        shapes = [expert_shape(layout, layout.architecture, tokens)] if layout.architecture.experts else []
+        names = expert_candidates(layout.platform, layout.compute_dtype)
+        names = names if shapes and self.requested.experts != LOOP else [LOOP]
+        experts = self._checked_experts("The sampler's kernel for experts", names, shapes, "sampling")
+        return SamplingKernels(self.for_plan(plan).attention if plan else "blockwise", self._paged(), experts)
+
+    def record(self, plan: Plan, sampling: SamplingKernels | None = None) -> dict[str, Any]:
         """Returns what a checkpoint stores of the choice."""
-        return self.for_plan(plan)._asdict() | {"chosen_for": self._circumstances}
+        paged = {"paged": sampling.paged} if sampling else {}
+        return self.for_plan(plan)._asdict() | paged | {"chosen_for": self._circumstances}
 
     @property
     def _circumstances(self) -> list[str]:
@@ -108,6 +127,27 @@ class KernelChoice:
                 seconds[name] += layers * work.seconds * factor
         return _fastest_first(seconds, is_timed)
 
+    def _paged(self) -> str:
+        """A fused kernel moves a third of the plain form's bytes, so it comes first unless it was timed as slower."""
+        layout, parts = self.layout, self.layout.mesh.shape[TENSOR]
+        kinds = list(dict.fromkeys(kind.split(parts) for kind in layout.architecture.attentions))
+        is_plain = self.requested.attention != "auto" and not BACKENDS[self.requested.attention].is_fused
+        names = [PLAIN] if is_plain else paged_candidates(layout.platform, kinds, layout.compute_dtype)
+        if len(names) > 1:
+            times = self._timings.paged
+            names = layout.exchange(
+                "paged kernels", sorted(names, key=times.__getitem__) if times.keys() >= set(names) else names
+            )[0]
+
+        def find_problem(name: str) -> str | None:
+            arguments = name, layout.platform, kinds, layout.compute_dtype
+            if self.has_devices:
+                return find_paged_mismatch(*arguments, layout.compiler_options)
+            return find_paged_refusal(*arguments) if isinstance(layout.mesh, jax.sharding.Mesh) else None
+
+        names, fused = self._with_earlier_first("paged", names), [name for name in names if name != PLAIN]
+        return self._first_that_passes("The sampler's attention", names, fused, find_problem, "sampling")
+
     def _experts(self, plan: Plan) -> str:
         layout, requested = self.layout, self.requested.experts
         shapes = [expert_shape(layout, each, plan.row_tokens) for each in self._architectures if each.experts]
@@ -120,11 +160,6 @@ class KernelChoice:
             seconds = {name: factors[name] * expert_seconds(name, layout.platform, shapes[0]) for name in names}
             return _fastest_first(seconds, is_timed)
 
-        def find_problem(name: str) -> str | None:
-            if not self.has_devices:
-                return None
-            return find_expert_mismatch(name, layout.platform, shapes, layout.compute_dtype, layout.compiler_options)
-
         names = expert_candidates(layout.platform, layout.compute_dtype)
         if requested == "auto":
             names = self._with_earlier_first("experts", hosts.from_leader("the experts' kernels", ranked))
@@ -135,11 +170,20 @@ class KernelChoice:
                 f"model.expert_backend={requested} does not run here. mosaic needs a Hopper card, such as the H100, "
                 "megablox needs a TPU, and both need bfloat16. Set it to auto."
             )
-        grouped = [name for name in names if name != LOOP]
-        return self._first_that_passes("model.expert_backend", names, grouped, find_problem, plan.row_tokens)
+        return self._checked_experts("model.expert_backend", names, shapes, plan.row_tokens)
+
+    def _checked_experts(self, key: str, names: list[str], shapes: list[ExpertShape], size: Any) -> str:
+        layout = self.layout
+
+        def find_problem(name: str) -> str | None:
+            if not self.has_devices:
+                return None
+            return find_expert_mismatch(name, layout.platform, shapes, layout.compute_dtype, layout.compiler_options)
+
+        return self._first_that_passes(key, names, [name for name in names if name != LOOP], find_problem, size)
 
     def _with_earlier_first(self, part: str, names: list[str]) -> list[str]:
-        kept = self.earlier[part] if self.earlier and self.earlier["chosen_for"] == self._circumstances else None
+        kept = self.earlier.get(part) if self.earlier and self.earlier["chosen_for"] == self._circumstances else None
         return sorted(names, key=lambda name: name != kept)
 
     def _first_that_passes(
@@ -151,7 +195,9 @@ class KernelChoice:
                 return name
             if is_new := (name, size) not in self._problems:
                 with doing(f"checking the kernel {name}"):
-                    self._problems[name, size] = next(filter(None, hosts.exchange(name, find_problem(name))), None)
+                    self._problems[name, size] = next(
+                        filter(None, self.layout.exchange(name, find_problem(name))), None
+                    )
             if (problem := self._problems[name, size]) is None:
                 return name
             if is_new and following:

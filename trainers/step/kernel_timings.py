@@ -25,6 +25,8 @@ class KernelTimings(BaseModel):
     """For each kernel and width of head, the measured time over the estimate of `attention_work`."""
     experts: dict[str, PositiveFloat] = {}
     """For each kernel, the measured time over the estimate of `expert_seconds`."""
+    paged: dict[str, PositiveFloat] = {}
+    """For each kernel of paged attention, the seconds of one trial."""
 
     @classmethod
     def load(cls, device: Any) -> "KernelTimings":

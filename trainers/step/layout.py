@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from configs.schema import RunConfig
 from models.architecture import Architecture
 from models.parameters import ParameterSpec, sibling_path
 from models.quantization import CODES, SCALES
+from sharding import hosts
 from sharding.memory import device_memory
 from sharding.mesh import AXES, EXPERT, SEQUENCE, TENSOR, make_mesh
 from sharding.platforms import Platform, local_platform, platform_of
@@ -25,6 +26,7 @@ from trainers.step.selection import Selection
 
 Types = dict[str, jax.ShapeDtypeStruct]
 _SHARE_FOR_WEIGHTS = 0.7
+T = TypeVar("T")
 
 
 class CompanionLayout(NamedTuple):
@@ -130,6 +132,10 @@ class ModelLayout:
     def running_companions(self) -> dict[str, CompanionLayout]:
         """The companions that stay on the devices and run on each micro-batch."""
         return {name: each for name, each in self.companions.items() if not each.companion.precomputing}
+
+    def exchange(self, topic: str, value: T) -> list[T]:
+        """All-gathers a value among the hosts that hold the model, which may be only this one."""
+        return hosts.exchange(topic, value) if hosts.count() > 1 and self.mesh.is_multi_process else [value]
 
     def bytes_per_device(self) -> dict[str, int]:
         parts = self._own_arrays() | {name: each.own for name, each in self.running_companions.items() if each.own}

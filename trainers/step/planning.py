@@ -15,7 +15,6 @@ from models.kernels.attention import Backend
 from models.kernels.backends import backend_for
 from models.kernels.cudnn import LONGEST_MASKED_LANE
 from models.layers.layer import LayerKind
-from sharding import hosts
 from sharding.memory import device_memory
 from sharding.mesh import EXPERT, SEQUENCE, count_rows
 from sharding.platforms import Platform
@@ -107,7 +106,7 @@ def with_kernels(choice: KernelChoice, make_programs: Callable[[Backend, Plan], 
 def memory_budget(layout: ModelLayout) -> int:
     """Returns the bytes that every device of every host may use."""
     devices = layout.mesh.local_devices
-    return min(hosts.exchange("memory", device_memory(devices[0], len(devices))))
+    return min(layout.exchange("memory", device_memory(devices[0], len(devices))))
 
 
 def _suits_devices(plan: Plan, layout: ModelLayout, fastest: Plan) -> bool:

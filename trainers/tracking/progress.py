@@ -5,12 +5,14 @@ import dataclasses
 import sys
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import rich.progress
 
+from horizonlm_base.activity import ActivityBar
 from horizonlm_base.errors import log
 from collators.order import Position
 from configs.schema import Interval
@@ -82,6 +84,11 @@ class Progress:
         return cls(**stored | typed)
 
 
+class _UpdateBar(rich.progress.Progress):
+    def get_renderables(self) -> Iterable[Any]:
+        return *super().get_renderables(), ActivityBar()
+
+
 class ConsoleProgress:
     """Progress is shown as a bar on a terminal, and as plain lines when the output goes elsewhere."""
 
@@ -91,7 +98,7 @@ class ConsoleProgress:
         self._rates = [f"{name}_lr" for name in config.groups] if len(config.groups) > 1 else ["lr"]
         self._total, self._last_line = total_steps, -_SECONDS_BETWEEN_LINES
         self._step_times: deque[float] = deque(maxlen=50)
-        self._bar = rich.progress.Progress(
+        self._bar = _UpdateBar(
             rich.progress.BarColumn(20),
             rich.progress.MofNCompleteColumn(),
             rich.progress.TextColumn("{task.description}"),
@@ -101,11 +108,13 @@ class ConsoleProgress:
         self._is_terminal = sys.stdout.isatty() and config.progress == "auto" and hosts.is_leader()
 
     def __enter__(self) -> "ConsoleProgress":
+        ActivityBar.is_taken_over = True
         if self._is_terminal:
             self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        ActivityBar.is_taken_over = False
         if self._is_terminal:
             with contextlib.suppress(OSError):  # The terminal may have hung up.
                 self._bar.stop()

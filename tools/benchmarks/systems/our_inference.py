@@ -1,6 +1,5 @@
 """HorizonLM in the suites that run inference: `generate`, `choices` and `grpo`."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +7,12 @@ from collators.chat.tokenizer import load_tokenizer
 from configs.loading import load_config
 from horizonlm_store.model_files import generation_settings
 from horizonlm_store.stored_model import open_model
-from models.sampling.drawing import random_keys
-from models.sampling.generator import Sampling
+from models.sampling.settings import Sampling
 from models.weights import load_arrays
 from tools.benchmarks.systems import job as common
 from tools.benchmarks.systems.ours import make_config
+from trainers.inference.model import InferenceModel
 from trainers.step.layout import ModelLayout
-from trainers.step.planning import memory_budget
-from trainers.step.policy import make_generator
 
 
 def generate(job: common.Job) -> None:
@@ -24,15 +21,11 @@ def generate(job: common.Job) -> None:
     layout = ModelLayout.from_config(make_config(job.model, task="sft"), stored.architecture)
     params = load_arrays(stored.weights(), layout.params)
     stops = generation_settings([folder], None, None)["eos_token_id"]
-    generator = make_generator(layout, stops, Sampling(job.setting["max_tokens"], 1.0), memory_budget(layout))
+    model, sampling = InferenceModel(layout, lambda: params, stops), Sampling(job.setting["max_tokens"], 1.0)
     for number, update in enumerate(job.updates):
-        prompts, times, tokens = [episode.tokens for episode in update], [time.monotonic()], 0
-        keys = random_keys((number, answer) for answer in range(len(prompts) * job.setting["group"]))
-        for news in generator.stream(params, prompts, keys):
-            times.append(time.monotonic())
-            tokens += sum(len(piece.tokens) for piece in news.values())
-        seconds = {"prompts": times[1] - times[0], "answers": times[-1] - times[1]}
-        common.report_update(0, tokens=tokens, prompt_tokens=sum(map(len, prompts)), seconds=seconds)
+        prompts = [episode.tokens for episode in update]
+        answers = model.answers(prompts, sampling._replace(seed=number, n=job.setting["group"]))
+        common.report_update(0, tokens=sum(map(len, answers)), prompt_tokens=sum(map(len, prompts)))
 
 
 def score(job: common.Job) -> None:
@@ -44,9 +37,8 @@ def score(job: common.Job) -> None:
     names = (f"choices_{number}" for number in range(len(job.updates)))
     suites = [open_tasks(TasksConfig(names=[name], include_path=[job.setting["tasks"]])) for name in names]
     sampler = Sampler(open_model(job.model), job.setting["precision"], raw=True)
-    model = sampler.inference_model()
     for suite in suites:
-        documents = suite.score(model, sampler.tokenizer, None, details=True).documents
+        documents = suite.score(sampler.model, sampler.tokenizer, None, details=True).documents
         common.report_update(0, log_probs=[log_prob for each in documents for log_prob, _ in each["filtered"]])
 
 

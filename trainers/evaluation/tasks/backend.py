@@ -22,11 +22,11 @@ from horizonlm_base.errors import UserError, log
 from collators.chat.messages import Conversation, Message
 from collators.chat.template import ChatTemplate
 from collators.sources.base import errors_at
-from models.sampling.generator import Sampling
+from models.sampling.settings import Sampling
 from sharding import hosts
 from trainers.inference.model import InferenceModel, Likelihood
 
-_NEUTRAL_VALUES = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0, "min_p": 0}
+_NEUTRAL_VALUES = {"num_beams": 1, "repetition_penalty": 1}
 _END_MARK = "\ue000"  # No template writes this private-use character.
 _LENGTH_KEYS = "--context-length or trainer.tasks.context_length"
 _RAISE_LENGTH = f"{_LENGTH_KEYS} sets that"
@@ -40,13 +40,14 @@ def read_generation_settings(settings: dict[str, Any]) -> tuple[Sampling, tuple[
     rest = dict(normalize_gen_kwargs(settings))
     until, max_tokens, _ = rest.pop("until"), rest.pop("max_gen_toks"), rest.pop("do_sample")
     temperature, top_p = float(rest.pop("temperature", 0)), float(rest.pop("top_p", 1))
-    if not temperature:  # The likeliest token passes every filter.
-        rest, top_p = {name: rest[name] for name in rest.keys() - {"top_k", "min_p"}}, 1.0
+    top_k, min_p = max(0, int(rest.pop("top_k", None) or 0)), float(rest.pop("min_p", None) or 0)  # vLLM's "all" is -1.
     if unknown := sorted(name for name in rest if rest[name] not in (None, _NEUTRAL_VALUES.get(name))):
         raise UserError(f"the sampler has no {', '.join(unknown)}. Remove that from the task's generation_kwargs")
-    if max_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
-        raise UserError("max_gen_toks must be at least 1, temperature at least 0, and top_p above 0 and at most 1")
-    return Sampling(max_tokens, temperature, top_p), tuple(filter(None, until))
+    if not temperature:  # The likeliest token passes every filter.
+        top_p, top_k, min_p = 1.0, 0, 0.0
+    if max_tokens < 1 or temperature < 0 or not (0 < top_p <= 1 and 0 <= min_p <= 1):
+        raise UserError("max_gen_toks must be at least 1, temperature at least 0, top_p in (0, 1], and min_p in [0, 1]")
+    return Sampling(max_tokens, temperature, top_p, top_k=top_k, min_p=min_p), tuple(filter(None, until))
 
 
 class Backend(TemplateLM):

@@ -1,0 +1,61 @@
+"""Talk with a model in the terminal. /clear starts afresh, Ctrl-C drops an answer, and /exit or Ctrl-D ends it."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+
+from horizonlm_base.errors import UserError, log, run_command
+from tools.answering import AnswerPrinter, add_answer_settings, check_answer_settings, open_sampler, sampling_of
+from tools.arguments import add_model
+
+
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.chat") -> int:
+    parser = argparse.ArgumentParser(prog, description=__doc__)
+    add_model(parser)
+    add_answer_settings(parser, max_tokens=2048)
+    options = parser.parse_args(arguments)
+    check_answer_settings(parser, options)
+    return run_command(lambda: _chat(options))
+
+
+def _chat(options: argparse.Namespace) -> None:
+    from trainers.inference.conversation import Conversation
+
+    sampler, sampling, is_typed = open_sampler(options), sampling_of(options), sys.stdin.isatty()
+    if sampler.template is None:
+        raise UserError(f"{options.model} has no chat template. `horizonlm generate` has it continue a text.")
+    conversation = Conversation(sampler, sampling, options.system)
+    for message in _messages(is_typed):
+        if message.strip() == "/clear":
+            conversation = Conversation(sampler, sampling, options.system)
+            continue
+        printer = AnswerPrinter(sampler, sampling)
+        try:
+            for request in conversation.reply(message):
+                printer.show(request, ending="\n\n")
+        except (UserError, KeyboardInterrupt) as error:
+            if not is_typed:  # A script's later messages would follow a conversation that did not take place.
+                raise
+            print()
+            log.warning(f"{error} That message is left out. /clear starts afresh.".lstrip())
+
+
+def _messages(is_typed: bool) -> Iterator[str]:
+    """Yield the user's messages. A line that ends with a backslash goes on in the next."""
+    if is_typed:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` editing and a history)
+        log.info("/clear starts afresh, and /exit ends. End a line with \\ to go on in the next.")
+    lines: list[str] = []
+    with contextlib.suppress(EOFError):
+        while (line := input(("… " if lines else "> ") * is_typed)).strip() != "/exit":
+            lines.append(line.removesuffix("\\"))
+            if not line.endswith("\\"):
+                message, lines = "\n".join(lines), []
+                if message.strip():
+                    yield message
+
+
+if __name__ == "__main__":
+    sys.exit(main())
