@@ -73,8 +73,12 @@ class Platform:
     """XLA compiles every program with these options."""
     deterministic_options: Options = ()
     """`trainer.deterministic=true` adds these, where the step would otherwise not repeat to the bit."""
+    few_rows_options: Options = ()
+    """Programs whose matmuls have few rows add these."""
     sampling_options: Options = ()
-    """The sampler's programs add these."""
+    """The sampler's programs add these too."""
+    copies_updated_slices: bool = False
+    """If true, XLA copies a slice of an array before it overwrites it with a function of it. A scatter does not."""
     widest_fused_head: int = 256
     """Layers with wider heads cannot use the fused attention kernel."""
     multiplies_bfloat16: bool = True
@@ -111,6 +115,7 @@ class Platform:
             self,
             options=own.options,
             deterministic_options=own.deterministic_options,
+            few_rows_options=own.few_rows_options,
             sampling_options=own.sampling_options,
             is_simulated=True,
         )
@@ -134,10 +139,10 @@ class Platform:
     def for_experts(self, share: float) -> "Platform":
         """Adapt the settings to a mixture of experts in which one expert gets `share` of a row's tokens.
 
-        Rows get longer, and the sampler's options apply, since an expert's matmuls also have few tokens.
+        Rows get longer, and an expert's matmuls still have few tokens.
         """
         row = min(max(self.efficient_row, round(self.efficient_row / share / 2)), _LONGEST_ROW_FOR_EXPERTS)
-        options = self.options + self.sampling_options
+        options = self.options + self.few_rows_options
         return dataclasses.replace(self, efficient_row=row, longest_row=max(row, self.longest_row), options=options)
 
     def compiler_options(self, deterministic: bool = False, sampling: bool = False) -> dict[str, Any]:
@@ -146,7 +151,7 @@ class Platform:
         for name, value in needed.items():
             if (given.get(name, "true").lower() in ("", "true", "1")) != value:
                 raise UserError(f"XLA_FLAGS sets --{name} against trainer.deterministic=true. Remove one of the two.")
-        options = self.options + (self.sampling_options if sampling else ())
+        options = self.options + (self.few_rows_options + self.sampling_options if sampling else ())
         if self.name == "gpu" and jax.process_count() > 1:
             options += ((SHARDED_AUTOTUNING, False),)
         return {name: value for name, value in options if name not in given} | needed
@@ -232,9 +237,12 @@ GPU = Platform(
         ("xla_gpu_enable_triton_gemm", False),  # Matmuls go to cuBLAS, which is what `horizonlm plan` counts.
         ("xla_disable_hlo_passes", "copy_fusion"),  # It would allocate all layers' zeroed loop carries at once.
     ),
+    copies_updated_slices=True,
     deterministic_options=(("xla_gpu_deterministic_ops", True),),
     # To merge the matmuls of one input, XLA would concatenate their weights anew for every token.
-    sampling_options=(("xla_gpu_dot_merger_threshold_mb", 0),),
+    few_rows_options=(("xla_gpu_dot_merger_threshold_mb", 0),),
+    # XLA counts the pool twice, and would compute small values again and again to save memory that is not short.
+    sampling_options=(("xla_disable_hlo_passes", "copy_fusion,rematerialization"),),
 )
 TPU = Platform(
     name="tpu",

@@ -77,25 +77,39 @@ def with_final_states(
 
 
 def next_token(
-    state: RecurrentState, is_live: jax.Array, inputs: DeltaInputs, settings: DeltaSettings
+    states: RecurrentState, layer: Any, is_live: jax.Array, inputs: DeltaInputs, settings: DeltaSettings
 ) -> tuple[jax.Array, RecurrentState]:
-    """Applies the rule to one new token of each live sequence. The others keep their states."""
+    """Applies the rule to one new token of each live sequence. Sequence `n` updates `states[layer, n]` in place."""
     dtype = inputs.features[0].dtype
+
+    def own(array: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(array, (layer, *[0] * (array.ndim - 1)), (1, len(is_live), *array.shape[2:]))[0]
+
+    def put(array: jax.Array, new: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice(array, new[None], (layer, *[0] * (array.ndim - 1)))
+
     windows = [
-        jnp.concatenate([recent, new.swapaxes(1, 2)], axis=2)
-        for recent, new in zip(state.recent, inputs.features, strict=True)
+        jnp.concatenate([own(recent), new.swapaxes(1, 2)], axis=2)
+        for recent, new in zip(states.recent, inputs.features, strict=True)
     ]
     convolved = ((window * taps.mT).sum(axis=2) for window, taps in zip(windows, settings.filters, strict=True))
     query, key, value = _activated(*convolved)
     query, key = (jnp.repeat(each, value.shape[1] // each.shape[1], axis=1) for each in (query, key))
     decay, beta = (jnp.where(is_live[:, None], each[:, 0], 0)[..., None] for each in (inputs.log_decay, inputs.beta))
     decay = jnp.exp(decay)
-    # Both read the old state, in one pass, so that the new one can overwrite it in a second.
-    recalled, read = (decay * (each[..., None] * state.matrix).sum(axis=2) for each in (key, query))
-    written = beta * (value - recalled)
-    output = (read + (query * key).sum(axis=-1, keepdims=True) * written)[:, None].astype(dtype)
+    products = contract("nhjk,nhkv->nhjv", jnp.stack([key, query], axis=2), own(states.matrix))
+    written = beta * (value - decay * products[:, :, 0])
+    output = decay * products[:, :, 1] + (query * key).sum(axis=-1, keepdims=True) * written
+    # The barrier makes the states wait for that product, which XLA would otherwise give a copy.
+    before, written = jax.lax.optimization_barrier((states.matrix, written))
+    decay, added, rows = decay[..., None], key[..., None] * written[:, :, None], jnp.arange(len(is_live))
+    if settings.platform.copies_updated_slices:
+        decayed = before.at[layer, rows].multiply(decay, unique_indices=True)
+        matrix = decayed.at[layer, rows].add(added, unique_indices=True)
+    else:
+        matrix = put(before, decay * own(before) + added)
     recent = (jnp.where(is_live[:, None, None, None], each[:, :, 1:], each[:, :, :-1]) for each in windows)
-    return output, RecurrentState(decay[..., None] * state.matrix + key[..., None] * written[:, :, None], tuple(recent))
+    return output[:, None].astype(dtype), RecurrentState(matrix, tuple(map(put, states.recent, recent)))
 
 
 def _activated(*convolved: jax.Array) -> tuple[jax.Array, ...]:

@@ -1,5 +1,6 @@
 """Gated DeltaNet (Yang et al., 2024): in place of attention, each head keeps a matrix that tokens write and read."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,20 +109,7 @@ class DeltaNetSpec(MixerSpec):
 
     def decode(self, cache: CacheAccess) -> CachingMix:
         """Row `n` has state `n`, so the states are updated where they lie, without a gather."""
-        is_live = cache.layout.segments[:, 0] > 0
-
-        def own(states: jax.Array) -> jax.Array:
-            corner = (cache.layer, *[0] * (states.ndim - 1))
-            return jax.lax.dynamic_slice(states, corner, (1, len(is_live), *states.shape[2:]))[0]
-
-        def put(states: jax.Array, new: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_update_slice(states, new[None], (cache.layer, *[0] * (states.ndim - 1)))
-
-        def step(*inputs: Any) -> tuple[jax.Array, RecurrentState]:
-            output, news = next_token(jax.tree.map(own, cache.pool), is_live, *inputs)
-            return output, jax.tree.map(put, cache.pool, news)
-
-        return step
+        return functools.partial(next_token, cache.pool, cache.layer, cache.layout.segments[:, 0] > 0)
 
 
 class DeltaNet(Block):

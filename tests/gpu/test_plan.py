@@ -78,14 +78,6 @@ def test_qlora_on_8b_fits_half_of_a_24_gb_card(compile_for):
     assert result["peak_bytes_per_chip"] < 12e9  # the layers' kernels alone are 14 GB in bfloat16
 
 
-@pytest.mark.long
-def test_the_sampler_makes_no_widened_copy_of_a_quantised_model(compile_for):
-    keys = "model.lora={rank:16}", "model.quantize=nf4", "trainer.rewards=[math]", "trainer.global_batch_size=1"
-    lengths = "data.collator.max_length=256", "data.collator.max_completion_length=64"
-    result, _ = compile_for("h100-1", *with_shape("grpo", SHAPE_1B, num_hidden_layers=8), *keys, *lengths)
-    assert result["sampling"]["bytes_per_chip"] < 3 * 2 * LAYER_WEIGHTS  # three of the eight layers in bfloat16
-
-
 @pytest.mark.long_except("main job")
 @pytest.mark.parametrize(
     ("gpus", "overrides"), [("h100-8", MAIN_JOB), ("a100-8", with_shape("sft", SHAPE_1B))], ids=["main job", "sft"]
@@ -141,19 +133,6 @@ def test_an_offloaded_optimizer_takes_memory_only_while_it_is_applied(compile_fo
     result, _ = compile_for("h100-1", *overrides, "trainer.offload_optimizer=true", "trainer.micro_batch_tokens=2048")
     assert result["bytes_per_chip"]["optimizer"] < 1e6
     assert result["bytes_per_chip"]["activations"] >= 8 * (LAYER_WEIGHTS + 2 * 2048 * VOCABULARY)
-
-
-def test_a_sampling_step_copies_neither_weights_nor_cache(compile_for):
-    layers, answers = 2, 256
-    sizes = "trainer.global_batch_size=32", "data.collator.max_length=1024"
-    result, _ = compile_for("h100-1", *with_shape("grpo", SHAPE_1B, num_hidden_layers=layers), *sizes)
-    work = result["sampling"]["work_per_step"]
-    cache = layers * (answers + 32) * 512 * 2 * 512 * 2  # slots, keys and values, features, bytes
-    assert work["needed_bytes"] == pytest.approx(cache + 2 * (layers * LAYER_WEIGHTS + 2 * 2048 * VOCABULARY), rel=1e-3)
-    logits = answers * VOCABULARY * 4
-    assert work["moved_bytes"] < 0.55 * cache + 3.2 * logits
-    reading = 512 * (work["needed_bytes"] + work["moved_bytes"]) / 3e12
-    assert 0.7 * reading < result["estimated_step_time_parts_s"]["sampling at its longest"] < 1.5 * reading
 
 
 @pytest.mark.long

@@ -9,12 +9,13 @@ from transformers import AutoConfig
 from horizonlm_base.errors import UserError
 from configs.schema import ArchitectureConfig
 from models.architecture import resolve_architecture
-from models.generation import Sampling, generate
 from models.hf.config import architecture_from_hf, architecture_to_hf
+from models.sampling.settings import Sampling
 from models.token_layout import TokenLayout
 from tests.support import families, tiny
 from tests.support.models import load_folder
 from tests.support.runs import assert_same_arrays, export, read_tensors
+from tests.support.sampling import generate
 
 
 @pytest.fixture(scope="module", params=families.CONFIGS)

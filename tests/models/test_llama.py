@@ -10,13 +10,14 @@ from horizonlm_base.errors import UserError
 from horizonlm_base.location import locate
 from horizonlm_store.checkpoints.checkpoint import Checkpoint
 from models.decoder import Decoder
-from models.generation import Sampling, generate
 from models.llama import LlamaForCausalLM
-from models.sampling.drawing import draw, random_keys
+from models.sampling.drawing import Filters, draw, random_keys
+from models.sampling.settings import Sampling
 from models.token_layout import TokenLayout
 from tests.support import families, peer, tiny
 from tests.support.models import load_folder, our_logits
 from tests.support.runs import FIXTURES
+from tests.support.sampling import generate
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
@@ -58,7 +59,12 @@ def test_cached_generation_equals_recomputing_the_prefix(variant, tmp_path):
 )
 def test_tokens_are_drawn_by_temperature_and_top_p(temperature, top_p, expected):
     logits = np.log(np.tile([0.1, 0.4, 0.2, 0.3], (20_000, 1)))
-    drawn = draw(jnp.asarray(logits), random_keys((0, n) for n in range(20_000)), 0, temperature, top_p).tokens
+    drawn = draw(
+        jnp.asarray(logits),
+        random_keys((0, n) for n in range(20_000)),
+        np.zeros(20_000, int),
+        Filters(temperature, top_p=top_p),
+    ).tokens
     np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 20_000, expected, atol=0.012)
 
 

@@ -1,5 +1,7 @@
 import dataclasses
 import shutil
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -9,67 +11,65 @@ from safetensors.numpy import load_file, save_file
 from scipy.stats import chisquare
 
 import tools.generate
-from configs.loading import load_config
-from horizonlm import Sampler, UserError, open_model
-from models.generation import Sampling, generate
-from models.sampling.drawing import draw, random_keys
-from models.sampling.generator import Wave
-from sharding.mesh import make_mesh
-from sharding.platforms import PLATFORMS
-from tests.support import peer, tiny
+from configs.schema.model import LoraConfig
+from horizonlm import Sampler, Sampling, UserError, open_model
+from models.decoder import Decoder
+from models.sampling import engine as engine_module
+from models.sampling.drawing import Filters, draw, random_keys
+from models.sampling.preparation import Preparation
+from sharding.platforms import CPU, GPU, TPU
+from tests.support import jobs, peer, sampled_families, tiny
+from tests.support.buckets import free_port
 from tests.support.models import load_folder
-from tests.support.runs import call
-from trainers.step.layout import ModelLayout
+from tests.support.runs import call, on_devices
+from tests.support.sampling import (
+    answered,
+    assert_has_plain_log_probs,
+    engine_for,
+    generate,
+    placed,
+    plain_log_probs,
+    requests_for,
+)
+from tests.support.steps import layout_of
+from trainers.step.engine_sizing import fit_engine
+from trainers.step.kernel_choice import SamplingKernels
 from trainers.step.planning import DoesNotFit
-from trainers.step.policy import Answering, fit_generator, make_generator
+from trainers.step.policy import Answering
 
 PROMPTS = [[5, 17, 200, 3], list(range(40)), [9], list(range(100, 111))]
 STOPS = list(range(20, 32))
-KEYS = random_keys((number,) for number in range(4 * len(PROMPTS)))
+GROUPS = Sampling(40, 0.7, n=4)
 
 
-def on_mesh(folder, *overrides, devices=1, platform=None):
-    config = load_config(
-        ["name=sft", "initialization=x", "data.dataset.path=x", "model.compute_dtype=float32", *overrides]
-    )
+def sample(folder, sampling, *overrides, devices=1, platform=CPU, order=slice(None), **options):
     model, params = load_folder(folder)
-    mesh, own = make_mesh(config.mesh, jax.devices()[:devices]), platform and PLATFORMS[platform].on(jax.devices()[0])
-    layout = ModelLayout.from_config(config, model.architecture, mesh, platform=own)
-    return layout, {
-        path: jax.device_put(params[path].astype(each.dtype), each.sharding) for path, each in layout.params.items()
-    }
-
-
-def sample(layout, params, sampling, **changes):
-    generator = dataclasses.replace(make_generator(layout, STOPS, sampling, 10**9), **changes)
-    return generator.sample(params, PROMPTS, KEYS)
-
-
-def whole_log_probs(folder, answers, temperature):
-    """For each answer, `[its tokens, vocabulary]`, from plain sequences without a cache."""
-    model, params = load_folder(folder)
-    rows = [[*PROMPTS[index // 4], *answer.tokens] for index, answer in enumerate(answers)]
-    logits = jax.jit(model)(params, jnp.array([row + [0] * (96 - len(row)) for row in rows]))
-    log_probs = np.asarray(jax.nn.log_softmax(logits / temperature))
-    return [
-        each[len(row) - len(a.tokens) - 1 : len(row) - 1] for each, row, a in zip(log_probs, rows, answers, strict=True)
-    ]
+    layout = layout_of(model.architecture, *overrides, devices=devices, platform=platform)
+    requests = requests_for(PROMPTS, sampling)
+    answered(engine := engine_for(layout, params, STOPS, sampling, **options), requests[order])
+    return requests, engine.scheduler.counts
 
 
 @pytest.fixture(scope="module")
 def plain_answers(tiny_model):
-    return sample(*on_mesh(tiny_model), Sampling(40, 0.7))
+    return sample(tiny_model, GROUPS)[0]
 
 
-@pytest.mark.long_except("qwen3-0.8")
-@pytest.mark.parametrize(("variant", "top_p"), [("mistral", 1.0), ("qwen3", 0.8)])
-def test_log_probabilities_are_the_whole_distributions_at_the_temperature(variant, top_p, tmp_path):
-    folder = tiny.write_model(tmp_path, **tiny.VARIANTS[variant])
-    answers = sample(*on_mesh(folder, platform="tpu"), Sampling(40, 0.7, top_p))
-    for answer, whole in zip(answers, whole_log_probs(folder, answers, 0.7), strict=True):
+def assert_same_answers(answers, expected):
+    assert [each.tokens for each in answers] == [each.tokens for each in expected]
+    for found, each in zip(answers, expected, strict=True):
+        np.testing.assert_allclose(found.log_probs, each.log_probs, atol=1e-4)
+
+
+def test_log_probabilities_are_the_whole_distributions_at_the_temperature(tmp_path):
+    folder = tiny.write_model(tmp_path, **tiny.VARIANTS["mistral"])
+    answers, _ = sample(folder, GROUPS._replace(top_p=0.8, top_k=30), platform=TPU)
+    for answer, whole in zip(answers, plain_log_probs(*load_folder(folder), answers, 0.7), strict=True):
         np.testing.assert_allclose(answer.log_probs, whole[np.arange(len(whole)), answer.tokens], atol=1e-4)
         np.testing.assert_allclose(answer.entropies, -(np.exp(whole) * whole).sum(axis=-1), atol=1e-4)
-        assert (np.where(whole > answer.log_probs[:, None] + 1e-3, np.exp(whole), 0).sum(axis=-1) < top_p).all()
+        is_likelier = whole > np.array(answer.log_probs)[:, None] + 1e-3
+        assert (np.where(is_likelier, np.exp(whole), 0).sum(axis=-1) < 0.8).all()
+        assert is_likelier.sum(axis=-1).max() < 30
 
 
 def test_an_answer_ends_at_its_first_stop_token_or_at_the_limit(plain_answers):
@@ -78,90 +78,173 @@ def test_an_answer_ends_at_its_first_stop_token_or_at_the_limit(plain_answers):
     assert max(lengths) == 40
     for answer in plain_answers:
         assert not np.isin(answer.tokens[:-1], STOPS).any()
-        assert answer.tokens[-1] in STOPS or len(answer.tokens) == 40
+        assert answer.is_truncated == (answer.tokens[-1] not in STOPS)
+        assert len(answer.tokens) == 40 or not answer.is_truncated
 
 
+@pytest.mark.long_except("in another order, in parts", "on a mesh")
 @pytest.mark.parametrize(
-    ("overrides", "devices", "platform", "changes"),
+    ("overrides", "options"),
     [
-        ([], 1, "gpu", {"largest_wave": Wave(3, 40, 2)}),
-        (["mesh={sequence_axis_size:2,tensor_axis_size:2}"], 8, "tpu", {}),
-        ([], 8, "tpu", {"copies_weights": False}),
+        ([], {"slots": 3, "order": slice(None, None, -1), "longest_read": 16, "platform": GPU}),
+        (["mesh={sequence_axis_size:2,tensor_axis_size:2}"], {"devices": 8, "platform": TPU}),
+        ([], {"devices": 8, "slots": 1}),
     ],
+    ids=["in another order, in parts", "on a mesh", "one slot each"],
 )
-def test_answers_depend_on_no_mesh_platform_or_wave(overrides, devices, platform, changes, tiny_model, plain_answers):
-    answers = sample(*on_mesh(tiny_model, *overrides, devices=devices, platform=platform), Sampling(40, 0.7), **changes)
-    for found, expected in zip(answers, plain_answers, strict=True):
-        np.testing.assert_array_equal(found.tokens, expected.tokens)
-        np.testing.assert_allclose(found.log_probs, expected.log_probs, atol=1e-4)
+def test_answers_depend_on_no_mesh_platform_slots_or_order(overrides, options, tiny_model, plain_answers):
+    assert_same_answers(sample(tiny_model, GROUPS, *overrides, **options)[0], plain_answers)
 
 
-def test_in_bfloat16_log_probabilities_are_close(tiny_model):
-    answers = sample(*on_mesh(tiny_model, "model.compute_dtype=bfloat16"), Sampling(3, 1.0))
-    for answer, whole in zip(answers, whole_log_probs(tiny_model, answers, 1.0), strict=True):
-        np.testing.assert_allclose(answer.log_probs, whole[np.arange(len(whole)), answer.tokens], atol=0.2)
+def test_in_a_full_pool_answers_are_read_again_and_stay_the_same(tiny_model, plain_answers, monkeypatch):
+    monkeypatch.setattr("models.sampling.scheduler._LOOK_AHEAD", 0)
+    monkeypatch.setattr(engine_module, "_FIRST_POOL_BYTES", 1)  # It also grows from one page.
+    monkeypatch.setattr(engine_module, "_POOL_GROWTH", 12)
+    answers, counts = sample(tiny_model, GROUPS, is_tight=True, widths=(32,))
+    assert counts.prefilled_tokens > 2 * sum(map(len, PROMPTS))
+    assert_same_answers(answers, plain_answers)
 
 
-def test_prompts_are_computed_once_and_finished_answers_leave_the_batch(tiny_model, plain_answers, monkeypatch):
-    layout, params = on_mesh(tiny_model)
-    generator, rows, steps = make_generator(layout, STOPS, Sampling(40, 0.7), 10**9), [], []
-    prefill, decode = generator.programs.prefill, generator.programs.decode
+def test_a_prompt_is_computed_once_and_a_paused_answer_goes_on_from_its_pages(tiny_model):
+    model, params = load_folder(tiny_model)
+    engine = engine_for(layout_of(model.architecture, devices=1), params, STOPS, GROUPS)
+    first_pool = jax.tree.leaves(engine._cache)[0]
+    requests, counts = answered(engine, requests_for(PROMPTS, GROUPS, pauses=True)), engine.scheduler.counts
+    assert first_pool.is_deleted()  # It is updated in place.
+    assert (counts.steps, counts.live_steps) == (40, sampled := sum(len(each.tokens) for each in requests))
+    for request in requests:
+        engine.scheduler.resume(request, list(range(50, 80)), 1)
+    answered(engine, [])
+    assert (counts.prefilled_tokens, counts.live_steps) == (sum(map(len, PROMPTS)), sampled + 16 * 31)
+    assert counts.steps <= 40 + 16  # Given tokens fill all 32 rows.
+    for answer, whole in zip(requests, plain_log_probs(model, params, requests, 0.7), strict=True):
+        np.testing.assert_allclose(answer.log_probs, whole[0, answer.tokens], atol=1e-4)
 
-    def counted_prefill(weights, row):
-        rows.append(len(row.tokens))
-        return prefill(weights, row)
 
-    def counted_decode(*arguments):
-        result = decode(*arguments)
-        assert arguments[3]["self_attn"].keys.is_deleted()  # the cache is updated in place
-        steps.extend([len(arguments[4].newest)] * int(result[2]))
-        return result
+@pytest.mark.slow
+@pytest.mark.long_except("1-phi3", "8-qwen3_5_moe")
+@pytest.mark.parametrize("name", sampled_families.NAMES)
+@pytest.mark.parametrize("devices", [1, 8])
+def test_every_family_is_sampled_exactly(name, devices, tmp_path):
+    shape = load_folder(sampled_families.write_model(tmp_path, name))[0].architecture
+    can_split = all(kind.mixer.kv_heads % 2 == 0 for kind in shape.layers)
+    mesh = ["mesh.tensor_axis_size=2"] * can_split + ["mesh.expert_axis_size=2"] * bool(shape.experts)
+    options = {"devices": devices, "platform": GPU if devices > 1 else CPU}  # unrolled, or in a scan
+    sampled_families.assert_is_sampled_exactly(name, tmp_path, *mesh * (devices > 1), **options)
 
-    monkeypatch.setitem(vars(generator.programs), "prefill", counted_prefill)
-    monkeypatch.setitem(vars(generator.programs), "decode", counted_decode)
-    generator.sample(params, PROMPTS, KEYS)
-    assert rows == [64]  # for 56 tokens
-    live = [sum(len(answer.tokens) > length for answer in plain_answers) for length in range(1, 40)]
-    assert steps == [count + -count % 4 for count in live]
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("part", range(3))
+def test_every_family_is_sampled_exactly_by_two_hosts(part, tmp_path, monkeypatch):
+    for name in (names := sampled_families.NAMES[part::3]):
+        sampled_families.write_model(tmp_path / name, name)
+    monkeypatch.setenv("XLA_FLAGS", on_devices(1)["XLA_FLAGS"])
+    command = [sys.executable, "-m", sampled_families.__name__, f"127.0.0.1:{free_port()}"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    hosts = [subprocess.Popen([*command, str(host), str(tmp_path), *names], **options) for host in range(2)]
+    try:
+        for outcome in jobs.outcomes(hosts):
+            outcome.succeeded()
+    finally:
+        for process in hosts:
+            process.kill()
+
+
+@pytest.mark.long_except("xla")
+@pytest.mark.parametrize("paged", ["xla", "ragged_paged"])
+def test_in_bfloat16_log_probabilities_are_close(paged, tiny_model):
+    options = {"kernels": SamplingKernels(paged=paged), "platform": CPU if paged == "xla" else TPU, "widths": (4,)}
+    answers, _ = sample(tiny_model, Sampling(3, 1.0), "model.compute_dtype=bfloat16", **options)
+    assert_has_plain_log_probs(*load_folder(tiny_model), answers, atol=0.2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_merging_keeps_an_adapter_that_is_too_small_for_bfloat16s_spacing(dtype, tiny_model):
+    architecture = load_folder(tiny_model)[0].architecture.with_adapters(LoraConfig(rank=2, alpha=4))
+    layout = layout_of(architecture, f"model.compute_dtype={dtype}", "model.lora.rank=2", devices=2)
+    params = dict(Decoder(architecture).initial_params(jax.random.key(0)))
+    module = "layers/mlp/up_proj/"
+    for name, value in {"kernel": 1.0, "lora_a": 2**-6, "lora_b": 2**-6}.items():
+        params[module + name] = jnp.full_like(params[module + name], value)
+    merging = Preparation(architecture, layout.compute_params, layout.compute_dtype).steps()[-1]
+    merged = merging(placed(layout, params))
+    assert module + "lora_a" not in merged
+    assert np.mean(np.asarray(merged[module + "kernel"], float) - 1) == pytest.approx(2 * 2 * 2**-12, rel=0.1)
 
 
 def test_another_seed_compiles_nothing(tiny_model):
-    model, params = load_folder(tiny_model)
-    first = generate(model, params, PROMPTS, [], Sampling(4, 1.0, seed=1))
+    sampler = Sampler(open_model(str(tiny_model)))
+    first = sampler.answer("red", Sampling(4, 1.0, seed=1))
     with jax.no_tracing():
-        assert generate(model, params, PROMPTS, [], Sampling(4, 1.0, seed=2)) != first
+        assert sampler.answer("red", Sampling(4, 1.0, seed=2)) != first
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 1.0), (1.3, 0.7)])
-def test_frequencies_follow_the_probabilities_across_blocks_of_the_vocabulary(temperature, top_p):
+FILTERS = [
+    Filters(1.0),
+    Filters(0.6),
+    Filters(1.3, top_p=0.7),
+    Filters(1.0, 2),
+    Filters(1.0, 90, 0.8),
+    Filters(0.8, 300, 0.9, 0.2),
+]
+
+
+def filtered_shares(logits, temperature, top_k, top_p, min_p):
+    shares, order = np.exp(logits.astype("d") / temperature), np.argsort(-logits)
+    shares[order[top_k or len(order) :]] = 0
+    shares[order[(np.cumsum(shares[order]) - shares[order]) / shares.sum() >= top_p]] = 0
+    shares[shares < min_p * shares.max()] = 0
+    return shares / shares.sum()
+
+
+@pytest.mark.parametrize("filters", FILTERS)
+def test_frequencies_follow_the_probabilities_across_blocks_of_the_vocabulary(filters):
     logits, draws = np.random.default_rng(0).normal(0, 0.7, 600).astype("f"), 10_000
-    shares = np.exp(logits.astype("d") / temperature) / np.exp(logits.astype("d") / temperature).sum()
-    order = np.argsort(-shares)
-    shares[order[np.cumsum(shares[order]) - shares[order] >= top_p]] = 0
-    one_step = jax.jit(lambda keys, step: draw(jnp.tile(logits, (draws, 1)), keys, step, temperature, top_p).tokens)
-    keys = random_keys((7, number) for number in range(draws))
-    by_step = np.array([one_step(keys, step) for step in range(4)])
+    shares, keys = filtered_shares(logits, *filters), random_keys((7, number) for number in range(draws))
+    one_step = jax.jit(lambda keys, steps: draw(jnp.tile(logits, (draws, 1)), keys, steps, filters).tokens)
+    by_step = np.array([one_step(keys, np.full(draws, step)) for step in range(4)])
     counts = np.bincount(by_step.ravel(), minlength=600)
     assert not counts[shares == 0].any()
-    assert chisquare(counts[shares > 0], by_step.size * shares[shares > 0] / shares.sum()).pvalue > 0.01
-    assert (by_step[0] == by_step[1]).mean() < 2 * ((shares / shares.sum()) ** 2).sum()
+    assert chisquare(counts[shares > 0], by_step.size * shares[shares > 0]).pvalue > 0.01
+    assert (by_step[0] == by_step[1]).mean() < 1.5 * (shares**2).sum()
 
 
-def test_the_wave_shrinks_to_the_memory_that_is_left(tiny_model):
-    layout, _ = on_mesh(tiny_model)
-    answering, resident = Answering(8, 4, 64, Sampling(64, 1.0)), sum(layout.bytes_per_device().values())
-    a_token = 2 * 3 * 2 * 16 * 4  # keys and values, layers, heads, features, bytes
+@pytest.mark.peer
+def test_those_probabilities_are_filtered_as_by_transformers():
+    import torch
+    import transformers as hf
 
-    def fit(free):
-        generator, size = fit_generator(layout, STOPS, answering, resident + free, compiles=False)
-        assert size <= free
-        return generator.largest_wave, size
+    logits = np.random.default_rng(0).normal(0, 0.7, 600).astype("f")
+    for temperature, top_k, top_p, min_p in FILTERS:
+        warpers = hf.TemperatureLogitsWarper(temperature), hf.TopKLogitsWarper(top_k or 600), hf.TopPLogitsWarper(top_p)
+        theirs = hf.LogitsProcessorList([*warpers, hf.MinPLogitsWarper(min_p)])(None, torch.tensor(logits)[None])
+        np.testing.assert_allclose(
+            filtered_shares(logits, temperature, top_k, top_p, min_p), theirs.softmax(-1)[0], atol=1e-6
+        )
 
-    assert fit(10**9) == (Wave(8, 64, 4), a_token * 64 * (8 + 1.5 * 32))
-    assert fit(a_token * 64 * 15)[0] == Wave(2, 64, 4)
-    assert fit(a_token * 64 * 4)[0] == Wave(1, 64, 2)
+
+def test_the_pool_follows_the_memory_and_not_the_limit(tiny_model):
+    layout = layout_of(load_folder(tiny_model)[0].architecture, devices=1)
+    layout = dataclasses.replace(layout, platform=GPU)
+    resident, a_token = sum(layout.bytes_per_device().values()), 2 * 3 * 2 * 16 * 4  # layers, heads, features, bytes
+
+    def fit(free, limit, **options):
+        answering = Answering(8, 64, Sampling(limit, 1.0, n=4), options.pop("slots", None))
+        engine = fit_engine(layout, STOPS, answering, resident + free, compiles=False, **options)
+        (pool,) = engine.spec.capacity.pools.values()
+        assert pool.pages * pool.page_tokens * a_token < engine.size <= free
+        return engine.spec.capacity.slots, pool.pages * pool.page_tokens
+
+    slots, tokens = fit(10**8, 1024, is_for_rollouts=True)
+    assert (slots, tokens) == fit(10**8, 32768, is_for_rollouts=True) == fit(10**8, 32768)
+    assert (slots, tokens * a_token) == (32, pytest.approx(0.9e8, rel=0.03))
+    assert fit(10**8, 1024) == (32, 8 * 64 + 32 * (1024 + 64))  # No answers could fill more.
+    assert fit(10**8, 1024, is_for_rollouts=True, slots=5)[0] == 5
+    assert 1 < fit(a_token * 4000, 1024)[0] < 12
+    assert fit(a_token * 1200, 1024)[1] == 64 + 1024
     with pytest.raises(DoesNotFit, match="Sampling does not fit"):
-        fit(a_token * 64)
+        fit(a_token * 1000, 1024)
 
 
 @pytest.mark.long_except("qwen3")
@@ -171,14 +254,15 @@ def test_greedy_tokens_are_those_of_transformers(variant, tmp_path):
     import torch
 
     folder = tiny.write_model(tmp_path, **tiny.VARIANTS[variant] | {"tie_word_embeddings": False})
-    theirs, settings = peer.load(folder), {"do_sample": False, "max_new_tokens": 30, "eos_token_id": STOPS[:4]}
+    theirs, settings = peer.load(folder), {"do_sample": False, "max_new_tokens": 30, "eos_token_id": STOPS}
     expected = [
         theirs.generate(ids := torch.tensor([each]), attention_mask=torch.ones_like(ids), **settings)[
             0, len(each) :
         ].tolist()
         for each in PROMPTS
     ]
-    assert generate(*load_folder(folder), PROMPTS, STOPS[:4], Sampling(30)) == expected
+    for devices in (1, 8):
+        assert [each.tokens for each in sample(folder, Sampling(30), devices=devices)[0]] == expected
 
 
 def test_weights_that_are_not_finite_give_no_answer(tiny_model, tmp_path):
@@ -187,11 +271,9 @@ def test_weights_that_are_not_finite_give_no_answer(tiny_model, tmp_path):
     tensors["model.layers.1.mlp.up_proj.weight"][3, 4] = np.nan
     save_file(tensors, file, {"format": "pt"})
     sampler = Sampler(open_model(str(file.parent)))
-    for sampling in (Sampling(4), Sampling(4, 1.0, 0.9)):
+    for sampling in (Sampling(4), Sampling(4, 1.0, 0.9, top_k=5)):
         with pytest.raises(UserError, match="not finite"):
             sampler.answer("red", sampling)
-    with pytest.raises(UserError, match="not finite"):
-        sampler.inference_model().answers([[1, 2]], Sampling(4))
     assert call(tools.generate.main, [file.parent, "red", "--max-tokens", 4]).failed_with("not finite").out == ""
 
 
@@ -199,11 +281,10 @@ def test_an_answer_ends_at_the_models_last_position_and_a_longer_prompt_is_refus
     short = Sampler(open_model(str(tiny.write_model(tmp_path / "short", max_position_embeddings=12))), raw=True)
     prompts = [list(range(10)), list(range(50, 58))]
     whole = generate(*load_folder(tiny_model), prompts, [], Sampling(6))
-    expected = [whole[0][:3], whole[1][:5]]  # the last token is not read
-    assert generate(short.model, short.params, prompts, [], Sampling(6)) == expected
-    assert short.inference_model().answers(prompts, Sampling(6)) == expected
+    assert short.model.answers(prompts, Sampling(6)) == [whole[0][:3], whole[1][:5]]  # The last token is not read.
     with pytest.raises(UserError, match="13 tokens, and the model reads 12"):
         short.answer("a" * 13)
-    for sampling in (Sampling(0), Sampling(4, -1.0), Sampling(4, 1.0, 0.0)):
-        with pytest.raises(UserError, match="needs max_tokens"):
-            short.answer("a", sampling)
+    wrong = {"max_tokens": 0, "temperature": -1.0, "top_p": 0.0, "top_k": 1.5, "min_p": 2, "n": 0, "stop": ["a", ""]}
+    for name, value in wrong.items():
+        with pytest.raises(UserError, match=f"Sampling's {name} must be"):
+            short.answer("a", Sampling(**{name: value}))

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from models.kernels.paged_checks import paged_trial
 from models.token_layout import TokenLayout
 
 
@@ -75,3 +76,18 @@ def both_passes(backend, layout, window, scale, *inputs):
         return output, *pullback(d_output)
 
     return [np.asarray(array, float) for array in run(layout, *inputs)]
+
+
+def assert_attends_to_pages(name, platform, kind, dtype, lengths, tolerance):
+    function, arguments = paged_trial(name, platform, kind, dtype, lengths)
+    (pages, _, _), _, queries, _, *stored = arguments
+    outputs = np.asarray(jax.jit(function)(*arguments)["output"], float)
+    assert np.isfinite(outputs).all()
+    for own, length, query, output in zip(pages, lengths, queries.astype(float), outputs, strict=True):
+        if length:
+            own = own[: -(-length // platform.page_tokens)]
+            keys, values = (np.concatenate(each[own]).astype(float)[:length][-(kind.window or 0) :] for each in stored)
+            keys, values = (np.repeat(each, kind.heads // kind.kv_heads, axis=1) for each in (keys, values))
+            weights = np.exp(np.einsum("hd,khd->hk", query, keys) * kind.scale)
+            expected = np.einsum("hk,khd->hd", weights / weights.sum(axis=1, keepdims=True), values)
+            assert np.abs(output - expected).max() < tolerance * np.abs(expected).max()

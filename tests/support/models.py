@@ -12,7 +12,7 @@ from tests.support import peer
 
 
 def load_folder(folder):
-    stored, device = open_model(str(folder)), jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    stored, device = open_model(str(folder)), jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     shapes = stored.architecture.parameter_shapes()
     types = {path: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=device) for path, shape in shapes.items()}
     return Decoder(stored.architecture), load_arrays(stored.weights(), types)

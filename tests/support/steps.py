@@ -10,14 +10,11 @@ from collators.packing import pack
 from collators.preference import branched_example
 from configs.loading import load_config
 from models.kernels.backends import backend_for
-from models.sampling.drawing import random_keys
-from models.sampling.generator import Sampling
 from sharding.mesh import count_rows, make_mesh
 from sharding.platforms import CPU
 from tests.support import families
 from trainers.step.layout import shardings_of
 from trainers.step.learner import Learner
-from trainers.step.policy import make_generator
 from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout, TrainState
 
@@ -79,16 +76,3 @@ def assert_equals_plain_sequences(layout, params, plain, recompute="none"):
     assert result.sums["loss"] == pytest.approx(float(plain[0]), rel=1e-5)
     assert_same_gradients(gradients, layout.selection.take(plain[1]))
     return result, programs
-
-
-def assert_samples_as_a_plain_pass(model, params, layout):
-    """Groups of answers that shrink, and outgrow their first cache."""
-    generator = make_generator(layout, range(0, 264, 20), Sampling(36, 1.0), 10**9)
-    placed = jax.device_put(jax.device_get(params), shardings_of(layout.params))
-    answers = generator.sample(placed, families.PROMPTS, random_keys([number] for number in range(12)))
-    assert min(len(each.tokens) for each in answers) < 10 < 33 < max(len(each.tokens) for each in answers)
-    texts = [[*families.PROMPTS[number // 4], *answer.tokens] for number, answer in enumerate(answers)]
-    plain = jax.nn.log_softmax(jax.jit(model)(params, np.array([np.pad(text, (0, 110 - len(text))) for text in texts])))
-    for row, text, answer in zip(np.asarray(plain), texts, answers, strict=True):
-        places = np.arange(len(text) - len(answer.tokens), len(text)) - 1
-        np.testing.assert_allclose(answer.log_probs, row[places, answer.tokens], atol=1e-3)

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from models.generation import Sampling
 
 import tools.evaluate
 import tools.report
 import trainers.run
 from configs.schema.trainer import TasksConfig
 from horizonlm_store.stored_model import open_model
+from models.sampling.settings import Sampling
 from tests.support import jobs, tasks, templates, tiny
 from tests.support.runs import SftRun, call, export
 from tests.trainers.test_peft_adapters import write_adapter

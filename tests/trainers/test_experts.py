@@ -212,16 +212,6 @@ def test_the_balancing_loss_is_its_formula_on_any_mesh_and_leaves_padding_out(mi
     np.testing.assert_allclose((found[ROUTER] - without[ROUTER]) / divisor, 3 * gradient, atol=1e-4)
 
 
-@pytest.mark.long
-@pytest.mark.slow
-def test_the_sampler_sends_tokens_to_the_experts_of_other_devices(tmp_path):
-    model, params = load_folder(families.write_model(tmp_path, "qwen3_moe"))
-    layout = layout_of(
-        model.architecture, "mesh.expert_axis_size=2", "mesh.tensor_axis_size=2", devices=4, platform=GPU
-    )
-    steps.assert_samples_as_a_plain_pass(model, params, layout)
-
-
 def test_only_the_chosen_experts_count_as_work(mixtral):
     attention, router, one_expert = 32 * (32 + 16 + 16 + 32), 32 * 4, 3 * 32 * 48
     flops = necessary_flops(Work(1, 0, 0, 1), layout_of(mixtral[0].architecture, devices=1))

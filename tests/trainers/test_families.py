@@ -47,16 +47,6 @@ def test_the_backward_pass_ends_at_the_lowest_trained_layer_of_any_stack(family)
     steps.assert_equals_plain_sequences(layout, params, plain, "layer")
 
 
-@pytest.mark.long_except("olmo3")
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma4", "olmo3", "qwen3_5"])
-def test_groups_that_shrink_are_sampled_on_a_mesh_with_the_probabilities_of_a_plain_pass(name, tmp_path):
-    model, params = load_folder(families.write_model(tmp_path, name))
-    platform = GPU if name == "gemma4" else CPU  # unrolled, or in a scan
-    layout = layout_of(model.architecture, "mesh.tensor_axis_size=2", devices=4, platform=platform)
-    steps.assert_samples_as_a_plain_pass(model, params, layout)
-
-
 def test_the_flop_count_follows_each_layers_kind(tmp_path):
     def forward_and_backward(name, work):
         model, _ = load_folder(families.write_model(tmp_path / name, name))

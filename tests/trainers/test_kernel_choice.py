@@ -51,7 +51,7 @@ def _own_timings(tmp_path, monkeypatch):
 
 @pytest.fixture
 def all_pass(monkeypatch):
-    for check in ("find_mismatch", "find_expert_mismatch"):
+    for check in ("find_mismatch", "find_expert_mismatch", "find_paged_mismatch"):
         monkeypatch.setattr(kernel_choice, check, lambda *_: None)
 
 

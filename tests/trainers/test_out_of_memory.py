@@ -12,7 +12,7 @@ import tools.generate
 from collators.packing import Demand
 from configs.loading import load_config
 from models.architecture import resolve_architecture
-from models.sampling.generator import Generator
+from models.sampling.engine import Engine
 from sharding.mesh import make_mesh
 from sharding.platforms import GPU
 from tests.support.jobs import job, outcomes
@@ -136,25 +136,26 @@ def test_a_state_that_cannot_be_loaded_tries_no_other_plan(run, monkeypatch):
 @pytest.mark.long
 @pytest.mark.parametrize("done", [0, 1], ids=["new", "resumed"])
 def test_a_sampler_that_runs_out_takes_fewer_answers_at_a_time(done, tmp_path, monkeypatch):
-    run, sample, waves = GrpoRun.within(tmp_path, write_model(tmp_path / "model")), Generator.sample, []
+    run, sample, waves = GrpoRun.within(tmp_path, write_model(tmp_path / "model")), Engine.run, []
     (plain := run.sibling("plain")).train().succeeded()
     if done:
         run.train(f"trainer.max_steps={done}").succeeded()
 
     def sample_few(self, *arguments):
-        waves.append(self.largest_wave.prompts * self.largest_wave.slots)
+        waves.append(self.spec.capacity.slots)
         return sample(self, *arguments) if waves[-1] <= 8 else exhaust()
 
-    monkeypatch.setattr(Generator, "sample", sample_few)
+    monkeypatch.setattr(Engine, "run", sample_few)
     run.train().succeeded()
-    assert waves[:2] == [16, 8]
+    assert waves[0] == 16
+    assert 1 < waves[1] <= 8
     assert [line["completion_ids"] for line in run.rollouts()] == [line["completion_ids"] for line in plain.rollouts()]
     assert run.column("grad_norm") == pytest.approx(plain.column("grad_norm"), rel=1e-4)
     assert run.metadata(3)["plan"] == plain.metadata(3)["plan"]
 
 
 def test_generate_names_its_flags(tiny_model, monkeypatch):
-    monkeypatch.setattr(Generator, "stream", exhaust)
+    monkeypatch.setattr(Engine, "run", exhaust)
     call(tools.generate.main, [tiny_model, "hello"]).failed_with("ran out of memory in answering", "--batch-size")
 
 

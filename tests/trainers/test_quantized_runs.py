@@ -11,6 +11,7 @@ import tools.evaluate
 import tools.generate
 import tools.spectrum
 from horizonlm_store.stored_model import open_model
+from models.sampling.settings import Sampling
 from models.weight_views import ExtendedWeights
 from sharding.platforms import CPU
 from tests.support import families, pairs, rollouts, tiny
@@ -18,8 +19,9 @@ from tests.support.quantizing import write_widened_copy
 from tests.support.runs import SftRun, call, export, read_checkpoint, read_tensors
 from tests.support.updates import adapter_gradients, assert_same_update
 from tests.trainers.test_step import as_on_a_gpu, make_programs
+from trainers.step.engine_sizing import fit_engine
 from trainers.step.layer_loop import split_residuals
-from trainers.step.policy import Sampling, make_generator
+from trainers.step.policy import Answering
 from trainers.step.utilization import Work, necessary_flops
 
 LORA, NF4 = ("model.lora.rank=4", "trainer.groups.slow.lr=1e-2"), "model.quantize=nf4"
@@ -87,14 +89,22 @@ def test_no_kernel_is_kept_for_the_backward_pass(module, recompute, base, monkey
     assert [shape for shape in kept if np.prod(shape) > 32 and 200 not in shape] == []  # a norm, or by token
 
 
-def test_the_counts_are_the_plain_models_and_the_sampler_copies_only_codes(base):
+def test_the_counts_are_the_plain_models_and_the_sampler_widens_the_base_only_if_that_fits(base):
     plain, small = (make_programs(base, LORA[0], *keys, devices=2).layout for keys in ([], [NF4]))
     work = Work(100, 50, 1000, 128)
     assert necessary_flops(work, small) == necessary_flops(work, plain)
     assert small.architecture.parameter_count == plain.architecture.parameter_count
-    copies = make_generator(small, [0], Sampling(), 10**9).copies
-    assert copies["layers/mlp/up_proj/kernel_codes"].dtype == np.uint8
-    assert not [path for path in copies if path.endswith("_proj/kernel")]
+
+    def prepared(free):
+        budget = sum(small.bytes_per_device().values()) + free
+        return fit_engine(small, [0], Answering(1, 8, Sampling(8)), budget, compiles=False).spec.preparation.copies
+
+    widened = prepared(10**9)
+    assert "layers/mlp/up_proj/kernel" in widened
+    assert not [path for path in widened if "lora" in path or "codes" in path]
+    assert (
+        prepared(4 * sum(each.size for each in widened.values()))["layers/mlp/up_proj/kernel_codes"].dtype == np.uint8
+    )
 
 
 def test_the_codes_are_the_same_on_any_mesh(base):

@@ -1,6 +1,5 @@
 import json
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,14 +11,14 @@ import tools.preview
 from collators.prompts import Prompt
 from configs.schema.rewards import RewardConfig
 from horizonlm import GRPOTrainer, UserError, load_config
-from models.sampling.drawing import Drawn
+from models.sampling.scheduler import Request
 from tests.support import jobs, rollouts, templates, tiny
 from tests.support.rollouts import GROUP, GrpoRun, built_in
 from tests.support.runs import call
 from tests.trainers.test_reward import write_classifier
 from tools.tpu.bundle import relocate_inputs
 from trainers.rollouts.rewards import score_built_in
-from trainers.rollouts.sampling import sample_rollout
+from trainers.rollouts.sampling import completion_of
 
 FAULTY = """
 import os, time
@@ -205,13 +204,9 @@ def test_thoughts_are_told_apart_under_published_templates(template, written, ex
         [{"role": "user", "content": "Say <think>"}], add_generation_prompt=True, tokenize=False
     )
     prompt = Prompt(tokenizer.encode(text), "", {}, {None: "8"}, "")
-    ids = [np.array([*tokenizer.encode(each, add_special_tokens=False), tokenizer.eos_token_id]) for each in written]
-    policy = SimpleNamespace(
-        sample=lambda *_: [Drawn(each, 0.0 * each, 0.0 * each) for each in ids],
-        generator=SimpleNamespace(stop_ids=[tokenizer.eos_token_id]),
-    )
-    batch = SimpleNamespace(beside=[prompt], position=SimpleNamespace(row=1))
-    answers = sample_rollout(SimpleNamespace(policy=policy), batch, tokenizer, len(ids), 0, 1).completions
+    ids = [[*tokenizer.encode(each, add_special_tokens=False), tokenizer.eos_token_id] for each in written]
+    requests = [Request(prompt.tokens + each, None, 99, log_probs=[0.0] * len(each)) for each in ids]
+    answers = [completion_of(each, prompt, tokenizer, [tokenizer.eos_token_id]) for each in requests]
     assert [each.text for each in answers] == written
     for name in ("math", "exact"):
         assert score_built_in(RewardConfig(name=name), answers) == expected

@@ -1,0 +1,44 @@
+"""The kernels for paged attention that need no GPU's compiler, against attention by its formula in NumPy."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from models.kernels.attention import AttentionShape
+from models.kernels.paged_backends import TPUPagedKernel
+from models.kernels.paged_checks import find_paged_mismatch, paged_trial
+from sharding.platforms import CPU, TPU
+from tests.support.attention import assert_attends_to_pages
+
+SIMULATED_TPU = dataclasses.replace(TPU.on(jax.devices()[0]), page_tokens=16)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_the_plain_form_follows_the_formula_over_several_turns(window):
+    lengths = [0, 1, 32, 33, 190, 64, 65, 100, 7, 150, 150]
+    assert_attends_to_pages("xla", CPU, AttentionShape(6, 2, 24, 0.3, window), jnp.float32, lengths, 1e-5)
+
+
+@pytest.mark.newest
+@pytest.mark.long_except("20")
+@pytest.mark.parametrize("window", [None, 20])
+def test_the_tpus_kernel_follows_the_formula_in_its_interpreter(window):
+    kind = AttentionShape(4, 2, 64, 0.2, window)
+    assert_attends_to_pages("ragged_paged", SIMULATED_TPU, kind, jnp.bfloat16, [50, 0, 17], 0.01)
+
+
+@pytest.mark.newest
+def test_the_tpus_kernel_lowers_for_a_tpu():
+    function, arguments = paged_trial(
+        "ragged_paged", TPU, AttentionShape(32, 8, 128, 0.1, None), jnp.bfloat16, [300] * 16
+    )
+    assert "@tpu_custom_call" in jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_the_check_finds_a_kernel_that_misses_one_key(monkeypatch):
+    attend = TPUPagedKernel.attend
+    monkeypatch.setattr(TPUPagedKernel, "attend", lambda *given: attend(*given[:5], given[5] - 1, given[6]))
+    problem = find_paged_mismatch("ragged_paged", SIMULATED_TPU, [AttentionShape(4, 2, 64, 0.2, None)], jnp.bfloat16)
+    assert "output differs" in problem
