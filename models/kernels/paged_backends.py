@@ -1,6 +1,5 @@
 """The table of kernels for paged attention, and JAX's own for TPUs."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,23 +24,21 @@ class TPUPagedKernel(FusedPagedKernel):
     def attend(
         self, kind: AttentionShape, pool: Any, layer: Any, table: PageTable, lengths: jax.Array, query: jax.Array
     ) -> jax.Array:
-        from jax.experimental.pallas import tpu
         from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
         (rows, columns), page_bytes = table.pages.shape, pool.nbytes // (pool.shape[0] * pool.shape[1])
-        with tpu.force_tpu_interpret_mode() if self.platform.is_simulated else contextlib.nullcontext():
-            outputs = ragged_paged_attention(
-                self.widened(query),
-                jax.lax.collapse(pool, 0, 2),
-                jnp.maximum(lengths, 1),  # It takes no empty row.
-                jnp.where(table.pages == NO_PAGE, 0, table.pages) + layer * pool.shape[1],
-                jnp.arange(rows + 1),
-                jnp.full(1, rows),
-                sm_scale=kind.scale,
-                sliding_window=kind.window,
-                num_kv_pages_per_block=max(1, min(columns, _TPU_BLOCK_BYTES // page_bytes)),
-                num_queries_per_block=min(rows, _TPU_QUERIES),
-            )
+        outputs = ragged_paged_attention(
+            self.widened(query),
+            jax.lax.collapse(pool, 0, 2),
+            jnp.maximum(lengths, 1),  # It takes no empty row.
+            jnp.where(table.pages == NO_PAGE, 0, table.pages) + layer * pool.shape[1],
+            jnp.arange(rows + 1),
+            jnp.full(1, rows),
+            sm_scale=kind.scale,
+            sliding_window=kind.window,
+            num_kv_pages_per_block=max(1, min(columns, _TPU_BLOCK_BYTES // page_bytes)),
+            num_queries_per_block=min(rows, _TPU_QUERIES),
+        )
         return outputs[..., : kind.head_dim]
 
 
@@ -58,7 +55,7 @@ class PagedBackend(NamedTuple):
 
 PAGED_BACKENDS = {
     "paged_mosaic": PagedBackend(_hopper_kernel, lambda platform: platform.is_hopper),
-    "ragged_paged": PagedBackend(TPUPagedKernel, lambda platform: platform.name == "tpu"),
+    "ragged_paged": PagedBackend(TPUPagedKernel, lambda platform: platform.name == "tpu" and not platform.is_simulated),
     PLAIN: PagedBackend(PlainPagedKernel, lambda _: True),
 }
 """The kernels by their names in `Platform.paged_kernel`, in the order of choice."""

@@ -92,4 +92,5 @@ def _from_nucleus(weights: jax.Array, mass: jax.Array, key: jax.Array) -> jax.Ar
         return attempt + 1, token, own, jnp.where(weights > own, weights, 0).sum(axis=-1).sum()
 
     start: tuple = 0, 0, 0.0, math.inf  # the attempt, its token, that token's weight, and the weight above it
-    return jax.lax.while_loop(lambda state: state[3] >= mass, redraw, start)[1]
+    # The likeliest token always passes, also if weights that are not finite have left no mass.
+    return jax.lax.while_loop(lambda state: (state[3] >= mass) & (state[3] > 0), redraw, start)[1]

@@ -9,8 +9,11 @@ from models.kernels import paged_hopper
 from models.kernels.attention import AttentionShape
 from models.kernels.paged_checks import paged_trial
 from sharding.platforms import GPU
+from tests.support import tiny
 from tests.support.attention import assert_attends_to_pages
 from tests.support.gpu import QWEN_3_5, QWEN_30B, SHAPE_8B, two_layers_of, with_shape
+from tests.support.sampling import assert_samples_with
+from trainers.step.kernel_choice import SamplingKernels
 
 pytestmark = pytest.mark.gpu
 
@@ -39,6 +42,12 @@ def test_the_kernel_spills_no_register(dim, rows, spilled_bytes):
         "paged_mosaic", H100, AttentionShape(14, 2, dim, 0.1, None), jnp.bfloat16, [9] * rows
     )
     assert spilled_bytes(function, *arguments) == [0]
+
+
+@pytest.mark.long
+def test_the_engine_samples_with_the_kernel(tmp_path):
+    folder = tiny.write_model(tmp_path, **tiny.VARIANTS["mistral"], num_hidden_layers=2)
+    assert_samples_with(SamplingKernels(paged="paged_mosaic"), folder, H100)
 
 
 def sampling_of(compile_for, overrides, *changes, limit=1024, attention="cudnn"):

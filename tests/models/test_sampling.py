@@ -17,14 +17,16 @@ from models.decoder import Decoder
 from models.sampling import engine as engine_module
 from models.sampling.drawing import Filters, draw, random_keys
 from models.sampling.preparation import Preparation
+from models.weight_views import ExtendedWeights
 from sharding.platforms import CPU, GPU, TPU
-from tests.support import jobs, peer, sampled_families, tiny
+from tests.support import families, jobs, peer, sampled_families, tiny
 from tests.support.buckets import free_port
 from tests.support.models import load_folder
 from tests.support.runs import call, on_devices
 from tests.support.sampling import (
     answered,
     assert_has_plain_log_probs,
+    assert_samples_with,
     engine_for,
     generate,
     placed,
@@ -32,6 +34,7 @@ from tests.support.sampling import (
     requests_for,
 )
 from tests.support.steps import layout_of
+from trainers.step import engine_sizing
 from trainers.step.engine_sizing import fit_engine
 from trainers.step.kernel_choice import SamplingKernels
 from trainers.step.planning import DoesNotFit
@@ -151,11 +154,8 @@ def test_every_family_is_sampled_exactly_by_two_hosts(part, tmp_path, monkeypatc
             process.kill()
 
 
-@pytest.mark.long_except("xla")
-@pytest.mark.parametrize("paged", ["xla", "ragged_paged"])
-def test_in_bfloat16_log_probabilities_are_close(paged, tiny_model):
-    options = {"kernels": SamplingKernels(paged=paged), "platform": CPU if paged == "xla" else TPU, "widths": (4,)}
-    answers, _ = sample(tiny_model, Sampling(3, 1.0), "model.compute_dtype=bfloat16", **options)
+def test_in_bfloat16_log_probabilities_are_close(tiny_model):
+    answers, _ = sample(tiny_model, Sampling(3, 1.0), "model.compute_dtype=bfloat16")
     assert_has_plain_log_probs(*load_folder(tiny_model), answers, atol=0.2)
 
 
@@ -288,3 +288,31 @@ def test_an_answer_ends_at_the_models_last_position_and_a_longer_prompt_is_refus
     for name, value in wrong.items():
         with pytest.raises(UserError, match=f"Sampling's {name} must be"):
             short.answer("a", Sampling(**{name: value}))
+
+
+@pytest.mark.long_except("mosaic")
+@pytest.mark.parametrize("kernel", ["mosaic", "megablox"])
+def test_experts_decode_as_grouped_products(kernel, tmp_path):
+    folder, platform = families.write_model(tmp_path, "mixtral"), GPU if kernel == "mosaic" else TPU
+    keys = "mesh.expert_axis_size=2", "model.compute_dtype=float32"  # Rounding could choose another expert.
+    assert_samples_with(SamplingKernels(experts=kernel), folder, platform, *keys, devices=2, atol=1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("step", range(4), ids=["as stored", "gathered", "dequantised", "merged"])
+@pytest.mark.parametrize("kernel", ["loop", "mosaic"])
+def test_every_preparation_of_a_quantised_mixture_with_adapters_gives_its_probabilities(
+    step, kernel, tmp_path, monkeypatch
+):
+    stored = open_model(str(families.write_model(tmp_path, "qwen3_moe")))
+    shape = dataclasses.replace(stored.architecture, quantization="int8").with_adapters(LoraConfig(rank=2))
+    weights, random = ExtendedWeights(stored.weights(), shape, 0), np.random.default_rng(0)
+    params = {path: weights.read(path, (slice(None),) * len(each.shape)) for path, each in weights.types.items()}
+    params |= {
+        path: random.normal(0, 0.02, each.shape).astype("f") for path, each in params.items() if "lora_b" in path
+    }
+    layout = layout_of(shape, "model.lora.rank=2", "model.quantize=int8", devices=2, platform=GPU)
+    chosen = Preparation(shape, layout.compute_params, layout.compute_dtype).steps()[step]
+    monkeypatch.setattr(engine_sizing, "_preparation", lambda *_: chosen)
+    engine = engine_for(layout, params, [], settings := Sampling(4, 1.0), kernels=SamplingKernels(experts=kernel))
+    assert_has_plain_log_probs(Decoder(shape), params, answered(engine, requests_for(PROMPTS, settings)))

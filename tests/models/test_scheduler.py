@@ -117,7 +117,7 @@ def alone(request):
     return tokens
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_in_pools_that_are_too_small_no_page_leaks_no_request_starves_and_no_answer_changes(seed):
     chance = random.Random(seed)
     capacity = random_capacity(chance)

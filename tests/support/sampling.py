@@ -9,8 +9,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from models.sampling.drawing import random_keys
 from models.sampling.engine import Engine
 from models.sampling.scheduler import Request
+from models.sampling.settings import Sampling
 from models.token_layout import TokenLayout
 from sharding.mesh import AXES
+from tests.support.models import load_folder
+from tests.support.steps import layout_of
 from trainers.inference.model import InferenceModel
 from trainers.step.engine_sizing import fit_engine
 from trainers.step.kernel_choice import SamplingKernels
@@ -86,3 +89,14 @@ def plain_log_probs(model, params, requests, temperature=1.0):
 def assert_has_plain_log_probs(model, params, requests, atol=1e-3):
     for request, whole in zip(requests, plain_log_probs(model, params, requests), strict=True):
         np.testing.assert_allclose(request.log_probs, whole[np.arange(len(whole)), request.tokens], atol=atol)
+
+
+def assert_samples_with(kernels, folder, platform, *overrides, devices=1, atol=0.2):
+    """In bfloat16, as the fused kernels need, and across the end of a page."""
+    model, params = load_folder(folder)
+    layout = layout_of(
+        model.architecture, "model.compute_dtype=bfloat16", *overrides, devices=devices, platform=platform
+    )
+    settings, prompts = Sampling(4, 1.0, n=2), [list(range(63)), [7, 8]]
+    engine = engine_for(layout, params, [], settings, prompts=2, kernels=kernels, widths=(4,))
+    assert_has_plain_log_probs(model, params, answered(engine, requests_for(prompts, settings)), atol)

@@ -16,6 +16,7 @@ from models.architecture import Architecture, resolve_architecture
 from models.kernels import backends, expert_backends, grouped
 from models.kernels.attention import plain_attention
 from models.kernels.cudnn import cudnn_attention
+from models.kernels.paged_hopper import HopperPagedKernel
 from sharding.platforms import CPU, GPU, TPU
 from tests.support import families
 from tests.support.steps import layout_of
@@ -210,3 +211,21 @@ def test_an_older_jax_is_named_as_the_cause_of_a_fallback(caplog):
 def test_a_kernel_of_another_platform_is_refused(platform, requested, message):
     with pytest.raises(UserError, match=message):
         choose(platform, TINY_MIXTURE, **requested)
+
+
+def test_the_sampler_takes_each_platforms_kernels_unless_one_was_timed_as_slower(all_pass):
+    assert choice_for(H100, TINY_MIXTURE).for_sampling() == ("blockwise", "paged_mosaic", "mosaic")
+    assert choice_for(H100, TINY_MIXTURE, attention="blockwise", experts="loop").for_sampling()[1:] == ("xla", "loop")
+    assert choice_for(H100, dtype="float32").for_sampling().paged == choice_for(A100).for_sampling().paged == "xla"
+    on_a_tpu = dataclasses.replace(choice_for(TPU).layout, platform=TPU)
+    assert KernelChoice(on_a_tpu, Demand([], 0)).for_sampling().paged == "ragged_paged"
+    earlier = (first := choice_for(H100)).record(Plan(640, "none", 64), first.for_sampling())
+    store_timings(paged={"paged_mosaic": 2.0, "xla": 1.0})
+    assert choice_for(H100).for_sampling().paged == "xla"
+    assert choice_for(H100, earlier=earlier).for_sampling().paged == "paged_mosaic"
+
+
+def test_the_sampler_falls_back_from_a_kernel_that_fails_its_check(monkeypatch, caplog):
+    monkeypatch.setattr(HopperPagedKernel, "attend", lambda *given: given[-1])
+    assert choice_for(H100).for_sampling().paged == "xla"
+    assert "falls back from paged_mosaic to xla" in caplog.text
