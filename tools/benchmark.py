@@ -50,27 +50,34 @@ def main(arguments: Sequence[str] | None = None, prog: str = "horizonlm benchmar
     accelerator.add_argument("--model", metavar="FOLDER", help="take the shape from this folder's config.json")
     accelerator.add_argument(
         "--task",
-        choices=["horizon", "sft", "lora", "dpo", "long", "experts"],
+        choices=["horizon", "sft", "lora", "dpo", "long", "experts", "grpo"],
         default="horizon",
         help="what is trained: experts on a part of Qwen3-30B-A3B, the others on Llama-3.2-1B (%(default)s)",
     )
     accelerator.add_argument(
         "--document-tokens", type=positive, metavar="N", help="the longest document of the task long (32768)"
     )
-    accelerator.add_argument("--episodes", type=positive, help="episodes or pairs (1024), or documents (16), an update")
+    accelerator.add_argument(
+        "--episodes", type=positive, help="episodes or pairs (1024), documents (16) or prompts (32) an update"
+    )
+    accelerator.add_argument(
+        "--max-tokens", type=positive, metavar="N", help="the longest answer of the task grpo (2048)"
+    )
     generate = add_suite("generate", "Sample groups of answers from SmolLM2-135M on this CPU, against transformers.")
     grpo = add_suite("grpo", "Run whole GRPO steps with SmolLM2-135M on this CPU, against TRL.")
     for suite in (generate, grpo):
-        suite.add_argument("--prompts", type=positive, default=4, help="prompts a batch (%(default)s)")
+        suite.add_argument("--prompts", type=positive, help="prompts a batch (4, or 32 with wide answers)")
         suite.add_argument("--group", type=positive, default=8, help="answers to each prompt (%(default)s)")
         suite.add_argument("--prompt-tokens", type=positive, default=160, help="a prompt's length, about (%(default)s)")
         suite.add_argument(
             "--answers",
-            choices=["varied", "capped"],
+            choices=["varied", "capped", "wide"],
             default="varied",
-            help="whether they end by themselves (%(default)s)",
+            help="whether they end by themselves, at the limit, or at widely varied lengths (%(default)s)",
         )
-        suite.add_argument("--max-tokens", type=positive, default=96, help="most tokens in an answer (%(default)s)")
+        suite.add_argument(
+            "--max-tokens", type=positive, help="most tokens in an answer (96, or 256 with wide answers)"
+        )
     choices = add_suite("choices", "Score multiple-choice questions on this CPU, against lm-eval's hf back end.")
     choices.add_argument("--questions", type=positive, default=24, help="questions in a task (%(default)s)")
     choices.add_argument("--prompt-words", type=positive, default=32, help="a question's mean length (%(default)s)")

@@ -176,6 +176,24 @@ def test_the_sampling_peers_get_our_prompts_and_draw_as_many_answers(
 
 @pytest.mark.long
 @pytest.mark.peer
+@pytest.mark.parametrize(
+    ("suite", "setting"),
+    [
+        ("accelerator --task grpo --episodes 8", {"batch": [8]}),
+        ("generate --answers wide --prompts 8", {"prompts_at_once": [4], "allocator": ["default"]}),
+    ],
+)
+def test_added_stop_tokens_end_the_answers_of_both_systems_alike(suite, setting, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
+    choices = json.dumps(setting | {"engine": ["generate"], "precision": ["float32"]})
+    options = "--max-tokens", 48, "--repeats", 0, "--choices", choices, "--json", tmp_path / "results.json"
+    call(tools.benchmark.main, [*suite.split(), "--model", tiny_model, *options]).succeeded()
+    rows = json.loads((tmp_path / "results.json").read_text())["contenders"].values()
+    assert [row["mean_answer_tokens"] for row in rows] == pytest.approx([12, 12], abs=5)
+
+
+@pytest.mark.long
+@pytest.mark.peer
 def test_lm_evals_own_back_end_scores_the_same_choices(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "")
     choices = json.dumps({"allocator": ["default"], "batch": [4], "precision": ["float32"]})

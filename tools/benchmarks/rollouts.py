@@ -2,36 +2,57 @@
 
 import argparse
 import itertools
+import json
+import os
 import re
+import shutil
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from collators.chat.tokenizer import load_tokenizer
 from collators.sources.builtin import generate_sums
+from models.hf.config import read_json
 from tools.benchmarks.cpu import PRECISIONS, open_for_peers
 from tools.benchmarks.harness import ALLOCATORS, OURS, Comparison, Measurement, System, results_table, speed_ratios
 from tools.benchmarks.systems.job import Episode
 
+_GENERATION_CONFIG = "generation_config.json"
+_COMMON_SHARE, _STOP_EVERY = 50, 12
+"""With `wide` answers, every twelfth token ends one, except in the fiftieth of the vocabulary that is most common."""
 _WORKED = "There are {first} at first, and {second} are added. {first} + {second} = {total}, so the answer is {total}."
 
 
 def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    folder = open_for_peers(options.model).tokenizer_folder()
+    folder, is_wide = open_for_peers(options.model).tokenizer_folder(), options.answers == "wide"
     prompts = _prompts(load_tokenizer(folder, options.model), options.prompt_tokens, options.answers)
-    updates = [list(itertools.islice(prompts, options.prompts)) for _ in range(1 + options.updates)]
-    sizes: dict[str, list[Any]] = {"group": [options.group], "max_tokens": [options.max_tokens]}
+    count, limit = options.prompts or (32 if is_wide else 4), options.max_tokens or (256 if is_wide else 96)
+    updates = [list(itertools.islice(prompts, count)) for _ in range(1 + options.updates)]
+    if is_wide:
+        linked = scratch / "model"
+        shutil.copytree(folder, linked, copy_function=os.symlink, ignore=lambda *_: [_GENERATION_CONFIG])
+        vocabulary = read_json(folder / "config.json")["vocab_size"]
+        add_stop_tokens(folder := linked, range(vocabulary // _COMMON_SHARE, vocabulary, _STOP_EVERY))
+    sizes: dict[str, list[Any]] = {"group": [options.group], "max_tokens": [limit]}
     peer = sizes | {"engine": ["generate", "continuous", "static cache"], "precision": PRECISIONS}
     if options.suite == "grpo":
         peer["batch"] = [4, 1, 2, 8]
+    elif is_wide:
+        peer["prompts_at_once"] = [8, 2, 4, 16, 32]
     systems = {
         OURS: System("our_inference", sizes | {"allocator": ["huge pages"]}),
         "trl" if options.suite == "grpo" else "transformers": System(
             "torch_inference", peer | {"allocator": list(ALLOCATORS)}
         ),
     }
-    return _SamplingComparison(folder, updates, options, scratch, options.suite).run(systems)
+    return SamplingComparison(folder, updates, options, scratch, options.suite).run(systems)
+
+
+def add_stop_tokens(folder: Path, tokens: Iterable[int]) -> None:
+    """Let many tokens end an answer. Lengths are then spread about geometrically, alike for every system."""
+    stops = [load_tokenizer(folder, str(folder)).eos_token_id, *tokens]
+    (folder / _GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": stops}))
 
 
 def _prompts(tokenizer: Any, length: int, answers: str) -> Iterator[Episode]:
@@ -52,6 +73,9 @@ def _prompts(tokenizer: Any, length: int, answers: str) -> Iterator[Episode]:
     def encode(messages: list[dict[str, str]]) -> list[int]:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
+    while answers == "wide":  # An open task, which the model would go on with for long.
+        story = f"Write a long story in which someone asks: {next(rows)['prompt']}"
+        yield Episode(tokens := encode([{"role": "user", "content": story}]), [False] * len(tokens))
     while True:
         messages = [question(next(rows))]
         while len(encode(longer := with_example(messages, next(rows)))) <= length:
@@ -59,7 +83,7 @@ def _prompts(tokenizer: Any, length: int, answers: str) -> Iterator[Episode]:
         yield Episode(tokens := encode(messages), [False] * len(tokens))
 
 
-class _SamplingComparison(Comparison):
+class SamplingComparison(Comparison):
     """Each system samples its own answers from the same distribution, so speeds count the tokens sampled."""
 
     def _tokens_in(self, updates: list[dict[str, Any]]) -> int:
@@ -68,7 +92,7 @@ class _SamplingComparison(Comparison):
     def _summarise(self, best: dict[str, tuple], runs: dict[str, list[Measurement]]) -> tuple[dict[str, Any], str]:
         # Our first run compiles each batch size as it comes, even in timed updates. Later runs use the cache.
         runs = runs | {OURS: runs[OURS][1:] or runs[OURS]}
-        answers = self.options.prompts * self.options.group * self.options.updates
+        answers = sum(map(len, self.updates[1:])) * best[OURS][0]["group"]
         rows = {
             name: self._row(best[name], own)
             | {
@@ -84,7 +108,7 @@ class _SamplingComparison(Comparison):
             "mean_prompt_tokens": statistics.mean(prompts),
             "contenders": rows,
             "ratios": speed_ratios(rows),
-            "our_seconds": runs[OURS][-1].updates[-1]["seconds"],
+            "our_parts": runs[OURS][-1].updates[-1]["parts"],
             "failure": f"{differing} had other prompts, so the work differs." if differing else None,
         }
         columns = {"Seconds a batch": "{seconds:.1f}", "Tokens an answer": "{mean_answer_tokens:.0f}"}

@@ -26,7 +26,7 @@ from trainers.step.programs import temporary_bytes
 _SHARE_FOR_COPIES = 0.6  # Copies of the weights may take this share of the free memory. The pools need the rest.
 _SHARE_FOR_MERGING = 0.15  # Merged adapters only save small kernels, which is not worth a much smaller pool.
 _SHARE_FOR_SCRATCH = 0.1
-_TOKENS_A_SLOT = 256  # A slot is worth having if the pool has this many tokens for it.
+_TOKENS_A_SLOT = 256  # A slot is worth having if the pool holds a prompt and an answer of this length for it.
 _LONGEST_READ, _FEWEST_ROWS, _MOST_TOKENS = 8192, 32, 2**20
 
 
@@ -126,18 +126,20 @@ class _Pools:
         def logits(slots: int) -> int:
             return 3 * 4 * slots * self._model.architecture.vocab_size
 
+        def sized(slots: int, tokens: int) -> Capacity:
+            return self._capacity(slots, min(tokens, answering.prompt_tokens), tokens if fills else min(tokens, limit))
+
         def is_too_large(slots: int, tokens: int) -> bool:
-            return self.size(self._capacity(slots, tokens).pools) + logits(slots) > room
+            return self.size(sized(slots, tokens).pools) + logits(slots) > room
 
         most = min(self._share, answering.slots or self._model.platform.most_slots)
-        least_tokens = min(limit, _TOKENS_A_SLOT)
-        slots = 1 + bisect.bisect_left(range(2, most + 1), True, key=lambda n: is_too_large(n, least_tokens))
-        lengths = range(least_tokens + 1, 1 + (_MOST_TOKENS if fills else limit))
-        tokens = least_tokens + bisect.bisect_left(lengths, True, key=lambda n: is_too_large(slots, n))
-        return self._capacity(slots, tokens), logits(slots)
+        slots = 1 + bisect.bisect_left(range(2, most + 1), True, key=lambda n: is_too_large(n, _TOKENS_A_SLOT))
+        lengths = range(_TOKENS_A_SLOT + 1, 1 + (_MOST_TOKENS if fills else max(limit, answering.prompt_tokens)))
+        tokens = _TOKENS_A_SLOT + bisect.bisect_left(lengths, True, key=lambda n: is_too_large(slots, n))
+        return sized(slots, tokens), logits(slots)
 
-    def _capacity(self, slots: int, tokens: int) -> Capacity:
-        """Every slot has pages for an answer of `tokens`, and any one text can reach the greatest length."""
+    def _capacity(self, slots: int, prompt: int, answer: int) -> Capacity:
+        """Every slot has pages for a prompt and an answer of these lengths, and any one text can reach the greatest length."""
         answering, platform = self._answering, self._model.platform
         # The rest of a group that has begun holds its pages too.
         residents = min(slots + min(answering.sampling.n, slots) - 1, max(slots, self._share))
@@ -152,8 +154,8 @@ class _Pools:
         capacity, pools = Capacity(slots, tuple(widths), {}, longest, longest_read, switch or math.inf), {}
         for name, kind in self._kinds.items():
             shape = PoolShape(residents, platform.page_tokens, kind.mixer.remembers)
-            prompts = min(answering.prompts, residents) * shape.most_pages(answering.prompt_tokens, 0)
-            pages = prompts + residents * shape.most_pages(tokens + shape.page_tokens, BURST)
+            prompts = min(answering.prompts, residents) * shape.most_pages(prompt, 0)
+            pages = prompts + residents * shape.most_pages(answer + shape.page_tokens, BURST)
             least = shape.most_pages(longest, capacity.stride)
             pools[name] = shape if shape.is_state else shape._replace(pages=least if slots == 1 else max(least, pages))
         return dataclasses.replace(capacity, pools=pools)

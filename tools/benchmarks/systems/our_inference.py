@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from collators.chat.tokenizer import load_tokenizer
 from configs.loading import load_config
 from horizonlm_store.model_files import generation_settings
@@ -25,7 +27,8 @@ def generate(job: common.Job) -> None:
     for number, update in enumerate(job.updates):
         prompts = [episode.tokens for episode in update]
         answers = model.answers(prompts, sampling._replace(seed=number, n=job.setting["group"]))
-        common.report_update(0, tokens=sum(map(len, answers)), prompt_tokens=sum(map(len, prompts)))
+        lengths = {f"length_percentile_{n}": np.percentile(list(map(len, answers)), n) for n in (10, 50, 90, 100)}
+        common.report_update(0, tokens=sum(map(len, answers)), prompt_tokens=sum(map(len, prompts)), parts=lengths)
 
 
 def score(job: common.Job) -> None:
@@ -85,8 +88,8 @@ def train(job: common.Job, scratch: str) -> None:
 
     class Report(Callback):
         def after_update(self, run: Running, metrics: Any) -> None:
-            seconds = {name.removeprefix("time/"): value for name, value in metrics.items() if name.startswith("time/")}
-            common.report_update(metrics["loss"], **counts, seconds=seconds)
+            parts = {name: value for name, value in metrics.items() if name.startswith(("time/", "sampling/"))}
+            common.report_update(metrics["loss"], **counts, parts=parts)
 
     rows = [{"prompt": tokenizer.decode(tokens)} for tokens in prompts]
     GRPOTrainer(config, rows, callbacks=[Report()], rewards=[reward]).train()

@@ -1,6 +1,6 @@
 """The PyTorch peers of `our_inference`: `transformers`' sampling, lm-eval's `hf` back end, and TRL's `GRPOTrainer`.
 
-They take the same settings, and also `engine`, `precision` and `batch`.
+They take the same settings, and also `engine`, `precision`, and `batch` or `prompts_at_once`.
 """
 
 import math
@@ -26,6 +26,12 @@ def generate(job: common.Job) -> None:
         pad_token_id=0,
         cache_implementation="static" if engine == "static cache" else None,
     )
+
+    def in_one_batch(prompts: list[list[int]]) -> list[int]:
+        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), True, -1, "left")
+        answers = model.generate(ids.clamp(min=0), settings, attention_mask=(ids >= 0).long())[:, ids.shape[1] :]
+        return ((torch.isin(answers, stops).cumsum(1) == 0).sum(1) + 1).clamp(max=answers.shape[1]).tolist()
+
     torch.manual_seed(0)
     for update in job.updates:
         prompts = [episode.tokens for episode in update]
@@ -34,9 +40,10 @@ def generate(job: common.Job) -> None:
             outputs = model.generate_batch(prompts, settings, paging, progress_bar=False, warmup=False)
             lengths = [len(output.generated_tokens) for output in outputs.values()]
         else:
-            ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), True, -1, "left")
-            answers = model.generate(ids.clamp(min=0), settings, attention_mask=(ids >= 0).long())[:, ids.shape[1] :]
-            lengths = ((torch.isin(answers, stops).cumsum(1) == 0).sum(1) + 1).clamp(max=answers.shape[1]).tolist()
+            size = job.setting.get("prompts_at_once", len(prompts))
+            lengths = [
+                length for at in range(0, len(prompts), size) for length in in_one_batch(prompts[at : at + size])
+            ]
         if len(lengths) != len(prompts) * job.setting["group"]:
             raise ValueError(f"it gave {len(lengths)} answers")
         common.report_update(0, tokens=sum(lengths), prompt_tokens=sum(map(len, prompts)))
@@ -82,18 +89,23 @@ def train(job: common.Job, scratch: str) -> None:
             if "loss" in logs:
                 common.report_update(float(logs["loss"]), **counts)
 
+    # TRL itself knows only the tokenizer's end, which is also what pads an answer after another stop token.
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+    stops, is_on_cpu = model.generation_config.eos_token_id, not torch.cuda.is_available()
     config = GRPOConfig(
         **shared_settings(job, scratch, job.setting["batch"], len(job.updates[0]) * group)
-        | {"learning_rate": common.RL_LR},
+        | {"learning_rate": common.RL_LR, "use_cpu": is_on_cpu},
+        generation_kwargs={"stop_token_ids" if engine == "vllm" else "eos_token_id": stops},
+        use_vllm=engine == "vllm",
+        vllm_mode="colocate",
         num_generations=group,
         max_completion_length=job.setting["max_tokens"],
         shuffle_dataset=False,
         cache_implementation="static" if engine == "static cache" else None,
         use_transformers_continuous_batching=engine == "continuous",
-        transformers_continuous_batching_config=_paging(job) if engine == "continuous" else None,
+        transformers_continuous_batching_config=_paging(job) if engine == "continuous" and is_on_cpu else None,
     )
     rows = [{"prompt": tokenizer.decode(episode.tokens)} for update in job.updates for episode in update]
-    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
     GRPOTrainer(
         model, reward, config, datasets.Dataset.from_list(rows), processing_class=tokenizer, callbacks=[Report()]
     ).train()
