@@ -23,6 +23,7 @@ NO_PAGE = 2**30
 """This page is in no pool, so what is written to it is dropped."""
 _READERS = 8  # A shared page is read once for this many rows.
 _FEWEST_READERS = 3
+_FEWEST_ROWS = 16  # A narrower batch reads as many pages at a time, since each iteration has a fixed cost.
 
 
 class PageTable(NamedTuple):
@@ -170,4 +171,4 @@ class PlainPagedKernel(PagedKernel):
 
     def _turn(self, rows: int, readers: int) -> int:
         """Returns how many pages an iteration of the loop reads."""
-        return max(1, self.platform.pages_per_row * rows // min(2, readers))
+        return self.platform.pages_per_row * max(rows, _FEWEST_ROWS) // min(2, readers)

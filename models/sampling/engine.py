@@ -26,7 +26,7 @@ from models.sampling.scheduler import BURST, Burst, Capacity, Reading, Request, 
 from sharding.mesh import TENSOR
 
 _TEXTS_IN_A_ROW = 16
-_SHORTEST_ROW = 64
+_FINEST_STEP = 128
 _FIRST_POOL_BYTES, _POOL_GROWTH = 2**29, 4
 """A CPU's memory is not set aside for us, so there a large pool starts at this size and grows as it is used."""
 _shared_programs = functools.lru_cache(16)(SamplerPrograms)  # They hold what has been compiled.
@@ -81,10 +81,8 @@ class EngineSpec:
         return self.programs.compiled(self.programs.decode, f"for {rows:,} answers at a time", *arguments)
 
     def row_tokens(self, total: float, longest: int) -> int:
-        """Returns the length of a row to prefill. There are two to an octave, since each is compiled."""
-        tokens = int(max(longest, min(total, self.model.platform.efficient_row), _SHORTEST_ROW))
-        power = 1 << (tokens - 1).bit_length()
-        return power * 3 // 4 if self.model.platform.efficient_row < tokens <= power * 3 // 4 else power
+        """Returns the length of a row to prefill, for texts of `total` tokens."""
+        return rounded_up(int(max(longest, min(total, self.model.platform.efficient_row))))
 
     def texts(self, readings: Sequence[Reading], tokens: int) -> Texts:
         fields, start = np.zeros((4, tokens), np.int32), 0
@@ -204,6 +202,11 @@ class Engine:
 def count_request_devices(mesh: Mesh) -> int:
     """Counts the devices that have requests of their own."""
     return math.prod(mesh.shape[axis] for axis in REQUEST_AXES)
+
+
+def rounded_up(tokens: int) -> int:
+    """Rounds a length up to one of four sizes an octave, since each is compiled."""
+    return tokens + -tokens % max(_FINEST_STEP, (1 << (tokens - 1).bit_length()) // 8)
 
 
 def _in_rows(readings: list[Reading], room: int) -> list[list[Reading]]:

@@ -36,7 +36,7 @@ def interpreted(monkeypatch):
 
 @pytest.mark.parametrize("window", [None, 40])
 def test_the_plain_form_follows_the_formula_over_several_turns(window):
-    lengths = [0, 1, 32, 33, 190, 64, 65, 100, 7, 150, 150]
+    lengths = [0, 1, 32, 33, 390, 64, 65, 100, 7, 150, 150]
     assert_attends_to_pages("xla", CPU, AttentionShape(6, 2, 24, 0.3, window), jnp.float32, lengths, 1e-5)
 
 

@@ -20,7 +20,7 @@ from collators.prompts import group_examples
 from models.architecture import Architecture
 from models.decoder import Params
 from models.sampling.drawing import random_keys, require_finite
-from models.sampling.engine import Engine, EngineSpec
+from models.sampling.engine import Engine, EngineSpec, rounded_up
 from models.sampling.scheduler import BURST, Request
 from models.sampling.settings import Sampling
 from sharding import hosts
@@ -121,8 +121,8 @@ class InferenceModel:
     def engine(self, prompts: int, longest: int, sampling: Sampling) -> Engine:
         """Return an engine for so many prompts of up to `longest` tokens. Work of like size shares its programs."""
         limit = sampling.max_tokens
-        alike = sampling._replace(max_tokens=_rounded_up(limit), seed=0, stop=())
-        asked = Answering(prompts, _rounded_up(longest), alike, self.slots)
+        alike = sampling._replace(max_tokens=rounded_up(limit), seed=0, stop=())
+        asked = Answering(prompts, rounded_up(longest), alike, self.slots)
         if asked not in self._engines:
             if self._kernels is None:
                 self._kernels = KernelChoice(self.layout, Demand([], 0), self.request.kernels).for_sampling()
@@ -185,12 +185,6 @@ def _sums_by_pair(predictions: Predictions) -> Sums:
 
 def _power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
-
-
-def _rounded_up(tokens: int) -> int:
-    """Round to one of four sizes an octave."""
-    step = max(_SHORTEST_LANE, _power_of_two(tokens) // 8)
-    return tokens + -tokens % step
 
 
 def _too_long(work: str, error: DoesNotFit) -> hosts.SharedError:
