@@ -139,7 +139,7 @@ class _Pools:
         return sized(slots, tokens), logits(slots)
 
     def _capacity(self, slots: int, prompt: int, answer: int) -> Capacity:
-        """Every slot has pages for a prompt and an answer of these lengths, and any one text can reach the greatest length."""
+        """Every slot has pages for a prompt and an answer of these lengths, and one text for the greatest."""
         answering, platform = self._answering, self._model.platform
         # The rest of a group that has begun holds its pages too.
         residents = min(slots + min(answering.sampling.n, slots) - 1, max(slots, self._share))
