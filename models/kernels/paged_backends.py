@@ -13,6 +13,7 @@ from sharding.platforms import Platform
 
 PLAIN = "xla"
 _TPU_BLOCK_BYTES, _TPU_QUERIES = 2**21, 16  # The kernel holds two blocks of pages, and may have only 16 MiB.
+_TPU_TABLE_ENTRIES = 2**16  # The table lies in the scalar memory, so a larger one takes several calls.
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,25 @@ class TPUPagedKernel(FusedPagedKernel):
         from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
         (rows, columns), page_bytes = table.pages.shape, pool.nbytes // (pool.shape[0] * pool.shape[1])
-        outputs = ragged_paged_attention(
-            self.widened(query),
-            jax.lax.collapse(pool, 0, 2),
-            jnp.maximum(lengths, 1),  # It takes no empty row.
-            jnp.where(table.pages == NO_PAGE, 0, table.pages) + layer * pool.shape[1],
-            jnp.arange(rows + 1),
-            jnp.full(1, rows),
-            sm_scale=kind.scale,
-            sliding_window=kind.window,
-            num_kv_pages_per_block=max(1, min(columns, _TPU_BLOCK_BYTES // page_bytes)),
-            num_queries_per_block=min(rows, _TPU_QUERIES),
-        )
-        return outputs[..., : kind.head_dim]
+        pages = jnp.where(table.pages == NO_PAGE, 0, table.pages) + layer * pool.shape[1]
+
+        def attend(own: slice) -> jax.Array:
+            count = len(lengths[own])
+            return ragged_paged_attention(
+                self.widened(query[own]),
+                jax.lax.collapse(pool, 0, 2),
+                jnp.maximum(lengths[own], 1),  # It takes no empty row.
+                pages[own],
+                jnp.arange(count + 1),
+                jnp.full(1, count),
+                sm_scale=kind.scale,
+                sliding_window=kind.window,
+                num_kv_pages_per_block=max(1, min(columns, _TPU_BLOCK_BYTES // page_bytes)),
+                num_queries_per_block=min(count, _TPU_QUERIES),
+            )
+
+        size = max(1, _TPU_TABLE_ENTRIES // columns)
+        return jnp.concatenate([attend(slice(at, at + size)) for at in range(0, rows, size)])[..., : kind.head_dim]
 
 
 def _hopper_kernel(platform: Platform) -> PagedKernel:

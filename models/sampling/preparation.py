@@ -73,7 +73,7 @@ class Preparation:
         return adapter.scale if adapter else 0
 
     def steps(self) -> list["Preparation"]:
-        """Lists the preparations that differ for these weights, from none to all."""
+        """Lists the preparations of these weights, from none to all."""
         switches = (False, False, False), (True, False, False), (True, True, False), (True, True, True)
         return [dataclasses.replace(self, gathers=a, dequantizes=b, merges=c) for a, b, c in switches]
 

@@ -359,30 +359,3 @@ class Scheduler:
             request.holdings[name] = pool.cover(Holding(0, ()), 0, 0)
             pool.release([state])
             work.copies[name].append((state, request.holdings[name].pages[0]))
-
-
-def simulate(scheduler: Scheduler, lengths: Callable[[Request], int]) -> Iterable[tuple[Burst, int]]:
-    """Runs a scheduler without a model, on turns of these lengths. Yields each burst with the steps that it takes.
-
-    The sampled tokens are 1, and a turn's last one is 0.
-    """
-    while scheduler.has_work:
-        burst = scheduler.plan()
-        left = [
-            {at: min(row.steps, lengths(row.request) - len(row.request.log_probs)) for at, row in own.rows.items()}
-            for own in burst.work
-        ]
-
-        def ends_after(step: int, burst: Burst = burst, left: list[dict[int, int]] = left) -> bool:
-            live = [sum(count > step for count in own.values()) for own in left]
-            return sum(live) < burst.least_in_all or max(live) < burst.least_on_one
-
-        steps = 1 + bisect.bisect_left(range(1, burst.steps), True, key=ends_after)
-
-        def results(device: int, at: int, burst: Burst = burst, left: Any = left, steps: int = steps) -> Sampled:
-            request, count = burst.work[device].rows[at].request, min(steps, left[device][at])
-            is_last = len(request.log_probs) + count == lengths(request)
-            return Sampled([1] * (count - 1) + [int(not is_last)], [0.0] * count, [0.0] * count)
-
-        yield burst, steps
-        scheduler.record(burst, results)

@@ -43,7 +43,8 @@ def test_the_plain_form_follows_the_formula_over_several_turns(window):
 @pytest.mark.newest
 @pytest.mark.long_except("20")
 @pytest.mark.parametrize("window", [None, 20])
-def test_the_tpus_kernel_follows_the_formula_in_its_interpreter(window, interpreted, on_a_tpu):
+def test_the_tpus_kernel_follows_the_formula_in_its_interpreter(window, interpreted, on_a_tpu, monkeypatch):
+    monkeypatch.setattr("models.kernels.paged_backends._TPU_TABLE_ENTRIES", 8)  # two rows at a time
     kind = AttentionShape(4, 2, 64, 0.2, window)
     assert_attends_to_pages("ragged_paged", SMALL_TPU, kind, jnp.bfloat16, [50, 0, 17], 0.01)
 

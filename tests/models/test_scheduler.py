@@ -9,8 +9,9 @@ import pytest
 from configs.loading import load_config
 from models.architecture import resolve_architecture
 from models.sampling.pages import PoolShape
-from models.sampling.scheduler import BURST, Capacity, Request, Sampled, Scheduler, simulate
+from models.sampling.scheduler import BURST, Capacity, Request, Sampled, Scheduler
 from models.sampling.settings import Sampling
+from models.sampling.simulation import simulate
 from sharding.platforms import GPU
 from tests.support.gpu import SHAPE_8B, with_shape
 from tests.support.steps import layout_of
@@ -202,6 +203,6 @@ def test_at_8k_an_h100_takes_little_more_steps_for_llama_8b_than_the_longest_ans
     engine = fit_engine(layout, [STOP], Answering(32, 512, Sampling(8192, 1.0, n=8)), 72.6e9, compiles=False)
     scheduler = Scheduler(engine.spec.capacity, 1, [STOP])
     scheduler.submit(Request([1 + n // 8] * 200, None, 8192) for n in range(256))
-    steps = sum(steps for _, steps in simulate(scheduler, lambda request: lengths[request.number]))
+    steps = sum(simulate(scheduler, lambda request: lengths[request.number]))
     assert lengths.max() == 8192 <= steps <= 1.3 * 8192
     assert scheduler.counts.prefilled_tokens < 0.1 * lengths.sum()

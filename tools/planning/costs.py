@@ -16,7 +16,8 @@ from models.kernels.experts import EXPERT_LOOP
 from models.kernels.paged import PAGED_ATTENTION
 from models.kernels.paged_backends import PLAIN
 from models.sampling.engine import EngineSpec, count_request_devices
-from models.sampling.scheduler import Counts, Request, Scheduler, simulate
+from models.sampling.scheduler import Counts, Request, Scheduler
+from models.sampling.simulation import simulate
 from sharding.mesh import EXPERT, SEQUENCE, TENSOR
 from tools.planning.hlo import find_collectives
 from tools.planning.launches import DataSizes, Launch, count_work, list_launches, unsized_loops
@@ -131,7 +132,7 @@ def _simulated_rollout(spec: EngineSpec, answering: Answering) -> tuple[Counts, 
     scheduler.submit(Request([number // group] * answering.prompt_tokens, None, limit) for number in range(answers))
     pools = {name: pool for name, pool in scheduler.devices[0].pools.items() if not pool.shape.is_state}
     totals = dict.fromkeys(pools, 0)
-    for _, steps in simulate(scheduler, lambda request: int(lengths[request.number])):
+    for steps in simulate(scheduler, lambda request: int(lengths[request.number])):
         totals = {name: totals[name] + steps * len(pool.users) for name, pool in pools.items()}
     return scheduler.counts, {name: total / scheduler.counts.steps for name, total in totals.items()}
 

@@ -3,8 +3,8 @@
 import bisect
 import dataclasses
 import math
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import jax
 
@@ -89,9 +89,8 @@ def fit_engine(
 
 
 def _preparation(layout: ModelLayout, free: float) -> Preparation:
-    none, gathered, plain, merged = Preparation(
-        layout.architecture, layout.compute_params, layout.compute_dtype
-    ).steps()
+    none = Preparation(layout.architecture, layout.compute_params, layout.compute_dtype)
+    gathered, plain, merged = none.steps()[1:]
     is_cheap = _size(merged.copies) - _size(plain.copies) <= _SHARE_FOR_MERGING * free
     choices = *[merged] * is_cheap, plain, gathered
     return next((each for each in choices if _size(each.copies) <= _SHARE_FOR_COPIES * max(0, free)), none)
@@ -116,7 +115,7 @@ class _Pools:
         }
         self._share = math.ceil(answering.prompts * answering.sampling.n / count_request_devices(layout.mesh))
 
-    def size(self, pools: Any) -> int:
+    def size(self, pools: Mapping[str, PoolShape]) -> int:
         return sum(shape.pages * self._page_bytes[name] for name, shape in pools.items())
 
     def capacity_within(self, room: float, fills: bool) -> tuple[Capacity, int]:
@@ -146,10 +145,8 @@ class _Pools:
         is_recurrent = not all(kind.mixer.remembers for kind in self._kinds.values())
         widths = _widths(residents if is_recurrent else slots, platform)
         widths += [_FEWEST_ROWS] * (widths[-1] < _FEWEST_ROWS and not is_recurrent)  # Given tokens take a row each.
-        longest, switch = (
-            answering.prompt_tokens + answering.sampling.max_tokens,
-            self._model.architecture.rope.long_from,
-        )
+        longest = answering.prompt_tokens + answering.sampling.max_tokens
+        switch = self._model.architecture.rope.long_from
         longest_read = min(longest, max(answering.prompt_tokens, _LONGEST_READ, (switch or 0) + 1))
         capacity, pools = Capacity(slots, tuple(widths), {}, longest, longest_read, switch or math.inf), {}
         for name, kind in self._kinds.items():
