@@ -39,7 +39,11 @@ class Preparation:
     @functools.cached_property
     def architecture(self) -> Architecture:
         plain = self.source.unquantized if self.dequantizes else self.source
-        return plain.with_adapters(None) if self.merges else plain
+        if self.merges:
+            return plain.with_adapters(None)
+        # A copy of an adapter has its scale in the second factor, which saves a kernel for each projection.
+        unscaled = tuple(each._replace(alpha=each.rank) for each in plain.adapters)
+        return dataclasses.replace(plain, adapters=unscaled) if self.gathers else plain
 
     @functools.cached_property
     def copies(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -64,12 +68,15 @@ class Preparation:
         for path, wanted in self.copies.items():
             kernel = [params[path]] if path in params else [params[sibling_path(path, n)] for n in (CODES, SCALES)]
             scale = self._adapter_scale(path)
-            factors = [params[sibling_path(path, name)] for name in (LORA_A, LORA_B)] if scale else []
+            is_merged = scale and not path.endswith(LORA_B)
+            factors = [params[sibling_path(path, name)] for name in (LORA_A, LORA_B)] if is_merged else []
             weights[path] = _converted(wanted, scale, kernel, factors, np.uint32(zlib.crc32(path.encode())))
         return weights
 
     def _adapter_scale(self, path: str) -> float:
-        adapter = self.source.adapter_of(path) if self.merges else None
+        """Returns the scale that goes into this weight, which is a merged kernel or a second factor, or else 0."""
+        takes_scale = self.merges or path.endswith(LORA_B)
+        adapter = self.source.adapter_of(path.replace(f"/{LORA_B}", "")) if takes_scale else None
         return adapter.scale if adapter else 0
 
     def steps(self) -> list["Preparation"]:
@@ -94,7 +101,7 @@ def _converted(to: jax.ShapeDtypeStruct, scale: float, kernel: list, factors: li
         return _rounded_without_bias(plain.astype(jnp.float32) + scale * change, to.dtype, key)
 
     if len(kernel) == 1 and not factors:
-        return jax.lax.with_sharding_constraint(kernel[0].astype(to.dtype), to.sharding)
+        return jax.lax.with_sharding_constraint((kernel[0] * (scale or 1)).astype(to.dtype), to.sharding)
     keys = fold(seed, jnp.arange(to.shape[0], dtype=jnp.uint32))
     return jax.lax.with_sharding_constraint(jax.lax.map(of_layer, (kernel, factors, keys)), to.sharding)
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import urllib.request
 from collections import Counter
+from contextlib import closing
 from types import SimpleNamespace
 
 import httpx2
@@ -30,8 +31,8 @@ from tools.benchmarks.byte_tokenizer import byte_tokenizer
 from trainers.rollouts import calls
 from trainers.rollouts import collator as rewarded
 from trainers.rollouts.rewards import RewardSet, with_functions
-from trainers.rollouts.scoring import score_rollout
-from trainers.rollouts.types import Completion, Rollout
+from trainers.rollouts.scoring import RolloutScorer
+from trainers.rollouts.types import Completion
 
 TOKENIZER = byte_tokenizer()
 PATIENCE = 60  # Only a test that fails waits this long.
@@ -65,7 +66,11 @@ def score(entries=(), rows=(VERL,), texts=("9", "18"), functions=(), timeout=PAT
         Completion(each, list(text.encode()), [], text, text.endswith(" ")) for each in prompts for text in texts
     ]
     state = SimpleNamespace(global_step=7, max_steps=9)
-    return score_rollout(rewards, Rollout(answers, len(texts), {}, 0), state, timeout, lambda: None, 1e100)
+    size = len(texts)
+    with closing(RolloutScorer(rewards, len(prompts), size, state, timeout, lambda: None)) as scorer:
+        for group in range(len(prompts)):
+            scorer.add_group(group, answers[group * size : (group + 1) * size])
+        return scorer.finish(answers, 1e100)
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ from models.architecture import Architecture
 from models.hf.config import architecture_from_hf, read_json
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
 from tools.benchmarks.harness import OURS, Comparison, System
-from tools.benchmarks.rollouts import SamplingComparison, add_stop_tokens
 from tools.benchmarks.synthetic import (
     LLAMA_3_2_1B,
     QWEN3_30B_IN_PART,
@@ -56,6 +55,8 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
 
 def _run_grpo(options: argparse.Namespace, scratch: Path, vocabulary: int, rng: np.random.Generator) -> dict[str, Any]:
     """A random model draws all tokens about equally often. The mean answer is a quarter of the limit."""
+    from tools.benchmarks.rollouts import SamplingComparison, add_stop_tokens  # The other tasks need no data libraries.
+
     limit, tokenizer = options.max_tokens or _ANSWER_TOKENS, byte_tokenizer()
     tokenizer.save_pretrained(scratch)
     add_stop_tokens(scratch, range(0, vocabulary, max(2, limit // 4)))
