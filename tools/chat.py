@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import io
 import sys
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from horizonlm_base.errors import UserError, log, run_command
 from tools.answering import AnswerPrinter, add_answer_settings, check_answer_settings, open_sampler, sampling_of
@@ -47,14 +49,20 @@ def _messages(is_typed: bool) -> Iterator[str]:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (it gives `input` editing and a history)
         log.info("/clear starts afresh, and /exit ends. End a line with \\ to go on in the next.")
+    else:
+        cast(io.TextIOWrapper, sys.stdin).reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     lines: list[str] = []
-    with contextlib.suppress(EOFError):
+    try:
         while (line := input(("… " if lines else "> ") * is_typed)).strip() != "/exit":
             lines.append(line.removesuffix("\\"))
             if not line.endswith("\\"):
                 message, lines = "\n".join(lines), []
                 if message.strip():
                     yield message
+    except EOFError:
+        pass
+    except UnicodeDecodeError as error:
+        raise UserError(f"The messages are not {error.encoding} text. Save them in that encoding.") from None
 
 
 if __name__ == "__main__":

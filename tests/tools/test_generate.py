@@ -141,12 +141,14 @@ def test_flags_that_could_have_no_effect_are_refused(flags, capsys):
 
 
 def chat(monkeypatch, typed, *arguments):
-    monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), newline="\n"))
     return call(tools.chat.main, arguments)
 
 
 def test_chat_answers_each_message_and_starts_afresh_when_told(learnt, monkeypatch):
-    outcome = chat(monkeypatch, "a\n\n/clear\nbb\n/exit\nccc\n", learnt.folder, "--max-tokens", 12).succeeded()
+    outcome = chat(
+        monkeypatch, b"\xef\xbb\xbfa\r\n\n/clear\nbb\n/exit\nccc\n", learnt.folder, "--max-tokens", 12
+    ).succeeded()
     assert (outcome.out, outcome.err) == ("one = 1\n\né = 2\n\n", "")
 
 
@@ -163,9 +165,10 @@ def test_a_conversation_computes_its_past_once_and_answers_as_if_it_were_read_an
 
 def test_chat_says_when_a_conversation_is_too_long_or_the_model_has_no_template(tmp_path, monkeypatch):
     folder = tiny.write_model(tmp_path, max_position_embeddings=12)
-    chat(monkeypatch, "a\\\nb\n", folder).failed_with("A prompt has 22 tokens, and the model reads 12")
+    chat(monkeypatch, b"caf\xe9\n", folder).failed_with("not utf-8 text")
+    chat(monkeypatch, b"a\\\nb\n", folder).failed_with("A prompt has 22 tokens, and the model reads 12")
     (folder / "chat_template.jinja").unlink()
-    chat(monkeypatch, "a\n", folder).failed_with("no chat template", "horizonlm generate")
+    chat(monkeypatch, b"a\n", folder).failed_with("no chat template", "horizonlm generate")
 
 
 def test_a_terminal_shows_a_bar_while_answers_are_sampled(learnt, monkeypatch, capsys):

@@ -57,24 +57,24 @@ def fit_engine(
     is_for_rollouts: bool = False,
     most_bytes: float = math.inf,
 ) -> FittedEngine:
-    """`budget` is a device's memory. The engine stays within `most_bytes` if it can.
+    """`budget` is a device's memory. The weights and pools stay within `most_bytes` if they can.
 
     An accelerator's memory is set aside for a run anyway, so the pool for its rollouts takes all that is free.
     Otherwise a pool is no larger than its answers could fill.
     """
     resident = layout.bytes_per_device()
-    free = min(budget - sum(resident.values()), most_bytes)
-    preparation = _preparation(layout, free)
+    free = budget - sum(resident.values())
+    preparation = _preparation(layout, min(free, most_bytes))
     model, copies = _decoder(layout, preparation, kernels), _size(preparation.copies)
     fills = is_for_rollouts and not (layout.platform.runs_on_a_cpu or answering.slots or most_bytes < math.inf)
     pools, scratch = _Pools(model, layout, answering), int(max(0, _SHARE_FOR_SCRATCH * (free - copies)))
     while True:
-        capacity, logits = pools.capacity_within(free - copies - scratch, fills)
+        capacity, logits = pools.capacity_within(min(free - scratch, most_bytes) - copies, fills)
         spec = EngineSpec(
             model, layout.mesh, preparation, stop_ids, answering.sampling.filters, capacity, layout.is_deterministic
         )
         held, measured = copies + pools.size(capacity.pools), logits
-        if compiles and free / 2 < held <= budget - sum(resident.values()):
+        if compiles and free / 2 < held <= free:
             measured = max(map(temporary_bytes, spec.largest_programs().values()))
         if held + measured <= free or capacity == pools.capacity_within(0, fills)[0]:
             break
