@@ -70,7 +70,13 @@ def test_the_candidates_are_timed_for_later_runs(short_cases, monkeypatch):
     findings = list(itertools.takewhile(lambda each: each.name != "Timings", checks := diagnosis.run_checks()))
     checks.close()
     verdicts = {each.name.rpartition(" ")[2]: each.verdict for each in findings[2:]}
-    assert verdicts == {"splash": "passed", "blockwise": "passed", "megablox": "passed", "loop": "measured"}
+    assert verdicts == {
+        "splash": "passed",
+        "blockwise": "passed",
+        "megablox": "passed",
+        "loop": "measured",
+        "xla": "passed",
+    }
     timings = KernelTimings.load(jax.devices()[0])
     assert (timings.attention.keys(), timings.experts.keys()) == ({"splash", "blockwise"}, {"megablox", "loop"})
 

@@ -20,6 +20,7 @@ from models.kernels.paged_hopper import HopperPagedKernel
 from sharding.platforms import CPU, GPU, TPU
 from tests.support import families
 from tests.support.steps import layout_of
+from tools import kernel_checks
 from tools.benchmarks.synthetic import QWEN3_30B_IN_PART
 from trainers.step import kernel_choice
 from trainers.step.kernel_choice import KernelChoice, Kernels
@@ -229,3 +230,13 @@ def test_the_sampler_falls_back_from_a_kernel_that_fails_its_check(monkeypatch, 
     monkeypatch.setattr(HopperPagedKernel, "attend", lambda *given: given[-1])
     assert choice_for(H100).for_sampling().paged == "xla"
     assert "falls back from paged_mosaic to xla" in caplog.text
+
+
+def test_the_doctor_times_paged_attention_where_there_is_a_choice(monkeypatch):
+    monkeypatch.setattr(kernel_checks, "_TIMED_ROWS", 2)
+    monkeypatch.setattr(kernel_checks, "find_paged_mismatch", lambda *_: None)
+    verdict, line, facts = (checks := kernel_checks.KernelChecks(H100.on(jax.devices()[0]), "bfloat16")).check_paged(
+        "xla"
+    )
+    assert (verdict, checks.timings.paged) == ("passed", {"xla": facts["seconds"]})
+    assert "GB/s" in line
