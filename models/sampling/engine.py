@@ -155,8 +155,7 @@ class Engine:
         packed = [_in_rows(own, room) for own in readings]
         for number in range(max(map(len, packed))):
             rows = [own[number] if number < len(own) else [] for own in packed]
-            used = max(sum(len(each.tokens) for each in row) for row in rows)
-            tokens = self.spec.row_tokens(used, used)
+            tokens = rounded_up(max(sum(len(each.tokens) for each in row) for row in rows))
             arguments = self._weights, self._cache, self._place(functools.partial(self.spec.texts, tokens=tokens), rows)
             self._cache = self.spec.prefill(tokens, *arguments)(*arguments)
 

@@ -112,7 +112,8 @@ def sampling_work(layout: ModelLayout, spec: EngineSpec, answering: Answering, r
     step, prefill = launches_of("decode", rows), launches_of("prefill", row_tokens)
     step_seconds = sum(roofline.seconds(step).values()) + roofline.moving(page_bytes) * (platform.paged_kernel != PLAIN)
     prefill_seconds = counts.prefilled_tokens / row_tokens * sum(roofline.seconds(prefill).values())
-    return {name: count_work(step)[name] for name in ("product_flops", "moved_bytes", "kernels", "host_turns")} | {
+    work = count_work(step)
+    return {name: work[name] for name in ("product_flops", "moved_bytes", "kernels", "host_turns")} | {
         "needed_bytes": sum(map(shard_bytes, spec.preparation.types.values())) + round(page_bytes),
         "temporary_bytes": temporary_bytes(programs["decode"]),
         "steps": counts.steps,
