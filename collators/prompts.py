@@ -1,6 +1,7 @@
 """Parsing rows as prompts for the model to answer, and turning a prompt with its completions into examples."""
 
 import functools
+import itertools
 import math
 import re
 from collections import Counter
@@ -94,6 +95,8 @@ class Prompt(NamedTuple):
     """The chat template was given these, if it was applied. The prefill is not among them."""
     prefill: str = ""
     """If the prompt ends with the start of an answer, this is that text."""
+    template_arguments: dict[str, Any] | None = None
+    """The row has these of its own."""
 
 
 class ParsedPrompt(NamedTuple):
@@ -142,7 +145,18 @@ class PromptCollator(SFTCollator):
                     conversation, content, references = question
                     messages = conversation.messages if self.template and not conversation.is_rendered else None
                     prefill = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
-                    prompts.append(Prompt(tokens, content, columns, references, record.origin, messages, prefill))
+                    prompts.append(
+                        Prompt(
+                            tokens,
+                            content,
+                            columns,
+                            references,
+                            record.origin,
+                            messages,
+                            prefill,
+                            conversation.arguments,
+                        )
+                    )
         return prompts
 
     def _content(self, row: Fields) -> Any:
@@ -252,19 +266,27 @@ def _reference(row: Fields, column: str | None, last_answer: str | None) -> str:
 
 
 def group_examples(
-    prompt: Sequence[int], answers: Sequence[Sequence[int]], extras: Sequence[Mapping[str, Any]], lane_tokens: int
+    prompt: Sequence[int],
+    answers: Sequence[Sequence[int]],
+    extras: Sequence[Mapping[str, Any]],
+    lane_tokens: int,
+    masks: Sequence[Sequence[int] | None] = (),
 ) -> list[Example]:
     """Make an example with the prompt once and each answer on a branch, or several if one would not fit a lane.
 
-    `extras` has each answer's `Targets.extras`. A value is one number for all its tokens, or one for each.
+    `extras` has each answer's `Targets.extras`. A value is one number for all its tokens, or one for each. An
+    answer with an entry in `masks` has targets only where that is 1.
     """
     examples = []
+    is_target = [np.array(mask or [1] * len(answer), bool) for answer, mask in itertools.zip_longest(answers, masks)]
     for members in assign_rows(list(map(len, answers)), lane_tokens - len(prompt)):
-        masked = [(np.asarray(answers[member]), np.ones(len(answers[member]), bool)) for member in members]
+        masked = [(np.asarray(answers[member]), is_target[member]) for member in members]
         # An answer's last token predicts nothing. It stays only where there would be more targets than tokens.
         example = branched_example(np.asarray(prompt), masked, keeps_last_tokens=len(members) > len(prompt))
         joined = {
-            name: np.concatenate([np.broadcast_to(extras[member][name], len(answers[member])) for member in members])
+            name: np.concatenate(
+                [np.broadcast_to(extras[member][name], len(answers[member]))[is_target[member]] for member in members]
+            )
             for name in extras[members[0]]
         }
         examples.append(example._replace(targets=example.targets._replace(extras=joined)))

@@ -140,5 +140,5 @@ def refuse_stored_code(config: RunConfig, given: Collection[str]) -> None:
         if named and f"trainer.{key}" not in given:
             raise UserError(
                 f"The checkpoint's trainer.{key} names code ({', '.join(named)}), which runs only if you name it "
-                f"yourself. If you trust it, give the whole list: 'trainer.{key}=[…]'."
+                f"yourself. If you trust it, give the whole of it: 'trainer.{key}=…'."
             )

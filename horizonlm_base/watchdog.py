@@ -166,9 +166,14 @@ def _call_in_a_thread(seconds: float, function: Callable[[], T]) -> T:
     thread.join(seconds)
     if outcome.done():
         return outcome.result()
+    interrupt(thread)
+    raise CallTimeout
+
+
+def interrupt(thread: threading.Thread) -> None:
+    """Unwind a thread that is given up, as soon as it runs Python code again."""
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Interrupt))
     _has_interrupted.set()
-    raise CallTimeout
 
 
 def exit_soon(status: int) -> int:

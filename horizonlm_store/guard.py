@@ -62,6 +62,8 @@ def input_keys(values: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     for name, value in values.items() if isinstance(values, dict) else enumerate(values):
         if isinstance(value, dict | list):
             yield from input_keys(value, f"{prefix}{name}.")
+        elif name == "model" and values.get("url"):  # A judge's model is at its server.
+            continue
         elif isinstance(value, str) and names_an_input(key := f"{prefix}{name}") and value != "none":
             yield key, values, name
 

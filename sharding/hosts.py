@@ -1,6 +1,6 @@
 """Communication of plain Python values and errors between the hosts of a job. With one host, it costs nothing.
 
-Each exchange is a collective: every host must make the same ones, in the same order, from its main thread.
+Each exchange is a collective: every host must make the same ones, in the same order, and from one thread at a time.
 """
 
 import contextlib
@@ -50,9 +50,19 @@ def exchange(topic: str, value: T) -> list[T]:
 
 def from_leader(topic: str, compute: Callable[[], T]) -> T:
     """Run `compute` on the leader alone, and broadcast its result or its `UserError`."""
+    return from_all(topic, lambda: compute() if is_leader() else None)[0]  # type: ignore[return-value]
+
+
+def from_all(topic: str, compute: Callable[[], T]) -> list[T]:
+    """Run `compute` on each host, and all-gather the results, or raise one host's `UserError` on all."""
     with _sharing_errors():
-        own = compute() if is_leader() else None
-    return exchange(topic, own)[0]  # type: ignore[return-value]
+        own = compute()
+    return exchange(topic, own)
+
+
+def share_of(total: int) -> range:
+    """Return this host's part of so many things."""
+    return range(total * index() // count(), total * (index() + 1) // count())
 
 
 @contextlib.contextmanager

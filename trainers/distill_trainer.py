@@ -167,7 +167,7 @@ class _OnPolicyUpdates(NamedTuple):
             cast(Answering, self.trainer.answering()).sampling._replace(seed=self.trainer.config.seed),
             [],
         )
-        rollout = sampling.sample_rollout(self.offline, batch, self.collator.tokenizer, settings, step)
+        rollout = sampling.RolloutSampler(self.offline, batch, self.collator.tokenizer, settings, step).sample()
         for each in rollout.completions:
             examples += group_examples(each.prompt.tokens, [each.tokens], [{}], programs.plan.lane_tokens)
         return pack_update(examples, batch, programs)._replace(

@@ -4,65 +4,52 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import math
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from pydantic import Field, FiniteFloat, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from collators.chat.dialogue import Dialogue
 from collators.examples import UpdateBatch
 from collators.prompts import PromptCollator, PromptKeys, group_examples
 from configs.schema import RunConfig
 from configs.schema.base import Harmless, NamesInput
-from configs.schema.rewards import RewardConfig
-from configs.schema.trainer import Duration
 from horizonlm_store.metrics_file import ROLLOUTS_FILE, SAMPLES_FILE
+from trainers.episodes.toolbox import Code, Toolbox
 from trainers.rollouts import sampling, scoring
-from trainers.rollouts.collator import RewardedPromptCollator
+from trainers.rollouts.collator import EpisodeCollator, RewardedPromptCollator
+from trainers.rollouts.episodes import EPISODE_CHARTS, Stage
 from trainers.rollouts.functions import RewardFunction
+from trainers.rollouts.keys import GivenCode, RolloutKeys
 from trainers.rollouts.rewards import RewardModels, RewardSet, with_functions
-from trainers.rollouts.types import Group, Reward, Rollout, ScoredCompletion, Scores
+from trainers.rollouts.source import RolloutSource
+from trainers.rollouts.types import Completion, Group, Rollout, ScoredCompletion, Scores
 from trainers.runner.callbacks import Callback
 from trainers.step.policy import Answering
 from trainers.step.predictions import Companion, Predictions, Sums
 from trainers.trainer import Trainer
 from trainers.updates import OfflineUpdates, ResumePoint, Update, UpdateSource, pack_update
+from trainers.user_code import UserFiles
 
 _EXTRAS = ("advantage", "share", "sampled_log_prob", "is_stale")
 """Each target carries these. `share` is its weight in the loss, and it is stale after the first iteration."""
-_UNSCORED = "answers got None from every reward, so they teach nothing"
 _NO_SIGNAL = (
     "prompts left their whole update without a signal, since each one's answers had equal rewards. If that goes on, "
     f"see in {SAMPLES_FILE} whether the reward fits the answers, or the task is too hard or too easy"
 )
 # A reward is squared in float64 for its deviation. If that does not divide it, the gradient's norm does so in float32.
 _LARGEST_SCALED_REWARD, _LARGEST_UNSCALED_REWARD = 1e100, 1e15
+_CISPO_CAP = 5.0
 
 
-class GRPOKeys(sampling.SamplingKeys):
-    rewards: list[RewardConfig] = Field(default_factory=list)
-    """Each reward is `math`, `exact`, `FILE.py:function`, a reward model, or a mapping with the keys below."""
-    reward_weights: list[FiniteFloat] | None = None
-    """This gives one weight for each reward. By default they are all 1."""
-    reward_timeout: Harmless[Duration | None] = 300.0
-    """Stop the run if a reward takes longer than this for the answers of one call, including its retries."""
-    num_generations: int = Field(default=8, ge=2)
-    """The model samples this many answers to each prompt."""
-    num_generations_eval: Harmless[PositiveInt | None] = None
-    """The model samples this many answers to each held-out prompt. By default it is `num_generations`."""
-    temperature: PositiveFloat = 1.0
-    """This temperature applies to sampling, and to the probabilities in the loss."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    """Sample from the fewest likeliest tokens that together have this probability."""
-    loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """This selects how the tokens' losses are averaged."""
+class GRPOKeys(RolloutKeys):
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"
+    """This selects how the tokens' losses are averaged. `cispo` also caps a token's ratio in place of clipping it."""
     scale_rewards: Literal["group", "batch", "none"] | bool = "group"
     """Advantages are divided by the standard deviation of these rewards. True means `group`, and false `none`."""
     mask_truncated_completions: bool = False
@@ -72,7 +59,7 @@ class GRPOKeys(sampling.SamplingKeys):
     epsilon: float = Field(default=0.2, gt=0, lt=1)
     """After the first iteration, a token's probability ratio to the sampling model is clipped below at 1 - this."""
     epsilon_high: PositiveFloat | None = None
-    """That ratio is clipped above at 1 + this. By default it is `epsilon`."""
+    """That ratio is clipped above at 1 + this, by default `epsilon`. With `cispo` this is its cap, by default 5."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """`sequence` gives all tokens of an answer the geometric mean of their ratios (GSPO)."""
     beta: NonNegativeFloat = 0.0
@@ -82,11 +69,6 @@ class GRPOKeys(sampling.SamplingKeys):
     log_rollouts: Harmless[bool] = False
     """Write every answer to `<run_dir>/rollouts.jsonl`."""
 
-    @field_validator("rewards", "reward_weights", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | dict | int | float) else value
-
     @field_validator("scale_rewards")
     @classmethod
     def _as_word(cls, value: str | bool) -> str:
@@ -95,11 +77,10 @@ class GRPOKeys(sampling.SamplingKeys):
     @model_validator(mode="after")
     def _check_keys_have_an_effect(self) -> Self:
         self.refuse_changed(("z_loss", "label_smoothing"), "in GRPO")
-        is_raised = (self.reward_timeout or 0) > type(self).model_fields["reward_timeout"].default
-        if is_raised and (self.reward_timeout or 0) >= (self.watchdog_timeout or math.inf):
-            raise ValueError("watchdog_timeout would end the run before reward_timeout is reached; raise it too")
-        if self.top_k == 1:
-            raise ValueError("with top_k=1 a prompt's answers are all the same, so they teach nothing; raise it")
+        if self.loss_type == "cispo":
+            self.refuse_changed(("epsilon",), "with loss_type=cispo")
+            if (self.epsilon_high or 1) < 1:
+                raise ValueError("with loss_type=cispo, epsilon_high is the largest ratio itself; set it to 1 or more")
         if not self.beta:
             self.refuse_changed(("ref_model",), "with beta=0")
         return self
@@ -107,10 +88,6 @@ class GRPOKeys(sampling.SamplingKeys):
     @property
     def updates_per_batch(self) -> int:
         return self.num_iterations
-
-    def named_code(self) -> dict[str, list[str]]:
-        functions = [f"{each.file}:{each.function}" for each in self.rewards if each.file]
-        return super().named_code() | {"rewards": functions}
 
 
 class GRPOTrainer(Trainer):
@@ -131,7 +108,9 @@ class GRPOTrainer(Trainer):
         "Share of groups without signal": "frac_reward_zero_std",
         "KL divergence": "(initial_)?(eval_)?kl",
         "Share of tokens clipped": "clip_ratio",
+        "pass@k": "(initial_)?(eval_)?pass@.*",
         **sampling.SAMPLING_CHARTS,
+        **EPISODE_CHARTS,
     }
 
     def __init__(
@@ -141,17 +120,28 @@ class GRPOTrainer(Trainer):
         eval_rows: Any = None,
         callbacks: Iterable[Callback] = (),
         rewards: Iterable[RewardFunction] = (),
+        tools: Iterable[Code] = (),
+        environment_factory: Code | Mapping[str, Code] | None = None,
     ) -> None:
-        """`rewards` are Python functions, which are appended to `trainer.rewards`."""
+        """`rewards` and `tools` are Python functions, which are appended to `trainer.rewards` and `trainer.tools`."""
         super().__init__(config, rows, eval_rows, callbacks)
         self._reward_functions = [rewards] if callable(rewards) else list(rewards)
-        if self._reward_functions and isinstance(self.keys, GRPOKeys):  # `train` refuses another objective's config.
-            keys = self.keys.model_copy(update={"rewards": with_functions(self.keys.rewards, self._reward_functions)})
-            self.config = self.config.model_copy(update={"trainer": keys})
+        self._files, self._given = UserFiles(), GivenCode.of(tools, environment_factory)
+        if isinstance(self.keys, GRPOKeys):  # `train` refuses another objective's config.
+            named = self._given.as_keys(self.keys)
+            named |= (
+                {"rewards": with_functions(self.keys.rewards, self._reward_functions)} if self._reward_functions else {}
+            )
+            self.config = self.config.model_copy(update={"trainer": self.keys.model_copy(update=named)})
+
+    @functools.cached_property
+    def _toolbox(self) -> Toolbox | None:
+        return self._given.toolbox(self.keys, self._files)
 
     @functools.cached_property
     def _rewards(self) -> RewardSet:
-        return RewardSet(self.keys.rewards, self._reward_functions, self.keys.reward_weights, self.keys.reward_timeout)
+        keys, functions = self.keys, self._reward_functions
+        return RewardSet(keys.rewards, functions, keys.reward_weights, keys.reward_timeout, self._files, self._toolbox)
 
     @functools.cached_property
     def _reward_models(self) -> RewardModels:
@@ -159,11 +149,15 @@ class GRPOTrainer(Trainer):
         return RewardModels(self.keys.rewards)
 
     def make_collator(self, tokenizer: Any) -> PromptCollator:
-        collator: Callable[..., PromptCollator] = RewardedPromptCollator
+        kind: type = EpisodeCollator if self.keys.has_episodes else RewardedPromptCollator
         if self.Collator is not PromptCollator:  # A subclass's own collator gets the rewards' checks too.
-            collator = type(self.Collator.__name__, (RewardedPromptCollator, self.Collator), {})
+            kind = type(self.Collator.__name__, (kind, self.Collator), {})
         source_count = len(self.config.data.sources) + bool(self.config.data.eval_dataset)
-        return collator(self.collator_keys, tokenizer, self.keys.rewards, self._rewards.signatures, source_count)
+        collator = kind(self.collator_keys, tokenizer, self.keys.rewards, self._rewards.signatures, source_count)
+        if toolbox := self._toolbox:
+            collator.offer(toolbox.schemas, bool(toolbox.kinds))
+            Dialogue(tokenizer, collator.template, (), toolbox.all_schemas)  # It refuses a template without tools.
+        return collator
 
     def companions(self) -> dict[str, Companion]:
         log_probs = functools.partial(_log_probs, self.keys.temperature)
@@ -171,7 +165,9 @@ class GRPOTrainer(Trainer):
 
     def answering(self) -> Answering:
         keys = self.keys
-        return sampling.sampling_needs(keys, self.collator_keys, keys.num_generations, keys.temperature, keys.top_p)
+        needs = sampling.sampling_needs(keys, self.collator_keys, keys.num_generations, keys.temperature, keys.top_p)
+        growth = keys.max_reset_length if keys.environments_by_name else 0
+        return needs._replace(depends_on_time=keys.has_episodes, prompt_growth=growth)
 
     def reserved_bytes(self, mesh: Mesh) -> dict[str, int]:
         return self._reward_models.reserved_bytes(self.config, mesh, self.collator_keys.max_completion_length)
@@ -183,13 +179,21 @@ class GRPOTrainer(Trainer):
         return [SAMPLES_FILE, ROLLOUTS_FILE] if self.keys.log_rollouts else [SAMPLES_FILE]
 
     def update_source(self, offline: OfflineUpdates) -> UpdateSource:
-        return _RolloutUpdates(self, offline, self._load_rewards(offline))
+        return _RolloutUpdates(self, offline, self._rollouts(offline))
 
     def held_out_source(self, offline: OfflineUpdates) -> UpdateSource:
-        return _RolloutUpdates(self, offline, self._load_rewards(offline), is_held_out=True)
+        return _RolloutUpdates(self, offline, self._rollouts(offline), is_held_out=True)
 
-    def _load_rewards(self, offline: OfflineUpdates) -> list[Reward]:
-        return self._rewards.load(offline.learner.programs.layout.mesh, self.config, self._reward_models)
+    def _rollouts(self, offline: OfflineUpdates) -> RolloutSource:
+        keys, collator, answering = self.keys, cast(PromptCollator, offline.pipeline.collate), self.answering()
+        rewards = self._rewards.load(offline.learner.programs.layout.mesh, self.config, self._reward_models)
+        largest, stage = _LARGEST_UNSCALED_REWARD if keys.scale_rewards == "none" else _LARGEST_SCALED_REWARD, None
+        if self._toolbox and collator.template and offline.policy:
+            stop_ids, has_limit = offline.policy.engine.stop_ids, not self.collator_keys.is_length_open
+            dialogue = Dialogue(collator.tokenizer, collator.template, stop_ids, self._toolbox.all_schemas)
+            stage = Stage(self._toolbox, dialogue, keys.max_turns, answering.prompt_tokens, has_limit)
+        settings = answering.sampling._replace(seed=self.config.seed)
+        return RolloutSource(keys, offline, collator.tokenizer, settings, rewards, largest, stage)
 
     def row_sums(self, predictions: Predictions) -> Sums:
         """The divisor and the counts are 0 here. The source adds them, since it knows the completions it left out."""
@@ -200,15 +204,22 @@ class GRPOTrainer(Trainer):
             # Every ratio is 1, so the gradient is that of a weighted NLL, which takes one pass over the logits.
             linear = dataclasses.replace(predictions, targets=targets._replace(weights=weights * advantage))
             total, _ = _tempered(keys.temperature, linear).weighted_nll()
-            return {"loss": total - jax.lax.stop_gradient(total) - (weights * advantage).sum(), "divisor": 0.0}
+            value = total if keys.loss_type == "cispo" else -(weights * advantage).sum()
+            return {"loss": total - jax.lax.stop_gradient(total) + jax.lax.stop_gradient(value), "divisor": 0.0}
 
         log_probs = _log_probs(keys.temperature, predictions)
         log_ratios = log_probs - jnp.where(is_stale, sampled, jax.lax.stop_gradient(log_probs))
         is_by_token = keys.importance_sampling_level == "token"
         ratios = jnp.exp(log_ratios if is_by_token else _mean_over_completion(predictions, log_ratios))
-        clipped = jnp.clip(ratios, 1 - keys.epsilon, 1 + (keys.epsilon_high or keys.epsilon))
-        is_clipped = clipped * advantage < ratios * advantage
-        losses, totals = -advantage * jnp.where(is_clipped, clipped, ratios), {"clip_ratio": is_clipped}
+        if keys.loss_type == "cispo":
+            most = keys.epsilon_high or _CISPO_CAP
+            losses = -advantage * jax.lax.stop_gradient(jnp.minimum(ratios, most)) * log_probs
+            is_clipped = (ratios > most) & (advantage > 0)
+        else:
+            clipped = jnp.clip(ratios, 1 - keys.epsilon, 1 + (keys.epsilon_high or keys.epsilon))
+            is_clipped = clipped * advantage < ratios * advantage
+            losses = -advantage * jnp.where(is_clipped, clipped, ratios)
+        totals = {"clip_ratio": is_clipped}
         if keys.beta:
             gap = predictions.companions["reference"] - log_probs
             totals["kl"] = (jnp.expm1(gap) - gap) * jnp.exp(log_ratios)
@@ -261,7 +272,7 @@ class _RolloutUpdates(NamedTuple):
 
     trainer: GRPOTrainer
     offline: OfflineUpdates
-    rewards: Sequence[Reward]
+    rollouts: RolloutSource
     is_held_out: bool = False
     """Held-out rollouts are only scored, and their loss is minus the mean reward."""
 
@@ -275,10 +286,9 @@ class _RolloutUpdates(NamedTuple):
             yield self._evaluations(batches, start) if self.is_held_out else self._updates(batches, start)
 
     def _evaluations(self, batches: Iterator[UpdateBatch], start: ResumePoint) -> Iterator[Update]:
-        group_size = self.trainer.keys.num_generations_eval or self.trainer.keys.num_generations
         for batch in batches:
-            rollout, scores = self._scored_rollout(batch, group_size, sampling.HELD_OUT_STEP, start.step)
-            sums = rollout.sums | scoring.reward_sums(scores, group_size)
+            rollout, scores = self.rollouts.held_out(batch, start.step)
+            sums = self._sums(rollout, scores)
             total, count = sums["reward"]
             update = pack_update([], batch, self.offline.learner.programs)
             yield update._replace(sums=sums | {"loss": -total, "divisor": count})
@@ -291,67 +301,59 @@ class _RolloutUpdates(NamedTuple):
             for iteration in range(state["iterations_done"], keys.num_iterations):
                 yield self._update(buffer, batch, iteration)
                 first_step += 1
-        for step, batch in zip(itertools.count(first_step, keys.num_iterations), batches, strict=False):
-            started = time.monotonic()
-            rollout, scores = self._scored_rollout(batch, keys.num_generations, step, step - 1)
-            seconds = {"sampling": rollout.seconds, "scoring": time.monotonic() - started - rollout.seconds}
-            by_group = scores.totals.reshape(-1, keys.num_generations)
+        for step, first in zip(itertools.count(first_step, keys.num_iterations), batches, strict=False):
+            batch, rollout, scores, is_trained, scoring_seconds = self.rollouts.for_update(first, batches, step)
+            by_group = np.where(is_trained[:, None], scores.totals.reshape(-1, keys.num_generations), np.nan)
             advantages = scoring.group_advantages(by_group, str(keys.scale_rewards)).ravel()
-            batch.notices += Counter({_NO_SIGNAL: 0 if advantages.any() else len(batch.beside)})
-            buffer = self._buffer(batch, rollout, scores, advantages)
+            batch.notices += Counter({_NO_SIGNAL: 0 if advantages.any() else len(is_trained)})
+            is_used = np.repeat(is_trained, keys.num_generations)
+            scored = list(itertools.compress(zip(rollout.completions, advantages.tolist(), strict=True), is_used))
+            buffer = self._buffer(batch, scored, self._sums(rollout, scores))
             records = {SAMPLES_FILE: scoring.best_and_worst_records(rollout, scores, advantages)}
             if keys.log_rollouts:
-                records[ROLLOUTS_FILE] = scoring.rollout_records(rollout, scores, advantages)
+                lines = zip(scoring.rollout_records(rollout, scores, advantages), is_used.tolist(), strict=True)
+                records[ROLLOUTS_FILE] = [line | {"used": used} if keys.extra_batches else line for line, used in lines]
+            seconds = {"sampling": rollout.seconds, "scoring": scoring_seconds}
             yield self._update(buffer, batch, 0)._replace(seconds=seconds, records=records)
             for iteration in range(1, keys.num_iterations):
                 yield self._update(buffer, dataclasses.replace(batch, notices=Counter()), iteration)
 
-    def _scored_rollout(
-        self, batch: UpdateBatch, group_size: int, step: int, steps_done: int
-    ) -> tuple[Rollout, Scores]:
-        keys, policy, tokenizer = self.trainer.keys, self.offline.policy, self._collator.tokenizer
-        assert policy is not None
-        state = SimpleNamespace(global_step=steps_done, max_steps=self.offline.total_steps or keys.max_steps)
-        largest = _LARGEST_UNSCALED_REWARD if keys.scale_rewards == "none" else _LARGEST_SCALED_REWARD
-        settings = self.trainer.answering().sampling._replace(seed=self.trainer.config.seed, n=group_size)
-        scorer = scoring.RolloutScorer(
-            self.rewards, len(batch.beside), group_size, state, keys.reward_timeout, policy.on_progress
-        )
-        with contextlib.closing(scorer):
-            rollout = sampling.sample_rollout(self.offline, batch, tokenizer, settings, step, scorer.add_group)
-            scores = scorer.finish(rollout.completions, largest)
-        batch.notices += Counter({_UNSCORED: int(np.isnan(scores.totals).sum())})
-        return rollout, scores
+    def _sums(self, rollout: Rollout, scores: Scores) -> Sums:
+        keys, size = self.trainer.keys, rollout.group_size
+        passes = scoring.pass_sums(scores, size, keys.pass_at_k, keys.pass_threshold)
+        return rollout.sums | scoring.reward_sums(scores, size) | passes
 
-    def _buffer(self, batch: UpdateBatch, rollout: Rollout, scores: Scores, advantages: np.ndarray) -> _RolloutBuffer:
+    def _buffer(self, batch: UpdateBatch, scored: list[tuple[Completion, float]], metrics: Sums) -> _RolloutBuffer:
         """Keep the completions that give a gradient. The divisors count the others too."""
-        keys, size, tokens = self.trainer.keys, rollout.group_size, 0
-        groups = [Group(prompt.tokens, []) for prompt in batch.beside]
-        for index, (each, advantage) in enumerate(zip(rollout.completions, advantages.tolist(), strict=True)):
+        keys, tokens, groups = self.trainer.keys, 0, dict[tuple[int, tuple[int, ...]], Group]()
+        for index, (each, advantage) in enumerate(scored):
             if each.is_truncated and keys.mask_truncated_completions:
                 continue
-            tokens += len(each.tokens)
+            tokens += each.sampled_count
             if advantage or keys.beta:
-                groups[index // size].completions.append(ScoredCompletion(each.tokens, each.log_probs, advantage))
-        count, longest = len(rollout.completions), self.trainer.collator_keys.max_completion_length
-        sums = {name: pair.tolist() for name, pair in (rollout.sums | scoring.reward_sums(scores, size)).items()}
+                # An environment may give each episode of a group a prompt of its own.
+                place, prompt = index // keys.num_generations, each.prompt.tokens
+                group = groups.setdefault((place, tuple(prompt)), Group(prompt, []))
+                group.completions.append(ScoredCompletion(each.tokens, each.log_probs, advantage, each.mask))
+        count, longest = len(scored), self.trainer.collator_keys.max_completion_length
+        sums = {name: np.asarray(pair).tolist() for name, pair in metrics.items()}
         sums |= {name: [0, tokens] for name in ["kl"] * bool(keys.beta) + ["clip_ratio"] * (keys.num_iterations > 1)}
-        sums |= {"loss": 0.0, "divisor": {"dapo": tokens, "grpo": count, "dr_grpo": count * longest}[keys.loss_type]}
-        groups = [group for group in groups if group.completions]
-        return _RolloutBuffer(groups, sums, batch.origins, batch.is_last, batch.ends_epoch)
+        sums |= {"loss": 0.0, "divisor": {"grpo": count, "dr_grpo": count * longest}.get(keys.loss_type, tokens)}
+        return _RolloutBuffer(list(groups.values()), sums, batch.origins, batch.is_last, batch.ends_epoch)
 
     def _update(self, buffer: _RolloutBuffer, batch: UpdateBatch, iteration: int) -> Update:
         keys, programs, examples = self.trainer.keys, self.offline.learner.programs, []
 
         def extras(completion: ScoredCompletion) -> dict[str, Any]:
-            share = 1 / len(completion.tokens) if keys.loss_type == "grpo" else 1
+            share = 1 / (sum(completion.mask or ()) or len(completion.tokens)) if keys.loss_type == "grpo" else 1
             return dict(zip(_EXTRAS, (completion.advantage, share, completion.log_probs, iteration > 0), strict=True))
 
         # LongRoPE and the balancing loss depend on an example's extent, so there the plan must not decide the splits.
         is_by_example = programs.layout.architecture.rope.long_from or keys.router_aux_loss_weight
         room = self.trainer.collator_keys.longest_example if is_by_example else programs.plan.lane_tokens
         for prompt, scored in buffer.groups:
-            examples += group_examples(prompt, [each.tokens for each in scored], list(map(extras, scored)), room)
+            answers, masks = [each.tokens for each in scored], [each.mask for each in scored]
+            examples += group_examples(prompt, answers, list(map(extras, scored)), room, masks)
         is_final = iteration + 1 == keys.num_iterations
         batch = dataclasses.replace(batch, is_last=batch.is_last and is_final, ends_epoch=batch.ends_epoch and is_final)
         state = None if is_final else {"iterations_done": iteration + 1, "lesson": list(buffer)}  # The keys are stored.

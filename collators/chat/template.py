@@ -85,7 +85,7 @@ class ChatTemplate:
         self._generation_prompt = self.text(Conversation([_QUESTION]), prompt=True).partition("QUESTION")[2].strip()
         self._rendered_fields: dict[tuple[str, str], bool] = {}
         self._takes_parallel_calls = self._rendered_calls(2) == 2 or self._rendered_calls(1) == 0
-        self._renders_calls = "probe_function" in self._probe([_QUESTION, _CALLING]) + self._probe(
+        self.renders_calls = "probe_function" in self._probe([_QUESTION, _CALLING]) + self._probe(
             [_QUESTION, _CALLING, _REPLY]
         )
         self._needs_call_ids = self._rendered_calls(1, id="call_1") < self._rendered_calls(1)
@@ -229,7 +229,7 @@ class ChatTemplate:
         return served or [Rendering(text, [])]  # so that the row is counted as one without a target
 
     def _refuse_dropped_content(self, conversation: Conversation, text: str, notices: Counter[str]) -> None:
-        refuse_lost_tools(conversation, text, self._renders_calls)
+        refuse_lost_tools(conversation, text, self.renders_calls)
         if count := count_lost_answers(conversation, text, self.may_drop_text_beside_calls):
             notices[TEXT_BESIDE_CALLS] += count
 

@@ -1,4 +1,4 @@
-"""The generated data of the quickstarts: `builtin:orders` and `builtin:sums`."""
+"""The generated data of the quickstarts, `builtin:orders` and `builtin:sums`, and `builtin:seeds` for environments."""
 
 import functools
 import itertools
@@ -38,6 +38,9 @@ _SUM_WORDINGS = (
     "A box holds {first} {things}, and another holds {second}. How many {things} are there in all?",
     "{name} buys {first} {things} today and {second} tomorrow. How many is that together?",
 )
+
+_SEEDS = "builtin:seeds"
+_SEED_RANGES = {"train": range(64, 100_064), "test": range(64)}
 
 
 def generate_orders(split: str) -> IndexedSource:
@@ -100,4 +103,15 @@ def _problem(numbers: tuple[int, int], seed: str) -> Row:
     }
 
 
-BUILT_IN = {_ORDERS: generate_orders, _SUMS: generate_sums}
+def generate_seeds(split: str) -> IndexedSource:
+    """Generate rows with only a `seed`, from which an environment makes its own problem."""
+    if split not in _SEED_RANGES:
+        raise UserError(f"{_SEEDS} has no split {split!r}, only {', '.join(_SEED_RANGES)}.")
+
+    def record(index: int) -> Record:
+        return Record(f"{_SEEDS}, row {index + 1}", functools.partial(dict, seed=_SEED_RANGES[split][index]))
+
+    return IndexedSource(range(len(_SEED_RANGES[split])), record, f"{_SEEDS}/{split}/1")
+
+
+BUILT_IN = {_ORDERS: generate_orders, _SUMS: generate_sums, _SEEDS: generate_seeds}

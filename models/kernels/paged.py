@@ -114,7 +114,7 @@ class PlainPagedKernel(PagedKernel):
             values.at[layer, pages, :, places].set(as_bits(value), mode="drop"),
         )
 
-    def index(self, pages: np.ndarray) -> tuple[_Reads, _Reads]:
+    def index(self, pages: np.ndarray) -> tuple[_Reads, ...]:
         """Lists the pages that many rows share, such as a prompt's, apart from the others."""
         rows, columns = np.nonzero(pages != NO_PAGE)
         order = np.argsort(pages[rows, columns], kind="stable")
@@ -172,3 +172,17 @@ class PlainPagedKernel(PagedKernel):
     def _turn(self, rows: int, readers: int) -> int:
         """Returns how many pages an iteration of the loop reads."""
         return self.platform.pages_per_row * max(rows, _FEWEST_ROWS) // min(2, readers)
+
+
+@dataclass(frozen=True)
+class OrderedPagedKernel(PlainPagedKernel):
+    """An iteration reads each row's next page, so a row's sums are added in an order that no other row changes."""
+
+    def index(self, pages: np.ndarray) -> tuple[_Reads, ...]:
+        columns, rows = np.indices(pages.T.shape, np.int32)
+        entries = np.stack([pages.T, columns, np.where(pages.T == NO_PAGE, NO_PAGE, rows)], axis=-1)
+        count = len(pages) * np.count_nonzero((pages != NO_PAGE).any(axis=0))
+        return (_Reads(entries.reshape(-1, 3), np.array([count], np.int32)),)
+
+    def _turn(self, rows: int, readers: int) -> int:
+        return rows

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from models.kernels.attention import AttentionShape
-from models.kernels.paged import NO_PAGE, FusedPagedKernel, PagedKernel, PageTable, PlainPagedKernel
+from models.kernels.paged import NO_PAGE, FusedPagedKernel, OrderedPagedKernel, PagedKernel, PageTable, PlainPagedKernel
 from sharding.platforms import Platform
 
 PLAIN = "xla"
@@ -78,4 +78,8 @@ def paged_candidates(platform: Platform, kinds: Iterable[AttentionShape], dtype:
 def paged_kernel(platform: Platform, kind: AttentionShape) -> PagedKernel:
     """Returns the platform's kernel for a device's share of a layer, or the plain form if it does not take that."""
     kernel = PAGED_BACKENDS[platform.paged_kernel].build(platform)
-    return kernel if kernel.takes(kind) else PlainPagedKernel(platform)
+    if not platform.is_batch_invariant:
+        return kernel if kernel.takes(kind) else PlainPagedKernel(platform)
+    # A fused kernel's blocks start at a row's first page, and when a window gives that up depends on the bursts.
+    is_fit = platform.paged_kernel != PLAIN and kernel.takes(kind) and not kind.window
+    return kernel if is_fit else OrderedPagedKernel(platform)

@@ -1,10 +1,11 @@
 """The sampling engine, which carries out the scheduler's decisions on the devices.
 
 Every host submits the same requests and gets all answers. An answer depends on its text and its random key, and all
-else changes only speed, memory and rounding.
+else changes only speed, memory and rounding. On a batch-invariant platform, it does not change rounding either.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -133,12 +134,16 @@ class Engine:
         """
         self.scheduler.submit(requests)
         while self.scheduler.has_work:
-            burst = self.scheduler.plan(most_steps)
-            self._grow_pools()
-            self._prefill([own.readings for own in burst.work])
-            for name in self._cache:
-                self._copy(name, [own.copies[name] for own in burst.work])
-            yield self.scheduler.record(burst, self._decode(burst))
+            yield self.advance(most_steps)
+
+    def advance(self, most_steps: int = BURST) -> list[Request]:
+        """Runs one burst of the scheduler's work, and returns the requests that have new tokens."""
+        burst = self.scheduler.plan(most_steps)
+        self._grow_pools()
+        self._prefill([own.readings for own in burst.work])
+        for name in self._cache:
+            self._copy(name, [own.copies[name] for own in burst.work])
+        return self.scheduler.record(burst, self._decode(burst))
 
     def _grow_pools(self) -> None:
         for name, pool in self._cache.items():
@@ -148,16 +153,17 @@ class Engine:
             )
 
     def _prefill(self, readings: list[list[Reading]]) -> None:
-        if not any(readings):
-            return
-        lengths = [[len(each.tokens) for each in own] for own in readings]
-        room = self.spec.row_tokens(max(map(sum, lengths)), max(max(own, default=0) for own in lengths))
-        packed = [_in_rows(own, room) for own in readings]
-        for number in range(max(map(len, packed))):
-            rows = [own[number] if number < len(own) else [] for own in packed]
+        in_rounds = _one_to_a_row if self.spec.model.platform.is_batch_invariant else self._packed
+        for rows in in_rounds(readings) if any(readings) else ():
             tokens = rounded_up(max(sum(len(each.tokens) for each in row) for row in rows))
             arguments = self._weights, self._cache, self._place(functools.partial(self.spec.texts, tokens=tokens), rows)
             self._cache = self.spec.prefill(tokens, *arguments)(*arguments)
+
+    def _packed(self, readings: list[list[Reading]]) -> Iterator[Sequence[list[Reading]]]:
+        """Yields a row of texts for each device, until all are read."""
+        lengths = [[len(each.tokens) for each in own] for own in readings]
+        room = self.spec.row_tokens(max(map(sum, lengths)), max(max(own, default=0) for own in lengths))
+        return itertools.zip_longest(*(_in_rows(own, room) for own in readings), fillvalue=[])
 
     def _copy(self, name: str, pairs: list[list[tuple[int, int]]]) -> None:
         size = self.spec.capacity.widths[-1]
@@ -219,6 +225,13 @@ def _in_rows(readings: list[Reading], room: int) -> list[list[Reading]]:
         else:
             rows.append([reading])
     return rows
+
+
+def _one_to_a_row(readings: list[list[Reading]]) -> Iterator[Sequence[list[Reading]]]:
+    """Gives each text a row whose length depends on that text alone."""
+    for size in sorted({rounded_up(len(each.tokens)) for own in readings for each in own}):
+        rows = ([[each] for each in own if rounded_up(len(each.tokens)) == size] for own in readings)
+        yield from itertools.zip_longest(*rows, fillvalue=[])
 
 
 def _zeros(array: jax.ShapeDtypeStruct) -> jax.Array:

@@ -1,7 +1,7 @@
 """The sampler's scheduler: which answers run on which device and in which pages. It is plain Python.
 
 Older requests come first. So the oldest always gets its pages, if need be from younger ones, which are read again
-later. No decision depends on time, so every host takes the same ones, and so does a resumed run.
+later. No decision depends on time, so hosts that make the same calls take the same ones, and so does a resumed run.
 """
 
 import bisect
@@ -37,6 +37,8 @@ class Capacity:
     """A prefill reads up to this many tokens of a text. The rest go through decoding steps, many at a time."""
     rope_switch: float = math.inf
     """LongRoPE gives all tokens of a longer text other frequencies, so it is read again. `longest_read` is above it."""
+    rereads_by_steps: bool = False
+    """Tokens after the prompt are read again by decoding steps, which round as they did the first time."""
 
     @property
     def state_pools(self) -> list[str]:
@@ -64,6 +66,7 @@ class Request:
 
     number: int = 0
     """Requests are numbered as they are submitted."""
+    prompt_length: int = 0
     log_probs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
     """These two have an entry for each token of the current turn."""
@@ -169,7 +172,7 @@ class Scheduler:
         """Neighbours with the same text share its pages."""
         for request in requests:
             self._require_room(len(request.text), request.max_tokens)
-            request.number = next(self._numbers)
+            request.number, request.prompt_length = next(self._numbers), len(request.text)
             heapq.heappush(self.waiting, (request.number, request))
 
     def resume(self, request: Request, tokens: Sequence[int], max_tokens: int) -> None:
@@ -279,7 +282,7 @@ class Scheduler:
         device, group = self.devices[index], list[Request]()
         while self.waiting and len(group) < most and (not group or self.waiting[0][1].text == group[0].text):
             request = self.waiting[0][1]
-            cached = min(len(request.text), self.capacity.longest_read) - 1
+            cached = self._prefill_length(request) - 1
             needed = {
                 name: shape.pages_to_start(cached, self._projected(request), BURST, is_fork=bool(group))
                 for name, shape in self.capacity.pools.items()
@@ -308,6 +311,12 @@ class Scheduler:
                 self.counts.prefilled_tokens += cached + 1
             group.append(request)
         return len(group)
+
+    def _prefill_length(self, request: Request) -> int:
+        capacity, length = self.capacity, len(request.text)
+        if capacity.rereads_by_steps:
+            length = int(max(request.prompt_length, capacity.rope_switch + 1 if length > capacity.rope_switch else 0))
+        return min(length, capacity.longest_read)
 
     def _projected(self, request: Request) -> int:
         """Returns how many tokens the request may soon have in its pages."""

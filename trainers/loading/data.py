@@ -97,7 +97,8 @@ def fit_lengths_to_data(
         evaluated = measure(keys, rows(held_out), is_limited=False)[0] if held_out else ()
     exact = largest([measured, evaluated, larger])
     roomy = largest([exact, keys.with_margin(larger), () if is_whole else keys.with_margin(measured)])
-    answer_tokens = answering.sampling.max_tokens if (answering := objective.answering()) else 0
+    answering = objective.answering()
+    answer_tokens = answering.sampling.max_tokens + answering.prompt_growth if answering else 0
     for sizes in (roomy, exact):
         if (sized := keys.sized(sizes, answer_tokens)) and (most == "auto" or sized.longest_example <= most):
             return sized

@@ -1,19 +1,14 @@
-"""Calling a user's reward function: again after a transient failure, and in the background if it is `async`."""
+"""Calling a user's reward function: again after a transient failure, whether it is plain or `async`."""
 
 import asyncio
-import functools
 import inspect
 import re
 import time
-import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from concurrent.futures import Future
-from pathlib import Path
-from threading import Thread
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Self
 
-from horizonlm_base import watchdog
-from horizonlm_base.errors import UserError, first_line, log
+from horizonlm_base.errors import UserError, log
+from trainers.user_code import describe_error
 
 RETRY_WAITS = (1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 _BROKEN_LINK = re.compile(
@@ -75,18 +70,6 @@ async def gathered(results: list[object]) -> list[object]:
             task.cancel()
 
 
-def in_background(coroutine: Coroutine) -> Future:
-    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop())
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One event loop serves the run, as a client's connections need. It has a thread, as a notebook has a loop too."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
 def _wait_after(error: BaseException, waits: Iterator[float], name: str, index: int | None) -> float:
     """Return the seconds to wait before the next attempt, or raise if there should be none."""
     if not _is_transient(error):
@@ -108,13 +91,3 @@ def _is_transient(error: BaseException) -> bool:
         return True
     cause = error.__cause__ or getattr(error, "reason", None)  # urllib keeps it in `reason`.
     return isinstance(cause, BaseException) and _is_transient(cause)
-
-
-def describe_error(error: BaseException) -> str:
-    """Name an exception, and the outermost line of the user's code that it passed through."""
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = Path(__file__).parent
-    theirs = [frame for frame in frames if Path(frame.filename).parent != ours and "concurrent" not in frame.filename]
-    theirs = [frame for frame in theirs if not frame.filename.startswith(("<frozen", watchdog.__file__))]
-    place = f" in line {theirs[0].lineno} of {theirs[0].filename}" if theirs else ""
-    return f"{type(error).__name__}{place} ({first_line(error)})"

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from horizonlm_base.answer_extraction import without_thought
 from horizonlm_base.errors import UserError, log, suggest
 from horizonlm_base.watchdog import CallTimeout, call_within
+from collators.chat.template import TEMPLATE_ADVICE
 from collators.parsing import Fields
 from collators.prompts import (
     VERL_ANSWER,
@@ -26,6 +27,7 @@ from collators.sources.base import BadRow, Record, Row, SemicolonRow, Source, er
 from configs.schema.rewards import RewardConfig
 from trainers.rollouts.mathematics.spelling import after_reasoning, has_decimal_comma, normalize
 
+ENVIRONMENT_COLUMN = "environment"
 _ROWS_SEARCHED_FOR_COLUMNS = 20_000
 _PARSING_SECONDS = 30
 _OR_SKIP = "data.collator.skip_bad_rows=true leaves such rows out."
@@ -96,6 +98,8 @@ class RewardedPromptCollator(PromptCollator):
                 f"{listed_columns(row)}. Name the column as in 'data.dataset.columns={{answer:NAME}}'."
             )
         for reward in self._reference_rewards:
+            if reward.name == "judge":
+                continue
             if not (reference := without_thought(references[reward.column], pattern=reward.pattern)).strip():
                 raise BadRow(f"the right answer is only a thought. Put the result after it. {_OR_SKIP}")
             if reward.name == "math":
@@ -161,6 +165,37 @@ class RewardedPromptCollator(PromptCollator):
                     with_semicolons.add(_file_of(record))
         for file in with_semicolons - with_points:
             self._decimal_commas.setdefault(file, "spreadsheets write semicolons where the comma is the decimal mark")
+
+
+class EpisodeCollator(RewardedPromptCollator):
+    """This collator shows the model its tools. With an environment, a row needs no prompt."""
+
+    def offer(self, tools: Mapping[str | None, list[dict[str, Any]]], has_environment: bool) -> None:
+        """`tools` has the schemas for each environment that a row may name, or else those for `None`."""
+        if self.template is None:
+            raise UserError(f"Episodes need a chat template, which says what lies between turns. {TEMPLATE_ADVICE}")
+        self._tools, self._has_environment = tools, has_environment
+        self._uses_all_columns |= has_environment
+
+    def _content(self, row: Fields) -> Any:
+        if self._has_environment and not any(str(row.peek(name) or "").strip() for name in self.prompt_columns):
+            row["prompt"] = [{"role": "user", "content": ""}]
+        name = None if None in self._tools else str(row.get(ENVIRONMENT_COLUMN))
+        if name not in self._tools:
+            raise BadRow(f"its column `{ENVIRONMENT_COLUMN}` must name one of {', '.join(map(str, self._tools))}.")
+        parsed = super()._content(row)
+        conversation, offered = parsed.conversation, [each["function"]["name"] for each in self._tools[name]]
+        if conversation.is_rendered or conversation.messages[-1]["role"] == "assistant":
+            raise BadRow("an episode needs a plain prompt, without a template applied and without a prefill.")
+        listed = (
+            each["function"] if isinstance(each.get("function"), dict) else each for each in conversation.tools or ()
+        )
+        if lacking := [each.get("name") for each in listed if each.get("name") not in offered]:
+            raise BadRow(
+                f"its `tools` list {lacking[0]}, which the run cannot call. Add that to trainer.tools, or set "
+                "'data.dataset.ignore_columns=[tools]'."
+            )
+        return parsed._replace(conversation=conversation._replace(tools=self._tools[name] or None))
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ import numbers
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, Self
 
@@ -23,13 +22,15 @@ from horizonlm_base.watchdog import CallTimeout, call_within
 from collators.chat.messages import Message
 from collators.rows import as_object
 from configs.schema.rewards import VERL_FUNCTION, RewardConfig
-from trainers.rollouts.calls import RewardFailure, call_with_retries, describe_error, gathered
+from trainers.rollouts.calls import RewardFailure, call_with_retries, gathered
 from trainers.rollouts.collator import Signature, ground_truth
 from trainers.rollouts.types import Completion, RewardContext
+from trainers.user_code import UserFiles, describe_error
 
 RewardFunction = Callable[..., Any]
 """A user's function has the signature of TRL, verl or ms-swift, and may be `async`."""
 
+EPISODES, ENVIRONMENTS = "episodes", "environments"
 _CONTEXT = ("trainer_state", "log_metric", "log_extra")
 _TRL = ("prompts", "completions", "completion_ids")
 _SWIFT = (*_TRL, "messages", "response_token_ids", "finish_reason", "is_truncated")
@@ -80,10 +81,10 @@ class UserReward:
     def _takes(self, name: str) -> bool:
         return self._takes_all or name in self._parameters
 
-    @property
-    def signature(self) -> Signature:
+    def signature(self, of_episodes: Sequence[str]) -> Signature:
+        """`of_episodes` are the further arguments that this run offers."""
         required = [name for name, each in self._parameters.items() if each.default is each.empty]
-        own = {*self._given, *_CONTEXT, *self._kwargs, *[self._completions] * (self._given is _SWIFT)}
+        own = {*self._given, *_CONTEXT, *of_episodes, *self._kwargs, *[self._completions] * (self._given is _SWIFT)}
         needs_truth = self._given in (_VERL, _VERL_BATCH) and self._given[2] in required
         return Signature(self._name, self._given, [name for name in required if name not in own], needs_truth)
 
@@ -133,12 +134,19 @@ class UserReward:
                 "finish_reason": ["length" if each.is_truncated else "stop" for each in completions],
                 "is_truncated": [each.is_truncated for each in completions],
             }
+        of_episodes = {
+            EPISODES: [each.transcript and each.transcript.messages for each in completions],
+            ENVIRONMENTS: [each.environment for each in completions],
+        }
+        for name, each_one in of_episodes.items():
+            is_wanted = name in self._parameters or self._given not in (_VERL, _VERL_BATCH)
+            columns |= {name: each_one} if is_wanted and any(each is not None for each in each_one) else {}
         return {name: values for name, values in columns.items() if self._takes(name)}
 
     def _reply(self, completion: Completion) -> str | list[Message]:
         if self._given is _SWIFT or isinstance(completion.prompt.content, str):
             return _Text(completion.text, "assistant")
-        return [{"role": "assistant", "content": completion.text}]
+        return _turns(completion, completion.text)
 
     def _call(self, columns: Mapping[str, Any], context: RewardContext, index: int | None = None) -> object:
         """Each attempt gets fresh copies. Its metrics count only if it succeeds, or a retry would repeat them."""
@@ -149,7 +157,7 @@ class UserReward:
             is_verls = self._given in (_VERL, _VERL_BATCH)  # Its functions may pass `**kwargs` on.
             wanted = [name for name in own if name in self._parameters or (self._takes_all and not is_verls)]
             copied = copy.deepcopy if index is not None else lambda values: list(map(copy.deepcopy, values))
-            arguments = {name: copied(value) for name, value in columns.items()}
+            arguments = {name: value if name == ENVIRONMENTS else copied(value) for name, value in columns.items()}
             arguments |= {name: copy.copy(own[name]) for name in wanted} | copy.deepcopy(self._kwargs)
             first = [
                 arguments.pop(name, each.default)
@@ -231,7 +239,11 @@ for _dumper in (yaml.Dumper, yaml.SafeDumper):  # PyYAML goes by the exact type.
 def _conversation(completion: Completion) -> list[Message]:
     prompt = completion.prompt
     asked = prompt.messages or [{"role": "user", "content": prompt.content}]
-    return [*asked, {"role": "assistant", "content": prompt.prefill + completion.text}]
+    return [*asked, *_turns(completion, prompt.prefill + completion.text)]
+
+
+def _turns(completion: Completion, text: str) -> list[Message]:
+    return completion.transcript.messages if completion.transcript else [{"role": "assistant", "content": text}]
 
 
 def _is_named(parameter: inspect.Parameter) -> bool:
@@ -269,38 +281,12 @@ def _make(name: str, maker: RewardFunction, kwargs: dict[str, Any], timeout: flo
         ) from error
 
 
-def load_functions(named: Sequence[tuple[str, str]]) -> list[RewardFunction]:
-    """Load each `(file, function name)`. A file runs once, so that its functions share its state."""
+def load_functions(files: UserFiles, named: Sequence[tuple[str, str]]) -> list[RewardFunction]:
+    """Load each `(file, function name)`. An ms-swift plugin may also be named as its file has registered it."""
     with _swift_plugin_interface():
-        modules = {file: _run_file(Path(file).expanduser()) for file in dict(named)}
-    return [_function_in(modules[file], file, name) for file, name in named]
-
-
-def _function_in(module: ModuleType, file: str, name: str) -> RewardFunction:
-    """An ms-swift plugin may also be named as the file has registered it, in `orms`."""
-    registered = orms if isinstance(orms := getattr(module, "orms", None), dict) else {}
-    if callable(function := (registered | vars(module)).get(name)):
-        return function
-    own = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-    others = [*(each for each in own if not each.startswith("_")), *registered]
-    raise UserError(
-        f"{file} has no function {name}.{suggest(name, others)} Name one in trainer.rewards, as in {file}:NAME. "
-        f"It has {first_few(others, separator=', ') or 'none'}."
-    )
-
-
-def _run_file(path: Path) -> ModuleType:
-    # The file may import its neighbours, by a relative import too. They come last, so that they hide nothing.
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    name = f"horizonlm_rewards_{path.stem}"
-    spec: Any = importlib.util.spec_from_file_location(name, path, submodule_search_locations=[folder])
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"Cannot load the rewards in {path}: {describe_error(error)}. Correct the file.") from error
-    return module
+        orms = {file: getattr(files.module(file, "rewards"), "orms", None) for file in dict(named)}
+    registered = {file: names for file, names in orms.items() if isinstance(names, dict)}
+    return [files.find(file, name, "rewards", registered.get(file, {})) for file, name in named]
 
 
 class ORM:

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, cast
 
+from horizonlm_base.threads import in_background
 from horizonlm_base.watchdog import CallTimeout, call_within
-from trainers.rollouts.calls import RewardFailure, in_background
+from trainers.rollouts.calls import RewardFailure
 from trainers.rollouts.types import Completion, Reward
 
 
@@ -75,8 +76,10 @@ class RewardCalls:
     def wait(self) -> None:
         self._collect_finished()
         while self._running:
-            call, started = next(iter(self._running.values()))  # The first to start is the first to run out of time.
-            left = None if self._seconds is None else max(started + self._seconds - time.monotonic(), 0)
+            # The first to start is the first to run out of time.
+            call, started = min(self._running.values(), key=lambda each: each[0].reward.is_judge)
+            is_timed = self._seconds is not None and not call.reward.is_judge
+            left = max(started + cast(float, self._seconds) - time.monotonic(), 0) if is_timed else None
             with self._blaming(call):
                 call_within(left, functools.partial(futures.wait, list(self._running), None, futures.FIRST_COMPLETED))
             self._collect_finished()

@@ -9,13 +9,18 @@ from jax.sharding import Mesh
 from horizonlm_base.answer_extraction import last_match, without_thought
 from horizonlm_base.errors import UserError
 from horizonlm_base.watchdog import CallTimeout, call_within
+from collators.chat.messages import Message
 from collators.prompts import as_reference
 from configs.schema import RunConfig
 from configs.schema.data import IN_MEMORY
 from configs.schema.rewards import RewardConfig
-from trainers.rollouts.functions import RewardFunction, UserReward, load_functions
+from sharding import hosts
+from trainers.episodes.toolbox import Toolbox
+from trainers.rollouts.functions import ENVIRONMENTS, EPISODES, RewardFunction, UserReward, load_functions
+from trainers.rollouts.judge import Judge
 from trainers.rollouts.sampling import question_text
 from trainers.rollouts.types import Completion, Reward
+from trainers.user_code import UserFiles
 
 if TYPE_CHECKING:
     from trainers.inference.reward_model import RewardModel
@@ -41,7 +46,7 @@ class RewardModels:
     def __init__(self, entries: Sequence[RewardConfig]) -> None:
         from horizonlm_store.stored_model import open_model
 
-        self._entries = [(each.label, each.model) for each in entries if each.model]
+        self._entries = [(each.label, each.model) for each in entries if each.model and not each.name]
         self._open = functools.cache(open_model)
 
     def reserved_bytes(self, config: RunConfig, mesh: Mesh, max_completion_length: int) -> dict[str, int]:
@@ -81,12 +86,15 @@ class RewardSet:
         functions: Sequence[RewardFunction],
         weights: Sequence[float] | None,
         timeout: float | None,
+        files: UserFiles | None = None,
+        toolbox: Toolbox | None = None,
     ) -> None:
-        if not (count := len(entries)):
+        self._of_environments = toolbox.reward_names if toolbox else []
+        if not (count := len(entries)) and not self._of_environments:
             raise UserError("GRPO needs a reward. Add one such as 'trainer.rewards=[math]' or '…=[FILE.py:function]'.")
         if weights is not None and len(weights) != count:
             raise UserError(f"trainer.reward_weights has {len(weights)} values for {count} rewards. Give one for each.")
-        if weights is not None and not any(weights):
+        if weights is not None and not any(weights) and not self._of_environments:
             raise UserError("trainer.reward_weights are all 0, so no answer can beat another. Raise one.")
         if len(named := [each.label for each in entries if each.file == _FROM_PYTHON]) != len(functions):
             raise UserError(
@@ -94,16 +102,22 @@ class RewardSet:
                 "GRPOTrainer(config, rewards=[…]), or name their file in trainer.rewards."
             )
         in_files = [(each.file, str(each.function)) for each in entries if each.file and each.file != _FROM_PYTHON]
-        loaded, given = iter(load_functions(in_files)), iter(functions)
-        labels = [each.label for each in entries]
-        self._names = [f"{label}_{n}" if labels.count(label) > 1 else label for n, label in enumerate(labels, 1)]
+        loaded, given = iter(load_functions(files or UserFiles(), in_files)), iter(functions)
+        labels = [each.label for each in entries] + self._of_environments
+        self._names = [f"{label}_{n}" if labels.count(label) > 1 else label for n, label in enumerate(labels, 1)][
+            :count
+        ]
         self._sources = [
             UserReward(name, each, next(given if each.file == _FROM_PYTHON else loaded), timeout) if each.file else each
             for name, each in zip(self._names, entries, strict=True)
         ]
         self._weights = weights or [1.0] * count
         self._models: dict[str, RewardModel] = {}
-        self.signatures = [each.signature for each in self._sources if isinstance(each, UserReward)]
+        self._judges = {
+            name: Judge(name, each, hosts.count()) for name, each in zip(self._names, entries, strict=True) if each.url
+        }
+        offered = [EPISODES, *[ENVIRONMENTS] * bool(toolbox.kinds)] if toolbox else []
+        self.signatures = [each.signature(offered) for each in self._sources if isinstance(each, UserReward)]
 
     def load(self, mesh: Mesh, config: RunConfig, models: RewardModels) -> list[Reward]:
         """Return the callable rewards. The first call loads the reward models onto the mesh."""
@@ -113,6 +127,8 @@ class RewardSet:
                 rewards.append(
                     Reward(name, weight, source, is_concurrent=source.is_concurrent, is_by_group=source.is_by_group)
                 )
+            elif judge := self._judges.get(name):
+                rewards.append(Reward(name, weight, judge, is_concurrent=True, is_by_group=True, is_judge=True))
             elif source.model is None:
                 rewards.append(Reward(name, weight, functools.partial(score_built_in, source), is_by_group=True))
             else:
@@ -120,7 +136,16 @@ class RewardSet:
                     self._models[name] = models.load(source.model, config, mesh)
                 score = functools.partial(_score_with_model, self._models[name])
                 rewards.append(Reward(name, weight, score, is_collective=True))
-        return rewards
+        own = [
+            Reward(name, 1.0, functools.partial(_score_of_environment, name), is_by_group=True)
+            for name in self._of_environments
+        ]
+        return rewards + own
+
+
+def _score_of_environment(name: str, completions: Sequence[Completion], _context: object) -> list[float | None]:
+    transcripts = (each.transcript for each in completions)
+    return [each.reward if each and each.environment == name else None for each in transcripts]
 
 
 def score_built_in(config: RewardConfig, completions: Sequence[Completion], _context: object = None) -> list[float]:
@@ -157,9 +182,16 @@ def _earns_reward(config: RewardConfig, completion: Completion) -> bool:
 def _score_with_model(model: "RewardModel", completions: Sequence[Completion], _context: object) -> list[float]:
     """If the policy saw a prompt through its chat template, the reward model sees the messages through its own."""
     prompts = [each.prompt.messages or each.prompt.content for each in completions]
-    texts = [each.prompt.prefill + each.text for each in completions]
     replies = [
-        text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-        for prompt, text in zip(prompts, texts, strict=True)
+        each.prompt.prefill + each.text if isinstance(prompt, str) else _spoken_turns(each)
+        for prompt, each in zip(prompts, completions, strict=True)
     ]
     return model.score(prompts, replies, [f"An answer to {each.prompt.origin}," for each in completions])
+
+
+def _spoken_turns(completion: Completion) -> list[Message]:
+    """Calls and their results are left out, since few reward models' templates have a place for them."""
+    earlier = completion.transcript.messages[:-1] if completion.transcript else []
+    spoken = [each for each in earlier if each["role"] != "tool" and "tool_calls" not in each]
+    last = {"role": "assistant", "content": completion.prompt.prefill + completion.text}
+    return [*({"role": each["role"], "content": each["content"]} for each in spoken), last]

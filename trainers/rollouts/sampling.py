@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,10 +11,12 @@ from numpy.typing import ArrayLike
 from pydantic import Field, NonNegativeInt, field_validator
 
 from horizonlm_base.answer_extraction import decode_with_thought_marks, opening_of_thought
+from horizonlm_base.threads import Inbox
 from collators.examples import UpdateBatch
 from collators.prompts import CompletionKeys, Prompt, PromptCollator
 from configs.schema import TrainerConfig
 from models.sampling.drawing import random_keys
+from models.sampling.engine import Engine
 from models.sampling.scheduler import Request
 from models.sampling.settings import Sampling
 from sharding import hosts
@@ -81,46 +83,60 @@ def prompt_batches(
         yield synchronized(batches)
 
 
-def sample_rollout(
-    offline: OfflineUpdates,
-    batch: UpdateBatch,
-    tokenizer: Any,
-    sampling: Sampling,
-    step: int,
-    on_group: Callable[[int, list[Completion]], None] = lambda *_: None,
-) -> Rollout:
-    """A completion's randomness depends only on the seed, the step, its row's index in the epoch and its own index.
+class RolloutSampler:
+    """Samples one batch's answers. An answer's randomness depends only on the seed, the step, its row's index in the
+    epoch and its own index."""
 
-    `on_group` gets each prompt's index and its completions as soon as they are all there.
-    """
-    assert offline.policy is not None
-    started, prompts, size = time.monotonic(), batch.beside, sampling.n
-    rows = range(batch.position.row - len(prompts), batch.position.row)
-    keys = random_keys((sampling.seed, step, row, number) for row in rows for number in range(size))
-    has_stop_string, stop_ids = sampling.stop_test(tokenizer), offline.policy.engine.stop_ids
-    requests = [
-        Request(list(prompts[index // size].tokens), key, sampling.max_tokens, has_stop_string)
-        for index, key in enumerate(keys)
-    ]
-    groups, ended = dict[int, list[Completion]](), Counter[int]()
+    _inbox: Inbox | None = None
 
-    def on_end(request: Request) -> None:
-        ended[index := request.number // size] += 1
-        if ended[index] == size:
-            own = requests[index * size : (index + 1) * size]
-            groups[index] = [completion_of(each, prompts[index], tokenizer, stop_ids) for each in own]
-            on_group(index, groups[index])
+    def __init__(
+        self, offline: OfflineUpdates, batch: UpdateBatch, tokenizer: Any, sampling: Sampling, step: int
+    ) -> None:
+        assert offline.policy is not None
+        self.policy, self.own = offline.policy.with_filters(sampling.filters), hosts.share_of(len(batch.beside))
+        """`own` are the groups that this host scores."""
+        self._tokenizer, self._sampling, self._started = tokenizer, sampling, time.monotonic()
+        rows = range(batch.position.row - len(batch.beside), batch.position.row)
+        self._keys = list(random_keys((sampling.seed, step, row, n) for row in rows for n in range(sampling.n)))
+        self._prompts: list[Prompt] = [prompt for prompt in batch.beside for _ in range(sampling.n)]
 
-    counts = offline.policy.sample(requests, on_end)
-    completions = [each for index in sorted(groups) for each in groups[index]]
-    sums = {
-        "completions/mean_length": total_and_count([len(each.tokens) for each in completions]),
-        "completions/clipped_ratio": total_and_count([each.is_truncated for each in completions]),
-        "entropy": total_and_count([entropy for each in requests for entropy in each.entropies]),
-        "sampling/steps": total_and_count([counts.steps]),
-        "sampling/occupancy": np.array([counts.live_steps, counts.slot_steps], np.float64),
-    }
-    return Rollout(completions, size, sums, time.monotonic() - started)
+    def sample(self, on_group: Callable[[int, list[Completion]], None] = lambda *_: None) -> Rollout:
+        """`on_group` gets each prompt's index and its completions as soon as they are all there."""
+        size, has_stop_string = self._sampling.n, self._sampling.stop_test(self._tokenizer)
+        requests = [
+            Request(list(prompt.tokens), key, self._sampling.max_tokens, has_stop_string)
+            for prompt, key in zip(self._prompts, self._keys, strict=True)
+        ]
+        groups, ended = dict[int, list[Completion]](), Counter[int]()
+
+        def on_end(request: Request) -> None:
+            ended[index := request.number // size] += 1
+            if ended[index] == size:
+                groups[index] = list(map(self._completion, requests[index * size : (index + 1) * size]))
+                on_group(index, groups[index])
+
+        counts = self.policy.sample(requests, self._play, on_end, self._inbox or Inbox())
+        completions = [each for index in sorted(groups) for each in groups[index]]
+        sums = {
+            "completions/mean_length": total_and_count([each.sampled_count for each in completions]),
+            "completions/clipped_ratio": total_and_count([each.is_truncated for each in completions]),
+            **self._sums(requests),
+            "sampling/steps": total_and_count([counts.steps]),
+            "sampling/occupancy": np.array([counts.live_steps, counts.slot_steps], np.float64),
+        }
+        return Rollout(completions, size, sums, time.monotonic() - self._started)
+
+    def close(self) -> None:
+        """Let go of what the rewards may have looked at."""
+
+    def _play(self, engine: Engine, requests: Sequence[Request]) -> Iterator[list[Request] | None]:
+        return ([each for each in advanced if each.has_ended] for advanced in engine.run(requests))
+
+    def _completion(self, request: Request) -> Completion:
+        return completion_of(request, self._prompts[request.number], self._tokenizer, self.policy.engine.stop_ids)
+
+    def _sums(self, requests: Sequence[Request]) -> Sums:
+        return {"entropy": total_and_count([entropy for each in requests for entropy in each.entropies])}
 
 
 def completion_of(request: Request, prompt: Prompt, tokenizer: Any, stop_ids: Collection[int]) -> Completion:
@@ -149,4 +165,18 @@ def question_text(prompt: Prompt) -> str:
 def sample_record(completion: Completion) -> dict[str, Any]:
     """Shorten a completion to a line of `samples.jsonl`, which the report shows."""
     question = question_text(completion.prompt)
-    return {"prompt": question[-_SAMPLE_CHARACTERS:], "completion": completion.text[:_SAMPLE_CHARACTERS]}
+    record: dict[str, Any] = {
+        "prompt": question[-_SAMPLE_CHARACTERS:],
+        "completion": completion.text[:_SAMPLE_CHARACTERS],
+    }
+    if completion.transcript:
+        record["messages"] = list(map(_shortened, completion.transcript.messages))
+    return record
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _shortened(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_shortened, value))
+    return f"{value[:_SAMPLE_CHARACTERS]} […]" if isinstance(value, str) and len(value) > _SAMPLE_CHARACTERS else value

@@ -14,6 +14,7 @@ from trainers.rollouts.calls import RewardFailure, Unreachable
 from trainers.rollouts.reward_calls import Call, CallFailed, RewardCalls, Timeout, checked_rewards
 from trainers.rollouts.sampling import sample_record, total_and_count
 from trainers.rollouts.types import Completion, Reward, Rollout, Scores
+from trainers.step.learner import add_sums
 from trainers.step.predictions import Sums
 
 _STD_FLOOR = 1e-4
@@ -22,7 +23,7 @@ _SEARCH_SECONDS = 60.0  # The search for the row that a reward fails on ends aft
 
 
 class RolloutScorer:
-    """Each host scores its share of the groups, and gets all scores.
+    """Each host scores its `own` groups, and gets all scores.
 
     A reward that judges each group by itself starts on it at once. The others get all of a host's groups at the end.
     """
@@ -30,7 +31,7 @@ class RolloutScorer:
     def __init__(
         self,
         rewards: Sequence[Reward],
-        groups: int,
+        own: range,
         group_size: int,
         trainer_state: SimpleNamespace,
         timeout: float | None,
@@ -38,7 +39,7 @@ class RolloutScorer:
     ) -> None:
         self._rewards, self._size, self._state = rewards, group_size, trainer_state
         self._timeout, self._on_progress = timeout, on_progress
-        self._own = range(*(groups * host // hosts.count() for host in (hosts.index(), hosts.index() + 1)))
+        self._own = own
         self._calls, self._by_group = RewardCalls(trainer_state, timeout, on_progress), dict[int, list[Call]]()
         self._failed: CallFailed | None = None
 
@@ -72,8 +73,9 @@ class RolloutScorer:
             for name, values in host_metrics.items():
                 total, count = total_and_count(values)  # A host's mean counts once for each completion that it scored.
                 logged[name] = logged.get(name, 0) + np.array([total, count]) * len(host_extras) / max(count, 1)
+        is_lost = np.isnan(table[[each.is_judge and bool(each.weight) for each in rewards]]).any(axis=0)
         return Scores(
-            np.where(np.isnan(table).all(axis=0), np.nan, totals),
+            np.where(np.isnan(table).all(axis=0) | is_lost, np.nan, totals),
             {each.name: row for each, row in zip(rewards, table, strict=True)},
             logged,
             [extra for _, _, host_extras in by_host for extra in host_extras],
@@ -154,14 +156,15 @@ def _message(reward: Reward, failure: RewardFailure, suspects: Sequence[Completi
 def group_advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
     """Centre and scale `[prompts, group size]` rewards. A NaN is left out of the statistics, and its advantage is 0."""
     scored = np.ma.masked_invalid(rewards)
-    centred = (scored - scored.mean(axis=1, keepdims=True)) * _rewards_differ(rewards)[:, None]
+    centred = (scored - scored.mean(axis=1, keepdims=True)) * has_signal(rewards)[:, None]
     if scale != "none":
         deviation = scored.std(axis=1, ddof=1, keepdims=True) if scale == "group" else scored.std(ddof=1)
         centred = centred / (deviation + _STD_FLOOR)
     return np.ma.filled(centred, 0.0)
 
 
-def _rewards_differ(rewards: np.ndarray) -> np.ndarray:
+def has_signal(rewards: np.ndarray) -> np.ndarray:
+    """Tell for each group whether its rewards differ."""
     # The centred rewards cannot tell this, since the mean of equal numbers may round to another number.
     return np.fmax.reduce(rewards, axis=1) > np.fmin.reduce(rewards, axis=1)
 
@@ -172,9 +175,27 @@ def reward_sums(scores: Scores, group_size: int) -> Sums:
     if group_size > 1:
         by_group = scores.totals.reshape(-1, group_size)
         sums["reward_std"] = total_and_count(np.ma.masked_invalid(by_group).std(axis=1, ddof=1).filled(np.nan))
-        sums["frac_reward_zero_std"] = total_and_count(~_rewards_differ(by_group))
+        sums["frac_reward_zero_std"] = total_and_count(~has_signal(by_group))
     sums |= {f"rewards/{name}/mean": total_and_count(values) for name, values in scores.by_reward.items()}
     return sums | {f"logged/{name}": pair for name, pair in scores.metrics.items()}
+
+
+def pass_sums(scores: Scores, group_size: int, ks: Sequence[int], threshold: float) -> Sums:
+    """Estimate pass@k without bias (Chen et al., 2021), from the groups that have at least k scored answers."""
+    by_group = scores.totals.reshape(-1, group_size)
+    counts = list(
+        zip(np.isfinite(by_group).sum(axis=1).tolist(), (by_group < threshold).sum(axis=1).tolist(), strict=True)
+    )
+    return {
+        f"pass@{k}": total_and_count([1 - math.comb(failed, k) / math.comb(n, k) for n, failed in counts if n >= k])
+        for k in ks
+    }
+
+
+def joined(first: Scores, second: Scores) -> Scores:
+    by_reward = {name: np.append(values, second.by_reward[name]) for name, values in first.by_reward.items()}
+    totals, metrics = np.append(first.totals, second.totals), add_sums(first.metrics, second.metrics)
+    return Scores(totals, by_reward, metrics, first.extras + second.extras)
 
 
 def best_and_worst_records(rollout: Rollout, scores: Scores, advantages: np.ndarray) -> list[dict[str, Any]]:
@@ -202,6 +223,11 @@ def rollout_records(rollout: Rollout, scores: Scores, advantages: np.ndarray) ->
             "completion_ids": completion.tokens,
             "log_probs": completion.log_probs,
         }
+        | (
+            {"completion_mask": completion.mask, "messages": completion.transcript.messages}
+            if completion.transcript
+            else {}
+        )
         | ({"logged": scores.extras[index]} if scores.extras[index] else {})
         for index, completion in enumerate(rollout.completions)
     ]

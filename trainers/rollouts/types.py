@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collators.prompts import Prompt
+from trainers.episodes.episode import Transcript
 from trainers.step.predictions import Sums
 
 
@@ -22,6 +23,15 @@ class Completion(NamedTuple):
     is_truncated: bool
     thought_opening: str = ""
     """If the chat template ends the prompt by opening a thought, as with `<think>`, this is that text."""
+    mask: list[int] | None = None
+    """An episode's tokens are all those after its prompt. This is 1 at the sampled ones, and 0 at the replies."""
+    transcript: Transcript | None = None
+    environment: Any = None
+    """The episode took place in this object of the user's. Only the host that scores it has that."""
+
+    @property
+    def sampled_count(self) -> int:
+        return sum(self.mask) if self.mask else len(self.tokens)
 
 
 class Rollout(NamedTuple):
@@ -52,6 +62,8 @@ class Reward(NamedTuple):
     """It works in the background, so it is started before the rewards that block."""
     is_by_group: bool = False
     """Its values do not depend on the other groups, so it gets each group while those are still being sampled."""
+    is_judge: bool = False
+    """It limits its own requests' time. Its `None` is a lost verdict, so the answer has no total either."""
 
 
 class Scores(NamedTuple):
@@ -72,6 +84,7 @@ class ScoredCompletion(NamedTuple):
     tokens: list[int]
     log_probs: list[float]
     advantage: float
+    mask: list[int] | None = None
 
 
 class Group(NamedTuple):

@@ -43,6 +43,7 @@ class FittedEngine(NamedTuple):
             notes.append("no copy of the weights fits, so they are gathered for each token")
         notes += ["the base is dequantised for each token"] * bool(spec.model.architecture.quantization)
         notes += ["adapters merged"] * bool(source.adapters and spec.preparation.merges)
+        notes += ["one width of batch, so that timing changes no answer"] * spec.model.platform.is_batch_invariant
         slots = f"{spec.capacity.slots:,} answers a device at a time"
         return "; ".join([f"{slots}, in {gigabytes(self.size)} in place of the activations", *notes])
 
@@ -65,7 +66,9 @@ def fit_engine(
     resident = layout.bytes_per_device()
     free = budget - sum(resident.values())
     preparation = _preparation(layout, min(free, most_bytes))
-    model, copies = _decoder(layout, preparation, kernels), _size(preparation.copies)
+    must_repeat = layout.is_deterministic or not layout.platform.deterministic_options
+    model = _decoder(layout, preparation, kernels, is_batch_invariant=answering.depends_on_time and must_repeat)
+    copies = _size(preparation.copies)
     fills = is_for_rollouts and not (layout.platform.runs_on_a_cpu or answering.slots or most_bytes < math.inf)
     pools, scratch = _Pools(model, layout, answering), int(max(0, _SHARE_FOR_SCRATCH * (free - copies)))
     while True:
@@ -96,9 +99,16 @@ def _preparation(layout: ModelLayout, free: float) -> Preparation:
     return next((each for each in choices if _size(each.copies) <= _SHARE_FOR_COPIES * max(0, free)), none)
 
 
-def _decoder(layout: ModelLayout, preparation: Preparation, kernels: SamplingKernels) -> Decoder:
+def _decoder(
+    layout: ModelLayout, preparation: Preparation, kernels: SamplingKernels, is_batch_invariant: bool
+) -> Decoder:
     """Prompts are read with the run's attention kernel, if it is fused and takes rows of any length."""
-    platform = dataclasses.replace(layout.platform, expert_kernel=kernels.experts, paged_kernel=kernels.paged)
+    platform = dataclasses.replace(
+        layout.platform,
+        expert_kernel=kernels.experts,
+        paged_kernel=kernels.paged,
+        is_batch_invariant=is_batch_invariant,
+    )
     model = Decoder(preparation.architecture, layout.compute_dtype, platform=platform)
     if BACKENDS[kernels.prefill].is_fused and BACKENDS[kernels.prefill].longest_lane == math.inf:
         return dataclasses.replace(model, attention=backend_for(kernels.prefill, layout.platform))
@@ -145,10 +155,14 @@ class _Pools:
         is_recurrent = not all(kind.mixer.remembers for kind in self._kinds.values())
         widths = _widths(residents if is_recurrent else slots, platform)
         widths += [_FEWEST_ROWS] * (widths[-1] < _FEWEST_ROWS and not is_recurrent)  # Given tokens take a row each.
+        widths = widths[-1:] if platform.is_batch_invariant else widths  # Each width's program rounds in its own way.
         longest = answering.prompt_tokens + answering.sampling.max_tokens
         switch = self._model.architecture.rope.long_from
         longest_read = min(longest, max(answering.prompt_tokens, _LONGEST_READ, (switch or 0) + 1))
-        capacity, pools = Capacity(slots, tuple(widths), {}, longest, longest_read, switch or math.inf), {}
+        capacity = Capacity(
+            slots, tuple(widths), {}, longest, longest_read, switch or math.inf, platform.is_batch_invariant
+        )
+        pools = {}
         for name, kind in self._kinds.items():
             shape = PoolShape(residents, platform.page_tokens, kind.mixer.remembers)
             prompts = min(answering.prompts, residents) * shape.most_pages(prompt, 0)

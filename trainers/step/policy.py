@@ -1,18 +1,20 @@
 """Sampling from the weights being trained, on the run's mesh and in the memory that is free between updates."""
 
+import functools
 import math
-import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from horizonlm_base.activity import doing
+from horizonlm_base.threads import Inbox
 from collators.packing import Demand
+from models.sampling.drawing import Filters
 from models.sampling.engine import Engine, EngineSpec
 from models.sampling.scheduler import Counts, Request
 from models.sampling.settings import Sampling
@@ -20,6 +22,9 @@ from trainers.step.learner import Scorer
 from trainers.step.out_of_memory import OutOfMemory, explaining_out_of_memory
 
 _ADVICE = "Lower trainer.sampling_slots or data.collator.max_completion_length, or use more devices."
+
+Play = Callable[[Engine, Sequence[Request]], Iterator[list[Request] | None]]
+"""This drives an engine. It yields the requests that have just finished, or `None` if it has only waited."""
 
 
 class SamplingOutOfMemory(OutOfMemory):
@@ -34,6 +39,10 @@ class Answering(NamedTuple):
     sampling: Sampling
     slots: int | None = None
     """The user has limited a device to this many answers at a time."""
+    depends_on_time: bool = False
+    """Turns wait for tools, so which of them share a batch differs from run to run."""
+    prompt_growth: int = 0
+    """A prompt may gain this many tokens after the data was measured."""
 
     def demand(self, of_prompts: Demand, longest_example: int) -> Demand:
         """Estimates the examples to be packed, assuming answers of half their greatest length."""
@@ -51,26 +60,29 @@ class Policy:
     scorer: Scorer
     on_progress: Callable[[], None] = lambda: None
 
-    def sample(self, requests: Sequence[Request], on_end: Callable[[Request], None]) -> Counts:
+    def with_filters(self, filters: Filters) -> Self:
+        return replace(self, engine=replace(self.engine, filters=filters))
+
+    def sample(
+        self, requests: Sequence[Request], play: Play, on_end: Callable[[Request], None], inbox: Inbox
+    ) -> Counts:
         """Every host gives the same requests, and gets all answers. `on_end` may make no collective.
 
-        The engine has a thread of its own, so the devices go on while `on_end` runs in the caller's.
+        The engine has a thread of its own, so the devices go on while the caller's runs `on_end` and serves `inbox`.
         """
-        ended, is_abandoned = queue.SimpleQueue[Request | None](), threading.Event()
+        is_abandoned = threading.Event()
 
         def run() -> Counts:
-            try:
-                engine = Engine(self.engine, self.scorer.compute_params())
-                for advanced in engine.run(requests):
-                    for request in (each for each in advanced if each.has_ended):
-                        ended.put(request)
-                        sampling.done += 1
+            engine = Engine(self.engine, self.scorer.compute_params())
+            for finished in play(engine, requests):
+                if is_abandoned.is_set():
+                    break
+                if finished is not None:
                     self.on_progress()
-                    if is_abandoned.is_set():
-                        break
-                return engine.scheduler.counts
-            finally:
-                ended.put(None)
+                    sampling.done += len(finished)
+                    for request in finished:
+                        inbox.post(functools.partial(on_end, request))
+            return engine.scheduler.counts
 
         with (
             explaining_out_of_memory("sampling", _ADVICE, SamplingOutOfMemory),
@@ -78,9 +90,6 @@ class Policy:
             ThreadPoolExecutor(1) as thread,
         ):
             try:
-                counts = thread.submit(run)
-                for request in iter(ended.get, None):
-                    on_end(request)
-                return counts.result()
+                return inbox.serve_until(thread.submit(run))
             finally:
                 is_abandoned.set()

@@ -1,0 +1,119 @@
+"""Reading the tool calls in a sampled turn, with transformers' response parser.
+
+Few tokenizers say how their model writes a call, so the formats are listed here. A template gets the one that reads
+its own rendering of a call back. That also holds for a template that is borrowed, or written by hand.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from collators.chat.messages import Message
+
+_CALL = {"type": "function", "function": "{content}"}
+_NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+_THOUGHT = {"open": "<think>", "close": "</think>"}
+_GEMMA_QUOTE = '<|"|>'
+
+
+class CallFormat(NamedTuple):
+    """`calls` and `thought` are fields of one of transformers' response templates."""
+
+    calls: dict[str, Any]
+    thought: dict[str, Any] = _THOUGHT
+
+    def response_template(self, stop_tokens: Sequence[str]) -> dict[str, Any]:
+        calls = {"tool_calls": {"repeats": True, "content": "json", **self.calls}} if self.calls else {}
+        content = {"close": list(stop_tokens), "repeats": True, "join": "", "content_args": {"strip": False}}
+        return _response_template({"reasoning_content": self.thought, "content": content, **calls})
+
+
+NO_CALLS = CallFormat({})
+QWEN = CallFormat({"open": "<tool_call>", "close": "</tool_call>", "transform": _CALL})
+FORMATS = {
+    "Qwen2.5": QWEN,
+    "Qwen3.5": CallFormat(
+        {
+            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+            "close_pattern": r"</function>\s*</tool_call>",
+            "content": "xml-inline",
+            # Only the template's own line breaks are removed, since a value such as code may be indented.
+            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+            "transform": _NAMED_CALL,
+        }
+    ),
+    "Llama 3": CallFormat(
+        {
+            "open_pattern": (
+                r'(?:<\|python_tag\|>\s*)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*"parameters":'
+            ),
+            "close_pattern": r"\}\s*<\|eo[tm]_id\|>",
+            "transform": _NAMED_CALL,
+        }
+    ),
+    "Gemma 4": CallFormat(
+        {
+            "open_pattern": r"<\|tool_call>call:(?P<name>[\w.-]+)",
+            "close": "<tool_call|>",
+            "content_args": {"unquoted_keys": True, "string_delims": [[_GEMMA_QUOTE, _GEMMA_QUOTE]]},
+            "transform": _NAMED_CALL,
+        },
+        {"open": "<|channel>thought\n", "close": "<channel|>"},
+    ),
+    "OLMo 3": CallFormat({"open": "<function_calls>", "close": "</function_calls>", "content": "text"}),
+    "Mistral v0.3": CallFormat({"open": "[TOOL_CALLS]", "close": "</s>"}),
+    "Mistral 3": CallFormat(
+        {
+            "open_pattern": r"\[TOOL_CALLS\](?P<name>[\w.-]+)\[ARGS\]",
+            "close_pattern": r"</s>|(?=\[TOOL_CALLS\])",
+            "transform": _NAMED_CALL,
+        },
+        {"open": "[THINK]", "close": "[/THINK]"},
+    ),
+}
+
+
+class TurnReader(NamedTuple):
+    tokenizer: Any
+    response_template: dict[str, Any]
+    end_id: int
+
+    def __call__(self, tokens: Sequence[int], opening: str, tools: Sequence[dict[str, Any]]) -> Message | None:
+        """Parse a turn that ends with a stop token, or return `None` if it has a call that is malformed or unfinished.
+
+        The template has begun the turn with `opening`. Since ids are parsed, a mark that is only spelt out is text.
+        """
+        try:
+            settings = {"prefix": opening, "tools": list(tools), "token_ids": True}
+            parser = self.tokenizer.get_response_parser(self.response_template, **settings)
+            parser.feed([*tokens, self.end_id])  # The parser holds a closing pattern back until something follows it.
+            message, at_the_end = parser.finalize()
+            calls = _as_calls(message.pop("tool_calls", []))
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return None
+        if any(event["field"] == "tool_calls" for event in at_the_end):
+            return None
+        end = self.tokenizer.decode([self.end_id])
+        texts = {name: text.removesuffix(end).strip() for name, text in message.items() if isinstance(text, str)}
+        return {"role": "assistant", "content": ""} | texts | ({"tool_calls": calls} if calls else {})
+
+
+def _as_calls(parsed: Any) -> list[dict[str, Any]]:
+    """Bring what a format gives into the form that chat templates take."""
+    if isinstance(parsed, str):  # OLMo writes a Python call on each line, and the parser takes a list of them.
+        from transformers.utils.chat_parsing import parse_response
+
+        listed = f"[{','.join(filter(str.strip, parsed.splitlines()))}]"
+        parsed = parse_response(listed, _response_template({"calls": {"content": "python-call-list"}}), prefix="")
+        return _as_calls(parsed["calls"])
+    if isinstance(parsed, list):
+        return [call for each in parsed for call in _as_calls(each)]
+    function = parsed["function"] if "function" in parsed else parsed  # noqa: SIM401 (it may be no mapping)
+    name, arguments = function["name"], function.get("arguments", {})
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise TypeError("a call needs a name and an object of arguments")
+    identity = {"id": parsed["id"]} if isinstance(parsed.get("id"), str) else {}
+    return [identity | {"type": "function", "function": {"name": name, "arguments": arguments}}]
+
+
+def _response_template(fields: dict[str, Any]) -> dict[str, Any]:
+    return {"start_anchor": "\0", "fields": fields}  # The prefix is never more than the turn's own opening.

@@ -1,0 +1,89 @@
+"""Calling the user's tools and environments: many at a time, whether plain or `async`, each within a time limit."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from horizonlm_base.threads import Inbox, Worker, in_background
+from horizonlm_base.watchdog import CallTimeout, call_within
+
+T = TypeVar("T")
+_WRONG_THREAD = re.compile("signal only works in main thread|can only be used in that same thread")
+
+
+class Caller:
+    """With a `limit` of 1, plain functions run in the main thread, which must be serving `inbox`."""
+
+    def __init__(self, limit: int, seconds: float | None) -> None:
+        self.inbox, self.seconds = Inbox(), seconds
+        self._is_serial, self._slots = limit == 1, asyncio.Semaphore(limit)
+
+    def wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = in_background(coroutine)
+        try:
+            return self.inbox.serve_until(future)
+        finally:
+            future.cancel()
+
+    def thread_for(self, code: Callable[..., Any]) -> "CallThread":
+        return CallThread(self.inbox if self._is_serial or _sets_alarms(code) else None)
+
+    async def __call__(self, function: Callable[[], Any], thread: "CallThread") -> Any:
+        """Return the function's result. Raise what it raises, or `CallTimeout`."""
+        async with self._slots:
+            is_async = inspect.iscoroutinefunction(function)
+            result = function() if is_async else await thread.call(function, self.seconds)
+            return await _within(self.seconds, result) if inspect.isawaitable(result) else result
+
+
+class CallThread:
+    """Runs plain calls in one thread, which libraries such as SQLite demand of an object's methods."""
+
+    def __init__(self, main: Inbox | None) -> None:
+        self._main = main
+        self._worker: Worker | None = None
+
+    async def call(self, function: Callable[[], T], seconds: float | None) -> T:
+        if self._main:
+            return await asyncio.wrap_future(self._main.submit(functools.partial(call_within, seconds, function)))
+        self._worker = self._worker or Worker()
+        try:
+            return await _within(seconds, asyncio.wrap_future(self._worker.submit(function)))
+        except (CallTimeout, asyncio.CancelledError):
+            self.close(interrupts=True)
+            raise
+
+    def close(self, interrupts: bool = False) -> None:
+        if self._worker:
+            self._worker.close(interrupts)
+        self._worker = None
+
+
+async def _within(seconds: float | None, pending: Any) -> Any:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await pending
+    except TimeoutError:
+        if limit.expired():  # Otherwise the call has raised it, as for a socket.
+            raise CallTimeout from None
+        raise
+
+
+def needs_main_thread(error: BaseException) -> bool:
+    return bool(_WRONG_THREAD.search(str(error)))
+
+
+def _sets_alarms(code: Callable[..., Any]) -> bool:
+    """Tools that are written for TRL often limit their time with a signal, which only the main thread can handle."""
+    return _mentions_alarms(inspect.getmodule(code))
+
+
+@functools.cache
+def _mentions_alarms(module: Any) -> bool:
+    with contextlib.suppress(OSError, TypeError):  # A notebook has no source.
+        return "SIGALRM" in inspect.getsource(module)
+    return False
