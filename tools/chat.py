@@ -3,39 +3,79 @@
 import argparse
 import contextlib
 import io
+import re
 import sys
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from horizonlm_base.errors import UserError, log, run_command
 from tools.answering import AnswerPrinter, add_answer_settings, check_answer_settings, open_sampler, sampling_of
-from tools.arguments import add_model
+from tools.arguments import add_model, positive
+
+if TYPE_CHECKING:  # `--help` should not wait for transformers.
+    from trainers.episodes.toolbox import Toolbox
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.chat") -> int:
     parser = argparse.ArgumentParser(prog, description=__doc__)
     add_model(parser)
     add_answer_settings(parser, max_tokens=2048)
+    add = parser.add_argument_group("tools, which run with your rights").add_argument
+    add(
+        "--tool",
+        "--tools",
+        type=_code,
+        action="append",
+        default=[],
+        metavar="FILE.py:NAME",
+        help="let the model call this function; may be repeated",
+    )
+    add("--environment", type=_code, metavar="FILE.py:NAME", help="let it call the methods of this class")
+    add("--tool-timeout", type=positive, default=60, metavar="SECONDS", help="a call's limit (default: %(default)s)")
     options = parser.parse_args(arguments)
     check_answer_settings(parser, options)
     return run_command(lambda: _chat(options))
 
 
+def _code(text: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(r"(.+\.py):(\w+)", text, re.DOTALL)):
+        raise argparse.ArgumentTypeError(f"must be a file and a name in it, as in tools.py:search, not {text!r}")
+    return found[1], found[2]
+
+
+def _open_toolbox(options: argparse.Namespace) -> "Toolbox | None":
+    from trainers.episodes.calling import Caller
+    from trainers.episodes.toolbox import Toolbox
+    from trainers.user_code import UserFiles
+
+    files = UserFiles()
+    tools = [files.find(file, name, "--tool") for file, name in options.tool]
+    factories: dict = {}
+    if options.environment:
+        file, name = options.environment
+        factories[None] = files.find(file, name, "--environment")
+    return Toolbox(tools, factories, Caller(1, options.tool_timeout)) if tools or factories else None
+
+
 def _chat(options: argparse.Namespace) -> None:
     from trainers.inference.conversation import Conversation
 
+    toolbox = _open_toolbox(options)
     sampler, sampling, is_typed = open_sampler(options), sampling_of(options), sys.stdin.isatty()
     if sampler.template is None:
         raise UserError(f"{options.model} has no chat template. `horizonlm generate` has it continue a text.")
-    conversation = Conversation(sampler, sampling, options.system)
+    conversation = Conversation(sampler, sampling, options.system, toolbox)
     for message in _messages(is_typed):
         if message.strip() == "/clear":
-            conversation = Conversation(sampler, sampling, options.system)
+            conversation = Conversation(sampler, sampling, options.system, toolbox)
             continue
         printer = AnswerPrinter(sampler, sampling)
         try:
-            for request in conversation.reply(message):
-                printer.show(request, ending="\n\n")
+            for part in conversation.reply(message):
+                if isinstance(part, dict):
+                    print(f"[{part['name']}] {part['content']}\n", flush=True)
+                else:
+                    printer.show(part, ending="\n\n")
         except (UserError, KeyboardInterrupt) as error:
             if not is_typed:  # A script's later messages would follow a conversation that did not take place.
                 raise

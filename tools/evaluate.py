@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from horizonlm_base.errors import UserError, log, run_command
+from horizonlm_base.errors import UserError, log, redact_within, run_command
 from horizonlm_base.watchdog import exit_soon
 from tools.arguments import add_model, non_negative, positive
 
 _Results = tuple[dict[str, float], list[dict[str, Any]]]  # the metrics, and the lines for --generations
 _HELD_OUT_KEYS = ("data.eval_dataset", "data.held_out", "data.max_eval_rows")
-_START_OF_GENERATIONS = rb'\{"(prompt": .*"stopped": .*"matches"|task": .*"doc_id")'
+_START_OF_GENERATIONS = rb'\{"(prompt": .*"stopped": .*"matches"|task": .*"doc_id"|origin": .*"prompt": )'
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.evaluate") -> int:
@@ -160,8 +160,8 @@ def _score_held_out(options: argparse.Namespace) -> _Results:
     enable_compilation_cache()
     evaluator = StoredModelEvaluator(options.model, model, config, given)
     metrics = evaluator.held_out_metrics()
-    if not (options.exact_match or options.answer_pattern or options.generations):
-        return metrics, []
+    if not (options.exact_match or options.answer_pattern) and (evaluator.scored_answers or not options.generations):
+        return metrics, redact_within(evaluator.scored_answers) if options.generations else []
     matches, lines = evaluator.exact_match(options.max_tokens, options.answer_pattern)
     return metrics | matches, lines
 

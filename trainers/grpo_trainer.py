@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from horizonlm_base.errors import UserError
 from collators.chat.dialogue import Dialogue
 from collators.examples import UpdateBatch
 from collators.prompts import PromptCollator, PromptKeys, group_examples
@@ -141,6 +142,8 @@ class GRPOTrainer(Trainer):
     @functools.cached_property
     def _rewards(self) -> RewardSet:
         keys, functions = self.keys, self._reward_functions
+        if keys.max_turns and not keys.has_episodes:  # The keys cannot check this, as tools may come from Python.
+            raise UserError("trainer.max_turns has no effect without trainer.tools or trainer.environment.")
         return RewardSet(keys.rewards, functions, keys.reward_weights, keys.reward_timeout, self._files, self._toolbox)
 
     @functools.cached_property
@@ -291,7 +294,8 @@ class _RolloutUpdates(NamedTuple):
             sums = self._sums(rollout, scores)
             total, count = sums["reward"]
             update = pack_update([], batch, self.offline.learner.programs)
-            yield update._replace(sums=sums | {"loss": -total, "divisor": count})
+            lines = scoring.rollout_records(rollout, scores, np.zeros(len(rollout.completions)))
+            yield update._replace(sums=sums | {"loss": -total, "divisor": count}, records={ROLLOUTS_FILE: lines})
 
     def _updates(self, batches: Iterator[UpdateBatch], start: ResumePoint) -> Iterator[Update]:
         keys, first_step = self.trainer.keys, start.step + 1

@@ -26,37 +26,36 @@ class UserFiles:
     def __init__(self) -> None:
         self._modules: dict[Path, ModuleType] = {}
 
-    def module(self, file: str, key: str) -> ModuleType:
-        """`key` is what the file is named for, such as `rewards`."""
+    def module(self, file: str) -> ModuleType:
         path = Path(file).expanduser()
         if path.resolve() not in self._modules:
-            self._modules[path.resolve()] = _run_file(path, key)
+            self._modules[path.resolve()] = _run_file(path)
         return self._modules[path.resolve()]
 
     def find(self, file: str, name: str, key: str, registered: Mapping[str, Any] = {}) -> Callable[..., Any]:
-        """Return the function or class `name`. `registered` has further names that the file offers."""
-        module = self.module(file, key)
+        """Return the function or class `name`, which `key` names. `registered` has further names of the file's."""
+        module = self.module(file)
         if callable(found := {**registered, **vars(module)}.get(name)):
             return found
         own = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         others = [*(each for each in own if not each.startswith("_")), *registered]
         raise UserError(
-            f"{file} has no {'class' if key.startswith('environment') else 'function'} {name}.{suggest(name, others)} "
-            f"Name one in trainer.{key}, as in {file}:NAME. It has {first_few(others, separator=', ') or 'none'}."
+            f"{file} has no {'class' if 'environment' in key else 'function'} {name}.{suggest(name, others)} Name one "
+            f"in {key}, as in {file}:NAME. It has {first_few(others, separator=', ') or 'none'}."
         )
 
 
-def _run_file(path: Path, key: str) -> ModuleType:
+def _run_file(path: Path) -> ModuleType:
     # The file may import its neighbours, by a relative import too. They come last, so that they hide nothing.
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)
-    name = f"horizonlm_{key}_{path.stem}"
+    name = f"horizonlm_user_{path.stem}"
     spec: Any = importlib.util.spec_from_file_location(name, path, submodule_search_locations=[folder])
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise UserError(f"Cannot load the {key} in {path}: {describe_error(error)}. Correct the file.") from error
+        raise UserError(f"Cannot load {path}: {describe_error(error)}. Correct the file.") from error
     return module
 
 

@@ -1,6 +1,6 @@
 """Writes word problems into a folder: demonstrations for SFT, and other problems for GRPO and for testing.
 
-A third of the demonstrations call the calculator. The rest just state the result, which a small model cannot imitate.
+A quarter of the demonstrations call the calculator. The rest just state the result, which a small model cannot imitate.
 So SFT teaches the form of a call, and GRPO has to find out that calling pays.
 """
 
@@ -44,7 +44,7 @@ def main(folder: Path) -> None:
     chance = random.Random(0)
     for name, size in SIZES.items():
         rows = [
-            demonstration(question, expression, calls=number % 3 == 0)
+            demonstration(question, expression, calls=number % 4 == 0)
             if name == "demonstrations"
             else {"prompt": question, "answer": calculator(expression)}
             for number, (question, expression) in enumerate(problem(chance) for _ in range(size))

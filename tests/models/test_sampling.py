@@ -316,3 +316,11 @@ def test_every_preparation_of_a_quantised_mixture_with_adapters_gives_its_probab
     monkeypatch.setattr(engine_sizing, "_preparation", lambda *_: chosen)
     engine = engine_for(layout, params, [], settings := Sampling(4, 1.0), kernels=SamplingKernels(experts=kernel))
     assert_has_plain_log_probs(Decoder(shape), params, answered(engine, requests_for(PROMPTS, settings)))
+
+
+@pytest.mark.long_except("mistral")
+@pytest.mark.parametrize("name", sampled_families.NAMES)
+def test_when_turns_are_resumed_changes_no_bit_of_a_batch_invariant_engines_answers(name, tmp_path):
+    """Each text loses its pages at times, and is read again."""
+    folder = sampled_families.write_model(tmp_path, name)
+    assert sampled_families.assert_timing_changes_no_bit(folder, "model.compute_dtype=bfloat16") > 0

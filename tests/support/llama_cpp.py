@@ -48,7 +48,7 @@ def _serving(command, port, log, ready, **environment):
         with opener.open(request, timeout=120) as answer:
             return json.load(answer)
 
-    environment = os.environ | _ONE_THREAD | environment
+    post.address, environment = f"http://127.0.0.1:{port}", os.environ | _ONE_THREAD | environment
     with log.open("w") as out, subprocess.Popen(map(str, command), stdout=out, stderr=out, env=environment) as server:
         try:
             for _ in range(1200):

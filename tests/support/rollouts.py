@@ -97,11 +97,13 @@ class GrpoRun(SftRun):
 
 
 def padded(lines):
-    """Tokens `[answers, 64]`, and which of them are an answer's."""
-    tokens, is_answer = np.zeros((len(lines), 64), int), np.zeros((len(lines), 64), bool)
+    """Tokens `[answers, 64 or more]`, and which of them were sampled."""
+    shape = len(lines), max(64, *(len(line["prompt_ids"] + line["completion_ids"]) for line in lines))
+    tokens, is_answer = np.zeros(shape, int), np.zeros(shape, bool)
     for row, line in enumerate(lines):
         start, end = len(line["prompt_ids"]), len(line["prompt_ids"] + line["completion_ids"])
-        tokens[row, :end], is_answer[row, start:end] = line["prompt_ids"] + line["completion_ids"], True
+        tokens[row, :end] = line["prompt_ids"] + line["completion_ids"]
+        is_answer[row, start:end] = line.get("completion_mask", True)
     return tokens, is_answer
 
 
@@ -137,15 +139,18 @@ def train_by_formula(folder, lines, reference=None, **keys):
             ratio = jnp.exp(((new - old) * mask).sum(1, keepdims=True) / lengths)
         clipped = jnp.clip(ratio, 1 - epsilon, 1 + keys.get("epsilon_high", epsilon))
         each = -jnp.minimum(ratio * advantage, clipped * advantage)
+        is_clipped = clipped * advantage < ratio * advantage
+        if keys.get("loss_type") == "cispo":
+            each = -jax.lax.stop_gradient(jnp.minimum(ratio, keys.get("epsilon_high", 5))) * advantage * new
+            is_clipped = (ratio > keys.get("epsilon_high", 5)) & (advantage > 0)
         each = (each + keys.get("beta", 0) * by_token * (jnp.exp(frozen - new) - (frozen - new) - 1)) * mask
         losses = {
             "dapo": each.sum() / mask.sum(),
+            "cispo": each.sum() / mask.sum(),
             "grpo": (each / lengths).sum(1).mean(),
             "dr_grpo": each.sum(1).mean() / LONGEST,
         }
-        return losses[keys.get("loss_type", "dapo")], (
-            (clipped * advantage < ratio * advantage) * mask
-        ).sum() / mask.sum()
+        return losses[keys.get("loss_type", "dapo")], (is_clipped * mask).sum() / mask.sum()
 
     history, step = [], jax.jit(jax.value_and_grad(loss, has_aux=True))
     for _ in range(keys.get("num_iterations", 1)):

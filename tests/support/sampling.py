@@ -45,11 +45,13 @@ def requests_for(prompts, sampling, **options):
     return [Request(list(each), key, sampling.max_tokens, **options) for each, key in zip(answers, keys, strict=True)]
 
 
-def engine_for(layout, params, stop_ids, sampling, prompts=4, slots=None, kernels=PLAIN, is_tight=False, **capacity):
+def engine_for(
+    layout, params, stop_ids, sampling, prompts=4, slots=None, kernels=PLAIN, is_tight=False, is_timed=False, **capacity
+):
     """Its pages are small, so that short texts have many. Tight pools have just the room for one longest text."""
     if kernels == PLAIN:
         layout = dataclasses.replace(layout, platform=dataclasses.replace(layout.platform, page_tokens=8))
-    answering = Answering(prompts, LONGEST - sampling.max_tokens, sampling, slots)
+    answering = Answering(prompts, LONGEST - sampling.max_tokens, sampling, slots, depends_on_time=is_timed)
     spec = fit_engine(layout, stop_ids, answering, 10**9, kernels).spec
     pools = {
         name: each._replace(pages=each.most_pages(LONGEST, spec.capacity.stride))

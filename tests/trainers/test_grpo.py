@@ -22,6 +22,8 @@ VARIANTS = {
     "clipped": TWICE | {"temperature": 0.7, "top_p": 0.8, "loss_type": "grpo", "mask_truncated_completions": True},
     "gspo": TWICE | {"importance_sampling_level": "sequence", "beta": 0.3, "epsilon": 0.02},
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "beta": 0.3, "temperature": 1.3},
+    "cispo": {"loss_type": "cispo"},
+    "capped": {"loss_type": "cispo", "num_iterations": 2, "epsilon_high": 1.05, "beta": 0.3},
 }
 HELD_OUT = "data.held_out=4", "trainer.eval_interval=2", "trainer.checkpoint.resume_interval=1"
 LONG_RUN = (
@@ -66,6 +68,8 @@ def train_one_batch(run, variant, reference, *others, devices=1):
         ("tempered", ["trainer.micro_batch_tokens=64"], 1),
         ("clipped", ["trainer.micro_batch_tokens=64", "mesh.data_axis_size=2"], 2),
         ("gspo", [], 1),
+        ("capped", [], 1),
+        pytest.param("cispo", [], 1, marks=pytest.mark.long),
         pytest.param("dr_grpo", ["mesh={sequence_axis_size:2,tensor_axis_size:2}"], 8, marks=pytest.mark.slow),
     ],
 )
@@ -328,6 +332,10 @@ def test_two_processes_train_as_one(grpo):
         (["trainer.rewards=[{name:exact,decimal_comma:true}]"], "decimal_comma has an effect only"),
         (["trainer.num_generations=1"], "greater than or equal to 2"),
         (["trainer.reward_timeout=1h"], "watchdog_timeout would end the run before"),
+        (["trainer.loss_type=cispo", "trainer.epsilon_high=0.28"], "the largest ratio itself"),
+        (["trainer.loss_type=cispo", "trainer.epsilon=0.1"], "epsilon has no effect"),
+        (["trainer.extra_batches=2"], "the rates need max_steps"),
+        (["trainer.pass_at_k=[1,5]"], "set num_generations_eval=5"),
         (["trainer.z_loss=0.1"], "z_loss has no effect in GRPO"),
         (["trainer.ref_model=x"], "ref_model has no effect with beta=0"),
         (["data.collator.max_completion_length=64"], "leaves a prompt no room"),

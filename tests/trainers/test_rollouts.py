@@ -1,14 +1,20 @@
 """The sampler's keys in a GRPO run, and scoring while it samples."""
 
+import itertools
 import threading
 
+import jax
+import numpy as np
 import pytest
 
+import tools.evaluate
 from configs.loading import load_config
 from horizonlm import GRPOTrainer
 from models.sampling.engine import Engine
-from tests.support import rollouts
+from tests.support import rollouts, tiny
+from tests.support.models import load_folder
 from tests.support.rollouts import GROUP, GrpoRun
+from tests.support.runs import call
 
 
 @pytest.fixture
@@ -85,3 +91,59 @@ def test_groups_are_scored_while_others_sample_unless_a_function_may_compare_the
 )
 def test_bad_keys_are_refused(override, message, grpo):
     grpo.train(override).failed_with(message)
+
+
+def test_further_prompts_replace_groups_without_a_signal_and_a_resume_draws_the_same(grpo):
+    kinds = "of ff oo oo ff fo ff ff ff ff oo".replace(" ", "")
+    rows = rollouts.rows(len(kinds))
+    tiny.write_rows(
+        grpo.data, [row | {"kind": {"f": "flat", "o": "other"}[kind]} for row, kind in zip(rows, kinds, strict=True)]
+    )
+    settings = (*rollouts.SGD, "data.shuffle=false", "trainer.global_batch_size=2", "trainer.extra_batches=2")
+    settings += ("trainer.scale_rewards=batch", "trainer.epochs=1", "trainer.checkpoint.interval=1")
+    grpo.train(*settings, "trainer.max_steps=9").succeeded()
+    used = [
+        [int(line["origin"].split()[-1]) for line in grpo.rollouts(step)[:: rollouts.GROUP] if line["used"]]
+        for step in grpo.column("step")
+    ]
+    assert used == [[1, 5], [7, 8], [9, 12], [15, 16], [21, 22]]
+    assert grpo.column("sampling/prompts") == [6, 2, 6, 6, 2]
+    assert grpo.column("reward")[0] == pytest.approx(np.mean([line["reward"] for line in grpo.rollouts(1)]))
+    lines = [line for line in grpo.rollouts(1) if line["used"]]
+    expected = rollouts.train_by_formula(grpo.model, lines, scale_rewards="batch")[1]
+    rollouts.assert_same_change(grpo.weights(1), expected, load_folder(grpo.model)[1])
+    resumed = grpo.sibling("resumed")
+    for steps in (1, 9):
+        resumed.train(*settings, f"trainer.max_steps={steps}").succeeded()
+    resumed.assert_same_as(grpo)
+
+
+def test_held_out_prompts_have_their_own_temperature_and_give_pass_at_k(grpo, tmp_path):
+    keys = "trainer.num_generations_eval=5", "trainer.pass_at_k=[1,3,5]", "trainer.pass_threshold=0.55"
+    tiny.write_rows(grpo.data, [{"prompt": f"row {n}", "kind": "other"} for n in range(8)])
+    grpo.train("data.held_out=4", "trainer.temperature_eval=1.5", *keys).succeeded()
+
+    def evaluate(*others):
+        arguments = [grpo.folder, f"trainer.rewards=[{grpo.rewards}:even]", "--generations", tmp_path / "all.jsonl"]
+        call(tools.evaluate.main, [*arguments, *others]).succeeded()
+        return rollouts.read_lines(tmp_path / "all.jsonl")
+
+    (metrics,), lines = grpo.metrics(), evaluate()
+    groups = np.array([line["reward"] >= 0.55 for line in lines]).reshape(-1, 5)
+    for k in (1, 3, 5):
+        subsets = [any(subset) for group in groups for subset in itertools.combinations(group, k)]
+        assert metrics[f"eval_pass@{k}"] == pytest.approx(np.mean(subsets))
+    assert 0 < metrics["eval_pass@1"] < metrics["eval_pass@5"] < 1
+    assert ("pass@3" in metrics, "pass@5" in metrics) == (True, False)
+
+    def log_probs(lines, temperature):
+        tokens, is_answer = rollouts.padded(lines)
+        logits = load_folder(grpo.model)[0](grpo.weights(1), tokens)[:, :-1][is_answer[:, 1:]]
+        return np.array(jax.nn.log_softmax(logits / temperature)), tokens[is_answer]
+
+    whole, tokens = log_probs(lines, 1.5)
+    sampled = [each for line in lines for each in line["log_probs"]]
+    np.testing.assert_allclose(sampled, whole[np.arange(len(tokens)), tokens], atol=1e-4)
+    greedy = evaluate("trainer.temperature_eval=0", "trainer.num_generations_eval=null", "trainer.pass_at_k=[1]")
+    whole, tokens = log_probs(greedy, 1)
+    assert (len(greedy), whole.argmax(axis=-1).tolist()) == (4, tokens.tolist())

@@ -27,7 +27,7 @@ _OFF_BY_DEFAULT_IN_DPO = """label_smoothing rpo_alpha use_weighting reference_fr
     sync_ref_model"""
 _SAME_IN_GRPO = """num_generations num_generations_eval temperature top_p beta epsilon epsilon_high scale_rewards
     num_iterations mask_truncated_completions importance_sampling_level reward_weights"""
-_GRPO_LOSSES = ("dapo", "grpo", "dr_grpo")
+_GRPO_LOSSES = ("dapo", "grpo", "dr_grpo", "cispo")
 _TAGS = (r"<think>\n", r"\n</think>\n", r"\n<answer>\n", r"\n</answer>")
 _BUILT_IN_REWARDS: dict[str, list[Any]] = {
     "accuracy_reward": ["math"],
@@ -151,6 +151,11 @@ def _carry_grpo(config: ForeignConfig) -> None:
     if config.get("loss_type") in _GRPO_LOSSES:
         config.carry("loss_type", "trainer.loss_type")
     config.require_off("loss_type", f"the losses are {', '.join(_GRPO_LOSSES)}")
+    if config.get("loss_type") == "cispo":
+        config.recipe.pop("trainer.epsilon", None)
+        config.mark("epsilon", UNNEEDED, "cispo has no lower bound")
+    if config.get(key := "max_tool_calling_iterations") is not None:
+        config.emit("trainer.max_turns", config.number(key, 0) + 1, key)  # The last turn's calls are not run.
     config.carry("log_completions", "trainer.log_rollouts")
     _count_prompts(config)
     _carry_rewards(config)
@@ -282,7 +287,7 @@ OBJECTIVES = {
     "grpo": Objective(
         _carry_grpo,
         signs="num_generations reward_funcs reward_model_name_or_path scale_rewards num_iterations epsilon use_vllm",
-        loss_types=(*_GRPO_LOSSES, "bnpo", "cispo", "sapo"),
+        loss_types=(*_GRPO_LOSSES, "bnpo", "sapo"),
         samples_answers=True,
     ),
     "kto": Objective(

@@ -54,14 +54,16 @@ class Episode:
         origin: str,
         max_turns: int | None = None,
         template_arguments: Mapping[str, Any] | None = None,
+        steps: bool = True,
     ) -> None:
+        """Without `steps`, the environment is not asked to answer plain text."""
         self._toolbox, self._dialogue, self._name, self._origin = toolbox, dialogue, name, origin
         self._max_turns, self._arguments = max_turns, template_arguments
         self._kind, self.tools = toolbox.kinds.get(name), toolbox.schemas[name]
         self.environment: Environment | None = None
-        self.transcript = Transcript()
-        if self._kind:
-            self.transcript = Transcript(environment=self._kind.label, reward=0.0 if self._kind.answers_text else None)
+        self._steps = steps and bool(self._kind and self._kind.answers_text)
+        self.transcript = Transcript(environment=self._kind.label if self._kind else None)
+        self.transcript.reward = 0.0 if self._steps else None
 
     async def reset(self, row: Mapping[str, Any]) -> str:
         """Take an environment, if there is one, and return the text that it adds to the prompt."""
@@ -153,7 +155,7 @@ class Episode:
         return str({"error": cause})
 
     async def _step(self, message: Message) -> list[Message]:
-        if not (self._kind and self._kind.answers_text):
+        if not self._steps:
             return []
         result = await self._require("step", message["content"])
         if not (isinstance(result, tuple | list) and len(result) == 3):

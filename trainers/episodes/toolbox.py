@@ -1,5 +1,6 @@
 """The user's tools and environments: checking them, describing them to the model, and lending out environments."""
 
+import contextlib
 import inspect
 import typing
 import weakref
@@ -105,14 +106,14 @@ def _kind_of(factory: Code, instance: Any) -> EnvironmentKind:
 
 def _answers_text(step: Code) -> bool:
     """In TRL's environments `step` is a tool like any other. There it declares a result that is no tuple."""
-    signature = inspect.signature(step)
-    required = [each for each in signature.parameters.values() if each.default is each.empty]
-    if len(signature.parameters) < 1 or len(required) > 1:
+    parameters = inspect.signature(step).parameters.values()
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if not parameters or sum(each.default is each.empty for each in named) > 1:
         return False
-    if isinstance(returned := signature.return_annotation, str):
-        return returned.lower().removeprefix("typing.").startswith("tuple")
-    kind = typing.get_origin(returned) or returned
-    return returned is signature.empty or (inspect.isclass(kind) and issubclass(kind, tuple))
+    with contextlib.suppress(NameError):  # A tool's type hints must resolve.
+        returned = typing.get_type_hints(step).get("return", tuple)
+        return inspect.isclass(kind := typing.get_origin(returned) or returned) and issubclass(kind, tuple)
+    return True
 
 
 def _described(tools: Sequence[Code]) -> list[Schema]:

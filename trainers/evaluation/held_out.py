@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from horizonlm_base.errors import log
 from collators.examples import Example, MicroBatch
 from collators.order import START
 from collators.pipeline import Pipeline
+from horizonlm_store.metrics_file import ROLLOUTS_FILE
 from trainers.loading.inputs import Inputs
 from trainers.step.learner import Learner, Scorer, add_sums
 from trainers.step.policy import Policy
@@ -31,6 +32,8 @@ class Evaluator:
     total_steps: int | None = None
     is_training_data: bool = False
     """The model was trained on these rows, so their metrics are named `train_` and not `eval_`."""
+    answers: list[dict[str, Any]] | None = None
+    """If it is a list, it gets the answers that an objective samples for its metrics."""
     _has_reported_notices: bool = False
 
     def evaluate(self, when: str, before_batch: Callable[[], None] = lambda: None, step: int = 0) -> dict[str, float]:
@@ -59,6 +62,8 @@ class Evaluator:
             for update in updates:
                 before_batch()
                 notices += update.batch.notices
+                if self.answers is not None:
+                    self.answers += update.records.get(ROLLOUTS_FILE, ())
                 source_sums |= add_sums(source_sums, update.sums)
                 yield from update.batch.micro_batches
                 scoring.done = update.batch.position.row

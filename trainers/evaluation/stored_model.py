@@ -69,8 +69,11 @@ class StoredModelEvaluator:
         if answering := objective.answering():
             kernels = choice.for_sampling(programs.plan)
             policy = Policy(fit_engine(layout, inputs.stop_ids, answering, memory_budget(layout), kernels).spec, scorer)
-        self._label = model.label
-        self._evaluator = Evaluator(inputs, scorer, policy, is_training_data=is_training_data)
+        self._label, self.scored_answers = model.label, list[dict[str, Any]]()
+        """`held_out_metrics` adds GRPO's answers, with their rewards."""
+        self._evaluator = Evaluator(
+            inputs, scorer, policy, is_training_data=is_training_data, answers=self.scored_answers
+        )
 
     @explaining_out_of_memory("evaluating", "Set a lower trainer.micro_batch_tokens, or use more devices.")
     def held_out_metrics(self) -> dict[str, float]:

@@ -1,16 +1,23 @@
 """A conversation with a model, whose earlier turns stay in the sampler's pages."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
+from horizonlm_base.errors import UserError
+from collators.chat.dialogue import Dialogue
+from collators.chat.messages import Conversation as Rendered
 from collators.chat.messages import Message
+from collators.sources.base import errors_at
 from models.sampling.engine import Engine
 from models.sampling.scheduler import Request
 from models.sampling.settings import Sampling
+from trainers.episodes.episode import Episode, Transcript
+from trainers.episodes.toolbox import Toolbox
 from trainers.inference.model import FEWER_ANSWERS, SHOWN_BURST
 from trainers.inference.sampler import Sampler
 from trainers.step.out_of_memory import explaining_out_of_memory
 
 _FIRST_ROOM = 2048  # An engine has room for this many tokens before an answer, or for twice the conversation's.
+_MOST_TURNS = 32
 
 
 class Conversation:
@@ -20,17 +27,56 @@ class Conversation:
     the model read the conversation again.
     """
 
-    def __init__(self, sampler: Sampler, sampling: Sampling, system: str | None = None) -> None:
-        self._sampler, self._sampling, self._system = sampler, sampling, system
+    def __init__(
+        self, sampler: Sampler, sampling: Sampling, system: str | None = None, toolbox: Toolbox | None = None
+    ) -> None:
+        """The user writes the replies, so an environment in `toolbox` only adds its text and its tools."""
+        self._sampler, self._sampling, self._system, self._toolbox = sampler, sampling, system, toolbox
         self.messages: list[Message] = []
         self._engine: Engine | None = None
         self._request: Request | None = None
         self._drawn = 0
+        if toolbox and sampler.template:
+            self._dialogue = Dialogue(sampler.tokenizer, sampler.template, sampler.stop_ids, toolbox.all_schemas)
+            self._episode = Episode(toolbox, self._dialogue, None, "the chat", _MOST_TURNS, steps=False)
+            self._observation = toolbox.caller.wait_for(self._episode.reset({}))
 
-    def reply(self, text: str) -> Iterator[Request]:
-        """Yield the answer as it grows. If that fails or is left, the conversation stays as it was."""
-        sampler, sampling, messages = self._sampler, self._sampling, [*self.messages, {"role": "user", "content": text}]
-        tokens = sampler.encode(messages, self._system)
+    def reply(self, text: str) -> Iterator[Request | Message]:
+        """Yield each turn as it grows, and each tool's result. If that fails or is left, the messages stay."""
+        if self._toolbox:
+            self.messages = yield from self._reply_with_tools(self._toolbox, text)
+            return
+        messages = [*self.messages, {"role": "user", "content": text}]
+        request = yield from self._turn_after(self._sampler.encode(messages, self._system))
+        answer = self._sampling.before_stop(self._sampler.decode(request.tokens))
+        self.messages = [*messages, {"role": "assistant", "content": answer}]
+
+    def _reply_with_tools(self, toolbox: Toolbox, text: str) -> Generator[Request | Message, None, list[Message]]:
+        """Within one reply, the turns follow each other as in training."""
+        episode, dialogue, context = (
+            self._episode,
+            self._dialogue,
+            self._sampler.model.layout.architecture.context_length,
+        )
+        messages = [*self.messages, {"role": "user", "content": text + self._observation * (not self.messages)}]
+        system = [{"role": "system", "content": self._system}] * (self._system is not None)
+        with errors_at("the conversation"):
+            tokens = dialogue.prompt(Rendered(dialogue.as_text([*system, *messages]), episode.tools or None))
+        episode.transcript = transcript = Transcript(environment=episode.transcript.environment)
+        while True:
+            request, shown = (yield from self._turn_after(tokens)), len(transcript.messages) + 1
+            answering = episode.answer(tokens, request.tokens, request.is_truncated, context - len(request.text))
+            following = toolbox.caller.wait_for(answering)
+            yield from transcript.messages[shown:]
+            if following is None:
+                break
+            tokens = request.text + following
+        if "tool_calls" in transcript.messages[-1]:
+            raise UserError(f"The model's calls have passed its context, or {_MOST_TURNS} turns.")
+        return messages + transcript.messages
+
+    def _turn_after(self, tokens: list[int]) -> Generator[Request, None, Request]:
+        sampler, sampling = self._sampler, self._sampling
         (new,) = sampler.model.requests([tokens], sampling, sampling.stop_test(sampler.tokenizer))
         engine, request, self._engine, self._request = self._engine, self._request, None, None
         with explaining_out_of_memory("answering", FEWER_ANSWERS):
@@ -47,6 +93,5 @@ class Conversation:
                 engine.scheduler.submit([request])
             for _ in engine.run(most_steps=SHOWN_BURST):
                 yield request
-        answer = sampling.before_stop(sampler.decode(request.tokens))
-        self.messages = [*messages, {"role": "assistant", "content": answer}]
         self._engine, self._request, self._drawn = engine, request, request.drawn
+        return request

@@ -284,9 +284,9 @@ def _make(name: str, maker: RewardFunction, kwargs: dict[str, Any], timeout: flo
 def load_functions(files: UserFiles, named: Sequence[tuple[str, str]]) -> list[RewardFunction]:
     """Load each `(file, function name)`. An ms-swift plugin may also be named as its file has registered it."""
     with _swift_plugin_interface():
-        orms = {file: getattr(files.module(file, "rewards"), "orms", None) for file in dict(named)}
+        orms = {file: getattr(files.module(file), "orms", None) for file in dict(named)}
     registered = {file: names for file, names in orms.items() if isinstance(names, dict)}
-    return [files.find(file, name, "rewards", registered.get(file, {})) for file, name in named]
+    return [files.find(file, name, "trainer.rewards", registered.get(file, {})) for file, name in named]
 
 
 class ORM:

@@ -154,8 +154,8 @@ class GivenCode(NamedTuple):
                 f"{', '.join(recorded)} came from Python. Give them again as GRPOTrainer(config, tools=[…], "
                 "environment_factory=…), or name their file in trainer.tools or trainer.environment."
             )
-        tools = [files.find(each.file, each.name, "tools") for each in keys.tools if not each.is_from_python]
+        tools = [files.find(each.file, each.name, "trainer.tools") for each in keys.tools if not each.is_from_python]
         factories = self.factories or {
-            name: files.find(each.file, each.name, "environment") for name, each in entries.items()
+            name: files.find(each.file, each.name, "trainer.environment") for name, each in entries.items()
         }
         return Toolbox(tools + self.tools, factories, Caller(keys.tool_concurrency, keys.tool_timeout))
