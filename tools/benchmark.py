@@ -78,6 +78,12 @@ def main(arguments: Sequence[str] | None = None, prog: str = "horizonlm benchmar
         suite.add_argument(
             "--max-tokens", type=positive, help="most tokens in an answer (96, or 256 with wide answers)"
         )
+    waiting = add_suite("episodes", "Sample episodes in which one tool call in sixteen is slow, against TRL.")
+    waiting.add_argument("--prompts", type=positive, default=8, help="groups of 8 episodes (%(default)s)")
+    waiting.add_argument("--calls", type=positive, default=8, help="calls in an episode (%(default)s)")
+    waiting.add_argument("--slow", type=positive_number, default=4.0, help="a slow call's seconds (%(default)s)")
+    waiting.add_argument("--fast", type=positive_number, default=0.1, help="any other call's seconds (%(default)s)")
+    waiting.add_argument("--updates", type=positive, default=3, help="timed rollouts after the warm-up (%(default)s)")
     choices = add_suite("choices", "Score multiple-choice questions on this CPU, against lm-eval's hf back end.")
     choices.add_argument("--questions", type=positive, default=24, help="questions in a task (%(default)s)")
     choices.add_argument("--prompt-words", type=positive, default=32, help="a question's mean length (%(default)s)")

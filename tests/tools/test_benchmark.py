@@ -203,3 +203,12 @@ def test_lm_evals_own_back_end_scores_the_same_choices(tiny_model, tmp_path, mon
     ours, theirs = (results["contenders"][name] for name in ("horizonlm", "hf"))
     assert results["ratios"]["hf"] == pytest.approx(ours["questions_per_second"] / theirs["questions_per_second"])
     assert theirs["largest_difference"] < (1e-4 if ours["setting"]["precision"] == "float32" else 0.02)
+
+
+@pytest.mark.long
+@pytest.mark.peer
+def test_episodes_are_timed_beside_trls(tmp_path):
+    sizes = "--prompts", 1, "--calls", 4, "--slow", 0.3, "--fast", 0.01, "--updates", 1
+    call(tools.benchmark.main, ["episodes", *sizes, "--json", tmp_path / "a.json"]).succeeded()
+    results = json.loads((tmp_path / "a.json").read_text())
+    assert min(results["seconds"]["horizonlm"], results["seconds"]["trl"]) >= results["bounds"]["slowest episode"] > 0.3

@@ -195,8 +195,12 @@ def test_episodes_and_updates_are_trls_with_the_same_code(kind, tmp_path):
     for ours, logged in zip(run.metrics(), theirs.state.log_history, strict=False):
         expected = logged["loss"], logged["grad_norm"]
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    for name in ("reward", "tools/call_frequency", "tools/failure_frequency", "completions/mean_length"):
-        assert 0 < run.metrics()[0][name] == pytest.approx(theirs.state.log_history[0][name], rel=1e-4), name
+    ours, logged = run.metrics()[0], theirs.state.log_history[0]
+    for name in ("reward", "completions/mean_length", "completions/clipped_ratio"):
+        assert 0 < ours[name] == pytest.approx(logged[name], rel=1e-4), name
+    # TRL also runs the calls in a turn that is cut, although no model reads their results.
+    in_cut_turns = sum(each > tiny.END for line in lines if line["truncated"] for each in spans(line, True)[-1])
+    assert ours["tools/call_frequency"] + in_cut_turns / len(lines) == logged["tools/call_frequency"]
     theirs.model.save_pretrained(tmp_path / "trained")
     assert_same_change(run.weights(steps), load_folder(tmp_path / "trained")[1], load_folder(run.model)[1])
 

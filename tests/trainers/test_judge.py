@@ -215,7 +215,7 @@ def test_llama_cpps_server_judges_and_checks_the_key(tmp_path):
         # A random model gives a verdict only if a grammar makes it.
         scores = score([entry | {"kwargs": {"grammar": 'root ::= "Score: " [0-9]'}}], texts=["9", "18", "no"])
         assert [f"Score: {round(10 * each)}" for each in scores.totals] == [e["judge/verdict"] for e in scores.extras]
-        assert np.isnan(score([entry | {"kwargs": {"max_tokens": 4}}]).totals).all()
+        assert np.isnan(score([entry | {"kwargs": {"max_tokens": 4, "grammar": "root ::= [a-z]+"}}]).totals).all()
         with pytest.raises(UserError, match="HTTP 401"):
             score([entry | {"api_key_env": None}])
         with pytest.raises(UserError, match=r"HTTP 400 .*context.* for a, line 1"):

@@ -133,7 +133,7 @@ def test_held_out_prompts_have_their_own_temperature_and_give_pass_at_k(grpo, tm
     for k in (1, 3, 5):
         subsets = [any(subset) for group in groups for subset in itertools.combinations(group, k)]
         assert metrics[f"eval_pass@{k}"] == pytest.approx(np.mean(subsets))
-    assert 0 < metrics["eval_pass@1"] < metrics["eval_pass@5"] < 1
+    assert 0 < metrics["eval_pass@1"] < metrics["eval_pass@3"] < 1
     assert ("pass@3" in metrics, "pass@5" in metrics) == (True, False)
 
     def log_probs(lines, temperature):

@@ -88,7 +88,7 @@ class Episode:
             message, transcript.answer = parsed, "" if "tool_calls" in parsed else text
         transcript.messages.append(message)
         transcript.turns, transcript.thought_opening = transcript.turns + 1, opening
-        may_go_on, started = transcript.turns != self._max_turns and room > 0, time.monotonic()
+        may_go_on, started = transcript.turns != self._max_turns, time.monotonic()
         if is_cut or ("tool_calls" in message and not may_go_on):
             transcript.is_unfinished = True
             return None

@@ -27,6 +27,7 @@ _SHARE_FOR_COPIES = 0.6  # Copies of the weights may take this share of the free
 _SHARE_FOR_MERGING = 0.15  # Merged adapters only save small kernels, which is not worth a much smaller pool.
 _SHARE_FOR_SCRATCH = 0.1
 _TOKENS_A_SLOT = 256  # A slot is worth having if the pool holds a prompt and an answer of this length for it.
+_VECTOR_ROWS = 16
 _LONGEST_READ, _FEWEST_ROWS, _MOST_TOKENS = 8192, 32, 2**20
 
 
@@ -155,7 +156,9 @@ class _Pools:
         is_recurrent = not all(kind.mixer.remembers for kind in self._kinds.values())
         widths = _widths(residents if is_recurrent else slots, platform)
         widths += [_FEWEST_ROWS] * (widths[-1] < _FEWEST_ROWS and not is_recurrent)  # Given tokens take a row each.
-        widths = widths[-1:] if platform.is_batch_invariant else widths  # Each width's program rounds in its own way.
+        if platform.is_batch_invariant:  # Each width rounds in its own way, and so do rows that fill no whole vector.
+            widths = [widths[-1] + -widths[-1] % _VECTOR_ROWS]
+            residents = widths[0] if is_recurrent else residents
         longest = answering.prompt_tokens + answering.sampling.max_tokens
         switch = self._model.architecture.rope.long_from
         longest_read = min(longest, max(answering.prompt_tokens, _LONGEST_READ, (switch or 0) + 1))
