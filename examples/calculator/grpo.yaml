@@ -15,7 +15,6 @@ data:
 trainer:
   tools: [examples/calculator/calculator.py:calculator]
   rewards: [math]
-  max_turns: 2
   max_steps: 12
   global_batch_size: 4
   num_generations_eval: 2
