@@ -18,7 +18,7 @@ from horizonlm_base.errors import UserError, first_line
 from collators.chat.compatibility import with_valid_ids
 from collators.chat.messages import Conversation, Message
 from collators.chat.template import ChatTemplate
-from collators.chat.tool_calls import FORMATS, NO_CALLS, QWEN, TurnReader
+from collators.chat.tool_calls import FORMATS, QWEN, TurnReader, response_template
 from collators.sources.base import BadRow
 
 Schema = dict[str, Any]
@@ -37,12 +37,11 @@ class Dialogue:
         self._tokenizer, self._template = copy.deepcopy(tokenizer), template
         self._end_id = tokenizer.convert_tokens_to_ids(template.end_of_turn)
         self._stop_ids = {*stop_ids, *tokenizer.convert_tokens_to_ids(template.stop_tokens)}
-        self._stops = tokenizer.convert_ids_to_tokens(sorted(each for each in self._stop_ids if each < len(tokenizer)))
         self._stop = _any_of(template.stop_tokens)
         added, source = tokenizer.added_tokens_decoder.values(), str(tokenizer.chat_template)
         self._control = _any_of([t.content for t in added if t.special or (t.content.strip() and t.content in source)])
         self._longest_token = max(map(len, tokenizer.get_vocab()))
-        self._read = self._choose_reader(tools) if tools else self._reader(NO_CALLS.response_template(self._stops))
+        self._read = self._choose_reader(tools) if tools else self._reader(response_template(template.stop_tokens))
 
     def as_text(self, value: Any) -> Any:
         """Mark the control tokens in a text or in messages, so that `prompt` encodes their spelling instead."""
@@ -113,8 +112,8 @@ class Dialogue:
         except ValueError as error:
             raise BadRow(f"it has a control token that cannot be written as text ({first_line(error)})") from error
 
-    def _reader(self, response_template: dict[str, Any]) -> TurnReader:
-        return TurnReader(self._tokenizer, response_template, self._end_id)
+    def _reader(self, fields: dict[str, Any]) -> TurnReader:
+        return TurnReader(self._tokenizer, fields, self._end_id)
 
     def _choose_reader(self, tools: list[Schema]) -> TurnReader:
         """Take the first format that reads the template's own call back. The tokenizer's own format comes first."""
@@ -127,11 +126,12 @@ class Dialogue:
             raise UserError(f"On a tool call and its result, {error}. {_ADVICE}") from error
         if not all(each["function"]["name"] in prompt for each in tools) or "RESULT" not in following:
             raise UserError(f"The chat template does not show the model its tools and their results. {_ADVICE}")
-        if not self._template.renders_calls and QWEN.calls["open"] in prompt:  # SmolLM3's only describes a call.
-            return self._reader(QWEN.response_template(self._stops))
+        stops = self._template.stop_tokens
+        if not self._template.renders_calls and QWEN["open"] in prompt:  # SmolLM3's only describes a call.
+            return self._reader(response_template(stops, QWEN))
         turn = self._encode(whole.removesuffix(following).rpartition(_QUESTION["content"])[2])
         own = [self._tokenizer.response_template] if getattr(self._tokenizer, "response_template", None) else []
-        for read in map(self._reader, own + [each.response_template(self._stops) for each in FORMATS.values()]):
+        for read in map(self._reader, own + [response_template(stops, each) for each in FORMATS.values()]):
             if [each["function"] for each in (read(turn, "", []) or {}).get("tool_calls", [])] == [_PROBE]:
                 return read
         raise UserError(

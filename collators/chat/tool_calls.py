@@ -11,65 +11,47 @@ from collators.chat.messages import Message
 
 _CALL = {"type": "function", "function": "{content}"}
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-_THOUGHT = {"open": "<think>", "close": "</think>"}
+_THOUGHT = {"open": ["<think>", "[THINK]", "<|channel>thought\n"], "close": ["</think>", "[/THINK]", "<channel|>"]}
 _GEMMA_QUOTE = '<|"|>'
-
-
-class CallFormat(NamedTuple):
-    """`calls` and `thought` are fields of one of transformers' response templates."""
-
-    calls: dict[str, Any]
-    thought: dict[str, Any] = _THOUGHT
-
-    def response_template(self, stop_tokens: Sequence[str]) -> dict[str, Any]:
-        calls = {"tool_calls": {"repeats": True, "content": "json", **self.calls}} if self.calls else {}
-        content = {"close": list(stop_tokens), "repeats": True, "join": "", "content_args": {"strip": False}}
-        return _response_template({"reasoning_content": self.thought, "content": content, **calls})
-
-
-NO_CALLS = CallFormat({})
-QWEN = CallFormat({"open": "<tool_call>", "close": "</tool_call>", "transform": _CALL})
-FORMATS = {
+QWEN: dict[str, Any] = {"open": "<tool_call>", "close": "</tool_call>", "transform": _CALL}
+FORMATS: dict[str, dict[str, Any]] = {
     "Qwen2.5": QWEN,
-    "Qwen3.5": CallFormat(
-        {
-            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-            "close_pattern": r"</function>\s*</tool_call>",
-            "content": "xml-inline",
-            # Only the template's own line breaks are removed, since a value such as code may be indented.
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
-            "transform": _NAMED_CALL,
-        }
-    ),
-    "Llama 3": CallFormat(
-        {
-            "open_pattern": (
-                r'(?:<\|python_tag\|>\s*)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*"parameters":'
-            ),
-            "close_pattern": r"\}\s*<\|eo[tm]_id\|>",
-            "transform": _NAMED_CALL,
-        }
-    ),
-    "Gemma 4": CallFormat(
-        {
-            "open_pattern": r"<\|tool_call>call:(?P<name>[\w.-]+)",
-            "close": "<tool_call|>",
-            "content_args": {"unquoted_keys": True, "string_delims": [[_GEMMA_QUOTE, _GEMMA_QUOTE]]},
-            "transform": _NAMED_CALL,
-        },
-        {"open": "<|channel>thought\n", "close": "<channel|>"},
-    ),
-    "OLMo 3": CallFormat({"open": "<function_calls>", "close": "</function_calls>", "content": "text"}),
-    "Mistral v0.3": CallFormat({"open": "[TOOL_CALLS]", "close": "</s>"}),
-    "Mistral 3": CallFormat(
-        {
-            "open_pattern": r"\[TOOL_CALLS\](?P<name>[\w.-]+)\[ARGS\]",
-            "close_pattern": r"</s>|(?=\[TOOL_CALLS\])",
-            "transform": _NAMED_CALL,
-        },
-        {"open": "[THINK]", "close": "[/THINK]"},
-    ),
+    "Qwen3.5": {
+        "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+        "close_pattern": r"</function>\s*</tool_call>",
+        "content": "xml-inline",
+        # Only the template's own line breaks are removed, since a value such as code may be indented.
+        "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+        "transform": _NAMED_CALL,
+    },
+    "Llama 3": {
+        "open_pattern": (
+            r'(?:<\|python_tag\|>\s*)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*"parameters":'
+        ),
+        "close_pattern": r"\}\s*<\|eot_id\|>",
+        "transform": _NAMED_CALL,
+    },
+    "Gemma 4": {
+        "open_pattern": r"<\|tool_call>call:(?P<name>[\w.-]+)",
+        "close": "<tool_call|>",
+        "content_args": {"unquoted_keys": True, "string_delims": [[_GEMMA_QUOTE, _GEMMA_QUOTE]]},
+        "transform": _NAMED_CALL,
+    },
+    "OLMo 3": {"open": "<function_calls>", "close": "</function_calls>", "content": "text"},
+    "Mistral v0.3": {"open": "[TOOL_CALLS]", "close": "</s>"},
+    "Mistral 3": {
+        "open_pattern": r"\[TOOL_CALLS\](?P<name>[\w.-]+)\[ARGS\]",
+        "close_pattern": r"</s>|(?=\[TOOL_CALLS\])",
+        "transform": _NAMED_CALL,
+    },
 }
+"""Each is the field `tool_calls` of one of transformers' response templates."""
+
+
+def response_template(stop_tokens: Sequence[str], call_format: dict[str, Any] | None = None) -> dict[str, Any]:
+    calls = {"tool_calls": {"repeats": True, "content": "json", **call_format}} if call_format else {}
+    content = {"close": list(stop_tokens), "repeats": True, "join": "", "content_args": {"strip": False}}
+    return _with_fields({"reasoning_content": _THOUGHT, "content": content, **calls})
 
 
 class TurnReader(NamedTuple):
@@ -92,8 +74,8 @@ class TurnReader(NamedTuple):
             return None
         if any(event["field"] == "tool_calls" for event in at_the_end):
             return None
-        end = self.tokenizer.decode([self.end_id])
-        texts = {name: text.removesuffix(end).strip() for name, text in message.items() if isinstance(text, str)}
+        ends = self.tokenizer.decode([self.end_id]) * 2  # A thought that is never closed has them both.
+        texts = {name: text.removesuffix(ends).strip() for name, text in message.items() if isinstance(text, str)}
         return {"role": "assistant", "content": ""} | texts | ({"tool_calls": calls} if calls else {})
 
 
@@ -103,7 +85,7 @@ def _as_calls(parsed: Any) -> list[dict[str, Any]]:
         from transformers.utils.chat_parsing import parse_response
 
         listed = f"[{','.join(filter(str.strip, parsed.splitlines()))}]"
-        parsed = parse_response(listed, _response_template({"calls": {"content": "python-call-list"}}), prefix="")
+        parsed = parse_response(listed, _with_fields({"calls": {"content": "python-call-list"}}), prefix="")
         return _as_calls(parsed["calls"])
     if isinstance(parsed, list):
         return [call for each in parsed for call in _as_calls(each)]
@@ -115,5 +97,5 @@ def _as_calls(parsed: Any) -> list[dict[str, Any]]:
     return [identity | {"type": "function", "function": {"name": name, "arguments": arguments}}]
 
 
-def _response_template(fields: dict[str, Any]) -> dict[str, Any]:
+def _with_fields(fields: dict[str, Any]) -> dict[str, Any]:
     return {"start_anchor": "\0", "fields": fields}  # The prefix is never more than the turn's own opening.

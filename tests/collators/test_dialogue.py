@@ -154,6 +154,16 @@ def test_a_template_that_drops_old_thoughts_repeats_no_turn(family):
         assert "my plan" not in family.rendered(*transcript.messages)
 
 
+def test_step_gets_no_thought_where_there_are_no_tools_or_the_thought_is_never_closed():
+    for name, thought in THOUGHTS.items():
+        family = family_of(name)
+        dialogue, end = Dialogue(family.tokenizer, family.template, (), []), family.template.end_of_turn
+        opening = dialogue.opening(family.encode(family.rendered()))
+        for text, content in ((f"{thought}yes", "yes"), (thought.partition("plan")[0] + "plan", "")):
+            message = dialogue.read(family.encode(text + end), opening, [])
+            assert message == {"role": "assistant", "content": content, "reasoning_content": "my plan"}
+
+
 def test_the_seam_has_what_is_never_sampled_and_not_the_stop_token_again(family):
     """Trap 3. Qwen's line break follows its stop token, and Gemma's result opens with one and names the tool."""
     turn = family.encode(family.calling({"text": "R"}))

@@ -102,3 +102,14 @@ def test_states_are_updated_in_place(compile_for):
 def test_a_quantised_base_is_widened_once(compile_for):
     model = with_shape("grpo", SHAPE_8B, num_hidden_layers=2, vocab_size=1024)
     assert sampling_of(compile_for, model, "model.lora={rank:16}", "model.quantize=nf4")["moved_bytes"] < 2 * 55e6
+
+
+@pytest.mark.long_except("True")
+@pytest.mark.parametrize("must_repeat", [True, False])
+def test_episodes_keep_the_fused_kernel_and_one_width_only_where_they_must_repeat(must_repeat, compile_for):
+    model = with_shape("grpo", SHAPE_8B, num_hidden_layers=2, vocab_size=1024)
+    tools = "trainer.tools=[examples/calculator/calculator.py:calculator]"
+    found = sampling_of(compile_for, model, tools, f"trainer.deterministic={must_repeat}")
+    assert ("paged_mosaic" in found["summary"], "one width" in found["summary"]) == (True, must_repeat)
+    assert found["kernels"] <= 30 + 2 * 16
+    assert found["moved_bytes"] < 2 * 55e6

@@ -177,7 +177,13 @@ def test_a_tool_that_sets_an_alarm_gets_the_main_thread_and_others_that_need_it_
 
 
 def test_results_become_text():
-    results = [[{"type": "text", "text": "a"}] * 2, [1, "b"], {"c": None}, "half \ud800", [{"type": "image"}]]
+    results = [
+        [{"type": "text", "text": "a"}] * 2,
+        [1, "b"],
+        {"c": None},
+        "half \ud800",
+        [{"type": "image", "image": b""}],
+    ]
 
     @tool
     def anything():

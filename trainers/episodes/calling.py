@@ -12,7 +12,8 @@ from horizonlm_base.threads import Inbox, Worker, in_background
 from horizonlm_base.watchdog import CallTimeout, call_within
 
 T = TypeVar("T")
-_WRONG_THREAD = re.compile("signal only works in main thread|can only be used in that same thread")
+MAIN_THREAD_ADVICE = "Set trainer.tool_concurrency=1, which runs plain functions in the main thread."
+_WRONG_THREAD = re.compile("signal only works in main thread|SQLite objects created in a thread")
 
 
 class Caller:

@@ -17,8 +17,8 @@ from horizonlm_base.watchdog import CallTimeout
 from collators.chat.dialogue import Dialogue
 from collators.chat.messages import Message
 from collators.sources.base import errors_at
-from trainers.episodes.calling import needs_main_thread
-from trainers.episodes.toolbox import MAIN_THREAD_ADVICE, Environment, Toolbox
+from trainers.episodes.calling import MAIN_THREAD_ADVICE, needs_main_thread
+from trainers.episodes.toolbox import Environment, Toolbox
 from trainers.user_code import describe_error
 
 
@@ -183,12 +183,11 @@ class Episode:
 
     def _as_text(self, value: Any, source: str) -> str:
         """TRL also takes a list of content parts."""
-        parts = value if isinstance(value, list) else []
-        kinds = {each.get("type") if isinstance(each, dict) else None for each in parts}
-        if "image" in kinds:
+        parts = value if isinstance(value, list) and all(isinstance(each, dict) for each in value) else []
+        if any(each.get("type") == "image" and "image" in each for each in parts):
             raise self._misbehaved(source, "an image, and episodes take only text,")
-        if kinds == {"text"} and all(isinstance(each.get("text"), str) for each in parts):
-            value = "".join(each["text"] for each in parts)
+        if parts and all(each.keys() == {"type", "text"} and each["type"] == "text" for each in parts):
+            value = "".join(str(each["text"]) for each in parts)
         return "" if value is None else str(value).encode(errors="replace").decode()
 
     def _misbehaved(self, source: str, what: str, advice: str = "") -> UserError:

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 from horizonlm_base.errors import UserError, first_line
 from horizonlm_base.watchdog import CallTimeout
 from collators.chat.dialogue import Schema
-from trainers.episodes.calling import Caller, CallThread, needs_main_thread
+from trainers.episodes.calling import MAIN_THREAD_ADVICE, Caller, CallThread, needs_main_thread
 from trainers.user_code import describe_error
 
 Code = Callable[..., Any]
-MAIN_THREAD_ADVICE = "Set trainer.tool_concurrency=1, which runs plain functions in the main thread."
 
 
 class EnvironmentKind(NamedTuple):

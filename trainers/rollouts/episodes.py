@@ -103,7 +103,8 @@ class EpisodeSampler(RolloutSampler):
         """Return the fields of the prompt that the environment's text has changed."""
         (toolbox, dialogue, max_turns, longest, drops_longer), prompt = self._stage, record.prompt
         row = dict(prompt.columns)
-        name = None if None in toolbox.schemas else str(row.pop(ENVIRONMENT_COLUMN))
+        selecting = (column for column in prompt.columns if column.strip().lower() == ENVIRONMENT_COLUMN)
+        name = None if None in toolbox.schemas else str(row.pop(next(selecting)))
         record.episode = Episode(toolbox, dialogue, name, prompt.origin, max_turns, prompt.template_arguments)
         text = await record.episode.reset(row)
         self.policy.on_progress()

@@ -10,6 +10,7 @@ import numpy as np
 
 from horizonlm_base.errors import UserError, first_few
 from sharding import hosts
+from trainers.episodes.calling import MAIN_THREAD_ADVICE, needs_main_thread
 from trainers.rollouts.calls import RewardFailure, Unreachable
 from trainers.rollouts.reward_calls import Call, CallFailed, RewardCalls, Timeout, checked_rewards
 from trainers.rollouts.sampling import sample_record, total_and_count
@@ -150,7 +151,9 @@ def _message(reward: Reward, failure: RewardFailure, suspects: Sequence[Completi
     origins = list(dict.fromkeys(each.prompt.origin for each in suspects))
     rows = first_few(origins, _ROWS_NAMED)
     place = f"for {rows}" if len(origins) == 1 else f"for these rows together: {rows}"
-    return f"The reward {reward.name} {failure.what} {place}. Correct it, and the same command goes on."
+    uses_environment = suspects[0].environment is not None and needs_main_thread(failure)
+    advice = MAIN_THREAD_ADVICE if uses_environment else "Correct it, and the same command goes on."
+    return f"The reward {reward.name} {failure.what} {place}. {advice}"
 
 
 def group_advantages(rewards: np.ndarray, scale: str) -> np.ndarray:

@@ -72,6 +72,10 @@ class Policy:
         """
         is_abandoned = threading.Event()
 
+        def report(request: Request) -> None:
+            if not is_abandoned.is_set():  # The inbox may be served again.
+                on_end(request)
+
         def run() -> Counts:
             engine = Engine(self.engine, self.scorer.compute_params())
             for finished in play(engine, requests):
@@ -81,7 +85,7 @@ class Policy:
                     self.on_progress()
                     sampling.done += len(finished)
                     for request in finished:
-                        inbox.post(functools.partial(on_end, request))
+                        inbox.post(functools.partial(report, request))
             return engine.scheduler.counts
 
         with (
