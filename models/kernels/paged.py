@@ -5,6 +5,7 @@ Each row of a decoding step has one query. Its keys and values lie in pages of a
 
 import abc
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ NO_PAGE = 2**30
 """This page is in no pool, so what is written to it is dropped."""
 _READERS = 8  # A shared page is read once for this many rows.
 _FEWEST_READERS = 3
+_TURNS_A_COLUMN = 4  # With more, fewer idle rows are read, and each iteration has its fixed cost.
 _FEWEST_ROWS = 16  # A narrower batch reads as many pages at a time, since each iteration has a fixed cost.
 
 
@@ -176,13 +178,16 @@ class PlainPagedKernel(PagedKernel):
 
 @dataclass(frozen=True)
 class OrderedPagedKernel(PlainPagedKernel):
-    """An iteration reads each row's next page, so a row's sums are added in an order that no other row changes."""
+    """An iteration reads pages of one column, so a row's sums are added in an order that no other row changes."""
 
     def index(self, pages: np.ndarray) -> tuple[_Reads, ...]:
-        columns, rows = np.indices(pages.T.shape, np.int32)
-        entries = np.stack([pages.T, columns, np.where(pages.T == NO_PAGE, NO_PAGE, rows)], axis=-1)
-        count = len(pages) * np.count_nonzero((pages != NO_PAGE).any(axis=0))
-        return (_Reads(entries.reshape(-1, 3), np.array([count], np.int32)),)
+        turn, (columns, rows) = self._turn(len(pages), 1), np.nonzero(pages.T != NO_PAGE)
+        counts = np.bincount(columns)
+        padding = -counts % turn
+        entries = np.full((pages.size, 3), NO_PAGE, np.int32)
+        places = np.arange(len(rows)) + (np.cumsum(padding) - padding)[columns]
+        entries[places] = np.stack([pages[rows, columns], columns, rows], axis=-1)
+        return (_Reads(entries, np.array([len(rows) + padding.sum()], np.int32)),)
 
     def _turn(self, rows: int, readers: int) -> int:
-        return rows
+        return rows // math.gcd(rows, _TURNS_A_COLUMN)

@@ -362,10 +362,10 @@ def test_the_examples_game_is_won_by_halving():
     for seed in range(20):
         game.reset(seed=seed)
         low, high, guesses, is_done = 1, 8, 1, False
-        assert game.step("3 or 4") == ("Reply with one number.", 0, False)
+        assert game.step("three") == ("Write a number in digits.", 0, False)
         while not is_done:
             reply, reward, is_done = game.step(f"Is it {(guess := (low + high) // 2)}?")
-            low, high, guesses = *((guess + 1, high) if reply == "Higher." else (low, guess - 1)), guesses + 1
+            low, high, guesses = *((guess + 1, high) if "higher" in reply else (low, guess - 1)), guesses + 1
         assert reward == 1 / guesses >= 1 / 5
 
 
