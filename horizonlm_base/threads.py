@@ -57,14 +57,17 @@ class Worker(Inbox):
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
-    def close(self, interrupts: bool = False) -> None:
-        if interrupts:
-            interrupt(self._thread)
+    def interrupt(self) -> None:
+        """Unwind the call that is running. The thread then goes on with the next."""
+        interrupt(self._thread)
+
+    def close(self) -> None:
         self._closed.set_result(None)
 
     def _serve(self) -> None:
-        with contextlib.suppress(BaseException):  # An interrupt ends the thread without a traceback.
-            self.serve_until(self._closed)
+        while not self._closed.done():
+            with contextlib.suppress(BaseException):
+                self.serve_until(self._closed)
 
 
 def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
@@ -75,5 +78,11 @@ def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One event loop serves the run, as a client's connections need. It has a thread, as a notebook has a loop too."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> None:
+        while True:
+            with contextlib.suppress(SystemExit):  # A task that exits passes it on to its awaiter, and ends the loop.
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
     return loop

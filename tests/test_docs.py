@@ -56,6 +56,8 @@ def test_every_command_in_the_docs_parses_and_its_config_resolves(command, monke
     overrides = [argument for argument in arguments if re.match(r"[\w.]+=", argument)]
     if "--multirun" in arguments:
         assert plan_sweep(overrides).runs
+    elif command[2] == "tools.evaluate" and overrides and not overrides[0].startswith("name="):
+        load_config(["name=grpo", *overrides], {"": "a/b"})  # They change a run's own config.
     elif overrides:
         load_config(
             overrides,
@@ -90,7 +92,8 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_named_source_files_exist(page):
     paths = re.findall(rf"`((?:{'|'.join(PACKAGES)}|tests)/[\w./]*)`", page.read_text())
-    assert not [path for path in paths if not (ROOT / path).exists()]
+    metrics = r"tools/(\w+_frequency|\w+_ratio|seconds)"
+    assert not [path for path in paths if not (ROOT / path).exists() and not re.fullmatch(metrics, path)]
 
 
 def test_the_pages_that_the_source_cites_exist():

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ch
         help="let the model call this function; may be repeated",
     )
     add("--environment", type=_code, metavar="FILE.py:NAME", help="let it call the methods of this class")
+    add("--row", type=_row, default={}, metavar="JSON", help="the columns for the environment's reset")
     add("--tool-timeout", type=positive, default=60, metavar="SECONDS", help="a call's limit (default: %(default)s)")
     options = parser.parse_args(arguments)
     check_answer_settings(parser, options)
@@ -41,6 +43,13 @@ def _code(text: str) -> tuple[str, str]:
     if not (found := re.fullmatch(r"(.+\.py):(\w+)", text, re.DOTALL)):
         raise argparse.ArgumentTypeError(f"must be a file and a name in it, as in tools.py:search, not {text!r}")
     return found[1], found[2]
+
+
+def _row(text: str) -> dict:
+    with contextlib.suppress(ValueError):
+        if isinstance(row := json.loads(text), dict):
+            return row
+    raise argparse.ArgumentTypeError(f'must be a JSON object, such as {{"seed": 1}}, not {text!r}')
 
 
 def _open_toolbox(options: argparse.Namespace) -> "Toolbox | None":
@@ -64,10 +73,10 @@ def _chat(options: argparse.Namespace) -> None:
     sampler, sampling, is_typed = open_sampler(options), sampling_of(options), sys.stdin.isatty()
     if sampler.template is None:
         raise UserError(f"{options.model} has no chat template. `horizonlm generate` has it continue a text.")
-    conversation = Conversation(sampler, sampling, options.system, toolbox)
+    conversation = Conversation(sampler, sampling, options.system, toolbox, options.row)
     for message in _messages(is_typed):
         if message.strip() == "/clear":
-            conversation = Conversation(sampler, sampling, options.system, toolbox)
+            conversation = Conversation(sampler, sampling, options.system, toolbox, options.row)
             continue
         printer = AnswerPrinter(sampler, sampling)
         try:

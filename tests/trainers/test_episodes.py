@@ -139,9 +139,12 @@ def test_evaluate_plays_the_same_episodes_but_only_with_code_that_the_user_names
 
 def test_chat_runs_the_same_tools_and_keeps_the_environment_between_messages(run, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\nb\nc\nd\n")))
-    run.rewards.write_text(episodes.CODE.replace('len(row["kind"])', "100"))
     code = "--tool", f"{run.rewards}:divide", "--environment", f"{run.rewards}:Counter"
-    out = call(tools.chat.main, [run.model, *code, "--temperature", "1"]).succeeded().out
+    out = (
+        call(tools.chat.main, [run.model, *code, "--row", json.dumps({"kind": "a" * 100}), "--temperature", "1"])
+        .succeeded()
+        .out
+    )
     totals = [line.removeprefix("[add] ") for line in out.splitlines() if line.startswith("[add] ")]
     assert totals == [str(102 + 2 * n) for n in range(out.count(episodes.CALLS[2]))]
     assert len(totals) > 1

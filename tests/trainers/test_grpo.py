@@ -336,6 +336,7 @@ def test_two_processes_train_as_one(grpo):
         (["trainer.loss_type=cispo", "trainer.epsilon=0.1"], "epsilon has no effect"),
         (["trainer.extra_batches=2"], "the rates need max_steps"),
         (["trainer.pass_at_k=[1,5]"], "set num_generations_eval=5"),
+        (["trainer.pass_at_k=2", "trainer.temperature_eval=0"], "they give no pass@2"),
         (["trainer.z_loss=0.1"], "z_loss has no effect in GRPO"),
         (["trainer.ref_model=x"], "ref_model has no effect with beta=0"),
         (["data.collator.max_completion_length=64"], "leaves a prompt no room"),

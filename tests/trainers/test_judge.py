@@ -92,7 +92,14 @@ def test_the_judge_gets_the_rubric_and_the_answer_without_its_thought_and_no_key
 
 
 def test_an_unreadable_verdict_is_no_score_and_leaves_the_answer_out_of_its_group():
-    readable = {"Score: 7": 0.7, "a\n**Score:** 10/10.": 1, '{"score": 2.5}': 0.25, "Score: 10 it says. score = 0\n": 0}
+    readable = {
+        "Score: 7": 0.7,
+        "Score: 8 out of 10": 0.8,
+        "Score: 9/10.0": 0.9,
+        "a\n**Score:** 10/10.": 1,
+        '{"score": 2.5}': 0.25,
+        "Score: 10 it says. score = 0\n": 0,
+    }
     unreadable = [
         "",
         "7",

@@ -147,3 +147,10 @@ def test_held_out_prompts_have_their_own_temperature_and_give_pass_at_k(grpo, tm
     greedy = evaluate("trainer.temperature_eval=0", "trainer.num_generations_eval=null", "trainer.pass_at_k=[1]")
     whole, tokens = log_probs(greedy, 1)
     assert (len(greedy), whole.argmax(axis=-1).tolist()) == (4, tokens.tolist())
+
+
+def test_a_row_that_comes_again_in_one_update_gets_other_answers(grpo):
+    settings = "data.shuffle=false", "trainer.extra_batches=1", "trainer.max_steps=1"
+    grpo.train(*settings).succeeded()
+    first, again = np.split(np.array([str(line["completion_ids"]) for line in grpo.rollouts()]), 2)
+    assert (len(again), (first == again).sum() < 4) == (4 * rollouts.GROUP, True)

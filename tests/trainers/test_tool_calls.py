@@ -9,6 +9,7 @@ import threading
 from datetime import date
 from typing import NamedTuple
 
+import math_verify
 import pytest
 
 from collators.chat.dialogue import Dialogue
@@ -113,7 +114,7 @@ def test_a_call_that_hangs_is_ended_and_its_environment_is_not_used_again(limit)
             made.append(self)
 
         def reset(self):
-            pass
+            self.thread = threading.get_ident()
 
         @tool
         def spin(self):
@@ -129,7 +130,7 @@ def test_a_call_that_hangs_is_ended_and_its_environment_is_not_used_again(limit)
 
         @tool
         def quick(self):
-            return "done"
+            return "done" if self.thread == threading.get_ident() else "moved"
 
     toolbox = Toolbox([], {None: Spinning}, Caller(limit, 0.5))
     late = "{'error': 'The tool did not return within 0.5 s.'}"
@@ -137,6 +138,25 @@ def test_a_call_that_hangs_is_ended_and_its_environment_is_not_used_again(limit)
     assert unwound.wait(PATIENCE)
     play([], toolbox=toolbox), play([], toolbox=toolbox)
     assert len(made) == 2
+
+
+def test_a_call_that_is_stuck_outside_python_does_not_hold_up_its_environment():
+    released = threading.Event()
+
+    class Stuck:
+        def reset(self):
+            pass
+
+        @tool
+        def wait(self):
+            released.wait(PATIENCE)
+
+        def get_reward(self):
+            return 1
+
+    transcript = play([["wait"]], factory=Stuck, seconds=0.5)[1]
+    released.set()
+    assert (transcript.failed_calls, transcript.reward) == (1, 1)
 
 
 def test_an_environment_keeps_its_thread_and_the_order_of_its_calls():
@@ -174,6 +194,43 @@ def test_a_tool_that_sets_an_alarm_gets_the_main_thread_and_others_that_need_it_
     with pytest.raises(UserError, match=r"limited raised ValueError in line 4.*tool_concurrency=1"):
         play([["limited"]], [limited])
     assert play([["limited"]], [limited], limit=1)[0] == ["1"]
+
+
+def test_tools_that_capture_what_is_printed_get_their_own_output(tmp_path):
+    (tmp_path / "own.py").write_text(
+        'import contextlib, io, time\ndef capture():\n    "A tool."\n'
+        f"    with contextlib.{'redirect'}_stdout(io.StringIO()) as out:\n"
+        "        time.sleep(0.02)\n        print(1)\n    return out.getvalue()\n"
+    )
+    assert play([["capture"] * 3], [UserFiles().find(str(tmp_path / "own.py"), "capture", "")])[0] == ["1\n"] * 3
+
+
+def test_math_verify_stops_the_run_in_a_thread_and_works_in_the_main_one():
+    @tool
+    def check():
+        return math_verify.parse("$1$")[0]
+
+    with pytest.raises(UserError, match="tool_concurrency=1"):
+        play([["check"]], [check])
+    assert play([["check"]], [check], limit=1)[0] == ["1"]
+
+
+def test_an_exit_in_a_task_a_cancelled_one_and_a_result_that_cannot_be_written_are_failures():
+    @tool
+    async def leaving():
+        await asyncio.create_task(asyncio.to_thread(sys.exit, "bye"))
+
+    @tool
+    async def cancelled():
+        (task := asyncio.create_task(asyncio.sleep(PATIENCE))).cancel()
+        await task
+
+    @tool
+    def huge():
+        return 10**9000
+
+    replies, _ = play([["leaving", "cancelled", "huge"]], [leaving, cancelled, huge])
+    assert [each[:21] for each in replies] == ["{'error': 'bye'}", "{'error': 'something ", "{'error': 'Exceeds th"]
 
 
 def test_results_become_text():

@@ -6,14 +6,18 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from horizonlm_base.errors import log
 from horizonlm_base.threads import Inbox, Worker, in_background
 from horizonlm_base.watchdog import CallTimeout, call_within
 
 T = TypeVar("T")
 MAIN_THREAD_ADVICE = "Set trainer.tool_concurrency=1, which runs plain functions in the main thread."
-_WRONG_THREAD = re.compile("signal only works in main thread|SQLite objects created in a thread")
+_WRONG_THREAD = re.compile("signal only works in main thread|SQLite objects created in a thread|no current event loop")
+_USES_THE_PROCESS = re.compile(r"SIGALRM|redirect_stdout|sys\.stdout\s*=[^=]|chdir\(|get_event_loop\(\)\.run_until")
+"""Tools for TRL often limit their time by a signal or capture what is printed, which is safe in no other thread."""
+_UNWINDING_SECONDS = 1.0
 
 
 class Caller:
@@ -31,14 +35,19 @@ class Caller:
             future.cancel()
 
     def thread_for(self, code: Callable[..., Any]) -> "CallThread":
-        return CallThread(self.inbox if self._is_serial or _sets_alarms(code) else None)
+        return CallThread(self.inbox if self._is_serial or _keeps_to_main_thread(inspect.getmodule(code)) else None)
 
     async def __call__(self, function: Callable[[], Any], thread: "CallThread") -> Any:
         """Return the function's result. Raise what it raises, or `CallTimeout`."""
         async with self._slots:
-            is_async = inspect.iscoroutinefunction(function)
-            result = function() if is_async else await thread.call(function, self.seconds)
-            return await _within(self.seconds, result) if inspect.isawaitable(result) else result
+            try:
+                is_async = inspect.iscoroutinefunction(function)
+                result = function() if is_async else await thread.call(function, self.seconds)
+                return await _within(self.seconds, result) if inspect.isawaitable(result) else result
+            except asyncio.CancelledError as error:
+                if cast(asyncio.Task, asyncio.current_task()).cancelling():
+                    raise
+                raise RuntimeError("something that it awaited was cancelled") from error
 
 
 class CallThread:
@@ -51,16 +60,23 @@ class CallThread:
     async def call(self, function: Callable[[], T], seconds: float | None) -> T:
         if self._main:
             return await asyncio.wrap_future(self._main.submit(functools.partial(call_within, seconds, function)))
-        self._worker = self._worker or Worker()
+        worker = self._worker = self._worker or Worker()
         try:
-            return await _within(seconds, asyncio.wrap_future(self._worker.submit(function)))
+            return await _within(seconds, asyncio.wrap_future(worker.submit(function)))
         except (CallTimeout, asyncio.CancelledError):
-            self.close(interrupts=True)
+            worker.interrupt()
+            self._worker = None
+            try:  # The thread is kept, unless the call is stuck outside Python.
+                await _within(_UNWINDING_SECONDS, asyncio.wrap_future(worker.submit(lambda: None)))
+                self._worker = worker
+            finally:
+                if self._worker is None:
+                    worker.close()
             raise
 
-    def close(self, interrupts: bool = False) -> None:
+    def close(self) -> None:
         if self._worker:
-            self._worker.close(interrupts)
+            self._worker.close()
         self._worker = None
 
 
@@ -74,17 +90,15 @@ async def _within(seconds: float | None, pending: Any) -> Any:
         raise
 
 
-def needs_main_thread(error: BaseException) -> bool:
-    return bool(_WRONG_THREAD.search(str(error)))
-
-
-def _sets_alarms(code: Callable[..., Any]) -> bool:
-    """Tools that are written for TRL often limit their time with a signal, which only the main thread can handle."""
-    return _mentions_alarms(inspect.getmodule(code))
+def needs_main_thread(error: BaseException | None) -> bool:
+    """A library may wrap Python's own complaint, as math-verify does."""
+    return error is not None and (bool(_WRONG_THREAD.search(str(error))) or needs_main_thread(error.__context__))
 
 
 @functools.cache
-def _mentions_alarms(module: Any) -> bool:
+def _keeps_to_main_thread(module: Any) -> bool:
     with contextlib.suppress(OSError, TypeError):  # A notebook has no source.
-        return "SIGALRM" in inspect.getsource(module)
+        if found := _USES_THE_PROCESS.search(inspect.getsource(module)):
+            log.info(f"The plain tools of {module.__file__} run one at a time, since it has `{found[0].strip()}`.")
+            return True
     return False

@@ -137,6 +137,7 @@ class Episode:
         thread = environment.thread if environment else caller.thread_for(tool)
         try:
             result = await caller(functools.partial(tool, **arguments), thread)
+            text = str(result)  # This may fail too, as for an integer with too many digits.
         except CallTimeout:
             if environment:
                 environment.is_reusable = False
@@ -148,7 +149,7 @@ class Episode:
         finally:
             if not environment:
                 thread.close()
-        return self._as_text(result if isinstance(result, list) else str(result), name)
+        return self._as_text(result if isinstance(result, list) else text, name)
 
     def _failure(self, cause: str) -> str:
         self.transcript.failed_calls += 1

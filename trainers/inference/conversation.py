@@ -1,6 +1,7 @@
 """A conversation with a model, whose earlier turns stay in the sampler's pages."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
 
 from horizonlm_base.errors import UserError
 from collators.chat.dialogue import Dialogue
@@ -28,7 +29,12 @@ class Conversation:
     """
 
     def __init__(
-        self, sampler: Sampler, sampling: Sampling, system: str | None = None, toolbox: Toolbox | None = None
+        self,
+        sampler: Sampler,
+        sampling: Sampling,
+        system: str | None = None,
+        toolbox: Toolbox | None = None,
+        row: Mapping[str, Any] = {},
     ) -> None:
         """The user writes the replies, so an environment in `toolbox` only adds its text and its tools."""
         self._sampler, self._sampling, self._system, self._toolbox = sampler, sampling, system, toolbox
@@ -38,8 +44,8 @@ class Conversation:
         self._drawn = 0
         if toolbox and sampler.template:
             self._dialogue = Dialogue(sampler.tokenizer, sampler.template, sampler.stop_ids, toolbox.all_schemas)
-            self._episode = Episode(toolbox, self._dialogue, None, "the chat", _MOST_TURNS, steps=False)
-            self._observation = toolbox.caller.wait_for(self._episode.reset({}))
+            self._episode = Episode(toolbox, self._dialogue, None, "the chat's --row", _MOST_TURNS, steps=False)
+            self._observation = toolbox.caller.wait_for(self._episode.reset(row))
 
     def reply(self, text: str) -> Iterator[Request | Message]:
         """Yield each turn as it grows, and each tool's result. If that fails or is left, the messages stay."""

@@ -74,10 +74,17 @@ class _Record:
 
 class EpisodeSampler(RolloutSampler):
     def __init__(
-        self, offline: OfflineUpdates, batch: UpdateBatch, tokenizer: Any, sampling: Sampling, step: int, stage: Stage
+        self,
+        offline: OfflineUpdates,
+        batch: UpdateBatch,
+        tokenizer: Any,
+        sampling: Sampling,
+        step: int,
+        draw: int,
+        stage: Stage,
     ) -> None:
         """This resets the environments, whose texts complete the prompts."""
-        super().__init__(offline, batch, tokenizer, sampling, step)
+        super().__init__(offline, batch, tokenizer, sampling, step, draw)
         self._stage, self._inbox, self._waited, size = stage, stage.toolbox.caller.inbox, 0.0, sampling.n
         records = [_Record(prompt) for prompt in self._prompts]
         self._played = records[self.own.start * size : self.own.stop * size]

@@ -81,7 +81,9 @@ class RolloutKeys(SamplingKeys):
             raise ValueError("give either environment or environments")
         if self.extra_batches and self.max_steps is None:
             raise ValueError("with extra_batches an epoch has no set number of updates, so the rates need max_steps")
-        if (most := max(self.pass_at_k, default=0)) > self.held_out_group_size:
+        if (most := max(self.pass_at_k, default=0)) > 1 and self.temperature_eval == 0:
+            raise ValueError(f"greedy answers are all the same, so they give no pass@{most}; raise temperature_eval")
+        if most > self.held_out_group_size:
             raise ValueError(f"pass@{most} needs as many answers to a prompt; set num_generations_eval={most} or more")
         if not self.pass_at_k:
             self.refuse_changed(("pass_threshold",), "without pass_at_k")

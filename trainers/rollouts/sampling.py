@@ -90,14 +90,16 @@ class RolloutSampler:
     _inbox: Inbox | None = None
 
     def __init__(
-        self, offline: OfflineUpdates, batch: UpdateBatch, tokenizer: Any, sampling: Sampling, step: int
+        self, offline: OfflineUpdates, batch: UpdateBatch, tokenizer: Any, sampling: Sampling, step: int, draw: int = 0
     ) -> None:
+        """`draw` counts an update's batches, in which a small data set's rows may come again."""
         assert offline.policy is not None
         self.policy, self.own = offline.policy.with_filters(sampling.filters), hosts.share_of(len(batch.beside))
         """`own` are the groups that this host scores."""
         self._tokenizer, self._sampling, self._started = tokenizer, sampling, time.monotonic()
         rows = range(batch.position.row - len(batch.beside), batch.position.row)
-        self._keys = list(random_keys((sampling.seed, step, row, n) for row in rows for n in range(sampling.n)))
+        numbers = range(draw * sampling.n, (draw + 1) * sampling.n)
+        self._keys = list(random_keys((sampling.seed, step, row, number) for row in rows for number in numbers))
         self._prompts: list[Prompt] = [prompt for prompt in batch.beside for _ in range(sampling.n)]
 
     def sample(self, on_group: Callable[[int, list[Completion]], None] = lambda *_: None) -> Rollout:

@@ -52,11 +52,11 @@ class RolloutSource(NamedTuple):
         """Draw further batches while groups lack a signal. The first groups that have one take their places."""
         started, wanted, size = time.monotonic(), len(batch.beside), self.sampling.n
         rollout, scores = self._scored(batch, self.sampling, step, step - 1)
-        for _ in range(self.keys.extra_batches):
+        for draw in range(1, 1 + self.keys.extra_batches):
             if batch.is_last or scoring.has_signal(scores.totals.reshape(-1, size)).sum() >= wanted:
                 break
             extra = next(further)
-            more, their_scores = self._scored(extra, self.sampling, step, step - 1)
+            more, their_scores = self._scored(extra, self.sampling, step, step - 1, draw)
             rollout, scores = _joined(rollout, more), scoring.joined(scores, their_scores)
             batch = dataclasses.replace(
                 extra,
@@ -70,10 +70,12 @@ class RolloutSource(NamedTuple):
             rollout = rollout._replace(sums=rollout.sums | {"sampling/prompts": total_and_count([len(has_signal)])})
         return Drawn(batch, rollout, scores, is_trained, time.monotonic() - started - rollout.seconds)
 
-    def _scored(self, batch: UpdateBatch, sampling: Sampling, step: int, steps_done: int) -> tuple[Rollout, Scores]:
+    def _scored(
+        self, batch: UpdateBatch, sampling: Sampling, step: int, steps_done: int, draw: int = 0
+    ) -> tuple[Rollout, Scores]:
         keys, offline = self.keys, self.offline
         state = SimpleNamespace(global_step=steps_done, max_steps=offline.total_steps or keys.max_steps)
-        arguments = offline, batch, self.tokenizer, sampling, step
+        arguments = offline, batch, self.tokenizer, sampling, step, draw
         sampler = EpisodeSampler(*arguments, self.stage) if self.stage else RolloutSampler(*arguments)
         scorer = scoring.RolloutScorer(
             self.rewards, sampler.own, sampling.n, state, keys.reward_timeout, sampler.policy.on_progress
