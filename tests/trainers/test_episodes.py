@@ -289,7 +289,7 @@ def test_from_python_each_row_selects_its_environment_and_each_episode_may_have_
             made.append(self)
             return f"{question} You are {self.total}."
 
-    rows = [{"environment": "counter", "question": "Who?"}, {"environment": "echo", "seed": 1}] * 2
+    rows = [{"environment": "counter", "question": "Who?"}, {"Environment": " echo", "seed": 1}] * 2
     config = load_config(run.arguments(*ONE_BATCH, "data.dataset.path=memory:rows", "trainer.rewards=[]"))
     factories = {"counter": Numbered, "echo": lambda: code["Echo"]()}
     GRPOTrainer(config, rows, tools=[code["divide"]], environment_factory=factories).train()

@@ -38,7 +38,7 @@ def play(turns, tools=(), factory=None, limit=8, seconds=PATIENCE, episodes=1, t
     dialogue = Dialogue(TOKENIZER, ChatTemplate(TOKENIZER, date.today(), "a"), (), toolbox.all_schemas)
 
     async def one():
-        await (episode := Episode(toolbox, dialogue, None, "a, line 3")).reset({"size": 1})
+        await (episode := Episode(toolbox, dialogue, None, "a, line 3")).reset({"Size ": 1, "other": 2})
         for turn in turns:
             calls = (f"<tool_call>{json.dumps({'name': name})}</tool_call>" for name in turn)
             text = turn if isinstance(turn, str) else "".join(calls)

@@ -72,7 +72,10 @@ class Episode:
         self.environment = await self._toolbox.borrow(self._name)
         parameters = inspect.signature(self.environment.instance.reset).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        columns = {name: copy.deepcopy(value) for name, value in row.items() if takes_all or name in parameters}
+        # As everywhere, a column's name may differ in case, or else a parameter would silently keep its default.
+        spelt = {name.strip().lower(): value for name, value in row.items()}
+        named = {name: row.get(name, spelt[name.lower()]) for name in parameters if name.lower() in spelt}
+        columns = copy.deepcopy({**row, **named} if takes_all else named)
         return self._as_text(await self._require("reset", **columns), "reset")
 
     async def answer(self, before: Sequence[int], turn: Sequence[int], is_cut: bool, room: int) -> list[int] | None:

@@ -180,9 +180,10 @@ class EpisodeCollator(RewardedPromptCollator):
     def _content(self, row: Fields) -> Any:
         if self._has_environment and not any(str(row.peek(name) or "").strip() for name in self.prompt_columns):
             row["prompt"] = [{"role": "user", "content": ""}]
-        name = None if None in self._tools else str(row.get(ENVIRONMENT_COLUMN))
+        name = None if None in self._tools else str(row.get(ENVIRONMENT_COLUMN, "")).strip()
         if name not in self._tools:
-            raise BadRow(f"its column `{ENVIRONMENT_COLUMN}` must name one of {', '.join(map(str, self._tools))}.")
+            known = ", ".join(map(str, self._tools))
+            raise BadRow(f"its column `{ENVIRONMENT_COLUMN}` must name one of {known}, and has {name!r:.60}.")
         parsed = super()._content(row)
         conversation, offered = parsed.conversation, [each["function"]["name"] for each in self._tools[name]]
         if conversation.is_rendered or conversation.messages[-1]["role"] == "assistant":

@@ -111,7 +111,7 @@ class EpisodeSampler(RolloutSampler):
         (toolbox, dialogue, max_turns, longest, drops_longer), prompt = self._stage, record.prompt
         row = dict(prompt.columns)
         selecting = (column for column in prompt.columns if column.strip().lower() == ENVIRONMENT_COLUMN)
-        name = None if None in toolbox.schemas else str(row.pop(next(selecting)))
+        name = None if None in toolbox.schemas else str(row.pop(next(selecting))).strip()
         record.episode = Episode(toolbox, dialogue, name, prompt.origin, max_turns, prompt.template_arguments)
         text = await record.episode.reset(row)
         self.policy.on_progress()
