@@ -104,12 +104,14 @@ def test_a_quantised_base_is_widened_once(compile_for):
     assert sampling_of(compile_for, model, "model.lora={rank:16}", "model.quantize=nf4")["moved_bytes"] < 2 * 55e6
 
 
-@pytest.mark.long_except("True")
+@pytest.mark.long
 @pytest.mark.parametrize("must_repeat", [True, False])
-def test_episodes_keep_the_fused_kernel_and_one_width_only_where_they_must_repeat(must_repeat, compile_for):
+def test_episodes_decode_by_the_same_step_and_keep_one_width_only_where_they_must_repeat(must_repeat, compile_for):
     model = with_shape("grpo", SHAPE_8B, num_hidden_layers=2, vocab_size=1024)
-    tools = "trainer.tools=[examples/calculator/calculator.py:calculator]"
-    found = sampling_of(compile_for, model, tools, f"trainer.deterministic={must_repeat}")
+    tools, switch = (
+        "trainer.tools=[examples/calculator/calculator.py:calculator]",
+        f"trainer.deterministic={must_repeat}",
+    )
+    found, plain = sampling_of(compile_for, model, switch, tools), sampling_of(compile_for, model, switch)
     assert ("paged_mosaic" in found["summary"], "one width" in found["summary"]) == (True, must_repeat)
-    assert found["kernels"] <= 30 + 2 * 16
-    assert found["moved_bytes"] < 2 * 55e6
+    assert (found["kernels"], found["moved_bytes"]) == (plain["kernels"], plain["moved_bytes"])
