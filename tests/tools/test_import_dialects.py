@@ -276,6 +276,12 @@ def test_trls_grpo_counts_answers_and_ours_prompts(tiny_model, tmp_path):
     run_import(TRL | theirs | {"num_generations": 3}).failed_with("8 answers", "groups of 3")
 
 
+def test_trls_cispo_and_its_rounds_of_calls_are_carried():
+    theirs = {"loss_type": "cispo", "epsilon": 0.1, "epsilon_high": 4, "max_tool_calling_iterations": 3}
+    trainer = imported(TRL | theirs | {"reward_funcs": ["accuracy_reward"]}).trainer
+    assert (trainer.loss_type, trainer.epsilon_high, trainer.max_turns) == ("cispo", 4, 4)
+
+
 def test_the_objective_can_be_given_where_no_key_tells_it():
     assert "It is read as dpo; --objective" in run_import(TRL | {"beta": 0.2}).succeeded().out
     config = imported(TRL | {"beta": 0.2}, "--objective", "kto")
@@ -319,7 +325,7 @@ def test_code_stays_out_of_the_recipe(theirs, tmp_path):
         (FACTORY | {"dataset": "scripted"}, "dataset_info.scripted.script_url"),
         (TRL | {"num_generations": 8, "repetition_penalty": 1.1}, "repetition_penalty"),
         (TRL | {"num_generations": 8, "steps_per_generation": 4}, "steps_per_generation"),
-        (TRL | {"loss_type": "cispo"}, "loss_type"),
+        (TRL | {"loss_type": "sapo"}, "loss_type"),
         (TRL | {"teacher_model_name_or_path": "e/f", "lmbda": 0.5}, "temperature"),
     ],
 )
