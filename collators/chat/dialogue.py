@@ -11,8 +11,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
-
 from horizonlm_base.answer_extraction import decode_with_thought_marks, opening_of_thought
 from horizonlm_base.errors import UserError, first_line
 from collators.chat.compatibility import with_valid_ids
@@ -45,6 +43,8 @@ class Dialogue:
 
     def as_text(self, value: Any) -> Any:
         """Mark the control tokens in a text or in messages, so that `prompt` encodes their spelling instead."""
+        from transformers.utils.chat_template_utils import mark_control_tokens
+
         return mark_control_tokens(value, self._control)
 
     def prompt(self, conversation: Conversation) -> list[int]:
@@ -107,6 +107,8 @@ class Dialogue:
         return self._template.prompt(conversation)
 
     def _encode(self, text: str) -> list[int]:
+        from transformers.utils.chat_template_utils import encode_marked_chat
+
         try:
             return encode_marked_chat(self._tokenizer, text)
         except ValueError as error:

@@ -9,15 +9,15 @@ import importlib.util
 import itertools
 import json
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
-from safetensors.numpy import save_file
 
 from horizonlm_base.errors import UserError
 from configs.loading import load_config
+from models.hf.safetensors_header import encode_header, raw_bytes
 from tools.benchmarks.byte_tokenizer import byte_tokenizer
 from tools.benchmarks.synthetic import read_metrics
 from trainers.grpo_trainer import GRPOTrainer
@@ -39,7 +39,11 @@ def run(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     model, rows = _write_model(scratch / "model"), [{"prompt": [{"role": "user", "content": "Go."}]}] * options.prompts
     seconds = {"horizonlm": _time_ours(model, rows, delays, options.updates, scratch)}
     if importlib.util.find_spec("torch") and importlib.util.find_spec("trl"):
-        seconds["trl"] = _time_trl(model, rows, delays, options.updates, scratch)
+        from tools.benchmarks.systems.trl_episodes import time_rollouts
+
+        sizes = {"group": _GROUP, "calls": options.calls, "max_tokens": _TOKENS_A_TURN * (options.calls + 1)}
+        rollouts = time_rollouts(model, rows, _environment(delays), 1 + options.updates, scratch / "trl", **sizes)
+        seconds["trl"] = statistics.median(rollouts[1:])
     bounds = {"slowest episode": delays.sum(axis=1).max(), "sum of each turn's slowest": delays.max(axis=0).sum()}
     for name, value in (seconds | bounds).items():
         print(f"{name:<28}{value:7.2f} s{value / bounds['slowest episode']:7.2f}x")
@@ -84,41 +88,6 @@ def _time_ours(model: Path, rows: list[Any], delays: np.ndarray, updates: int, s
     return statistics.median(line["time/sampling_s"] for line in read_metrics(scratch / "run")[1:])
 
 
-def _time_trl(model: Path, rows: list[Any], delays: np.ndarray, updates: int, scratch: Path) -> float:
-    import datasets
-    import transformers
-    import trl
-    from trl.chat_template_utils import qwen3_template
-
-    seconds = []
-
-    class Timed(trl.GRPOTrainer):
-        def _generate(self, prompts: list[Any]) -> Any:
-            started, result = time.monotonic(), super()._generate(prompts)
-            seconds.append(time.monotonic() - started)
-            return result
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    tokenizer.response_template = qwen3_template
-    settings = trl.GRPOConfig(
-        str(scratch / "trl"),
-        num_generations=_GROUP,
-        per_device_train_batch_size=len(delays),
-        max_completion_length=_TOKENS_A_TURN * (delays.shape[1] + 1),
-        max_tool_calling_iterations=delays.shape[1],
-        max_steps=1 + updates,
-        save_strategy="no",
-        report_to=[],
-        use_cpu=True,
-        bf16=False,
-    )
-    data, factory = datasets.Dataset.from_list(rows), _environment(delays)
-    Timed(
-        str(model), args=settings, train_dataset=data, processing_class=tokenizer, environment_factory=factory
-    ).train()
-    return statistics.median(seconds[1:])
-
-
 def _write_model(folder: Path) -> Path:
     """Write a Llama whose layer adds nothing. One token is a whole call, and it follows all but itself."""
     tokenizer = byte_tokenizer()
@@ -132,9 +101,8 @@ def _write_model(folder: Path) -> Path:
     norms = "model.norm", "model.layers.0.input_layernorm", "model.layers.0.post_attention_layernorm"
     tensors = {"model.embed_tokens": embedding, "lm_head": head} | {name: np.ones(_WIDTH, "f") for name in norms}
     tensors |= {f"model.layers.0.{name}_proj": np.zeros((_WIDTH, _WIDTH), "f") for name in matrices}
-    save_file(
-        {f"{name}.weight": each for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
-    )
+    header = encode_header({f"{name}.weight": jax.ShapeDtypeStruct(t.shape, t.dtype) for name, t in tensors.items()})
+    (folder / "model.safetensors").write_bytes(b"".join([header, *map(raw_bytes, tensors.values())]))
     sizes = {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": len(tokenizer), **sizes}
     (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": end, "max_position_embeddings": 8192}))
