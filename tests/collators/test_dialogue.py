@@ -2,14 +2,20 @@
 
 import copy
 import functools
+import inspect
+import re
 from datetime import date
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from collators.chat.dialogue import Dialogue
 from collators.chat.messages import Conversation
 from collators.chat.template import ChatTemplate
 from horizonlm import UserError
+from tests.support import rollouts, tiny
+from tests.support.episodes import EpisodeRun
 from tests.support.templates import published, tokenizer_for
 from trainers.episodes.calling import Caller
 from trainers.episodes.episode import Episode
@@ -170,6 +176,47 @@ def test_the_seam_has_what_is_never_sampled_and_not_the_stop_token_again(family)
     assert family.play(turn)[0] == [family.encode(AFTER_A_RESULT[family.name])]
     if family.name != "llama3_1":  # A stop string has ended this turn, so the stop token is given.
         assert family.play(turn[:-1])[0] == [turn[-1:] + family.encode(AFTER_A_RESULT[family.name])]
+
+
+def write_caller(folder, family):
+    """Write a model that draws a letter, the end of its turn, or the first token of a call, whose rest then follows."""
+    tokenizer, stops = copy.deepcopy(family.tokenizer), family.template.stop_tokens
+    text = family.calling({"text": 7}).removesuffix(stops[-1])  # Around a string, Gemma would write one token twice.
+    pieces = [each for each in re.split(r"(</think>|<[/|]?tool_call\|?>)", text) if each.strip()]
+    tokenizer.add_tokens([max(pieces, key=len)])
+    letter, end, *call = tokenizer.convert_tokens_to_ids(["x", stops[0], *pieces, stops[-1]])
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 2048}
+    tiny.write_model(folder, eos_token_id=end, tie_word_embeddings=False, **sizes)
+    tokenizer.save_pretrained(folder)
+    tensors, places = load_file(folder / "model.safetensors"), np.arange(1, len(call))
+    embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+    embedding[:, 0], embedding[call[:-1], 0], embedding[call[:-1], places] = 1000, 0, 1000
+    tensors["model.norm.weight"][:], head[:], head[:, 0] = 1, 0, -9
+    head[[letter, call[0], end], 0], head[call[1:], places] = (0.2, 0.2, 0), 9
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder, len(call)
+
+
+def test_results_count_in_neither_the_loss_nor_the_lengths_and_nor_does_a_cut_episode(family, tmp_path):
+    """Trap 4. In a first update each ratio is 1, so the loss is minus the mean advantage of the trained tokens."""
+    model, call_length = write_caller(tmp_path / "model", family)
+    run = EpisodeRun.within(tmp_path, model)
+    given = family.encode(AFTER_A_RESULT[family.name].replace("R", "7"))
+    run.rewards.write_text(f"{run.rewards.read_text()}\n{inspect.getsource(repeat)}\nrepeat.calls = []\n")
+    limit = call_length + len(given) + 2  # Some second turns fit, and some do not.
+    sizes = "data.collator.max_length=1280", "trainer.micro_batch_tokens=1280", "trainer.global_batch_size=8"
+    keys = "trainer.tools=[@repeat]", "trainer.rewards=[@results]", "trainer.mask_truncated_completions=true"
+    run.train(*sizes, *keys, f"data.collator.max_completion_length={limit}", "trainer.max_steps=1").succeeded()
+    lines, (metrics,) = run.rollouts(), run.metrics()
+    result_text = "".join(map(chr, given))
+    texts = ["".join(map(chr, line["completion_ids"])) for line in lines]
+    sampled = np.array([len(text.replace(result_text, "")) for text in texts])
+    stops = family.tokenizer.convert_tokens_to_ids(family.template.stop_tokens)
+    is_whole = np.array([line["completion_ids"][-1] in stops for line in lines])
+    assert {whole for whole, text in zip(is_whole, texts, strict=True) if result_text in text} == {True, False}
+    assert metrics["completions/mean_length"] == pytest.approx(sampled.mean())
+    advantages = rollouts.advantages([line["reward"] for line in lines], "group")
+    assert metrics["loss"] == pytest.approx(-np.average(advantages, weights=sampled * is_whole), rel=1e-3)
 
 
 def test_a_result_is_dropped_whole_unless_it_fits(family):
