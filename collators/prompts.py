@@ -98,6 +98,11 @@ class Prompt(NamedTuple):
     template_arguments: dict[str, Any] | None = None
     """The row has these of its own."""
 
+    @property
+    def as_messages(self) -> list[Message]:
+        """A prompt that no template was applied to counts as one message of the user's."""
+        return self.messages or [{"role": "user", "content": self.content}]
+
 
 class ParsedPrompt(NamedTuple):
     """This is a prompt before it is tokenized. An assistant's message at its end is a prefill, to be continued."""

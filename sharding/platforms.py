@@ -90,9 +90,9 @@ class Platform:
     expert_kernel: str = "loop"
     """The experts are computed by this kernel. A run sets another only after checking it on its devices."""
     paged_kernel: str = "xla"
+    """The sampler attends to its pages by this kernel, which is set in the same way."""
     is_batch_invariant: bool = False
     """A decoding row must round the same way whatever the other rows are, and wherever its pages lie."""
-    """The sampler attends to its pages by this kernel, which is set in the same way."""
     is_simulated: bool = False
     """If true, the devices belong to another platform, so fused kernels run in their portable form."""
 

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import io
 import json
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, cast
@@ -14,6 +13,7 @@ from tools.answering import AnswerPrinter, add_answer_settings, check_answer_set
 from tools.arguments import add_model, positive
 
 if TYPE_CHECKING:  # `--help` should not wait for transformers.
+    from configs.schema.code import CodeConfig
     from trainers.episodes.toolbox import Toolbox
 
 
@@ -39,10 +39,12 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ch
     return run_command(lambda: _chat(options))
 
 
-def _code(text: str) -> tuple[str, str]:
-    if not (found := re.fullmatch(r"(.+\.py):(\w+)", text, re.DOTALL)):
-        raise argparse.ArgumentTypeError(f"must be a file and a name in it, as in tools.py:search, not {text!r}")
-    return found[1], found[2]
+def _code(text: str) -> "CodeConfig":
+    from configs.schema.code import CodeConfig
+
+    with contextlib.suppress(ValueError):
+        return CodeConfig.model_validate(text)
+    raise argparse.ArgumentTypeError(f"must be a file and a name in it, as in tools.py:search, not {text!r}")
 
 
 def _row(text: str) -> dict:
@@ -58,11 +60,10 @@ def _open_toolbox(options: argparse.Namespace) -> "Toolbox | None":
     from trainers.user_code import UserFiles
 
     files = UserFiles()
-    tools = [files.find(file, name, "--tool") for file, name in options.tool]
+    tools = [files.find(each.file, each.name, "--tool") for each in options.tool]
     factories: dict = {}
-    if options.environment:
-        file, name = options.environment
-        factories[None] = files.find(file, name, "--environment")
+    if environment := options.environment:
+        factories[None] = files.find(environment.file, environment.name, "--environment")
     return Toolbox(tools, factories, Caller(1, options.tool_timeout)) if tools or factories else None
 
 

@@ -55,11 +55,11 @@ class Dialogue:
         return opening_of_thought(self._tokenizer.decode(before[-_OPENING_TOKENS:]))
 
     def text(self, turn: Sequence[int]) -> str:
-        return decode_with_thought_marks(self._tokenizer, turn[:-1] if turn[-1] in self._stop_ids else turn)
+        return decode_with_thought_marks(self._tokenizer, self._without_stop(turn))
 
     def read(self, turn: Sequence[int], opening: str, tools: list[Schema]) -> Message | None:
         """Parse a turn into a message, or return `None` if it has a call that is malformed or unfinished."""
-        message = self._read([*turn[:-1], *[turn[-1]] * (turn[-1] not in self._stop_ids), self._end_id], opening, tools)
+        message = self._read([*self._without_stop(turn), self._end_id], opening, tools)
         try:
             json.dumps(message, allow_nan=False, ensure_ascii=False).encode()
         except ValueError:  # Python also reads NaN and halves of surrogate pairs, which no JSON file could store.
@@ -84,6 +84,9 @@ class Dialogue:
         # The stop token is encoded too, so that the text after it is not taken for the start of a sequence.
         tokens = self._encode(end + following)[turn[-1] in self._stop_ids :]
         return tokens if len(tokens) <= room else None
+
+    def _without_stop(self, turn: Sequence[int]) -> Sequence[int]:
+        return turn[:-1] if turn[-1] in self._stop_ids else turn
 
     def _after_made_up_turn(
         self, calls: list[Any], replies: list[Message], tools: list[Schema], arguments: Mapping[str, Any] | None

@@ -238,8 +238,7 @@ for _dumper in (yaml.Dumper, yaml.SafeDumper):  # PyYAML goes by the exact type.
 
 def _conversation(completion: Completion) -> list[Message]:
     prompt = completion.prompt
-    asked = prompt.messages or [{"role": "user", "content": prompt.content}]
-    return [*asked, *_turns(completion, prompt.prefill + completion.text)]
+    return [*prompt.as_messages, *_turns(completion, prompt.prefill + completion.text)]
 
 
 def _turns(completion: Completion, text: str) -> list[Message]:

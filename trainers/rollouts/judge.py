@@ -111,9 +111,7 @@ class Judge:
         else:
             text = without_thought(prompt.prefill + completion.text, completion.thought_opening)
             turns = [{"role": "assistant", "content": text}]
-        case: dict[str, Any] = {
-            "conversation": [*(prompt.messages or [{"role": "user", "content": prompt.content}]), *turns]
-        }
+        case: dict[str, Any] = {"conversation": [*prompt.as_messages, *turns]}
         if entry.column:
             case["reference_answer"] = prompt.references[entry.column]
         messages = [

@@ -103,10 +103,9 @@ class RewardSet:
             )
         in_files = [(each.file, str(each.function)) for each in entries if each.file and each.file != _FROM_PYTHON]
         loaded, given = iter(load_functions(files or UserFiles(), in_files)), iter(functions)
-        labels = [each.label for each in entries] + self._of_environments
-        self._names = [f"{label}_{n}" if labels.count(label) > 1 else label for n, label in enumerate(labels, 1)][
-            :count
-        ]
+        labels = [each.label for each in entries]
+        taken = labels + self._of_environments
+        self._names = [f"{label}_{n}" if taken.count(label) > 1 else label for n, label in enumerate(labels, 1)]
         self._sources = [
             UserReward(name, each, next(given if each.file == _FROM_PYTHON else loaded), timeout) if each.file else each
             for name, each in zip(self._names, entries, strict=True)

@@ -87,8 +87,6 @@ class RolloutSampler:
     """Samples one batch's answers. An answer's randomness depends only on the seed, the step, its row's index in the
     epoch and its own index."""
 
-    _inbox: Inbox | None = None
-
     def __init__(
         self, offline: OfflineUpdates, batch: UpdateBatch, tokenizer: Any, sampling: Sampling, step: int, draw: int = 0
     ) -> None:
@@ -97,6 +95,7 @@ class RolloutSampler:
         self.policy, self.own = offline.policy.with_filters(sampling.filters), hosts.share_of(len(batch.beside))
         """`own` are the groups that this host scores."""
         self._tokenizer, self._sampling, self._started = tokenizer, sampling, time.monotonic()
+        self._inbox = Inbox()
         rows = range(batch.position.row - len(batch.beside), batch.position.row)
         numbers = range(draw * sampling.n, (draw + 1) * sampling.n)
         self._keys = list(random_keys((sampling.seed, step, row, number) for row in rows for number in numbers))
@@ -117,7 +116,7 @@ class RolloutSampler:
                 groups[index] = list(map(self._completion, requests[index * size : (index + 1) * size]))
                 on_group(index, groups[index])
 
-        counts = self.policy.sample(requests, self._play, on_end, self._inbox or Inbox())
+        counts = self.policy.sample(requests, self._play, on_end, self._inbox)
         completions = [each for index in sorted(groups) for each in groups[index]]
         sums = {
             "completions/mean_length": total_and_count([each.sampled_count for each in completions]),
