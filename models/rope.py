@@ -92,7 +92,10 @@ def _yarn_ramp(rope: RopeConfig, width: int) -> np.ndarray:
     def pair_with(turns: float) -> float:
         return width / 2 * math.log(rope.original_context_len / (2 * math.pi * turns), rope.theta)
 
-    first, last = max(math.floor(pair_with(rope.beta_fast)), 0), min(math.ceil(pair_with(rope.beta_slow)), width - 1)
+    first, last = pair_with(rope.beta_fast), pair_with(rope.beta_slow)
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, width - 1)
     return np.clip((np.arange(width // 2, dtype=np.float32) - first) / (last - first or 1), 0, 1)
 
 

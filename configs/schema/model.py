@@ -15,7 +15,7 @@ Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 SCALING_KEYS = {
     "llama3": ("factor", "high_freq_factor", "low_freq_factor", "original_context_len"),
     "linear": ("factor",),
-    "yarn": ("factor", "original_context_len", "beta_fast", "beta_slow", "attention_factor"),
+    "yarn": ("factor", "original_context_len", "beta_fast", "beta_slow", "attention_factor", "truncate"),
     "longrope": ("factor", "original_context_len", "short_factor", "long_factor", "attention_factor"),
 }
 """Each type of RoPE scaling reads these keys."""
@@ -38,6 +38,8 @@ class RopeConfig(Section):
     """For `yarn`, frequencies with more rotations than this in the original context are not scaled."""
     beta_slow: PositiveFloat = 1.0
     """For `yarn`, frequencies with fewer rotations than this are fully scaled."""
+    truncate: bool = True
+    """For `yarn`, those two bounds are rounded outwards to whole pairs of features."""
     attention_factor: PositiveFloat | None = None
     """For `yarn` and `longrope`, queries and keys are multiplied by this. By default it follows from `factor`."""
     short_factor: tuple[PositiveFloat, ...] | None = None
@@ -137,6 +139,8 @@ class LoraConfig(Section):
     """Give single projections another alpha."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """In training, drop this share of an adapter's inputs."""
+    dora: bool = False
+    """Also train the length of each output's weights, apart from their direction (DoRA)."""
     also_train: list[Regex] = Field(default_factory=list)
     """Beside the adapters, train the base model's parameters that match these patterns."""
 

@@ -57,6 +57,12 @@ class Family:
     stored_modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Maps the files' module names to ours where they differ. Several of ours are fused along their outputs, as in
     `{"mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj")}`."""
+    interleaved: Callable[[Any], Mapping[str, int]] = lambda _: {}
+    """Gives the fused modules whose parts take turns along the outputs, each with the number of turns."""
+    fuses_experts: bool = False
+    """Whether the files always hold all of a layer's experts in one tensor."""
+    experts_have_outputs_last: bool = False
+    """Whether such a tensor is `[experts, in, out]`."""
     separate_expert_modules: Mapping[str, str] = field(default_factory=dict)
     """Maps our module names to those in files that have a tensor for each expert."""
     spare_tensors: str | None = None

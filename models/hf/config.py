@@ -23,7 +23,6 @@ _FIXED = {
     "mlp_bias": False,
     "use_sliding_window": False,
     "use_mrope": False,
-    "quantization_config": None,
     "partial_rotary_factor": 1.0,
 }
 _SAME_NAME = [key for key in ArchitectureConfig.model_fields if key not in ("rope", "options")]
@@ -107,7 +106,7 @@ def with_text_model(whole: Config, text: Config) -> Config:
 def _text_model(whole: Config, origin: str) -> Config:
     if any(not name.endswith(("ForConditionalGeneration", "ForCausalLM")) for name in whole.get("architectures") or ()):
         raise UserError(f"{origin} is a {whole['architectures'][0]}. Take the model that generates text.")
-    outer = {key: whole[key] for key in ("tie_word_embeddings", "quantization_config") if key in whole}
+    outer = {key: whole[key] for key in ("tie_word_embeddings",) if key in whole}
     own = {"model_type": f"{whole['model_type']}_text", "architectures": None}
     return (whole.get(TEXT_CONFIG) or {}) | outer | own
 
@@ -148,8 +147,6 @@ def _read_rope(config: Config) -> dict[str, Any]:
         raise ValueError(f"it uses {kind!r} rotary scaling, and there are only {', '.join(SCALING_KEYS)}")
     if kind == "llama3":
         return theta | {key: rope[_HF_NAMES.get(key, key)] for key in SCALING_KEYS[kind]}
-    if not rope.get("truncate", True):
-        raise ValueError("its YaRN has truncate=false")
     given: dict[str, Any] = {key: rope.get(_HF_NAMES.get(key, key)) for key in SCALING_KEYS[kind]}
     if "original_context_len" in given:
         given["original_context_len"] = original = given["original_context_len"] or longest
@@ -163,6 +160,7 @@ def _read_rope(config: Config) -> dict[str, Any]:
 def _write_rope(rope: RopeConfig) -> Config:
     """Uses the layout of transformers 4, which 5 reads too, while 4 would silently ignore `rope_parameters`."""
     own = {_HF_NAMES.get(key, key): getattr(rope, key) for key in SCALING_KEYS[rope.type]}
+    own["truncate"] = None if rope.truncate else False  # Older readers refuse the key.
     given = {key: list(value) if isinstance(value, tuple) else value for key, value in own.items() if value is not None}
     return {"rope_theta": rope.theta, "rope_scaling": rope.factor and {"rope_type": rope.type} | given}
 

@@ -13,7 +13,7 @@ import numpy as np
 from horizonlm_base.errors import UserError, first_line
 from horizonlm_base.limits import parse_json, read_stored
 from models.architecture import Architecture
-from models.hf.names import NAMINGS, FileTensor, Naming, Tensor, list_file_tensors
+from models.hf.names import NAMINGS, FileTensor, Naming, Placement, list_file_tensors
 from models.hf.safetensors_header import (
     FLOATS,
     SizedFile,
@@ -70,9 +70,8 @@ class SafetensorsWeights:
         self.naming = naming._replace(fuses_experts=any(_FUSED_EXPERTS.fullmatch(name) for name in stored))
         for tensor in list_file_tensors(architecture, self.naming):
             found = _take(stored, tensor.name, tensor.shape, folder)
-            for part in tensor.parts:
-                self._pieces[part.path].append(piece := _piece_of(part, found))
-                found = found._replace(offset=found.offset + piece.span(piece.box))
+            for place in tensor.placements():
+                self._pieces[place.part.path] += _pieces_of(place, tensor, found)
         self.types = {
             path: jax.ShapeDtypeStruct(spec.shape, _dtype(self._pieces[path])) for path, spec in specs.items()
         }
@@ -113,12 +112,18 @@ class SafetensorsWeights:
         )
 
 
-def _piece_of(part: Tensor, stored: StoredTensor) -> Piece:
-    """Describes one layer's or one expert's tensor as a piece of our parameter."""
-    dtype = FLOATS[stored.code]
-    strides = row_major_strides(part.shape, dtype)[:: -1 if part.spec.is_transposed else 1]
-    box = box_of(part.selection, part.spec.shape)
-    return Piece(stored.file, stored.offset, box, (0,) * part.spec.stacking_axes + strides, dtype)
+def _pieces_of(place: Placement, tensor: FileTensor, stored: StoredTensor) -> Iterator[Piece]:
+    """Describes one layer's or one expert's part of a file's tensor as pieces of our parameter."""
+    dtype, spec, starts, run = FLOATS[stored.code], place.part.spec, place.starts, place.run
+    strides = row_major_strides(stored.shape, dtype)
+    offset = stored.offset + place.expert * strides[0]
+    output_stride, *others = strides[bool(tensor.experts) :][:: -1 if tensor.has_outputs_last else 1]
+    own = output_stride * (starts.step if run == 1 else 1), *others
+    strides = (0,) * spec.stacking_axes + own[:: -1 if spec.is_transposed else 1]
+    box, axis = [*box_of(place.part.selection, spec.shape)], -1 if spec.is_transposed else spec.stacking_axes
+    for number, start in enumerate(starts[:1] if run == 1 else starts):
+        box[axis] = box[axis] if run == 1 else range(number * run, (number + 1) * run)
+        yield Piece(stored.file, offset + start * output_stride, tuple(box), strides, dtype)
 
 
 def _outer_axis(spec: ParameterSpec) -> int:
