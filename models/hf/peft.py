@@ -1,8 +1,8 @@
 """Writing and reading LoRA adapters in PEFT's format. Neither direction changes what the model computes.
 
 Where a family's files fuse projections, PEFT has one adapter for them. Ours are joined into it: the first factors are
-stacked, and the second ones form a block diagonal. In reading, each part gets a copy of the first factor. PEFT also has
-one adapter for all of a layer's experts, with their ranks side by side.
+stacked, and each second one fills the rows of its own outputs. In reading, each part gets a copy of the first factor.
+PEFT also has one adapter for all of a layer's experts, with their ranks side by side, however the experts are stored.
 
 Our adapters have one rank and one scale for a projection in all layers. So narrower and absent factors are padded with
 zeros, which get no gradient, and a different scale is multiplied into the second factor.
@@ -23,7 +23,7 @@ from horizonlm_base.errors import UserError
 from horizonlm_base.limits import first_matching
 from configs.schema.base import Regex
 from models.architecture import Architecture
-from models.hf.names import NAMINGS, FileTensor, Tensor, list_file_tensors, list_tensors
+from models.hf.names import NAMINGS, FileTensor, Placement, list_file_tensors, list_tensors
 from models.hf.safetensors_header import FLOATS, StoredTensor
 from models.hf.weights import Entry
 from models.parameters import LORA_A, LORA_B, REWARD_HEAD, Adapter, sibling_path
@@ -66,15 +66,13 @@ class _Module(NamedTuple):
 
     def second_factor(self, arrays: StoredArrays, scale: float) -> np.ndarray:
         """Returns `lora_B`, `[out, rank * experts]`, adjusted for each adapter's difference from `scale`."""
-        outputs, row, column = self.kernel.shape[-2], 0, 0
-        factor = np.zeros((math.prod(self.kernel.shape[:-1]), self.rank), np.float32)
-        for part, adapter in zip(self.kernel.parts, self.adapters, strict=True):
+        factor, column = np.zeros((self.kernel.usual_shape[-2], self.rank, self.kernel.experts or 1), np.float32), 0
+        for place, adapter in zip(self.kernel.placements(), self.adapters, strict=True):
             if adapter:
-                own = _factor(arrays, part, LORA_B) * np.float32(adapter.scale / scale)
-                factor[row : row + len(own), column : column + adapter.rank] = own
+                own = _factor(arrays, place.part, LORA_B) * np.float32(adapter.scale / scale)
+                factor[place.outputs, column : column + adapter.rank, place.expert] = own
                 column = (column + adapter.rank) % self.rank
-            row += part.shape[0]
-        return factor.reshape(-1, outputs, self.rank).transpose(1, 2, 0).reshape(outputs, -1)
+        return factor.reshape(len(factor), -1)
 
 
 def _adapter_name(kernel: FileTensor, wraps_both: bool) -> str:
@@ -89,7 +87,7 @@ def peft_entries(arrays: StoredArrays, architecture: Architecture, dtype: Any, i
     """Returns the tensors of the adapter's file. `is_multimodal` says that the base is a vision-language model."""
     entries, wraps_both = {}, architecture.adapter("down_proj") is not None
     for module in _modules(architecture, is_multimodal):
-        name, (*experts, outputs, inputs) = _adapter_name(module.kernel, wraps_both), module.kernel.shape
+        name, (*experts, outputs, inputs) = _adapter_name(module.kernel, wraps_both), module.kernel.usual_shape
         first, rank = functools.partial(module.first_factor, arrays), math.prod(experts) * module.rank
         second = functools.partial(module.second_factor, arrays, _common_scale(architecture))
         entries[f"{name}.lora_A.weight"] = Entry(jax.ShapeDtypeStruct((rank, inputs), dtype), first)
@@ -190,21 +188,17 @@ class PeftSettings(BaseModel):
 class _Source(NamedTuple):
     """The place in the file of one kernel's adapter, for one layer."""
 
-    kernel: Tensor
+    place: Placement
     adapter: Adapter
     first: StoredTensor
     second: StoredTensor
-    outputs: slice
-    """The rows of `second` that belong to this kernel."""
-    expert: int = 0
-    """The expert's index, where the factors cover all of a layer's experts."""
 
     def factor(self, name: str, common: Adapter, read: Callable[[StoredTensor], np.ndarray]) -> np.ndarray:
         """Returns `[in, rank]` or `[rank, out]`, converted to the rank and the scale of `common`."""
         rank, room = self.adapter.rank, (0, common.rank - self.adapter.rank)
         if name == LORA_A:
-            return np.pad(read(self.first)[self.expert * rank :][:rank].T, ((0, 0), room))
-        second = read(self.second).reshape(self.second.shape[0], rank, -1)[self.outputs, :, self.expert]
+            return np.pad(read(self.first)[self.place.expert * rank :][:rank].T, ((0, 0), room))
+        second = read(self.second).reshape(self.second.shape[0], rank, -1)[self.place.outputs, :, self.place.expert]
         return np.pad(second.T.astype(np.float32) * np.float32(self.adapter.scale / common.scale), (room, (0, 0)))
 
 
@@ -254,8 +248,8 @@ class PeftWeights:
                 last[tensor.offset] = tensor.read()
             return last[tensor.offset]
 
-        for source in (each for each in self._sources if sibling_path(each.kernel.path, name) == path):
-            places = [(part.start, axis) for part, axis in zip(source.kernel.selection, box[:-2], strict=False)]
+        for source in (each for each in self._sources if sibling_path(each.place.part.path, name) == path):
+            places = [(part.start, axis) for part, axis in zip(source.place.part.selection, box[:-2], strict=False)]
             if all(at in axis for at, axis in places):
                 common = self.architecture.adapter(source.adapter.module)
                 assert common is not None
@@ -270,16 +264,14 @@ class PeftWeights:
             return []
         if kernel.experts and not settings.targets(kernel.name):  # The adapter belongs to the experts' other tensor.
             return []
-        (outputs, inputs), count = kernel.shape[-2:], kernel.experts or 1
+        (outputs, inputs), count = kernel.usual_shape[-2:], kernel.experts or 1
         rank, alpha = settings.rank_and_alpha(kernel.name.removesuffix(".weight"))
         first = self._take(f"{module}.lora_A.weight", (count * rank, inputs))
         second = self._take(f"{module}.lora_B.weight", (outputs, count * rank))
-        sources, start = [], 0
-        for part in kernel.parts:
-            (expert, row), adapter = divmod(start, outputs), Adapter(part.path.split("/")[-2], rank, alpha)
-            sources.append(_Source(part, adapter, first, second, slice(row, row + part.shape[0]), expert))
-            start += part.shape[0]
-        return sources
+        return [
+            _Source(place, Adapter(place.part.path.split("/")[-2], rank, alpha), first, second)
+            for place in kernel.placements()
+        ]
 
     def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         if (found := self._unused.pop(name, None)) is None or found.shape != shape:
