@@ -10,7 +10,7 @@ from configs.schema.base import Harmless, Regex, Section
 
 Spec = list[str | list[str] | None]
 Recompute = Literal["none", "mlp", "layer"]
-Quantization = Literal["int8", "nf4"]
+Quantization = Literal["int8", "nf4", "mxfp4"]
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SCALING_KEYS = {
     "llama3": ("factor", "high_freq_factor", "low_freq_factor", "original_context_len"),
@@ -160,7 +160,8 @@ class ModelConfig(ArchitectureConfig):
     lora: LoraConfig | None = None
     """Train low-rank adapters on a frozen base model."""
     quantize: Quantization | None = None
-    """With LoRA, hold the frozen base model's projections in 8 or 4 bits."""
+    """With LoRA, hold the frozen base model's projections in 8 or 4 bits. `mxfp4` applies to the experts
+    alone, and keeps those of gpt-oss exactly."""
     sharding: Harmless[ShardingConfig] = ShardingConfig()
     compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Compute in this type. `auto` is bfloat16, or float32 on a CPU or GPU without units for that, and a resumed run

@@ -10,6 +10,7 @@ from horizonlm_base.errors import UserError
 from models.parameters import ParameterSpec
 from models.quantization import CODES, NF4_LEVELS, SCALES, dequantize, quantize, quantized_table
 from models.weight_views import DequantizedWeights, QuantizedWeights
+from tests.support.quantized_files import small_float
 from tests.support.quantizing import LEVELS, nearest_levels, rounded
 
 KERNEL = np.random.default_rng(0).normal(0, 0.02, (2, 3, 192, 10)).astype(np.float32)  # [layers, experts, in, out]
@@ -52,6 +53,30 @@ def test_any_slice_of_a_stack_of_experts_is_that_of_the_whole(codec):
     np.testing.assert_allclose(widened, expected[index], atol=3e-8)
     one_expert = {name: array[0, 1] for name, array in whole.items()}
     np.testing.assert_allclose(jax.jit(dequantize)(one_expert[CODES], one_expert[SCALES]), expected[0, 1], atol=3e-8)
+
+
+def test_mxfp4_rounds_as_its_specification_says_and_only_once():
+    blocks = KERNEL.mT.astype(np.float64).reshape(-1, 32)
+    scales = 2 ** (np.floor(np.log2(np.maximum(np.abs(blocks).max(axis=1, keepdims=True), 1e-30))) - 2)
+    levels = small_float(np.arange(16), 2, 1)
+    nearest = levels[np.abs((blocks / scales)[..., None] - levels).argmin(axis=-1)]
+    expected = (nearest * scales).reshape(KERNEL.mT.shape).mT.astype(np.float32)
+    np.testing.assert_array_equal(dequantize(*quantize(KERNEL, "mxfp4", 32)), expected)
+    np.testing.assert_array_equal(jax.jit(dequantize)(*quantize(expected, "mxfp4", 32)), expected)
+    with np.errstate(invalid="ignore"):
+        assert not np.isfinite(dequantize(*quantize(np.array([[np.nan], [1.0]]), "mxfp4", 2))).any()
+
+
+def test_mxfp4_applies_to_experts_alone():
+    dense = {"layers/q/kernel": ParameterSpec.of("projection", "normal", hidden=64, heads=8).stacked((0,))}
+    shapes = {path: spec.shape for path, spec in quantized_table(TABLE | dense, "mxfp4").items()}
+    assert shapes == {
+        f"layers/up/{CODES}": (2, 3, 96, 10),
+        f"layers/up/{SCALES}": (2, 3, 6, 10),
+        "layers/q/kernel": (1, 64, 8),
+    }
+    with pytest.raises(UserError, match="is for experts"):
+        quantized_table(dense, "mxfp4")
 
 
 @pytest.mark.parametrize("codec", LEVELS)
