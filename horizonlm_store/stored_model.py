@@ -41,6 +41,7 @@ from models.hf.config import TEXT_CONFIG, architecture_from_hf, read_json
 from models.hf.names import Naming
 from models.hf.peft import MERGE_IN_PEFT, PEFT_CONFIG, PEFT_WEIGHTS, PeftSettings, PeftWeights
 from models.hf.safetensors_header import StoredTensor, read_header
+from models.hf.schemes import Scheme, read_scheme, without_scheme
 from models.hf.weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, weight_files
 from models.parameters import HEAD, Adapter
 from models.weight_views import DequantizedWeights, MergedWeights
@@ -92,6 +93,8 @@ class StoredModel:
     unread_files: tuple[str, ...] = ()
     """These files of a Hugging Face folder hold weights, a template or code, but are ignored."""
     extras: Callable[[], HfExtras | None] = lambda: None
+    scheme: Scheme | None = None
+    """The files of a Hugging Face folder are quantised in this way. `weights` widens them."""
     is_adapter: bool = False
     base: "StoredModel | None" = None
     """A PEFT adapter is applied to this model."""
@@ -332,17 +335,19 @@ def _open_hf_folder(label: str, location: Location, find_weights: Callable[[], L
     """Open a Hugging Face folder. Its weights are in `location` too, unless `find_weights` gives another folder."""
     fetch = _fetcher(location)
     architecture = architecture_from_hf(config := read_json(fetch(["config.json"]) / "config.json"), label)
-    folder = functools.cache(lambda: fetch(_SMALL_FILES))
-    weights = functools.cache(lambda: SafetensorsWeights(find_weights() if find_weights else location, architecture))
+    scheme, folder = read_scheme(config, label), functools.cache(lambda: fetch(_SMALL_FILES))
+    place = find_weights or (lambda: location)
+    weights = functools.cache(lambda: SafetensorsWeights(place(), architecture, scheme))
     unread = _unread_files(location.children(), location)
 
     def extras() -> HfExtras | None:
         if TEXT_CONFIG not in config and not weights().spare and not weights().naming.fuses_experts:
             return None
-        whole = config if TEXT_CONFIG in config else None
+        whole = without_scheme(config) if TEXT_CONFIG in config else None
         return HfExtras(whole, weights().naming, weights().spare, sorted(folder().glob(_PROCESSOR_FILES)))
 
-    return StoredModel(label, architecture, weights, folder, lambda: [folder()], unread_files=unread, extras=extras)
+    model = StoredModel(label, architecture, weights, folder, lambda: [folder()], unread_files=unread, extras=extras)
+    return dataclasses.replace(model, scheme=scheme, note=scheme and f"The weights are widened from {scheme.name}.")
 
 
 def _unread_files(names: Iterable[str], folder: Location) -> tuple[str, ...]:

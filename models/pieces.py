@@ -28,6 +28,8 @@ class Piece(NamedTuple):
     box: Box
     strides: tuple[int, ...]  # in bytes
     dtype: Any
+    overhead: int = 1
+    """Reading takes up to this many times the memory of the bytes asked for, so requests are that much smaller."""
 
     def span(self, box: Box) -> int:
         """Counts the bytes from the first element of `box` to the end of its last."""
@@ -51,6 +53,10 @@ def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(map(len, box))
 
 
+def overlap(first: Box, second: Box) -> Box:
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
+
+
 def index_within(part: Box, whole: Box) -> Index:
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(part, whole, strict=True))
 
@@ -64,9 +70,7 @@ def read_pieces(pieces: Sequence[Piece], array: jax.ShapeDtypeStruct, index: Ind
     wanted = box_of(index, array.shape)
     result, requests = np.empty(shape_of(wanted), array.dtype), list[tuple[Piece, Box]]()
     for piece in pieces:
-        shared = tuple(
-            range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, piece.box, strict=True)
-        )
+        shared = overlap(wanted, piece.box)
         requests += [(piece, box) for box in _requests(piece, shared)] if all(shared) else []
     if sum(math.prod(shape_of(box)) for _, box in requests) != result.size:
         raise ValueError(f"the stored pieces do not make up an array of {array.shape}")
@@ -90,6 +94,6 @@ def _requests(piece: Piece, box: Box) -> Iterator[Box]:
         return (*box[:axis], box[axis][first : first + count], *box[axis + 1 :])
 
     stride = piece.strides[axis]
-    count = 1 if stride - piece.span(rows(0, 1)) > _LARGEST_GAP else max(1, _REQUEST_BYTES // stride)
+    count = 1 if stride - piece.span(rows(0, 1)) > _LARGEST_GAP else max(1, _REQUEST_BYTES // piece.overhead // stride)
     for first in range(0, len(box[axis]), count):
         yield from [rows(first, count)] if count > 1 else _requests(piece, rows(first, 1))

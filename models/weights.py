@@ -12,7 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from horizonlm_base.activity import BYTES, Activity, doing
 from horizonlm_base.errors import UserError
+from configs.schema.model import Quantization
 from models.architecture import Architecture
+from models.quantization import Quantized
 
 Index = tuple[slice, ...]
 _BLOCK_BYTES = 64 * 2**20
@@ -32,6 +34,11 @@ class StoredArrays(Protocol):
         """Returns the part of one array that `index` selects, with a slice for each axis."""
 
 
+def read_codes(stored: StoredArrays, path: str, index: Index, codec: Quantization, block: int) -> Quantized | None:
+    """Returns the codes and scales of whole blocks of a kernel, if `stored` widens all of them from `codec`."""
+    return stored.read_codes(path, index, codec, block) if hasattr(stored, "read_codes") else None
+
+
 class CombinedArrays:
     """Takes each of `paths` from the first of `sources` that has it."""
 
@@ -44,6 +51,9 @@ class CombinedArrays:
 
     def read(self, path: str, index: Index) -> np.ndarray:
         return self._sources[path].read(path, index)
+
+    def read_codes(self, path: str, index: Index, codec: Quantization, block: int) -> Quantized | None:
+        return read_codes(self._sources[path], path, index, codec, block)
 
 
 def by_path(tree: Any) -> dict[str, Any]:

@@ -19,8 +19,10 @@ from models.pieces import RangedFile
 from models.weights import byte_size
 
 FLOATS: dict[str, Any] = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
+FLOATS_BY_NAME = {np.dtype(dtype).name: dtype for dtype in FLOATS.values()}
 _INTEGERS = {f"{sign[0].upper()}{bits}": f"{sign}{bits}" for sign in ("int", "uint") for bits in (8, 16, 32, 64)}
 _CODES = {np.dtype(dtype): code for code, dtype in (FLOATS | _INTEGERS | {"F64": "float64", "BOOL": "bool"}).items()}
+_ITEM_BYTES = {code: dtype.itemsize for dtype, code in _CODES.items()} | {"F8_E4M3": 1, "F8_E8M0": 1}
 _MOST_AXES = 32
 
 
@@ -47,13 +49,17 @@ class StoredTensor(NamedTuple):
         return jax.ShapeDtypeStruct(self.shape, dtype)
 
 
+def code_of(dtype: Any) -> str:
+    return _CODES[np.dtype(dtype)]
+
+
 def encode_header(tensors: Mapping[str, jax.ShapeDtypeStruct]) -> bytes:
     """Returns the header of a file in which the tensors' bytes follow in this order."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + byte_size(tensor)
-        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+        header[name] = {"dtype": code_of(tensor.dtype), "shape": tensor.shape, "data_offsets": [start, end]}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
     return len(encoded).to_bytes(8, "little") + encoded
@@ -95,10 +101,10 @@ def _tensors(file: RangedFile, header: dict[str, Any], body: int, size: int) -> 
     header.pop("__metadata__", None)
     tensors, end = {}, 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        (start, stop), dtype, shape = entry["data_offsets"], FLOATS.get(entry["dtype"]), tuple(entry["shape"])
+        (start, stop), each, shape = entry["data_offsets"], _ITEM_BYTES.get(entry["dtype"]), tuple(entry["shape"])
         if len(shape) > _MOST_AXES or not all(type(axis) is int and 0 <= axis < 2**63 for axis in shape):
             raise ValueError(f"the shape of {name} is not a list of sizes, within the limit of {_MOST_AXES} axes")
-        if start != end or (dtype and stop - start != math.prod(shape) * np.dtype(dtype).itemsize):
+        if start != end or (each and stop - start != math.prod(shape) * each):
             raise ValueError(f"the bytes of {name} do not fit its shape")
         tensors[name], end = StoredTensor(file, body + start, shape, entry["dtype"]), stop
     if body + end != size:

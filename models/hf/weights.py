@@ -12,6 +12,7 @@ import numpy as np
 
 from horizonlm_base.errors import UserError, first_line
 from horizonlm_base.limits import parse_json, read_stored
+from configs.schema.model import Quantization
 from models.architecture import Architecture
 from models.hf.names import NAMINGS, FileTensor, Naming, Placement, list_file_tensors
 from models.hf.safetensors_header import (
@@ -22,8 +23,11 @@ from models.hf.safetensors_header import (
     raw_bytes,
     read_headers,
 )
+from models.hf.schemes import Scheme
+from models.hf.widening import Widened, code_pieces, widen
 from models.parameters import EMBEDDING, ParameterSpec
-from models.pieces import Piece, box_of, read_pieces, row_major_strides
+from models.pieces import Piece, box_of, overlap, read_pieces, row_major_strides
+from models.quantization import Quantized
 from models.weights import Index, StoredArrays, byte_size
 
 SINGLE_FILE = "model.safetensors"
@@ -56,7 +60,7 @@ def weight_files(folder: Place) -> list[str]:
 
 
 class SafetensorsWeights:
-    def __init__(self, folder: Place, architecture: Architecture) -> None:
+    def __init__(self, folder: Place, architecture: Architecture, scheme: Scheme | None = None) -> None:
         files, present = weight_files(folder), set(folder.children())
         if missing := [name for name in files if name.partition("/")[0] not in present]:
             raise UserError(
@@ -64,11 +68,14 @@ class SafetensorsWeights:
                 "other kinds."
             )
         stored = read_headers([folder / name for name in files])
+        stored = widen(stored, scheme, folder) if scheme else stored
         specs = architecture.parameters
         self._pieces: dict[str, list[Piece]] = {path: [] for path in specs}
         naming = next((each for each in NAMINGS if each.decoder + _EMBEDDING_TENSOR in stored), NAMINGS[0])
         self.naming = naming._replace(fuses_experts=any(_FUSED_EXPERTS.fullmatch(name) for name in stored))
         for tensor in list_file_tensors(architecture, self.naming):
+            if _is_mxfp4(stored.get(tensor.name)):  # Its blocks run along the inputs, which therefore come last.
+                tensor = tensor._replace(has_outputs_last=False)
             found = _take(stored, tensor.name, tensor.shape, folder)
             for place in tensor.placements():
                 self._pieces[place.part.path] += _pieces_of(place, tensor, found)
@@ -90,11 +97,29 @@ class SafetensorsWeights:
             )
 
     def read(self, path: str, index: Index) -> np.ndarray:
-        pieces, array = self._pieces[path], self.types[path]
-        if (each := len(pieces) // array.shape[0]) > 1:  # of a stack of experts, only the wanted layers are searched
-            rows = box_of(index, array.shape)[0]
-            pieces = pieces[each * rows.start : each * rows.stop]
-        return read_pieces(pieces, array, index)
+        return read_pieces(self._pieces_near(path, index), self.types[path], index)
+
+    def read_codes(self, path: str, index: Index, codec: Quantization, block: int) -> Quantized | None:
+        wanted = box_of(index, shape := self.types[path].shape)
+        found = [
+            code_pieces(each, codec, block) for each in self._pieces_near(path, index) if all(overlap(wanted, each.box))
+        ]
+        if len(pairs := list(filter(None, found))) < len(found):
+            return None
+
+        def read(pieces: list[Piece], weights: int) -> np.ndarray:
+            array = jax.ShapeDtypeStruct((*shape[:-2], shape[-2] // weights, shape[-1]), pieces[0].dtype)
+            inputs = slice(wanted[-2].start // weights, wanted[-2].stop // weights)
+            return read_pieces(pieces, array, (*index[:-2], inputs, index[-1]))
+
+        return read([codes for codes, _ in pairs], 2), read([scales for _, scales in pairs], block)
+
+    def _pieces_near(self, path: str, index: Index) -> list[Piece]:
+        pieces, shape = self._pieces[path], self.types[path].shape
+        if (each := len(pieces) // shape[0]) > 1:  # of a stack of experts, only the wanted layers are searched
+            rows = box_of(index, shape)[0]
+            return pieces[each * rows.start : each * rows.stop]
+        return pieces
 
     def _is_spare(self, name: str, architecture: Architecture) -> bool:
         is_of_a_tower = self.naming.decoder != NAMINGS[0].decoder and not name.startswith(self.naming.decoder)
@@ -121,9 +146,14 @@ def _pieces_of(place: Placement, tensor: FileTensor, stored: StoredTensor) -> It
     own = output_stride * (starts.step if run == 1 else 1), *others
     strides = (0,) * spec.stacking_axes + own[:: -1 if spec.is_transposed else 1]
     box, axis = [*box_of(place.part.selection, spec.shape)], -1 if spec.is_transposed else spec.stacking_axes
+    overhead = 2 if isinstance(stored.file, Widened) else 1
     for number, start in enumerate(starts[:1] if run == 1 else starts):
         box[axis] = box[axis] if run == 1 else range(number * run, (number + 1) * run)
-        yield Piece(stored.file, offset + start * output_stride, tuple(box), strides, dtype)
+        yield Piece(stored.file, offset + start * output_stride, tuple(box), strides, dtype, overhead)
+
+
+def _is_mxfp4(tensor: StoredTensor | None) -> bool:
+    return tensor is not None and isinstance(tensor.file, Widened) and tensor.file.codec == "mxfp4"
 
 
 def _outer_axis(spec: ParameterSpec) -> int:
@@ -138,11 +168,14 @@ def _dtype(pieces: list[Piece]) -> Any:
 
 def _take(stored: dict[str, StoredTensor], name: str, shape: tuple[int, ...], folder: Place) -> StoredTensor:
     """Removes a tensor from `stored`, and checks its shape and type."""
-    if (found := stored.pop(name, None)) is None or found.shape != shape:
+    if (found := stored.pop(name, None)) and found.code not in FLOATS:
+        raise UserError(
+            f"{name} in {folder} is of type {found.code}, and no quantization_config in its config.json describes "
+            "that. Restore the config, or use weights in float32, bfloat16 or float16."
+        )
+    if found is None or found.shape != shape:
         instead = found.shape if found else "missing"
         raise UserError(f"By the config.json of {folder}, {name} should be {shape}, but it is {instead}.")
-    if found.code not in FLOATS:
-        raise UserError(f"{name} in {folder} is of type {found.code}. Use weights in float32, bfloat16 or float16.")
     return found
 
 

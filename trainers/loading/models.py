@@ -12,6 +12,7 @@ from horizonlm_base.errors import UserError, first_few, first_line, log
 from horizonlm_base.location import Location
 from collators.chat.tokenizer import has_tokenizer, load_tokenizer, tokens_of_one_only
 from configs.schema import RunConfig
+from configs.schema.model import Quantization
 from horizonlm_store.checkpoints.checkpoint import COMMIT, Checkpoint
 from horizonlm_store.checkpoints.resume import newest_intact_state
 from horizonlm_store.lineage import BEGAN_WITH_ADAPTER, INITIALIZATION, open_origin, recorded_model_name
@@ -99,7 +100,22 @@ def open_models(
         is_continued = True
     if is_continued and origin.checkpoint and origin.checkpoint.metadata.get(BEGAN_WITH_ADAPTER):
         origin = dataclasses.replace(origin, is_adapter=True)  # The reference then keeps the first adapter.
+    if not earlier:
+        _announce_widening(origin.base or origin, config.model.quantize)
     return Models(origin, companions, others)
+
+
+def _announce_widening(model: StoredModel, codec: Quantization | None) -> None:
+    """Quantised files take more memory than their size suggests, or else are rounded a second time."""
+    if model.scheme is None:
+        return
+    lossless = model.scheme.codec
+    if codec and codec == lossless:
+        fate = "Their codes are kept."
+    else:
+        fate = f"They are rounded again, to {codec}." if codec else "Widened, they take the memory of plain ones."
+        fate += f" With LoRA, model.quantize={lossless} keeps their codes." * bool(lossless)
+    log.info(f"The weights of {model.label} are in {model.scheme.name}. {fate}")
 
 
 def original_weights(layout: CompanionLayout, model: StoredModel) -> StoredArrays:
