@@ -14,7 +14,7 @@ from collators.chat.compatibility import LOST_PROMPT, LOST_REASONING
 from collators.chat.encoder import ChatEncoder
 from collators.chat.jinja import ARGUMENTS_KEY, check_arguments
 from collators.chat.messages import ARGUMENTS, Conversation, find_conversations, read_content
-from collators.chat.template import OTHER_START, TEMPLATE_ADVICE, Rendering, template_of, without_end
+from collators.chat.template import OTHER_END, OTHER_START, TEMPLATE_ADVICE, Rendering, template_of, without_end
 from collators.examples import Example
 from collators.lengths import fit
 from collators.parsing import Fields, NeededColumn, parse_row
@@ -209,7 +209,7 @@ class SFTCollator:
                 "the chat template drops reasoning or a message from a whole conversation. Train on each answer by "
                 "itself, with the recipe sft and data.collator.loss_on=auto."
             )
-        del own[OTHER_START]
+        del own[OTHER_START], own[OTHER_END]
         notices.update(own)
         return [whole]
 

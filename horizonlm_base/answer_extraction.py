@@ -6,6 +6,7 @@ from typing import Any
 
 import regex
 
+from horizonlm_base import harmony
 from horizonlm_base.limits import limit_errors
 from horizonlm_base.sandbox import Sandbox
 
@@ -23,10 +24,36 @@ _MATCH_SECONDS = 5
 _SANDBOX = Sandbox(__name__)
 
 
+def decode_answer(tokenizer: Any, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+    """Decode like the tokenizer, except that gpt-oss's channels become a `<think>` block and the answer after it."""
+    if harmony.control_tokens(tokenizer):
+        return _decode_channels(tokenizer, tokens, skip_special_tokens)
+    return tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+
+
+def _decode_channels(tokenizer: Any, tokens: Sequence[int], skip_special_tokens: bool) -> str:
+    """More tokens only ever add to the text, so that it can be printed as it grows."""
+    text, is_thinking = "", False
+    for message in harmony.split_messages(tokenizer, tokens):
+        if message.header and not message.header.endswith(harmony.MESSAGE):
+            continue
+        part = tokenizer.decode(message.tokens, skip_special_tokens=skip_special_tokens)
+        is_thought = not (message.is_answer or message.recipient.startswith(harmony.FUNCTIONS))
+        if is_thought and message.header:  # A closing mark that is spelt out must not pass for the thought's end.
+            part = regex.sub(_CLOSES, lambda mark: f"{mark[0][:-1]} {mark[0][-1]}", part)
+        if is_thought == is_thinking:
+            text += "\n\n" * bool(text)
+        elif message.header or is_thinking:
+            text += "<think>" if is_thought else "</think>"
+        text += f" to={message.recipient} {part}" if message.recipient else part
+        is_thinking = is_thought
+    return text
+
+
 def decode_with_thought_marks(tokenizer: Any, tokens: Sequence[int]) -> str:
     """Decode without special tokens, except for those that open and close a thought."""
     dropped = _other_special_ids(tokenizer)
-    return tokenizer.decode([token for token in tokens if token not in dropped])
+    return decode_answer(tokenizer, [token for token in tokens if token not in dropped])
 
 
 def opening_of_thought(prompt: str) -> str:
@@ -69,6 +96,6 @@ def _last_match(pattern: str, text: str) -> str | None:
 
 @functools.lru_cache(4)
 def _other_special_ids(tokenizer: Any) -> set[int]:
-    marks = {*_THOUGHT_MARKS, *_THOUGHT_MARKS.values()}
+    marks = {*_THOUGHT_MARKS, *_THOUGHT_MARKS.values(), *harmony.control_tokens(tokenizer).values()}
     added = tokenizer.added_tokens_decoder.items()
     return {number for number, token in added if token.special and token.content not in marks}

@@ -13,10 +13,11 @@ from typing import Any
 
 from horizonlm_base.answer_extraction import decode_with_thought_marks, opening_of_thought
 from horizonlm_base.errors import UserError, first_line
+from collators.chat import channels
 from collators.chat.compatibility import with_valid_ids
 from collators.chat.messages import Conversation, Message
 from collators.chat.template import ChatTemplate
-from collators.chat.tool_calls import FORMATS, QWEN, TurnReader, response_template
+from collators.chat.tool_calls import DESCRIBED_FORMATS, FORMATS, TurnReader, response_template
 from collators.sources.base import BadRow
 
 Schema = dict[str, Any]
@@ -35,11 +36,14 @@ class Dialogue:
         self._tokenizer, self._template = copy.deepcopy(tokenizer), template
         self._end_id = tokenizer.convert_tokens_to_ids(template.end_of_turn)
         self._stop_ids = {*stop_ids, *tokenizer.convert_tokens_to_ids(template.stop_tokens)}
-        self._stop = _any_of(template.stop_tokens)
+        self._end = _any_of([*template.stop_tokens, template.inner_end])
         added, source = tokenizer.added_tokens_decoder.values(), str(tokenizer.chat_template)
         self._control = _any_of([t.content for t in added if t.special or (t.content.strip() and t.content in source)])
         self._longest_token = max(map(len, tokenizer.get_vocab()))
-        self._read = self._choose_reader(tools) if tools else self._reader(response_template(template.stop_tokens))
+        self._read = self._reader(response_template(template.stop_tokens))
+        if tools:
+            prompt, turn = self._probe_tools(tools)
+            self._read = self._read if template.is_harmony else self._choose_reader(prompt, turn)
 
     def as_text(self, value: Any) -> Any:
         """Mark the control tokens in a text or in messages, so that `prompt` encodes their spelling instead."""
@@ -59,7 +63,10 @@ class Dialogue:
 
     def read(self, turn: Sequence[int], opening: str, tools: list[Schema]) -> Message | None:
         """Parse a turn into a message, or return `None` if it has a call that is malformed or unfinished."""
-        message = self._read([*self._without_stop(turn), self._end_id], opening, tools)
+        if self._template.is_harmony:
+            message = channels.read_turn(self._tokenizer, turn, tools)
+        else:
+            message = self._read([*self._without_stop(turn), self._end_id], opening, tools)
         try:
             json.dumps(message, allow_nan=False, ensure_ascii=False).encode()
         except ValueError:  # Python also reads NaN and halves of surrogate pairs, which no JSON file could store.
@@ -101,7 +108,7 @@ class Dialogue:
             for call, reply in zip(calls or [{}] * len(replies), replies, strict=True)
         ]
         text = self._render([_QUESTION, turn, *replies], tools, arguments).partition(_MARK)[2]
-        if not (end := self._stop.search(text)):
+        if not (end := self._end.search(text)):
             raise BadRow("the chat template does not go on after a turn of the assistant")
         return end.group(), text[end.end() :]
 
@@ -120,8 +127,8 @@ class Dialogue:
     def _reader(self, fields: dict[str, Any]) -> TurnReader:
         return TurnReader(self._tokenizer, fields, self._end_id)
 
-    def _choose_reader(self, tools: list[Schema]) -> TurnReader:
-        """Take the first format that reads the template's own call back. The tokenizer's own format comes first."""
+    def _probe_tools(self, tools: list[Schema]) -> tuple[str, list[int]]:
+        """Check that the template has tools. Return a prompt with them, and a turn with a call as it writes that."""
         call, result = {"type": "function", "function": _PROBE}, {"role": "tool", "content": "RESULT"}
         try:
             prompt = self._render([_QUESTION], tools)
@@ -131,10 +138,14 @@ class Dialogue:
             raise UserError(f"On a tool call and its result, {error}. {_ADVICE}") from error
         if not all(each["function"]["name"] in prompt for each in tools) or "RESULT" not in following:
             raise UserError(f"The chat template does not show the model its tools and their results. {_ADVICE}")
+        return prompt, self._encode(whole.removesuffix(following).rpartition(_QUESTION["content"])[2])
+
+    def _choose_reader(self, prompt: str, turn: list[int]) -> TurnReader:
+        """Take the first format that reads the template's own call back. The tokenizer's own format comes first."""
         stops = self._template.stop_tokens
-        if not self._template.renders_calls and QWEN["open"] in prompt:  # SmolLM3's only describes a call.
-            return self._reader(response_template(stops, QWEN))
-        turn = self._encode(whole.removesuffix(following).rpartition(_QUESTION["content"])[2])
+        described = [each for each in DESCRIBED_FORMATS if each["open"] in prompt]
+        if described and not self._template.renders_calls:
+            return self._reader(response_template(stops, described[0]))
         own = [self._tokenizer.response_template] if getattr(self._tokenizer, "response_template", None) else []
         for read in map(self._reader, own + [response_template(stops, each) for each in FORMATS.values()]):
             if [each["function"] for each in (read(turn, "", []) or {}).get("tool_calls", [])] == [_PROBE]:

@@ -9,6 +9,7 @@ from collators.chat.messages import Message
 
 FIELDS = ("reasoning_content", "reasoning", "thinking")
 MARKS = ("<think>", "</think>", "<|channel>", "<channel|>")
+THINK_TOKEN = "[THINK]"
 
 _CLOSING = {"<think>": "</think>", "<|channel>thought": "<channel|>"}
 _OPENS, _CLOSES = ("|".join(map(re.escape, marks)) for marks in (_CLOSING, _CLOSING.values()))
@@ -39,7 +40,7 @@ def with_reasoning_in(message: Message, field: str | None) -> Message:
     if message["role"] != "assistant" or (is_inline and (field is None or not _INLINE.match(message["content"]))):
         return message
     reasoning, content = split_reasoning(message)
-    rest = {name: value for name, value in message.items() if name not in FIELDS}
+    rest = without_fields(message)
     if field is None:
         return rest | {"content": as_block(reasoning) + content}
     return rest | {"content": content, field: reasoning}
@@ -47,6 +48,22 @@ def with_reasoning_in(message: Message, field: str | None) -> Message:
 
 def as_block(reasoning: str) -> str:
     return f"<think>\n{reasoning}\n</think>\n\n"
+
+
+def with_think_tokens(messages: list[Message], field: str | None) -> list[Message]:
+    """Have reasoning written between Mistral's own tokens: by the template if it reads a `field`, and else here."""
+    if field:
+        return [each if each.get(field) else with_reasoning_in(each, field) for each in messages]
+    return [
+        without_fields(each) | {"content": f"{THINK_TOKEN}{each[FIELDS[0]]}[/THINK]{each['content']}"}
+        if each.get(FIELDS[0])
+        else each
+        for each in (with_reasoning_in(message, FIELDS[0]) for message in messages)
+    ]
+
+
+def without_fields(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name not in FIELDS}
 
 
 def with_marker(message: Message, marker: str) -> Message:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from datetime import date
 from typing import Any, NamedTuple, TypeVar
 
+from horizonlm_base import harmony
 from horizonlm_base.answer_extraction import begins_with_thought
 from horizonlm_base.errors import UserError, first_line
-from collators.chat import jinja, reasoning
+from collators.chat import channels, jinja, reasoning
 from collators.chat.compatibility import (
     LOST_PROMPT,
     LOST_REASONING,
@@ -25,13 +26,14 @@ from collators.chat.compatibility import (
 )
 from collators.chat.jinja import ARGUMENTS_KEY, check_arguments
 from collators.chat.messages import ARGUMENTS, Conversation, Message
-from collators.chat.turns import TurnFinder, shared_length, text_of
+from collators.chat.turns import Turn, TurnFinder, shared_length, text_of
 from collators.sources.base import BadRow
 from configs.schema import CollatorConfig
 
 T = TypeVar("T")
 OTHER_START = "answers do not start as the chat template's prompt for them does, as example_per_turn=false asks"
-NOT_AS_SERVED = (LOST_PROMPT, LOST_REASONING, OTHER_START)
+OTHER_END = "answers do not end with a token that stops sampling, as example_per_turn=false asks"
+NOT_AS_SERVED = (LOST_PROMPT, LOST_REASONING, OTHER_START, OTHER_END)
 BY_TURN = "conversations became an example for each answer, since the chat template writes a whole one otherwise"
 TEMPLATE_ADVICE = (
     "Set data.collator.chat_template to a model that has one, such as the Instruct version, or to a .jinja file."
@@ -39,7 +41,8 @@ TEMPLATE_ADVICE = (
 
 _DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])(.{0,200}?)\1\s*\)""")
 _TEMPLATE_MARKS = re.compile(
-    r"\s*(<s>|<bos>)?\s*(<\|(im_start|begin_of_text|start_header_id|system|user)\|>|\[INST\]|<start_of_turn>)"
+    r"\s*(<s>|<bos>)?\s*(<\|(im_start|begin_of_text|start|start_header_id|start_of_role|system|user)\|>|"
+    r"\[INST\]|\[SYSTEM_PROMPT\]|<start_of_turn>)"
 )
 _PREFILL_END = "PREFILL_ENDS_HERE"
 _QUESTION: Message = {"role": "user", "content": "QUESTION"}
@@ -62,6 +65,8 @@ class ChatTemplate:
     """A tokenizer's chat template. Its habits are found by rendering small probe conversations."""
 
     may_drop_text_beside_calls = False
+    is_harmony = False
+    """Whether it writes the channels of gpt-oss."""
 
     def __init__(self, tokenizer: Any, today: date, origin: str, arguments: Mapping[str, Any] | None = None) -> None:
         """`arguments` go to every rendering, unless a conversation overrides them. `origin` is for messages."""
@@ -69,6 +74,8 @@ class ChatTemplate:
             raise UserError(f"The tokenizer of {origin} has no chat template. {TEMPLATE_ADVICE}")
         self._tokenizer, self._today, self._origin = tokenizer, today, origin
         self._arguments = dict(arguments or {})
+        self._as_written: Callable[[list[Message]], list[Message]] = list
+        """It adjusts the messages of every rendering, for a template that would silently lose or garble some."""
         check_arguments(tokenizer, self._arguments, ARGUMENTS_KEY)
         specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         specials -= set(reasoning.MARKS)  # these come and go with the reasoning, so they cannot anchor turns
@@ -90,20 +97,26 @@ class ChatTemplate:
         )
         self._needs_call_ids = self._rendered_calls(1, id="call_1") < self._rendered_calls(1)
         inner_end = self._special.search(self._probe([_QUESTION, _ANSWER, _QUESTION]).partition("ANSWER")[2])
-        self._inner_end = inner_end.group() if inner_end else self.end_of_turn
+        self.inner_end: str = inner_end.group() if inner_end else self.end_of_turn
         """The token that ends an answer once the chat has gone on. In OLMo 3's template it differs from the last."""
         after_reply = self._probe([_QUESTION, _CALLING | _ANSWER, _REPLY]).partition("REPLY")[2]
         self._defers_text = "ANSWER" in after_reply
         """Gemma 4's template writes the text of a message with calls after the replies to them."""
-        ends = self.end_of_turn, self._inner_end
+        ends = self.end_of_turn, self.inner_end
         self._turns = TurnFinder(self._special, header, self._separator, ends, self._defers_text, origin)
+        # This comes last, since the probes above must see the template as it is.
+        if harmony.control_tokens(tokenizer) and channels.FINAL in self._probe([_QUESTION, _ANSWER]):
+            self.is_harmony, self._as_written = True, channels.as_written
+        elif reasoning.THINK_TOKEN in str(tokenizer.chat_template) and reasoning.THINK_TOKEN in tokenizer.get_vocab():
+            self._as_written = functools.partial(reasoning.with_think_tokens, field=self._reasoning_field)
+            self._rendered_fields.clear()  # From here on, every field of reasoning is rendered.
 
-    @property
+    @functools.cached_property
     def stop_tokens(self) -> list[str]:
         """The tokens that end the assistant's turn, after an answer or after tool calls that await replies."""
         thought = self._probe([_QUESTION, _ANSWER | dict.fromkeys(reasoning.FIELDS, "THOUGHT")]).partition("THOUGHT")[2]
-        ends_reasoning = self._inner_end in thought
-        stops = [self.end_of_turn] if ends_reasoning else [self.end_of_turn, self._inner_end]
+        ends_reasoning = self.inner_end in thought
+        stops = [self.end_of_turn] if ends_reasoning else [self.end_of_turn, self.inner_end]
         call = self._probe([_QUESTION, _CALLING]).partition("probe_function")[2].removesuffix(self._separator)
         return list(dict.fromkeys(stops + self._special.findall(call)[-1:]))
 
@@ -119,6 +132,7 @@ class ChatTemplate:
 
     def _run(self, conversation: Conversation, function: Callable[[jinja.Renderer, Conversation], T]) -> T:
         check_arguments(self._tokenizer, conversation.arguments or {}, f"`{ARGUMENTS}`", BadRow)
+        conversation = conversation._replace(messages=self._as_written(conversation.messages))
         return _apply(self._tokenizer, self._today, self._origin, self._arguments, conversation, function)
 
     def prompt(self, conversation: Conversation) -> str:
@@ -132,7 +146,9 @@ class ChatTemplate:
         *before, last = conversation.messages
         if last["role"] != "assistant" or last.get("tool_calls"):
             return self.prompt(conversation)
-        if before and begins_with_thought(last["content"]):
+        if before and self.is_harmony and last["content"].lstrip().startswith("<think>"):
+            return self.prompt(conversation._replace(messages=before)) + channels.prefill(last["content"])
+        if before and not self.is_harmony and begins_with_thought(last["content"]):
             # A template would cut the thought out, or put an empty one before it.
             return reasoning.split_prefill(self.prompt(conversation._replace(messages=before)))[0] + last["content"]
         marked = last | {"content": f"{last['content']}{_PREFILL_END} "}
@@ -178,7 +194,7 @@ class ChatTemplate:
             return self._join_rendered(*(message["content"] for message in conversation.messages))
         conversation = self._in_accepted_form(conversation, notices)
         turns = _answers_in(conversation)
-        text, found = self._run(conversation, functools.partial(self._turns.render_and_find, turns=turns))
+        text, found = self._render_and_find(conversation, turns)
         self._refuse_dropped_content(conversation, text, notices)
         notices.update(LOST_REASONING for _ in lost_reasoning(conversation, self.text))
         notices.update(LOST_PROMPT for _ in lost_prompts(conversation, text, self.text))
@@ -188,15 +204,26 @@ class ChatTemplate:
                 written = reasoning.written_length(prefill, text[start:end])
                 if written < len(prefill) or reasoning.after_prefill(prefill, text[start:end]) is None:
                     notices[OTHER_START] += 1
+                if self.is_harmony and not text.endswith(tuple(self.stop_tokens), start, end):
+                    notices[OTHER_END] += 1
                 spans.append((start + written, end))
         return Rendering(text, spans)
+
+    def _render_and_find(self, conversation: Conversation, turns: list[int]) -> tuple[str, list[Turn] | None]:
+        if self.is_harmony:
+            # An analysis has special tokens of its own, so one that only a prefix has would shift the anchors.
+            messages = [each | {"weight": 1} for each in conversation.messages]
+            for lost in lost_reasoning(conversation._replace(messages=messages), self.text):
+                messages[lost] = reasoning.without_fields(self._as_written([messages[lost]])[0])
+            conversation = conversation._replace(messages=messages)
+        return self._run(conversation, functools.partial(self._turns.render_and_find, turns=turns))
 
     def render_as_served(self, conversation: Conversation, notices: Counter[str]) -> list[Rendering]:
         """Render the whole conversation if its answers appear as the model would write them, or else by turns."""
         own = Counter[str]()
         if conversation.is_rendered or not self._loses_reasoning(conversation):
             whole = self.render(conversation, own)
-            if not own[OTHER_START] + own[LOST_PROMPT]:
+            if not own[OTHER_START] + own[OTHER_END] + own[LOST_PROMPT]:
                 notices.update(own)
                 return [whole]
         renderings = self.render_turns(conversation, notices)
@@ -204,9 +231,7 @@ class ChatTemplate:
         return renderings
 
     def _loses_reasoning(self, conversation: Conversation) -> bool:
-        return any(map(reasoning.has_reasoning, conversation.messages)) and bool(
-            lost_reasoning(self._in_accepted_form(conversation, Counter()), self.text)
-        )
+        return bool(lost_reasoning(self._in_accepted_form(conversation, Counter()), self.text))
 
     def render_turns(self, conversation: Conversation, notices: Counter[str]) -> list[Rendering]:
         """Render each answer that carries loss on its own, after the prompt that a server builds for it."""
@@ -239,7 +264,9 @@ class ChatTemplate:
             _without_end(each, self.end_of_turn) if each["role"] == "assistant" else each
             for each in conversation.messages
         ]
-        if not self._takes_parallel_calls:
+        if self.is_harmony:
+            messages = channels.with_results_after_their_calls(list(map(channels.with_analysis, messages)), notices)
+        elif not self._takes_parallel_calls:
             messages = one_call_a_turn(messages, notices)
         if self._needs_call_ids:
             messages = with_valid_ids(messages, notices)
@@ -269,7 +296,7 @@ class ChatTemplate:
                 reasoning.as_block(thought),
                 conversation._replace(messages=[*before, last | {"content": content}]),
             )
-        text, found = self._run(conversation, functools.partial(self._turns.render_and_find, turns=[len(before)]))
+        text, found = self._render_and_find(conversation, [len(before)])
         ((start, end, prefill),) = self._turns.checked(found)
         prompt = self.prompt(conversation._replace(messages=before)) if before else text[:start] + prefill
         if (answer := reasoning.after_prefill(prefill, block + text[start:end])) is None:

@@ -4,6 +4,7 @@ Few tokenizers say how their model writes a call, so the formats are listed here
 its own rendering of a call back. That also holds for a template that is borrowed, or written by hand.
 """
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +47,8 @@ FORMATS: dict[str, dict[str, Any]] = {
     },
 }
 """Each is the field `tool_calls` of one of transformers' response templates."""
+DESCRIBED_FORMATS = (QWEN, {"open": "<|tool_call|>", "close": "<|end_of_text|>"})
+"""The templates of SmolLM3 and Granite 3 write no call, and only describe one of these in the prompt."""
 
 
 def response_template(stop_tokens: Sequence[str], call_format: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -77,6 +80,14 @@ class TurnReader(NamedTuple):
         ends = self.tokenizer.decode([self.end_id]) * 2  # A thought that is never closed has them both.
         texts = {name: text.removesuffix(ends).strip() for name, text in message.items() if isinstance(text, str)}
         return {"role": "assistant", "content": ""} | texts | ({"tool_calls": calls} if calls else {})
+
+
+def typed_call(name: str, arguments: Any, tools: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Make a call whose arguments have the types of the tool's schema, as the parser does in the formats above."""
+    from transformers.utils.chat_parsing import parse_response
+
+    text, fields = json.dumps({"name": name, "arguments": arguments}), {"call": {"content": "json", "transform": _CALL}}
+    return _as_calls(parse_response(text, _with_fields(fields), prefix="", tools=list(tools))["call"])[0]
 
 
 def _as_calls(parsed: Any) -> list[dict[str, Any]]:

@@ -50,6 +50,11 @@ def go_template(layout: Layout) -> str:
     return "\n".join("{{- " + " }}{{ ".join(line) + " }}" for line in actions if line)
 
 
+def refusing_tools(template: str) -> str:
+    """Make a template without tools fail on a request with some, where Ollama would otherwise leave them out."""
+    return f"{{{{- if .Tools }}}}{{{{ {_NO_TOOLS} }}}}{{{{ end }}}}\n{template}"
+
+
 def is_quotable(text: str) -> bool:
     """Tell whether `text` is safe in quotes. A Modelfile has no escapes, so other text could start a command."""
     return text.isprintable() and '"' not in text

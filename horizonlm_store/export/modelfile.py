@@ -7,7 +7,7 @@ from typing import Any
 from horizonlm_base.errors import UserError, log
 from collators.chat.template import ChatTemplate
 from horizonlm_store.export.chat_layout import Gap, Layout, Prober, Untranslatable
-from horizonlm_store.export.go_template import go_template, is_quotable
+from horizonlm_store.export.go_template import go_template, is_quotable, refusing_tools
 
 _OLLAMA_NAMES = {
     "temperature": "temperature",
@@ -31,7 +31,7 @@ def modelfile(
 ) -> str:
     """Return the Modelfile for the GGUF file `name`. Ollama adds `bos` to prompts, so the template leaves it out."""
     settings = {"repetition_penalty": 1.0, **generation}  # Ollama would apply a penalty by default.
-    turns, parser = _template_and_parser(Prober(template, bos)) if template else ("{{ .Prompt }}", "")
+    turns, parser = _template_and_parser(template, bos) if template else ("{{ .Prompt }}", "")
     lines = [from_line(name), f'TEMPLATE """{turns}"""', *[f"PARSER {parser}"] * bool(parser)]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if is_quotable(stop)]
     for name_in_config, parameter in _OLLAMA_NAMES.items():
@@ -45,7 +45,8 @@ def from_line(name: str) -> str:
     return f'FROM "./{name}"'
 
 
-def _template_and_parser(prober: Prober) -> tuple[str, str]:
+def _template_and_parser(template: ChatTemplate, bos: str) -> tuple[str, str]:
+    prober = Prober(template, bos)
     try:
         plain = prober.without_tools()
     except Untranslatable as cause:
@@ -53,8 +54,10 @@ def _template_and_parser(prober: Prober) -> tuple[str, str]:
             f"The chat template {cause}, so no Modelfile can give Ollama the prompts of training. Pass "
             "--no-modelfile for the GGUF file alone, which llama.cpp serves with that template."
         ) from None
+    # Ollama's parser of channels claims to take tools, whatever the template does with them.
+    without_tools = (refusing_tools(go_template(plain)), "harmony") if template.is_harmony else (go_template(plain), "")
     if not prober.takes_tools:
-        return go_template(plain), ""
+        return without_tools
     try:
         tags, parser = _reading_of_replies(layout := prober.with_tools())
     except Untranslatable as cause:
@@ -62,7 +65,7 @@ def _template_and_parser(prober: Prober) -> tuple[str, str]:
             f"The Modelfile has no tools, since the chat template {cause}. Ollama 0.24 will refuse a request with "
             "tools. llama.cpp serves one with that template."
         )
-        return go_template(plain), ""
+        return without_tools
     log.info(
         "The Modelfile has tools. Ollama drops the keys of a schema that it does not know, such as default, and puts "
         "required parameters before the others, which it sorts. Tools in that form get the prompt of training."

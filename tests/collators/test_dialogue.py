@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import json
 import re
 from datetime import date
 
@@ -23,6 +24,7 @@ from trainers.episodes.toolbox import Toolbox
 
 MAIN = ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gemma4"]
 OTHERS = ["qwen3_5_nothink", "qwen3_coder", "llama3_2", "gemma4_v10", "olmo3_instruct", "mistral_large_4"]
+OTHERS += ["ministral3", "qwen3_coder_next"]
 QUESTION = {"role": "user", "content": "the question"}
 ARGUMENTS = {"text": 'a "b",\n  (c)', "times": 2, "parts": ["x", "y"]}
 THOUGHTS = {
@@ -309,6 +311,14 @@ def test_a_template_that_only_describes_calls_takes_qwens():
     family = Family("smollm3", template)
     (following,), _ = family.play('<tool_call>{"name": "repeat", "arguments": {"text": "R"}}</tool_call><|im_end|>')
     assert family.tokenizer.decode(following) == "\n<|im_start|>tool\nR<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_granite_3_lists_its_calls_as_its_prompt_describes():
+    family = family_of("granite3")
+    calls = [{"name": "repeat", "arguments": {"text": text}} for text in "RS"]
+    (following,), _ = family.play(f"<|tool_call|>{json.dumps(calls)}<|end_of_text|>")
+    assert family.rendered(call_message(), result("R"), result("S")).endswith(family.tokenizer.decode(following))
+    assert family.tokenizer.decode(following).startswith("\n<|start_of_role|>tool<|end_of_role|>R<|end_of_text|>")
 
 
 def test_an_unknown_form_of_call_needs_the_tokenizers_own_response_template():

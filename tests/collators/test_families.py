@@ -19,7 +19,7 @@ from collators.sft import SFTCollator
 from collators.sources.base import Record
 from collators.unused import FIELD, unused_notice
 from horizonlm_store.model_files import generation_settings
-from tests.support.templates import R1_END, tokenizer_for
+from tests.support.templates import R1_END, published, tokenizer_for
 
 END, EOS, EMPTY = "<|im_end|>", "<|endoftext|>", "<think>\n\n</think>\n\n"
 GEMMA4 = ["gemma4", *(f"gemma4_v{n}" for n in range(2, 11))]
@@ -39,7 +39,9 @@ TARGETS = {
     **{name: [f"<b>one{END}", f"two{EOS}"] for name in OLMO3_INSTRUCT + OLMO3_THINK},
     **{name: ["<b>one<|end|>", "two<|end|>"] for name in PHI},
     "mistral": [" <b>one</s>", " two</s>"],  # these two are Mixtral's
-    "mistral_v3": ["<b>one</s>", "two</s>"],
+    **{name: ["<b>one</s>", "two</s>"] for name in ("mistral_v3", "ministral3")},
+    "granite3": ["<b>one<|end_of_text|>", "two<|end_of_text|>"],
+    "qwen3_coder_next": [f"<b>one{END}", f"two{END}"],
 }
 TOOLS = [
     {
@@ -261,7 +263,18 @@ def test_olmo3_tool_calls(name):
     assert whole(tokenizer_for(name), tool_chat(), TOOLS) == ([calls + END, f"done{EOS}"], {})
 
 
-@pytest.mark.parametrize("name", ["phi3", "phi4", "olmo3_think"])
+@pytest.mark.parametrize("name", ["ministral3", "ministral_medium"])
+def test_ministral_reasons_between_its_own_tokens_and_calls_tools(name):
+    tokenizer = tokenizer_for(name, published("mistral_medium_3_5") if name == "ministral_medium" else None)
+    calls = "".join(f'[TOOL_CALLS]lookup[ARGS]{{"x": {x}}}' for x in (1, 2))
+    assert whole(tokenizer, tool_chat(), TOOLS) == ([f"{calls}</s>", "done</s>"], {})
+    for chat in (tool_chat(reasoning_content="hm"), [*tool_chat(thinking="hm")[:-1], answer("<think>hm</think>done")]):
+        examples, _ = collate(tokenizer, {"messages": chat, "tools": TOOLS})
+        learnt = "".join(tokenizer.decode(each.targets.ids) for each in examples)
+        assert learnt == f"[THINK]hm[/THINK]{calls}</s>[THINK]hm[/THINK]done</s>"
+
+
+@pytest.mark.parametrize("name", ["phi3", "phi4", "olmo3_think", "granite3"])
 def test_calls_that_a_template_lacks_stop_the_run(name):
     with pytest.raises(UserError, match=r"does not render the row's tool calls.*data.collator.chat_template"):
         collate(tokenizer_for(name), {"messages": tool_chat()})
@@ -353,6 +366,16 @@ def test_olmo2(user_env):
     assert whole(tokenizer, chat)[0] == per_turn(tokenizer, chat) == [f"one{EOS}", f"two{EOS}"]
     assert stops(tokenizer) == {EOS}
     check_pair_and_prompt(tokenizer, chat[:-1])
+
+
+@pytest.mark.peer
+def test_granite_4(user_env):
+    tokenizer = tokenizer_for("granite4", from_the_hub(user_env, "ibm-granite/granite-4.0-350m", "chat_template.jinja"))
+    chat, end = [*tool_chat(), user("r"), answer("two")], "<|end_of_text|>"
+    targets = [QWEN_CALLS + end, f"done{end}", f"two{end}"]
+    assert whole(tokenizer, chat, TOOLS)[0] == per_turn(tokenizer, chat, TOOLS) == targets
+    assert stops(tokenizer) == {end}
+    check_pair_and_prompt(tokenizer, chat[-2:-1])
 
 
 @pytest.mark.peer

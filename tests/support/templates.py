@@ -29,6 +29,15 @@ _SPECIAL = {
         ),
         *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
     ],
+    "gptoss": [
+        *("<|startoftext|>", "<|return|>", "<|endoftext|>", "<|constrain|>", "<|channel|>"),
+        *("<|start|>", "<|end|>", "<|message|>", "<|call|>"),
+    ],
+    "granite": ["<fim_pad>", "<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"],
+    "ministral": [
+        *("<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+        *("[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[THINK]", "[/THINK]"),
+    ],
     "olmo": ["<|pad|>", "<|endoftext|>", "<|im_end|>", "<|im_start|>"],
     ("phi3", "phi4_mini"): ["<s>", "<|endoftext|>", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"],
     "phi4": ["<|endoftext|>", "<|im_end|>", "<|im_start|>", "<|im_sep|>"],
@@ -50,6 +59,26 @@ _MISTRAL_WITH_TOOLS = (
     "[TOOL_RESULTS]{{ m.tool_call_id }}={{ m.content }}[/TOOL_RESULTS]"
     "{% elif m.role == 'assistant' %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
 )
+# Nor does it ship these two. Ministral 3 Reasoning reads no field of reasoning, and Granite 3 writes no call.
+_IN_THEIR_STYLE = {
+    "mistral_with_tools": _MISTRAL_WITH_TOOLS,
+    "ministral3": (
+        "{{ bos_token }}[SYSTEM_PROMPT]{{ messages[0].content if messages[0].role == 'system' else "
+        "'Draft in [THINK]this[/THINK].' }}[/SYSTEM_PROMPT]"
+        "{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}"
+        "{% for m in messages %}{% if m.role == 'user' %}[INST]{{ m.content }}[/INST]"
+        "{% elif m.role == 'tool' %}[TOOL_RESULTS]{{ m.content }}[/TOOL_RESULTS]"
+        "{% elif m.role == 'assistant' %}{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}{% endfor %}{{ eos_token }}"
+        "{% endif %}{% endfor %}"
+    ),
+    "granite3": (
+        "{% if tools %}<|start_of_role|>system<|end_of_role|>List your calls after <|tool_call|>.<|end_of_text|>\n"
+        "<|start_of_role|>available_tools<|end_of_role|>{{ tools | tojson(indent=4) }}<|end_of_text|>\n{% endif %}"
+        "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}<|end_of_text|>\n"
+        "{% endfor %}{% if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif %}"
+    ),
+}
 
 
 def published(name):
@@ -72,7 +101,7 @@ def tokenizer_for(name, template=None):
     # As Llama's does, it adds a start token of its own when asked to.
     backend.post_processor = processors.TemplateProcessing(single=f"{special[0]} $A", special_tokens=[(special[0], 0)])
     names = {"bos_token": special[0], "eos_token": special[1], "pad_token": special[1]}
-    template = template or (_MISTRAL_WITH_TOOLS if name == "mistral_with_tools" else published(name))
+    template = template or _IN_THEIR_STYLE.get(name) or published(name)
     if name.startswith("qwen3_"):  # as in Qwen's own, these are tokens and not special ones
         backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **names)

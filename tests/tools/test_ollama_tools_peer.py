@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from collators.chat.jinja import set_defaults
+from tests.collators.test_harmony import dated, final
 from tests.support import llama_cpp
 from tests.support.gguf_models import CONFIGS, export_gguf, write_model
 from tests.support.templates import tokenizer_for
@@ -73,7 +74,7 @@ WITH_IDS = (
     "{% elif m.role == 'assistant' %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
 )
 NAMES = ["qwen2_5", "qwen3", "qwen3_off", "qwen3_thinking_2507", "llama3_1", "llama3_2", "olmo3_instruct"]
-NAMES += ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "mistral_medium_3_5", "mistral_ids"]
+NAMES += ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "mistral_medium_3_5", "mistral_ids", "ministral3"]
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +101,7 @@ def replying_model(folder, tokenizer, reply):
 def test_ollama_builds_the_prompts_of_training_and_reads_a_call_back(name, ollama, tmp_path):
     tokenizer = copy.deepcopy(tokenizer_for(name.removesuffix("_off"), WITH_IDS if name == "mistral_ids" else None))
     set_defaults(tokenizer, {"enable_thinking": False} if name.endswith("_off") else {})
-    bos = tokenizer.bos_token * name.startswith(("llama", "mistral"))
+    bos = tokenizer.bos_token * name.startswith(("llama", "mistral", "ministral"))
 
     def render(chat, tools=TOOLS, prompt=True, **more):
         more["date_string"] = "26 Jul 2024"  # This is the default date of training.
@@ -140,3 +141,20 @@ def test_ollama_refuses_tools_that_the_modelfile_cannot_write(ollama, tmp_path):
         with pytest.raises(urllib.error.HTTPError) as refusal:
             send(ROUND, **request)
         assert cause in json.load(refusal.value)["error"]
+
+
+def test_ollama_reads_the_channels_of_gpt_oss_and_refuses_tools(ollama, tmp_path):
+    tokenizer = copy.deepcopy(dated())
+    set_defaults(tokenizer, {"reasoning_effort": "low"})
+    model = replying_model(tmp_path / "model", tokenizer, final("Yes.", "A train, then.").removesuffix("<|return|>"))
+    assert "The Modelfile has no tools" in export_gguf(model, tmp_path / "a.gguf").succeeded().err
+    send = ollama(tmp_path / "a.Modelfile")
+    answer = send([QUESTION])["message"]
+    assert (answer["thinking"], answer["content"]) == ("A train, then.", "Yes.")
+    for chat in (*CHATS[:2], [QUESTION, answer, QUESTION]):
+        expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        assert send(chat, _debug_render_only=True)["_debug_info"]["rendered_template"] == expected
+    for chat, request in (([QUESTION], {"tools": TOOLS}), (ROUND, {})):
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            send(chat, **request)
+        assert "cannot write calls of tools" in json.load(refusal.value)["error"]

@@ -14,6 +14,7 @@ import trainers.run
 from configs.schema.trainer import TasksConfig
 from horizonlm_store.stored_model import open_model
 from models.sampling.settings import Sampling
+from tests.collators.test_harmony import final
 from tests.support import jobs, tasks, templates, tiny
 from tests.support.runs import SftRun, call, export
 from tests.trainers.test_peft_adapters import write_adapter
@@ -121,11 +122,13 @@ def test_a_prompt_loses_its_start_only_if_a_length_is_given(folder, tmp_path):
         ("q", "<think>" + "7 " * 200 + "</think>8", None, "8"),
         ("q <think>\n", "7 " * 20 + "</think>8", {"until": [], "max_gen_toks": 20}, ""),
         ("q", "7" * 300, {"until": []}, "7" * 256),
+        ("q", final("8\n\n9", "Is it 7?\n\nNo. " * 30), {"until": ["\n\n"]}, "8"),
+        ("q", final("8"), {"until": ["\n\n"]}, "8"),
     ],
-    ids=["thought", "opened", "special marks", "long", "no settings", "the task's limit", "no thought"],
+    ids=["thought", "opened", "marks", "long", "no settings", "the task's limit", "no thought", "analysis", "final"],
 )
 def test_a_task_judges_what_follows_a_thought(prompt, written, settings, expected, tmp_path):
-    tokenizer = templates.tokenizer_for("gemma4")
+    tokenizer = templates.tokenizer_for("gptoss" if "<|message|>" in written else "gemma4")
     tokens = [*tokenizer.encode(written, add_special_tokens=False), tokenizer.eos_token_id]
 
     def answers(prompts, sampling, is_whole):

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Collection
 from typing import Any
 
-from horizonlm_base.answer_extraction import last_match, without_thought
+from horizonlm_base.answer_extraction import decode_answer, last_match, without_thought
 from horizonlm_base.errors import UserError, log
 from horizonlm_base.watchdog import Watchdog
 from collators.held_out import DataRecord, find_in_stage
@@ -94,7 +94,7 @@ class StoredModelEvaluator:
         inputs.origin.require_language_model("write answers")
 
         def text_of(tokens: list[int]) -> str:
-            return inputs.tokenizer.decode(tokens[:-1] if tokens[-1] in inputs.stop_ids else tokens)
+            return decode_answer(inputs.tokenizer, tokens[:-1] if tokens[-1] in inputs.stop_ids else tokens)
 
         def final_answer(tokens: list[int], prompt: list[int]) -> str | None:
             text = without_thought(text_of(tokens), inputs.tokenizer.decode(prompt), pattern).strip()

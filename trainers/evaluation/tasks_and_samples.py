@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from horizonlm_base.answer_extraction import decode_answer
 from horizonlm_base.errors import UserError, first_few, log
 from collators.chat.encoder import encode_prompt
 from collators.chat.template import TEMPLATE_ADVICE
@@ -99,4 +100,4 @@ class TaskAndSampleEvaluator:
         ]
 
     def _text(self, answer: list[int]) -> str:
-        return self._tokenizer.decode(answer, skip_special_tokens=True)
+        return decode_answer(self._tokenizer, answer, skip_special_tokens=True)

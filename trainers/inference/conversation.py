@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
+from horizonlm_base.answer_extraction import without_thought
 from horizonlm_base.errors import UserError
 from collators.chat.dialogue import Dialogue
 from collators.chat.messages import Conversation as Rendered
@@ -55,6 +56,8 @@ class Conversation:
         messages = [*self.messages, {"role": "user", "content": text}]
         request = yield from self._turn_after(self._sampler.encode(messages, self._system))
         answer = self._sampling.before_stop(self._sampler.decode(request.tokens))
+        if self._sampler.template and self._sampler.template.is_harmony:  # A cut thought is no final answer.
+            answer = without_thought(answer)
         self.messages = [*messages, {"role": "assistant", "content": answer}]
 
     def _reply_with_tools(self, toolbox: Toolbox, text: str) -> Generator[Request | Message, None, list[Message]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from horizonlm_base.answer_extraction import decode_answer
 from horizonlm_base.errors import UserError
 from collators.chat.encoder import encode_prompt
 from collators.chat.jinja import check_arguments
@@ -74,7 +75,8 @@ class Sampler:
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens)
+        tokens = tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens
+        return decode_answer(self.tokenizer, tokens) if self.template else self.tokenizer.decode(tokens)
 
     def answer(self, questions: str | Iterable[Any], sampling: Sampling | None = None) -> list[str]:
         """Answer each question, which is a text or a list of messages. A single question needs no list around it.

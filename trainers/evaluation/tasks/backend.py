@@ -14,6 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from horizonlm_base.answer_extraction import (
     begins_with_thought,
+    decode_answer,
     decode_with_thought_marks,
     opening_of_thought,
     without_thought,
@@ -154,7 +155,7 @@ class Backend(TemplateLM):
             return without_thought(text, opening) if begins_with_thought(opening + text) else text
 
         def has_ended(tokens: list[int]) -> bool:
-            text = answer_in(self.tokenizer.decode(tokens))  # Special tokens stay, as a task may stop at one.
+            text = answer_in(decode_answer(self.tokenizer, tokens))  # Special tokens stay, as a task may stop at one.
             return any(end in text for end in until)
 
         def is_cut(tokens: list[int]) -> bool:
@@ -168,7 +169,7 @@ class Backend(TemplateLM):
             if thinks(tokens):
                 text = without_thought(decode_with_thought_marks(self.tokenizer, tokens), opening)
             else:
-                text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+                text = decode_answer(self.tokenizer, tokens, skip_special_tokens=True)
             return postprocess_generated_text(text, until, None)
 
         answers = self._model.answers(prompts, sampling, has_ended)
