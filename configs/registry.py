@@ -25,6 +25,9 @@ FAMILIES = (
     "qwen3_5_text",
     "gemma3_text",
     "gemma4_text",
+    "gemma4_unified_text",
+    "ministral3",
+    "granite",
     "smollm3",
     "olmo2",
     "olmo3",
@@ -32,6 +35,8 @@ FAMILIES = (
     "mixtral",
     "qwen3_moe",
     "qwen3_5_moe_text",
+    "qwen3_next",
+    "gpt_oss",
 )
 """These are the values of `model.model_type`, each with a file in `models/families`. The first is the default."""
 

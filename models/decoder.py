@@ -76,8 +76,8 @@ class Decoder:
     def begin(self, params: Params, rows: Params) -> tuple[Stream, Params]:
         """Turns the embedding `rows` into the first layer's input, and any per-layer inputs."""
         shape, hidden = self.architecture, rows[EMBEDDING]
-        if shape.family.scales_embedding:
-            hidden *= shape.hidden_size**0.5
+        if (scale := shape.family.embedding_scale(shape)) != 1:
+            hidden *= scale
         config, shared, inputs = self.block_config(), SharedKV(), Params()
         for kind in shape.layers:
             shared |= kind.mixer.initial_shared(config, hidden)
@@ -102,7 +102,11 @@ class Decoder:
         return outputs
 
     def final_norm(self, params: Params, hidden: jax.Array) -> jax.Array:
-        return self.block_config().norm(hidden, params[FINAL_NORM])
+        """A factor of the logits is applied here, where it takes no pass over them."""
+        norm, scale = self.block_config().norm, self.architecture.family.logit_scale(self.architecture)
+        if scale == 1:
+            return norm(hidden, params[FINAL_NORM])
+        return (norm(hidden.astype(jnp.float32), params[FINAL_NORM]) * scale).astype(hidden.dtype)
 
     def head(self, params: Params) -> jax.Array:
         """Returns the output matrix `[vocabulary, hidden]`, or a reward model's `[1, hidden]`."""

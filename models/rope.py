@@ -5,6 +5,7 @@ Each step rounds to float32, as in `transformers`: at far positions the last bit
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,14 @@ from horizonlm_base.errors import UserError
 from configs.schema import RopeConfig
 from models.token_layout import TokenLayout
 
-Rotation = tuple[jax.Array, jax.Array]
-"""The cosines and the sines, each `[batch, length, 1, width / 2]`."""
+
+class Rotation(NamedTuple):
+    cos: jax.Array  # [batch, length, 1, width / 2]
+    sin: jax.Array
+    query_scale: jax.Array | None = None  # [batch, length, 1, 1]
+
+    def of_queries(self) -> "Rotation":
+        return self if self.query_scale is None else Rotation(self.cos * self.query_scale, self.sin * self.query_scale)
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,8 @@ class Rotary:
     """How many of a head's first features are rotated, in pairs."""
     share: float = 1.0
     """The fraction of those pairs that rotates. The rest, with the lowest frequencies, get a frequency of 0."""
+    query_growth: float = 0.0
+    """A query that has `n` whole original contexts before it is multiplied by `1 + query_growth * log(1 + n)`."""
 
     def __post_init__(self) -> None:
         factors = self.config.short_factor, self.config.long_factor
@@ -40,7 +49,9 @@ class Rotary:
             is_long = _last_positions(layout)[..., None, None] >= rope.long_from
             frequencies = jnp.where(is_long, inverse_frequencies(rope, self.width, is_long=True), frequencies)
         angles = layout.positions[..., None, None].astype(jnp.float32) * frequencies
-        return jnp.cos(angles) * amplitude(rope), jnp.sin(angles) * amplitude(rope)
+        contexts = layout.positions[..., None, None] // rope.original_context_len
+        query_scale = 1 + self.query_growth * jnp.log1p(contexts) if self.query_growth else None
+        return Rotation(jnp.cos(angles) * amplitude(rope), jnp.sin(angles) * amplitude(rope), query_scale)
 
 
 def inverse_frequencies(rope: RopeConfig, width: int, is_long: bool = False) -> np.ndarray:
@@ -64,9 +75,9 @@ def inverse_frequencies(rope: RopeConfig, width: int, is_long: bool = False) -> 
     return (1 - kept) * frequencies / rope.factor + kept * frequencies
 
 
-def rotate(heads: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:
     """Rotates `[batch, length, heads, head_dim]`, pairing feature `i` with feature `i + width / 2`."""
-    pairs = cos.shape[-1]
+    cos, sin, pairs = rotation.cos, rotation.sin, rotation.cos.shape[-1]
     first, second, rest = jnp.split(heads.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(heads.dtype)
 

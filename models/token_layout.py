@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 Mix = Callable[..., jax.Array]
-"""A kernel that mixes tokens. Its arguments are `[rows, tokens, …]`, except the last, such as a scale."""
+"""A kernel that mixes tokens. Its arguments are `[rows, tokens, …]`, except the last, such as a scale.
+Any keyword arguments are `[heads]`."""
 CachingMix = Callable[..., tuple[jax.Array, Any]]
 """A `Mix` that also returns its pool, with the new tokens stored."""
 
@@ -76,8 +77,8 @@ def in_lanes(backend: Callable[[TokenLayout], Mix], lanes: int) -> Callable[[Tok
     def split(array: jax.Array) -> jax.Array:  # [rows, tokens, …] -> [rows * lanes, tokens / lanes, …]
         return array.reshape(len(array) * lanes, -1, *array.shape[2:])
 
-    def mix_by_lane(mix: Mix, *arguments: Any) -> jax.Array:
-        output = mix(*jax.tree.map(split, arguments[:-1]), arguments[-1])
+    def mix_by_lane(mix: Mix, *arguments: Any, **by_head: Any) -> jax.Array:
+        output = mix(*jax.tree.map(split, arguments[:-1]), arguments[-1], **by_head)
         return output.reshape(len(output) // lanes, -1, *output.shape[2:])
 
     def by_lane(layout: TokenLayout) -> Mix:

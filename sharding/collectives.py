@@ -70,17 +70,23 @@ def scatter(partial_sums: jax.Array, axis: str | None) -> jax.Array:
 
 
 def attend_to_whole_rows(
-    attend: Callable[..., jax.Array], query: jax.Array, key: jax.Array, value: jax.Array, scale: float
+    attend: Callable[..., jax.Array],
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    scale: float,
+    **by_head: jax.Array,
 ) -> jax.Array:
     """Run attention on `[rows, tokens, heads, dim]` arrays whose tokens are sharded along `sequence`.
 
     An all-to-all gives each device all tokens of some heads, as in DeepSpeed-Ulysses (Jacobs et al., 2023).
     """
     if (parts := jax.lax.axis_size(SEQUENCE)) == 1:
-        return attend(query, key, value, scale)
+        return attend(query, key, value, scale, **by_head)
     copies = parts // math.gcd(parts, key.shape[2])  # Each device needs the keys of its query heads.
     inputs = query, jnp.repeat(key, copies, axis=2), jnp.repeat(value, copies, axis=2)
-    output = attend(*(jax.lax.all_to_all(array, SEQUENCE, 2, 1, tiled=True) for array in inputs), scale)
+    own = {name: own_part(array, 0, SEQUENCE) for name, array in by_head.items()}
+    output = attend(*(jax.lax.all_to_all(array, SEQUENCE, 2, 1, tiled=True) for array in inputs), scale, **own)
     return jax.lax.all_to_all(output, SEQUENCE, 1, 2, tiled=True)
 
 

@@ -54,8 +54,10 @@ class Family:
     """Brings a `config.json` into the form that is read."""
     write_config: Callable[[Config], Config] = dict
     """Brings that form into the one that transformers expects."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Maps parts of our tensors' names to what the files have in their place. They are replaced in this order."""
     stored_modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Maps the files' module names to ours where they differ. Several of ours are fused along their outputs, as in
+    """Maps the files' modules to those of ours that they fuse along their outputs, as in
     `{"mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj")}`."""
     interleaved: Callable[[Any], Mapping[str, int]] = lambda _: {}
     """Gives the fused modules whose parts take turns along the outputs, each with the number of turns."""
@@ -76,8 +78,8 @@ class Family:
     rope_types: tuple[str, ...] = ("llama3", "linear", "yarn")
     has_centred_norms: bool = False
     """Whether the norms multiply by `1 + scale`."""
-    scales_embedding: bool = False
-    """Whether embeddings are multiplied by `sqrt(hidden_size)`."""
+    embedding_scale: Callable[[Any], float] = lambda _: 1
+    logit_scale: Callable[[Any], float] = lambda _: 1
     logit_cap: Callable[[Any], float | None] = lambda _: None
 
     @property
@@ -118,6 +120,17 @@ def attention_of_type(shape: Any, layer_type: str, **changes: Any) -> AttentionS
         raise UserError(f"A {shape.model_type} model has layers with a window. Set model.sliding_window.")
     rotary = Rotary(RopeConfig(theta=shape.options.rope_local_base_freq), shape.head_dim)
     return attention(shape, rotary=rotary, **changes)
+
+
+def with_default_rope(config: Config, rope: Config) -> Config:
+    """Fills in the rotary settings of a family whose context is scaled unless `config.json` says otherwise."""
+    return config if config.get("rope_parameters") or config.get("rope_scaling") else config | {"rope_parameters": rope}
+
+
+def write_rope_parameters(config: Config, *options: str) -> Config:
+    """Moves the rotary settings, and the `options` that belong to them, to where only transformers 5 has them."""
+    rope = {"rope_type": "default", "rope_theta": config.pop("rope_theta")} | (config.pop("rope_scaling") or {})
+    return config | {"rope_parameters": rope | {key: config.pop(key) for key in options if key in config}}
 
 
 def read_two_ropes(config: Config) -> Config:

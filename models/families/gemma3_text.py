@@ -61,6 +61,6 @@ FAMILY = Family(
     reward_class_suffix="TextForSequenceClassification",
     has_window=True,
     has_centred_norms=True,
-    scales_embedding=True,
+    embedding_scale=lambda shape: shape.hidden_size**0.5,
     logit_cap=lambda shape: shape.options.final_logit_softcapping,
 )

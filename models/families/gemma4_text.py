@@ -1,5 +1,7 @@
-"""Dense Gemma 4: Gemma 3 with wider heads in full layers, per-layer embeddings, and shared keys and values."""
+"""Gemma 4: Gemma 3 with wider heads in full layers. Some sizes share keys, or add per-layer embeddings or experts."""
 
+import dataclasses
+import functools
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -19,28 +21,44 @@ from models.families import (
     write_two_ropes,
 )
 from models.layers.layer import NORMS_AROUND, LayerInputSpec, LayerKind
-from models.layers.mlp import MLPSpec
+from models.layers.mlp import MLPSpec, gated
+from models.layers.parallel_experts import ParallelExpertsSpec
 from models.rope import Rotary
 
 _INTERVAL = 6
+_GEGLU = functools.partial(gated, nn.gelu)
 
 
-class Options(Section):
+class DenseOptions(Section):
     layer_types: LayerTypes = None
     global_head_dim: PositiveInt = 512
     num_global_key_value_heads: PositiveInt | None = None
     attention_k_eq_v: bool = False
     num_kv_shared_layers: NonNegativeInt = 0
     use_double_wide_mlp: bool = False
-    hidden_size_per_layer_input: NonNegativeInt | None = 256
-    vocab_size_per_layer_input: NonNegativeInt = 262144
     rope_local_base_freq: PositiveFloat = 10000.0
     partial_rotary_factor: float = Field(default=0.25, gt=0, le=1)
     final_logit_softcapping: PositiveFloat | None = None
     use_bidirectional_attention: Literal["vision"] | None = None
 
 
+class Options(DenseOptions):
+    hidden_size_per_layer_input: NonNegativeInt | None = 256
+    vocab_size_per_layer_input: NonNegativeInt = 262144
+    enable_moe_block: bool = False
+    num_experts: PositiveInt | None = None
+    top_k_experts: PositiveInt | None = None
+    moe_intermediate_size: PositiveInt | None = None
+
+
 def layers(shape: Any) -> list[LayerKind]:
+    changes: dict[str, Any] = {"layer_input": _layer_input(shape)}
+    if shape.options.enable_moe_block:
+        changes |= {"mlp": _experts(shape), "norms": NORMS_AROUND._replace(before_mlp=None)}
+    return [dataclasses.replace(kind, **changes) for kind in dense_layers(shape)]
+
+
+def dense_layers(shape: Any) -> list[LayerKind]:
     options, types = shape.options, [*layer_types(shape, _INTERVAL)[:-1], FULL]
     first_borrower = max(0, len(types) - options.num_kv_shared_layers)
     last_of_type = {kind: layer for layer, kind in enumerate(types[:first_borrower])}
@@ -55,7 +73,6 @@ def layers(shape: Any) -> list[LayerKind]:
         "keys_are_values": options.attention_k_eq_v,
         "rotary": Rotary(shape.rope, options.global_head_dim, options.partial_rotary_factor),
     }
-    layer_input = _layer_input(shape)
 
     def kind_of(layer: int, kind: str) -> LayerKind:
         borrows, lends = layer >= first_borrower, layer == last_of_type[kind] and kind in types[first_borrower:]
@@ -65,9 +82,22 @@ def layers(shape: Any) -> list[LayerKind]:
         mlp = MLPSpec(shape.intermediate_size, nn.gelu)
         if borrows and options.use_double_wide_mlp:
             mlp = MLPSpec(2 * shape.intermediate_size, nn.gelu, "wide_mlp")
-        return LayerKind(mixer, mlp, NORMS_AROUND, layer_input, has_output_scale=True)
+        return LayerKind(mixer, mlp, NORMS_AROUND, has_output_scale=True)
 
     return [kind_of(layer, kind) for layer, kind in enumerate(types)]
+
+
+def _experts(shape: Any) -> ParallelExpertsSpec:
+    own = shape.options
+    if not (own.num_experts and own.top_k_experts and own.moe_intermediate_size):
+        raise UserError("model.options.enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size.")
+    if own.use_double_wide_mlp and own.num_kv_shared_layers:
+        raise UserError("model.options.use_double_wide_mlp is not supported beside enable_moe_block.")
+    sizes, dense = (
+        (own.num_experts, own.top_k_experts, own.moe_intermediate_size),
+        MLPSpec(shape.intermediate_size, nn.gelu),
+    )
+    return ParallelExpertsSpec(*sizes, True, dense, gating=_GEGLU)
 
 
 def _layer_input(shape: Any) -> LayerInputSpec | None:
@@ -130,14 +160,25 @@ FAMILY = Family(
     layers,
     Options,
     defaults={**gemma3_text.FAMILY.defaults, "vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512},
-    fixed={"hidden_activation": "gelu_pytorch_tanh", "enable_moe_block": False},
+    fixed={"hidden_activation": "gelu_pytorch_tanh"},
     read_config=read_config,
     write_config=write_config,
-    stored_modules={"self_attn": ("global_attn",), "mlp": ("wide_mlp",)},
+    renamed={
+        ".global_attn.": ".self_attn.",
+        ".wide_mlp.": ".mlp.",
+        ".mlp.gate.": ".router.proj.",
+        ".mlp.router_norm.weight": ".router.scale",
+        ".mlp.per_expert_scale": ".router.per_expert_scale",
+        ".mlp.experts.": ".experts.",
+        ".mlp.pre_": ".pre_",
+        ".mlp.post_": ".post_",
+        ".mlp.shared_expert.": ".mlp.",
+    },
+    fuses_experts=True,
     spare_tensors=r"\.self_attn\.(k|v)_(proj|norm)\.",  # of the layers that borrow
     reward_class_suffix=None,
     has_window=True,
     rope_types=("linear",),
-    scales_embedding=True,
+    embedding_scale=gemma3_text.FAMILY.embedding_scale,
     logit_cap=lambda shape: shape.options.final_logit_softcapping,
 )

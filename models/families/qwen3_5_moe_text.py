@@ -18,11 +18,14 @@ class Options(dense.Options):
     shared_expert_intermediate_size: PositiveInt = 512
 
 
+def experts(shape: Any, renormalises: bool = True) -> ExpertsSpec:
+    own, shared = shape.options, MLPSpec(shape.options.shared_expert_intermediate_size)
+    return ExpertsSpec(own.num_experts, own.num_experts_per_tok, own.moe_intermediate_size, renormalises, shared)
+
+
 def layers(shape: Any) -> list[LayerKind]:
     """No layer has an MLP of `intermediate_size`."""
-    own, shared = shape.options, MLPSpec(shape.options.shared_expert_intermediate_size)
-    experts = ExpertsSpec(own.num_experts, own.num_experts_per_tok, own.moe_intermediate_size, True, shared)
-    return [dataclasses.replace(kind, mlp=experts) for kind in dense.layers(shape)]
+    return [dataclasses.replace(kind, mlp=experts(shape)) for kind in dense.layers(shape)]
 
 
 FAMILY = dataclasses.replace(

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 
 from configs.schema.base import Section
-from models.families import FULL, Config, Family, attention, layer_types, with_interval
+from models.families import FULL, Family, attention, layer_types, with_interval, write_rope_parameters
 from models.layers.delta_net import DeltaNetSpec
 from models.layers.layer import LayerKind
 from models.layers.mlp import MLPSpec
@@ -43,11 +43,6 @@ def layers(shape: Any) -> list[LayerKind]:
     return [LayerKind(full if kind == FULL else linear, mlp) for kind in layer_types(shape, 4, _LINEAR)]
 
 
-def write_config(config: Config) -> Config:
-    rope = {"rope_type": "default", "rope_theta": config.pop("rope_theta")} | (config.pop("rope_scaling") or {})
-    return config | {"rope_parameters": rope | {key: config.pop(key) for key in _IN_ROPE if key in config}}
-
-
 FAMILY = Family(
     "Qwen3_5ForCausalLM",
     layers,
@@ -64,12 +59,11 @@ FAMILY = Family(
     },
     fixed={"attn_output_gate": True},
     read_config=lambda config: with_interval(config, "full_attention_interval", _LINEAR),
-    write_config=write_config,
+    write_config=lambda config: write_rope_parameters(config, *_IN_ROPE),
+    renamed={".linear_attn.z_proj.": ".linear_attn.in_proj_z.", ".linear_attn.o_proj.": ".linear_attn.out_proj."},
     stored_modules={
         "linear_attn.in_proj_qkv": ("linear_attn.q_proj", "linear_attn.k_proj", "linear_attn.v_proj"),
         "linear_attn.conv1d": ("linear_attn.q_conv", "linear_attn.k_conv", "linear_attn.v_conv"),
-        "linear_attn.in_proj_z": ("linear_attn.z_proj",),
-        "linear_attn.out_proj": ("linear_attn.o_proj",),
     },
     spare_tensors=r"^mtp\.",  # a head that drafts further tokens
     reward_class_suffix="TextForSequenceClassification",

@@ -1,14 +1,15 @@
 """Qwen3-MoE: Qwen3 with many small experts, in all layers or in some."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from configs.schema.base import Section
-from models.families import Config, Family, attention
+from models.families import Config, Family, qwen3
 from models.layers.experts import ExpertsSpec
 from models.layers.layer import LayerKind
-from models.layers.mlp import MLPSpec
 
 
 class Options(Section):
@@ -21,14 +22,18 @@ class Options(Section):
 
 
 def layers(shape: Any) -> list[LayerKind]:
-    own, mixer, dense = shape.options, attention(shape, qk_norm="head"), MLPSpec(shape.intermediate_size)
+    own = shape.options
     experts = ExpertsSpec(own.num_experts, own.num_experts_per_tok, own.moe_intermediate_size, own.norm_topk_prob)
-    listed = set(own.mlp_only_layers or ())
+    return with_experts(shape, qwen3.FAMILY.layers(shape), experts)
 
-    def is_dense(layer: int) -> bool:
-        return layer in listed or (layer + 1) % own.decoder_sparse_step > 0
 
-    return [LayerKind(mixer, dense if is_dense(layer) else experts) for layer in range(shape.num_hidden_layers)]
+def with_experts(shape: Any, dense: Sequence[LayerKind], experts: ExpertsSpec) -> list[LayerKind]:
+    """Puts `experts` in place of the MLP, except in the layers that the options keep dense."""
+    listed, step = set(shape.options.mlp_only_layers or ()), shape.options.decoder_sparse_step
+    return [
+        kind if layer in listed or (layer + 1) % step else dataclasses.replace(kind, mlp=experts)
+        for layer, kind in enumerate(dense)
+    ]
 
 
 def read_config(config: Config) -> Config:

@@ -45,8 +45,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def architecture_from_hf(config: Config, origin: str) -> Architecture:
     """Reads a config, and refuses what the decoder cannot compute. A vision-language model gives its text model."""
-    if f"{config.get('model_type')}_text" in FAMILIES:
-        config = _text_model(config, origin)
+    if text_type := _text_type(config):
+        config = _text_model(config, text_type, origin)
     if (name := config.get("model_type") or FAMILIES[0]) not in FAMILIES:
         raise UserError(f"{origin} has model_type={name!r}. HorizonLM trains {', '.join(FAMILIES)}.")
     family, incomplete = family_named(name), f"The config.json of {origin} is not a complete {name.capitalize()} config"
@@ -103,12 +103,18 @@ def with_text_model(whole: Config, text: Config) -> Config:
     return whole | outer | types | {TEXT_CONFIG: kept | own | types}
 
 
-def _text_model(whole: Config, origin: str) -> Config:
+def _text_type(config: Config) -> str | None:
+    """Returns the `model_type` of a vision-language model's text model. Mistral's has one of several."""
+    if (name := config.get("model_type")) == "mistral3" and isinstance(text := config.get(TEXT_CONFIG), dict):
+        return text.get("model_type") or "mistral"
+    return f"{name}_text" if f"{name}_text" in FAMILIES else None
+
+
+def _text_model(whole: Config, model_type: str, origin: str) -> Config:
     if any(not name.endswith(("ForConditionalGeneration", "ForCausalLM")) for name in whole.get("architectures") or ()):
         raise UserError(f"{origin} is a {whole['architectures'][0]}. Take the model that generates text.")
-    outer = {key: whole[key] for key in ("tie_word_embeddings",) if key in whole}
-    own = {"model_type": f"{whole['model_type']}_text", "architectures": None}
-    return (whole.get(TEXT_CONFIG) or {}) | outer | own
+    outer = {"tie_word_embeddings": whole["tie_word_embeddings"]} if "tie_word_embeddings" in whole else {}
+    return (whole.get(TEXT_CONFIG) or {}) | outer | {"model_type": model_type, "architectures": None}
 
 
 def _option_keys(family: Family) -> list[str]:

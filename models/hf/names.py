@@ -139,10 +139,12 @@ def _in_files(name: str, family: Family, naming: Naming) -> tuple[str, tuple[int
         place = int(own[2]), own[3] == "up"
     for ours, theirs in () if naming.fuses_experts else family.separate_expert_modules.items():
         name = name.replace(f".{ours}.", f".{theirs}.")
+    for ours, theirs in family.renamed.items():
+        name = name.replace(ours, theirs)
     for stored, modules in family.stored_modules.items():
         for number, module in enumerate(modules):
             if f".{module}." in name:
-                return name.replace(f".{module}.", f".{stored}."), (*place[:-1], place[-1] + number)
+                return name.replace(f".{module}.", f".{stored}."), (number,)
     return name, place
 
 

@@ -72,7 +72,7 @@ BACKENDS = {
         runs_on=lambda platform: platform.kernel == "cudnn",
         is_fused=True,
         longest_lane=cudnn.LONGEST_MASKED_LANE,
-        head_multiple=8,
+        head_multiple=cudnn.HEAD_MULTIPLE,
     ),
     "splash": Kernel(
         splash.splash_attention,
@@ -127,9 +127,9 @@ def head_sizes(architecture: HasAttention) -> set[int]:
 
 
 def _by_head_size(
-    kernel: Kernel, platform: Platform, fused: Attend, fallback: Attend, query: jax.Array, *rest: Any
+    kernel: Kernel, platform: Platform, fused: Attend, fallback: Attend, query: jax.Array, *rest: Any, **sinks: Any
 ) -> jax.Array:
-    return (fused if kernel.takes(query.shape[-1], platform) else fallback)(query, *rest)
+    return (fused if kernel.takes(query.shape[-1], platform) else fallback)(query, *rest, **sinks)
 
 
 def fused_kernels(platform: Platform) -> dict[str, Kernel]:

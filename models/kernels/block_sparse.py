@@ -48,32 +48,35 @@ def backward_products(head_dim: int) -> int:
 
 
 def _attend_padded(
-    interpret: bool, mask: _Mask, query: jax.Array, key: jax.Array, value: jax.Array, scale: float
+    interpret: bool, mask: _Mask, query: jax.Array, key: jax.Array, value: jax.Array, scale: float, sinks: Any = None
 ) -> jax.Array:
     _, length, _, dim = query.shape
     if query.dtype != jnp.bfloat16:
         raise NotImplementedError("it takes only bfloat16")
     zeros = [(0, 0)] * 3 + [(0, -dim % SWIZZLE)]
     inputs = (jnp.pad(padded(array, BLOCK), zeros) for array in (query, key, value))
-    return _attend(interpret, scale, *inputs, mask)[:, :length, :, :dim]
+    return _attend(interpret, scale, *inputs, None if sinks is None else sinks * _LOG2_E, mask)[:, :length, :, :dim]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(interpret: bool, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, mask: _Mask) -> Any:
-    return _forward(interpret, scale, query, key, value, mask)[0]
+def _attend(
+    interpret: bool, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, sinks: Any, mask: _Mask
+) -> Any:
+    """The `sinks` are in base 2, like the scores in the kernels."""
+    return _forward(interpret, scale, query, key, value, sinks, mask)[0]
 
 
 def _forward(
-    interpret: bool, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, mask: _Mask
+    interpret: bool, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, sinks: Any, mask: _Mask
 ) -> tuple[jax.Array, tuple]:
     with jax.named_scope(FORWARD_SCOPE):
-        output, log_totals = _output(interpret, scale, query, key, value, mask)
+        output, log_totals = _output(interpret, scale, query, key, value, sinks, mask)
     saved = checkpoint_name((query, key, value, output, log_totals), ATTENTION_RESIDUALS)
-    return saved[3], (*saved, mask)
+    return saved[3], (*saved, sinks, mask)
 
 
 def _backward(interpret: bool, scale: float, saved: tuple, d_output: jax.Array) -> tuple:
-    query, key, value, output, log_totals, mask = saved
+    query, key, value, output, log_totals, sinks, mask = saved
     mean_d_weights = (output.astype(jnp.float32) * d_output).sum(axis=-1).mT
     arrays = query, key, value, d_output, jnp.stack([log_totals, mean_d_weights], axis=2), mask
     # The registers hold both totals of a narrow head, and only one of a wide head.
@@ -82,19 +85,23 @@ def _backward(interpret: bool, scale: float, saved: tuple, d_output: jax.Array) 
         (d_query,) = _query_gradient(interpret, scale, *arrays)
     with jax.named_scope(KEY_SCOPE):
         others = [each for part in parts for each in _key_value_gradients(interpret, scale, part, *arrays)]
-    return d_query, *others, None
+    if sinks is None:
+        return d_query, *others, None, None
+    return d_query, *others, -(jnp.exp2(sinks[:, None] - log_totals) * mean_d_weights).sum(axis=(0, 2)) / _LOG2_E, None
 
 
 _attend.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _output(interpret: bool, scale: float, query: Any, key: Any, value: Any, mask: _Mask) -> Any:
+def _output(interpret: bool, scale: float, query: Any, key: Any, value: Any, sinks: Any, mask: _Mask) -> Any:
     """Returns the output, and the base-2 logarithm of each softmax's denominator, `[lanes, heads, length]`."""
     lanes, length, heads, dim = query.shape
     tiling = Tiling(2, 128, 2) if dim <= _WIDEST_NARROW_HEAD else Tiling(2, 64, 2)
 
-    def compute(own: Warpgroup, ranges: Any, output_ref: Any, log_totals_ref: Any) -> None:
+    def compute(own: Warpgroup, ranges: Any, *refs: Any) -> None:
+        *sinks, output_ref, log_totals_ref = refs
+
         def add_tile(tile: Tile, carry: tuple) -> tuple:
             (output, peak, total), (queries,), (keys, values) = carry, tile.own, tile.matrices
             scores = tile.masked(product(queries, keys), 0, ranges.at[own.lane, 0, :, own.tokens], own.start)
@@ -105,12 +112,14 @@ def _output(interpret: bool, scale: float, query: Any, key: Any, value: Any, mas
             output = plus_product(output * along(0, shrink, output), weights, values, interpret)
             return output, new_peak, total * shrink + weights.sum(axis=1)
 
-        start = filled((ROWS, dim), 0), filled((ROWS,), MASKED), filled((ROWS,), 0)
+        # A sink is a first score with a value of 0.
+        first_peak, first_total = (sinks[0][own.head], 1) if sinks else (MASKED, 0)
+        start = filled((ROWS, dim), 0), filled((ROWS,), first_peak), filled((ROWS,), first_total)
         output, peak, total = own.over_tiles(add_tile, start)
         log_totals_ref[own.lane, own.head, own.tokens] = peak + jnp.log(total) * _LOG2_E
         own.store([output * along(0, 1 / total, output)], [output_ref])
 
-    inputs: tuple[list, list, list, list] = [query], [key, value], [], [mask.ranges]
+    inputs: tuple[list, list, list, list] = [query], [key, value], [], jax.tree.leaves([mask.ranges, sinks])
     results = query, jax.ShapeDtypeStruct((lanes, heads, length), jnp.float32)
     return launch("output", compute, tiling, mask.by_query, *inputs, results, interpret)
 

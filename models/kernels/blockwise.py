@@ -10,7 +10,7 @@ share a key head. Scores are `[h, k, q]`, so that every product contracts its le
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +72,7 @@ def _attend_in_blocks(
     key: jax.Array,
     value: jax.Array,
     scale: float,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     batch, length, heads, dim = query.shape
     kv_heads, padding = key.shape[2], -length % block
@@ -89,7 +90,9 @@ def _attend_in_blocks(
 
     columns = jnp.argsort(~is_live, axis=1), is_live.sum(axis=1)
     grid = _Grid(jax.tree.map(jnp.matrix_transpose, places(heads)), places(kv_heads), *columns)
-    output = _attend(platform, scale, into_blocks(query), into_blocks(key), into_blocks(value), grid)
+    if sinks is not None:  # [h, 1, q]
+        sinks = jnp.tile(jnp.repeat(sinks, block).reshape(kv_heads, 1, -1), (batch, 1, 1))
+    output = _attend(platform, scale, into_blocks(query), into_blocks(key), into_blocks(value), sinks, grid)
     output = output.reshape(blocks, batch, kv_heads, -1, block, dim).transpose(1, 0, 4, 2, 3, 5)
     return output.reshape(batch, -1, heads, dim)[:, :length]
 
@@ -103,13 +106,13 @@ def _scores(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(
-    platform: Platform, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid
+    platform: Platform, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, sinks: Any, grid: _Grid
 ) -> jax.Array:
-    return _forward(platform, scale, query, key, value, grid)[0]
+    return _forward(platform, scale, query, key, value, sinks, grid)[0]
 
 
 def _forward(
-    platform: Platform, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, grid: _Grid
+    platform: Platform, scale: float, query: jax.Array, key: jax.Array, value: jax.Array, sinks: Any, grid: _Grid
 ) -> tuple[jax.Array, tuple]:
     queries, keys, values_t = (Stack.of(platform, each) for each in (query, key, platform.transposed(value)))
 
@@ -125,17 +128,17 @@ def _forward(
             return new_peak, total * shrink + weights.sum(axis=1, keepdims=True), output
 
         zeros = jnp.zeros((len(own), 1, own.shape[1]))
-        start = (zeros + MASKED, zeros, jnp.zeros(own.mT.shape))
-        peak, total, output = grid.over_live_columns(row, add_column, start)
+        start = (zeros + MASKED, zeros) if sinks is None else (sinks, zeros + 1)
+        peak, total, output = grid.over_live_columns(row, add_column, (*start, jnp.zeros(own.mT.shape)))
         return output / total, peak + jnp.log(total)
 
     output, log_totals = jax.lax.map(attend_row, jnp.arange(len(query)))
     saved = checkpoint_name((query, key, value, output.mT.astype(query.dtype), log_totals), ATTENTION_RESIDUALS)
-    return saved[3], (*saved, grid)
+    return saved[3], (*saved, sinks, grid)
 
 
 def _backward(platform: Platform, scale: float, saved: tuple, d_output: jax.Array) -> tuple:
-    query, key, value, output, log_totals, grid = saved
+    query, key, value, output, log_totals, sinks, grid = saved
     arrays = query, key, platform.transposed(key), value, d_output
     queries, keys, keys_t, values, d_outputs = (Stack.of(platform, each) for each in arrays)
     mean_d_weights = (output.astype(jnp.float32) * d_output).sum(axis=-1)[:, :, None]
@@ -161,7 +164,8 @@ def _backward(platform: Platform, scale: float, saved: tuple, d_output: jax.Arra
     start = (jnp.zeros(key.shape), jnp.zeros(value.shape))
     d_query: jax.Array
     (d_key, d_value), d_query = jax.lax.scan(differentiate_row, start, jnp.arange(len(query)))
-    return d_query.mT.astype(query.dtype), d_key.astype(key.dtype), d_value.astype(value.dtype), None
+    d_sinks = None if sinks is None else -(jnp.exp(sinks - log_totals) * mean_d_weights).sum(axis=0)
+    return d_query.mT.astype(query.dtype), d_key.astype(key.dtype), d_value.astype(value.dtype), d_sinks, None
 
 
 _attend.defvjp(_forward, _backward)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from horizonlm_base.errors import first_line
-from models.kernels.attention import AttentionShape, Backend
+from models.kernels.attention import AttentionShape, Backend, softmax_beside
 from models.kernels.expert_backends import ExpertShape, dispatch
 from models.kernels.experts import LOOP, Expert
 from models.matmul import contract, project
@@ -55,7 +55,9 @@ def find_mismatch(
     options: Mapping[str, Any] | None = None,
 ) -> str | None:
     """Says how `backend` differs from plain attention, in either pass and any of these kinds of layer, if it does."""
-    for kind in {(each.heads, each.kv_heads, each.head_dim, each.window): each for each in kinds}.values():
+    for kind in {
+        (each.heads, each.kv_heads, each.head_dim, each.window, each.has_sinks): each for each in kinds
+    }.values():
         trial = attention_trial(backend, _with_heads_that_fit(kind, lanes * length), dtype, trial_layout(length, lanes))
         plain = functools.partial(_both_passes, functools.partial(_plainly, kind.scale)), trial[1]
         if problem := find_difference(trial, plain, options):
@@ -68,7 +70,7 @@ def find_refusal(backend: Backend, kinds: Iterable[AttentionShape], dtype: Any) 
 
     def attend(kind: AttentionShape) -> jax.Array:
         query, key = (jnp.zeros((1, 128, count, kind.head_dim), dtype) for count in (kind.heads, kind.kv_heads))
-        return backend(trial_layout(128, 1))(query, key, key, kind.scale)
+        return backend(trial_layout(128, 1))(query, key, key, kind.scale, **trial_sinks(kind))
 
     try:
         for kind in set(kinds):
@@ -89,6 +91,11 @@ def trial_layout(length: int, lanes: int) -> TokenLayout:
     return TokenLayout(*(jnp.asarray(np.where(is_packed, packed, full), jnp.int32) for packed, full in fields))
 
 
+def trial_sinks(kind: AttentionShape) -> dict[str, np.ndarray]:
+    """Returns a kernel's keyword arguments. If the layer has sinks, they take from little to most of the weight."""
+    return {"sinks": np.linspace(7, -2, kind.heads, dtype=np.float32)} if kind.has_sinks else {}
+
+
 def attention_trial(backend: Backend, kind: AttentionShape, dtype: Any, layout: TokenLayout) -> Trial:
     """Both passes on seeded inputs. The output is read, and given a gradient, at a sample of the queries."""
     rng, (lanes, length) = np.random.default_rng(0), layout.segments.shape
@@ -98,10 +105,11 @@ def attention_trial(backend: Backend, kind: AttentionShape, dtype: Any, layout: 
         return jnp.asarray(scale * rng.standard_normal((lanes, tokens, heads, kind.head_dim), np.float32), dtype)
 
     def attend(layout: TokenLayout, sample: jax.Array, *inputs: jax.Array) -> jax.Array:
-        return backend(layout)(inputs[0], inputs[1], inputs[2], kind.scale)[:, sample]
+        sinks = {"sinks": inputs[3]} if kind.has_sinks else {}
+        return backend(layout)(*inputs[:3], kind.scale, **sinks)[:, sample]
 
     query = normal(length, kind.heads, SHARPNESS * kind.head_dim**-0.5 / kind.scale)
-    inputs = query, normal(length, kind.kv_heads), normal(length, kind.kv_heads)
+    inputs = query, normal(length, kind.kv_heads), normal(length, kind.kv_heads), *trial_sinks(kind).values()
     layout = layout.within_window(kind.window)
     return functools.partial(_both_passes, attend), (layout, sample, normal(len(sample), kind.heads), *inputs)
 
@@ -118,12 +126,18 @@ def _both_passes(
 ) -> dict[str, jax.Array]:
     is_real = (layout.segments > 0)[:, sample, None, None]  # The outputs at padding are never read.
     output, pullback = jax.vjp(lambda *inputs: jnp.where(is_real, attend(layout, sample, *inputs), 0), *inputs)
-    names = "output", "query gradient", "key gradient", "value gradient"
-    return dict(zip(names, (output, *pullback(d_output)), strict=True))
+    names = "output", "query gradient", "key gradient", "value gradient", "sinks' gradient"
+    return dict(zip(names, (output, *pullback(d_output)), strict=False))
 
 
 def _plainly(
-    scale: float, layout: TokenLayout, sample: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array
+    scale: float,
+    layout: TokenLayout,
+    sample: jax.Array,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    sinks: Any = None,
 ) -> jax.Array:
     """Computes the sampled queries' attention in float32, one head at a time, so as not to fill the device."""
     places = MaskInputs.of(layout)
@@ -135,11 +149,11 @@ def _plainly(
 
     @jax.checkpoint
     def attend(head: tuple[jax.Array, ...]) -> jax.Array:
-        queries, keys, values = head
+        queries, keys, values, sink = head
         scores = jnp.where(visible, contract("bqd,bkd->bqk", queries, keys) * scale, -jnp.inf)
-        return contract("bqk,bkd->bqd", jax.nn.softmax(scores), values)
+        return contract("bqk,bkd->bqd", softmax_beside(scores, sink), values)
 
-    outputs = jax.lax.map(attend, (by_head(query[:, sample]), by_head(key), by_head(value)))
+    outputs = jax.lax.map(attend, (by_head(query[:, sample]), by_head(key), by_head(value), sinks))
     return jnp.moveaxis(outputs, 0, 2).astype(query.dtype)
 
 

@@ -8,6 +8,7 @@ import functools
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.tree_util import Partial
 
@@ -16,6 +17,7 @@ from models.kernels.sparsity import padded
 from models.token_layout import TokenLayout, visibility
 
 TILE = 128  # With a mask, cuDNN has given NaN at lengths that are no multiple of this.
+HEAD_MULTIPLE = 8
 LONGEST_MASKED_LANE = 8192
 """The longest lane for which a mask with an entry for each pair of tokens is worth its memory."""
 
@@ -32,11 +34,37 @@ def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
 
 
 def _attend(
-    implementation: Any, mask: jax.Array, query: jax.Array, key: jax.Array, value: jax.Array, scale: float
+    implementation: Any,
+    mask: jax.Array,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    scale: float,
+    sinks: Any = None,
 ) -> jax.Array:
     inputs = checkpoint_name([padded(array, TILE) for array in (query, key, value)], ATTENTION_RESIDUALS)
+    if sinks is not None:
+        mask, *inputs = _with_a_sink_key(mask, *inputs, scores=sinks / scale)
     # The mask is causal already; saying so lets the kernel skip what lies above the diagonal.
     output = jax.nn.dot_product_attention(
         inputs[0], inputs[1], inputs[2], mask=mask, scale=scale, is_causal=True, implementation=implementation
     )
-    return output[:, : query.shape[1]]
+    return output[:, 0 if sinks is None else TILE :][:, : query.shape[1], :, : query.shape[3]]
+
+
+def _with_a_sink_key(mask: jax.Array, *inputs: jax.Array, scores: jax.Array) -> list[jax.Array]:
+    """JAX gives cuDNN no sinks. So a lane starts with one more key, which all queries see, and whose value is 0.
+
+    Heads get further features. There, only that key has ones, and each query has its head's score as the sum of two
+    numbers, since one would round it.
+    """
+    query, key, value = (jnp.pad(array, [(0, 0), (TILE, 0), (0, 0), (0, HEAD_MULTIPLE)]) for array in inputs)
+    rounded = jax.lax.stop_gradient(jax.lax.reduce_precision(scores, 8, jnp.finfo(query.dtype).nmant))
+    is_first, features = jnp.arange(query.shape[1]) == 0, jnp.arange(query.shape[3]) - inputs[0].shape[3]
+    extra = rounded[:, None] * (features == 0) + (scores - rounded)[:, None] * (features == 1)
+    return [
+        jnp.pad(mask, [(0, 0), (0, 0), (TILE, 0), (TILE, 0)]) | is_first,
+        (query + extra).astype(query.dtype),
+        jnp.where(is_first[:, None, None] & (features >= 0), 1, key),
+        value,
+    ]

@@ -60,6 +60,33 @@ def grouped_product(products: Products, sizes: jax.Array, rows: jax.Array, matri
     return _product(products, sizes, rows, matrices)
 
 
+class GroupedProduct(NamedTuple):
+    """`grouped_product` for groups of these sizes."""
+
+    products: Products
+    sizes: jax.Array
+
+    def __call__(self, rows: jax.Array, matrices: jax.Array | Stack) -> jax.Array:
+        return grouped_product(self.products, self.sizes, rows, matrices)
+
+    def by_row(self, vectors: jax.Array, rows: int) -> jax.Array:
+        """Gives each of `rows` its group's vector, such as a bias, from `[groups, out]`."""
+        return _by_row(self.products, rows, self.sizes, vectors)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _by_row(products: Products, rows: int, sizes: jax.Array, vectors: jax.Array) -> jax.Array:
+    return vectors[(jnp.cumsum(sizes)[:-1] <= jnp.arange(rows)[:, None]).sum(axis=1)]
+
+
+def _by_row_backward(products: Products, rows: int, sizes: jax.Array, d_rows: jax.Array) -> tuple:
+    """A scatter would add the rows one by one, and the unused ones too."""
+    return None, _outer_sums(products, sizes, jnp.ones((rows, 1), d_rows.dtype), d_rows)[:, 0]
+
+
+_by_row.defvjp(lambda *arguments: (_by_row(*arguments), arguments[2]), _by_row_backward)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(products: Products, sizes: jax.Array, rows: jax.Array, matrices: Any) -> jax.Array:
     return _multiply(products, sizes, rows, matrices, transposed=False)

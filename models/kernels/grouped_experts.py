@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from models.kernels.experts import EXPERT_LOOP, EXPERT_RESIDUALS, Expert, known
-from models.kernels.grouped import Products, grouped_product
+from models.kernels.grouped import GroupedProduct, Products
 from models.stacks import is_stack, take_rows
 
 _HEADROOM = 1.25  # A round holds this many times a device's even share.
@@ -68,7 +68,7 @@ class _Sorting(NamedTuple):
 
 
 class _Round(NamedTuple):
-    product: Callable[[jax.Array, Any], jax.Array]
+    product: GroupedProduct
     choices: jax.Array
     """Each row's index into the flattened choices. That of an empty row is out of range."""
     rows: jax.Array
@@ -181,4 +181,4 @@ def _round(grouping: Grouping, sorting: _Sorting, number: Any) -> _Round:
     places = numbers + (sorting.starts - sorting.first_rows)[experts]  # in `order`
     choices = jnp.where(places < sorting.starts[experts + 1], sorting.order[places], len(sorting.order))
     rows = jnp.where(sorting.rows >= first, sorting.rows - first, length)
-    return _Round(functools.partial(grouped_product, grouping.products, sizes), choices, rows)
+    return _Round(GroupedProduct(grouping.products, sizes), choices, rows)

@@ -59,7 +59,14 @@ class PagedKernel(abc.ABC):
 
     @abc.abstractmethod
     def attend(
-        self, kind: AttentionShape, pool: Any, layer: Any, table: PageTable, lengths: jax.Array, query: jax.Array
+        self,
+        kind: AttentionShape,
+        pool: Any,
+        layer: Any,
+        table: PageTable,
+        lengths: jax.Array,
+        query: jax.Array,
+        sinks: Any = None,
     ) -> jax.Array:
         """Attends from `[rows, heads, dim]`, each the last of the `lengths` tokens in its pages. Idle rows have 0."""
 
@@ -140,7 +147,14 @@ class PlainPagedKernel(PagedKernel):
         return listed(is_shared, _READERS, pages.size // _FEWEST_READERS), listed(~is_shared, 1, pages.size)
 
     def attend(
-        self, kind: AttentionShape, pool: Any, layer: Any, table: PageTable, lengths: jax.Array, query: jax.Array
+        self,
+        kind: AttentionShape,
+        pool: Any,
+        layer: Any,
+        table: PageTable,
+        lengths: jax.Array,
+        query: jax.Array,
+        sinks: Any = None,
     ) -> jax.Array:
         tokens, dtype = self.platform.page_tokens, query.dtype
         grouped = query.reshape(len(query), pool[0].shape[2], -1, kind.head_dim)
@@ -164,6 +178,9 @@ class PlainPagedKernel(PagedKernel):
             return _Softmax(peak, sums.at[rows].add(added, mode="drop"))
 
         softmax = _Softmax(jnp.full(grouped.shape[:3], MASKED), jnp.zeros((*grouped.shape[:3], kind.head_dim + 1)))
+        if sinks is not None:  # A sink is a first score with a value of 0.
+            peak = jnp.broadcast_to(sinks.reshape(grouped.shape[1:3]), grouped.shape[:3])
+            softmax = _Softmax(peak, softmax.sums.at[..., -1].set(1))
         for reads in table.index:
             size = self._turn(len(query), reads.entries.shape[1] - 2)
             turns = -(-reads.count[0] // size)

@@ -19,11 +19,18 @@ _TPU_TABLE_ENTRIES = 2**16  # The table lies in the scalar memory, so a larger o
 @dataclass(frozen=True)
 class TPUPagedKernel(FusedPagedKernel):
     def takes(self, kind: AttentionShape) -> bool:
-        """A token's heads must fill whole tiles."""
-        return kind.kv_heads in (1, 2, 4) or kind.kv_heads % 8 == 0
+        """A token's heads must fill whole tiles. JAX's kernel has no sinks."""
+        return (kind.kv_heads in (1, 2, 4) or kind.kv_heads % 8 == 0) and not kind.has_sinks
 
     def attend(
-        self, kind: AttentionShape, pool: Any, layer: Any, table: PageTable, lengths: jax.Array, query: jax.Array
+        self,
+        kind: AttentionShape,
+        pool: Any,
+        layer: Any,
+        table: PageTable,
+        lengths: jax.Array,
+        query: jax.Array,
+        sinks: Any = None,
     ) -> jax.Array:
         from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from horizonlm_base.errors import first_line
-from models.kernels.attention import AttentionShape
-from models.kernels.checks import SHARPNESS, Trial, find_difference
+from models.kernels.attention import MASKED, AttentionShape, softmax_beside
+from models.kernels.checks import SHARPNESS, Trial, find_difference, trial_sinks
 from models.kernels.paged import NO_PAGE, PagedKernel, PageTable
 from models.kernels.paged_backends import paged_kernel
 from models.matmul import contract
@@ -72,7 +72,7 @@ def _stored(kernel: PagedKernel, kind: AttentionShape, key: Any, value: Any) -> 
 def _in_pages(
     kernel: PagedKernel, kind: AttentionShape, table: PageTable, lengths: Any, query: Any, pool: Any, *_: Any
 ) -> Any:
-    output = kernel.attend(kind, pool, _LAYERS - 1, table, lengths, query)
+    output = kernel.attend(kind, pool, _LAYERS - 1, table, lengths, query, **trial_sinks(kind))
     return {"output": output * (lengths > 0)[:, None, None]}  # An idle row's output only has to be finite.
 
 
@@ -81,5 +81,7 @@ def _by_formula(kind: AttentionShape, table: PageTable, lengths: Any, query: Any
     ahead = lengths[:, None, None, None] - jnp.arange(key.shape[1])
     grouped = query.astype(jnp.float32).reshape(len(query), kind.kv_heads, -1, kind.head_dim)
     scores = contract("rhgd,rkhd->rhgk", grouped, key) * kind.scale
-    weights = jax.nn.softmax(scores, where=(ahead > 0) & (ahead <= (kind.window or NO_PAGE)))
+    scores = jnp.where((ahead > 0) & (ahead <= (kind.window or NO_PAGE)), scores, MASKED)
+    sinks = trial_sinks(kind)["sinks"].reshape(kind.kv_heads, -1) if kind.has_sinks else None
+    weights = softmax_beside(scores, sinks) * (lengths > 0)[:, None, None, None]
     return {"output": contract("rhgk,rkhd->rhgd", weights, value).reshape(query.shape)}

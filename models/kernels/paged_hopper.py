@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from models.kernels.attention import MASKED, AttentionShape
+from models.kernels.attention import MASKED, AttentionShape, softmax_beside
 from models.kernels.hopper import ROWS, along, filled, plgpu, plus_product, product, require_mosaic, shared_matrices
 from models.kernels.paged import PAGED_ATTENTION, FusedPagedKernel, PageTable
 
@@ -32,27 +32,36 @@ class HopperPagedKernel(FusedPagedKernel):
         return kind.head_dim <= _WIDEST_HEAD and kind.heads // kind.kv_heads <= ROWS
 
     def attend(
-        self, kind: AttentionShape, pool: Any, layer: Any, table: PageTable, lengths: jax.Array, query: jax.Array
+        self,
+        kind: AttentionShape,
+        pool: Any,
+        layer: Any,
+        table: PageTable,
+        lengths: jax.Array,
+        query: jax.Array,
+        sinks: Any = None,
     ) -> jax.Array:
         require_mosaic()
         rows, kv_heads, dim = len(query), pool.shape[3] // 2, pool.shape[4]
         grouped = self.widened(query).reshape(rows, kv_heads, -1, dim)
         splits = min(_MOST_SPLITS, max(1, _PROGRAMS // (rows * kv_heads)))
         arrays = grouped, pool, jnp.full(1, layer, jnp.int32), table.pages, lengths
-        outputs, *log_totals = _attend(kind.scale, kind.window, splits, self.platform.is_simulated, *arrays)
+        outputs, *log_totals = _attend(kind, splits, self.platform.is_simulated, *arrays)
         if log_totals:
-            shares = jax.nn.softmax(log_totals[0][..., : grouped.shape[2], None], axis=0)
-            outputs = (outputs * shares).sum(axis=0)
+            by_split = jnp.moveaxis(log_totals[0][..., : grouped.shape[2]], 0, -1)
+            shares = softmax_beside(by_split, None if sinks is None else sinks.reshape(kv_heads, -1))
+            outputs = (outputs * jnp.moveaxis(shares, -1, 0)[..., None]).sum(axis=0)
         return outputs.reshape(rows, -1, dim)[..., : kind.head_dim].astype(query.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _attend(scale: float, window: int | None, splits: int, interpret: bool, query: Any, pool: Any, *rest: Any) -> Any:
-    """Returns the outputs `[splits, rows, kv_heads, group, dim]`, and with several splits their log-totals."""
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _attend(kind: AttentionShape, splits: int, interpret: bool, query: Any, pool: Any, *rest: Any) -> Any:
+    """Returns the outputs `[splits, rows, kv_heads, group, dim]`, and their log-totals if they must be weighed."""
     (rows, kv_heads, group, dim), page = query.shape, pool.shape[2]
     # A product has 64 rows, so most of them idle. Reading the pages takes longer all the same.
     query = jnp.pad(query, [(0, 0), (0, 0), (0, -group % _TILE_ROWS), (0, 0)])
-    factor, dtype = scale * math.log2(math.e), query.dtype if splits == 1 else jnp.float32
+    factor, window, is_weighed = kind.scale * math.log2(math.e), kind.window, splits > 1 or kind.has_sinks
+    dtype = jnp.float32 if is_weighed else query.dtype
 
     def body(query: Any, pool: Any, layer: Any, pages: Any, lengths: Any, outputs: Any, *refs: Any) -> None:
         *log_totals, queries, keys, values, result, query_arrived, arrived = refs
@@ -99,7 +108,7 @@ def _attend(scale: float, window: int | None, splits: int, interpret: bool, quer
         plgpu.wait_smem_to_gmem(0)
 
     results = [jax.ShapeDtypeStruct((splits, rows, kv_heads, group, dim), dtype)]
-    results += [jax.ShapeDtypeStruct((splits, rows, kv_heads, ROWS), jnp.float32)] * (splits > 1)
+    results += [jax.ShapeDtypeStruct((splits, rows, kv_heads, ROWS), jnp.float32)] * is_weighed
     scratch = [
         shared_matrices((ROWS, dim)),
         *[shared_matrices((_STAGES, page, dim))] * 2,

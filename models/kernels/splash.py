@@ -87,10 +87,12 @@ def _tables(blocks: jax.Array, masks: jax.Array, by_key: bool) -> MaskInfo:
     return MaskInfo(data_next, mask_next, blocks[None].astype(jnp.int8), masks, q_sequence=None)
 
 
-def _attend(kernels: list, query: jax.Array, key: jax.Array, value: jax.Array, scale: float) -> jax.Array:
+def _attend(
+    kernels: list, query: jax.Array, key: jax.Array, value: jax.Array, scale: float, sinks: jax.Array | None = None
+) -> jax.Array:
     block = kernels[0].kwargs["block_sizes"].block_q
     scaled = (query.astype(jnp.float32) * scale).astype(query.dtype)  # The kernel does not scale.
     heads_first = tuple(padded(array, block).swapaxes(1, 2) for array in (scaled, key, value))
     inputs = checkpoint_name(heads_first, ATTENTION_RESIDUALS)
-    lanes = [kernel(*lane) for kernel, *lane in zip(kernels, *inputs, strict=True)]
+    lanes = [kernel(*lane, sinks=sinks) for kernel, *lane in zip(kernels, *inputs, strict=True)]
     return jnp.stack(lanes).swapaxes(1, 2)[:, : query.shape[1]]

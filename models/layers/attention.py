@@ -32,6 +32,7 @@ class AttentionSpec(AttentionShape, MixerSpec):
     name: str = "self_attn"
     has_bias: bool = False
     """Whether the projections of queries, keys and values have a bias."""
+    has_output_bias: bool = False
     qk_norm: Literal["head", "projection"] | None = None
     """Whether queries and keys are normalised within each head, or over the whole projection."""
     has_value_norm: bool = False
@@ -56,6 +57,10 @@ class AttentionSpec(AttentionShape, MixerSpec):
             if self.qk_norm and letter != "v":
                 span = {"head_dim": self.head_dim} if self.qk_norm == "head" else width
                 table |= norm(f"{letter}_norm", centred_norms, **span)
+        if self.has_sinks:
+            table["sinks"] = ParameterSpec.of("bias", "zeros", heads=self.heads)
+        if self.has_output_bias:
+            table["o_proj/bias"] = ParameterSpec.of("bias", "zeros", hidden=hidden)
         return table | projection("o_proj", heads=queries, hidden=hidden)
 
     def prepare(self, rows: PackedRows) -> tuple[Mix, Rotation | None]:
@@ -100,17 +105,21 @@ class AttentionSpec(AttentionShape, MixerSpec):
         return paged_kernel(platform, self.split(parts)).index(pages)
 
     def prefill(self, mix: Mix, cache: CacheAccess) -> CachingMix:
-        return lambda query, key, value, scale: (mix(query, key, value, scale), self._stored(cache, key, value))
+        def attend(query: jax.Array, key: jax.Array, value: jax.Array, scale: float, **sinks: jax.Array) -> tuple:
+            return mix(query, key, value, scale, **sinks), self._stored(cache, key, value)
+
+        return attend
 
     def decode(self, cache: CacheAccess) -> CachingMix:
         """All rows are stored before any is read, so several may be consecutive tokens of one text."""
         layout, table = cache.layout, cache.table
         lengths = jnp.where(layout.segments[:, 0] > 0, layout.positions[:, 0] + 1 - table.offsets, 0)
 
-        def attend(query: jax.Array, key: jax.Array, value: jax.Array, _: float) -> tuple[jax.Array, Any]:
+        def attend(query: jax.Array, key: jax.Array, value: jax.Array, _: float, **sinks: jax.Array) -> tuple:
             own, pool = self.split(self.kv_heads // key.shape[2]), self._stored(cache, key, value)
             with jax.named_scope(PAGED_ATTENTION):
-                mixed = paged_kernel(cache.platform, own).attend(own, pool, cache.layer, table, lengths, query[:, 0])
+                kernel = paged_kernel(cache.platform, own)
+                mixed = kernel.attend(own, pool, cache.layer, table, lengths, query[:, 0], **sinks)
             return mixed[:, None], pool
 
         return attend
@@ -127,6 +136,14 @@ class AttentionSpec(AttentionShape, MixerSpec):
 
 
 class Attention(Block):
+    @nn.nowrap
+    def weights(self, name: str) -> Any:
+        """The devices along `tensor` add up their outputs, so each adds its share of the output's bias."""
+        weights, axis = super().weights(name), self.config.parallelism.tensor_axis
+        if name == "o_proj" and "bias" in weights and axis:
+            return {**weights, "bias": weights["bias"].astype(jnp.float32) / jax.lax.axis_size(axis)}
+        return weights
+
     @nn.compact
     def __call__(self, hidden: jax.Array, context: Context, shared: SharedKV) -> tuple[jax.Array, dict]:
         spec: AttentionSpec = context.kind.mixer
@@ -134,13 +151,13 @@ class Attention(Block):
         def in_heads(features: jax.Array, width: int = spec.head_dim) -> jax.Array:  # [batch, length, heads, width]
             return features.reshape(*hidden.shape[:2], -1, width)
 
-        def norm_and_rotate(features: jax.Array, name: str) -> jax.Array:
+        def norm_and_rotate(features: jax.Array, name: str, rotation: Rotation | None) -> jax.Array:
             if spec.qk_norm:  # The norm's gradient needs its inputs.
                 features = checkpoint_name(features, NORM_INPUTS)
             if spec.qk_norm == "projection":
                 features = self.norm(name, features, self.config.parallelism.tensor_axis)
             heads = self.norm(name if spec.qk_norm == "head" else None, in_heads(features))
-            return rotate(heads, *context.rotation) if context.rotation else heads
+            return rotate(heads, rotation) if rotation else heads
 
         query = self.linear("q_proj", hidden)
         if spec.has_output_gate:
@@ -149,17 +166,18 @@ class Attention(Block):
             key, value = shared[spec.name]
         else:
             raw_key = self.linear("k_proj", hidden)
-            key = norm_and_rotate(raw_key, "k_norm")
+            key = norm_and_rotate(raw_key, "k_norm", context.rotation)
             value = in_heads(raw_key if spec.keys_are_values else self.linear("v_proj", hidden))
             if spec.has_value_norm:
                 value = RMSNorm(self.config.norm.epsilon)(value, 1.0)
         if spec.sharing == "lends":
             shared = shared | {spec.name: (key, value)}
-        query = norm_and_rotate(query, "q_norm")
+        query = norm_and_rotate(query, "q_norm", context.rotation and context.rotation.of_queries())
         chex.assert_shape([query, key, value], (*hidden.shape[:2], None, spec.head_dim))
         chex.assert_equal_shape([key, value])
         chex.assert_is_divisible(query.shape[2], key.shape[2])
-        mixed = context.mix(query, key, value, spec.scale)
+        sinks = {"sinks": self.weights("sinks").astype(jnp.float32)} if spec.has_sinks else {}
+        mixed = context.mix(query, key, value, spec.scale, **sinks)
         if spec.has_output_gate:
             gate = checkpoint_name(gate, ATTENTION_RESIDUALS)
             mixed = (mixed * nn.sigmoid(gate.astype(jnp.float32))).astype(hidden.dtype)

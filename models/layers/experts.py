@@ -1,6 +1,7 @@
 """A mixture of experts in place of the MLP: a router chooses a few small MLPs for each token."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,15 @@ import jax.numpy as jnp
 from horizonlm_base.errors import UserError
 from models.kernels.expert_backends import ExpertShape, dispatch
 from models.kernels.experts import Expert
-from models.layers.base import Block, BlockConfig, Context, FeedForwardSpec, Product, Routing
+from models.kernels.grouped import GroupedProduct
+from models.layers.base import Block, BlockConfig, Context, FeedForwardSpec, Routing
 from models.layers.mlp import MLP, MLPSpec, gated
 from models.matmul import contract
-from models.parameters import LORA_A, LORA_B, Adapter, ParameterSpec, Table, prefixed
+from models.parameters import LORA_A, LORA_B, Adapter, ParameterSpec, Table, prefixed, sibling_path
 from sharding.collectives import gather, scatter
 
 _PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+_SWIGLU = functools.partial(gated, nn.silu)
 
 
 def is_expert_matrix(path: str) -> bool:
@@ -36,6 +39,10 @@ class ExpertsSpec(FeedForwardSpec):
     shared: MLPSpec | None = None
     """An MLP that every token also passes through, behind a sigmoid gate."""
     name: str = "mlp"
+    gating: Callable[[jax.Array, jax.Array], jax.Array] = _SWIGLU
+    """Maps the outputs of `gate_proj` and `up_proj` to the input of `down_proj`."""
+    has_bias: bool = False
+    """Whether the router and the experts' projections have biases."""
     is_always_recomputed = True  # The backward pass would otherwise keep the tokens of other devices.
 
     def __post_init__(self) -> None:
@@ -43,12 +50,14 @@ class ExpertsSpec(FeedForwardSpec):
             raise UserError(f"model.options.num_experts_per_tok is {self.chosen}, of {self.count} experts. Lower it.")
 
     def parameters(self, hidden: int) -> Table:
-        each = {path: spec.for_experts(self.count) for path, spec in MLPSpec(self.width).parameters(hidden).items()}
+        each = MLPSpec(self.width).parameters(hidden)
         table = {"gate/kernel": ParameterSpec.of("router", "normal", hidden=hidden, choice=self.count)}
+        if self.has_bias:
+            each, table = each | _biases(each), table | _biases(table)
         if self.shared:
             table["shared_expert_gate/kernel"] = ParameterSpec.of("router", "normal", hidden=hidden, choice=1)
             table |= prefixed("shared_expert", self.shared.parameters(hidden))
-        return table | prefixed("experts", each)
+        return table | prefixed("experts", {path: spec.for_experts(self.count) for path, spec in each.items()})
 
     def forward(self, config: BlockConfig, hidden: jax.Array, context: Context, routing: Any) -> tuple[jax.Array, Any]:
         return Experts(config, name=self.name)(hidden, context, routing)
@@ -69,55 +78,95 @@ class ExpertsSpec(FeedForwardSpec):
         return ExpertShape(self.count // devices, self.chosen, hidden, self.width // tensor, tokens, devices, rank)
 
 
+def _biases(kernels: Table) -> Table:
+    return {
+        sibling_path(path, "bias"): ParameterSpec(spec.shape[-1:], spec.axes[-1:], "bias", "zeros")
+        for path, spec in kernels.items()
+    }
+
+
 class Experts(Block):
     @nn.compact
     def __call__(self, hidden: jax.Array, context: Context, routing: Any) -> tuple[jax.Array, Routing]:
-        """Each device routes its own tokens, before they are gathered for the experts."""
+        spec: ExpertsSpec = context.kind.mlp
+        shares, choices, routing = self.route(hidden, context, routing)
+        output = self.routed(spec, hidden, shares, choices)
+        if spec.shared:
+            common = MLP(self.config, name="shared_expert")(hidden, spec.shared)
+            output += (common * nn.sigmoid(self._logits("shared_expert_gate", hidden))).astype(output.dtype)
+        return output, routing
+
+    @nn.nowrap
+    def route(self, hidden: jax.Array, context: Context, routing: Routing) -> tuple[jax.Array, jax.Array, Routing]:
+        """Returns the routing weights and the choices of this device's own tokens, `[batch, length, chosen]`."""
         spec: ExpertsSpec = context.kind.mlp
         probabilities = nn.softmax(self._logits("gate", hidden))  # [batch, length, experts]
         shares, choices = jax.lax.top_k(probabilities, spec.chosen)
         if spec.renormalises:
             shares /= shares.sum(axis=-1, keepdims=True)
         choices = jnp.where(context.segments[..., None] > 0, choices, -1)  # Padding is not routed.
-
-        output = self._routed(spec, hidden, shares, choices)
-        if spec.shared:
-            common = MLP(self.config, name="shared_expert")(hidden, spec.shared)
-            output += (common * nn.sigmoid(self._logits("shared_expert_gate", hidden))).astype(output.dtype)
-        return output, self._add_statistics(routing, probabilities, choices, context.segments)
+        return shares, choices, self._add_statistics(routing, probabilities, choices, context.segments)
 
     @nn.nowrap
     def _logits(self, name: str, hidden: jax.Array) -> jax.Array:
-        return contract("blh,he->ble", hidden, self.weights(name)["kernel"].astype(hidden.dtype))
+        weights = self.weights(name)
+        logits = contract("blh,he->ble", hidden, weights["kernel"].astype(hidden.dtype))
+        return logits + weights["bias"] if "bias" in weights else logits
 
     @nn.nowrap
-    def _routed(self, spec: ExpertsSpec, *own: jax.Array) -> jax.Array:
+    def routed(self, spec: ExpertsSpec, *own: jax.Array) -> jax.Array:
         """Each device along the expert axis gets the tokens of all, and computes those that chose its experts."""
         parallelism, axis = self.config.parallelism, self.config.parallelism.expert_axis
         hidden, shares, choices = (gather(parallelism.enter(array), [axis]) for array in own)
         devices, number = (jax.lax.axis_size(axis), jax.lax.axis_index(axis)) if axis else (1, 0)
-        tensor = jax.lax.axis_size(parallelism.tensor_axis) if parallelism.tensor_axis else 1
         batch, length, features = hidden.shape
-        shape = spec.shape(features, batch * length, devices, tensor, self.config.adapters.values())
+        shape = spec.shape(features, batch * length, devices, self._tensor_devices, self.config.adapters.values())
 
         keys = jax.tree.map(lambda keys: gather(keys, [axis]), self.config.dropout_keys)
         by_token = (hidden, keys), shares, choices - number * shape.experts
         flat = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), by_token)
-        expert = Expert(self._up, self._down, keeps_inner=self.config.keeps_mlp)
+        expert = Expert(self._up, functools.partial(self._down, spec), keeps_inner=self.config.keeps_mlp)
         output = dispatch(self.config.platform, shape, expert, self.weights("experts"), *flat)
         return parallelism.leave(scatter(output.reshape(hidden.shape), axis))
 
     @nn.nowrap
-    def _up(self, weights: Any, inputs: tuple[jax.Array, Any], grouped: Product | None = None) -> list[jax.Array]:
-        return [self.apply_projection(f"experts/{name}", weights[name], *inputs, grouped) for name in _PROJECTIONS[:2]]
+    def _up(
+        self, weights: Any, inputs: tuple[jax.Array, Any], grouped: GroupedProduct | None = None
+    ) -> list[jax.Array]:
+        return [self._project(name, weights[name], *inputs, grouped) for name in _PROJECTIONS[:2]]
 
     @nn.nowrap
     def _down(
-        self, weights: Any, inputs: tuple, inner: list, shares: jax.Array, grouped: Product | None = None
+        self,
+        spec: ExpertsSpec,
+        weights: Any,
+        inputs: tuple,
+        inner: list,
+        shares: jax.Array,
+        grouped: GroupedProduct | None = None,
     ) -> jax.Array:
         """The routing weights are applied before the product, so that their gradient does not need its result."""
-        rows = (gated(nn.silu, *inner) * shares[:, None]).astype(inner[0].dtype)
-        return self.apply_projection("experts/down_proj", weights["down_proj"], rows, inputs[1], grouped)
+        rows = (spec.gating(*inner) * shares[:, None]).astype(inner[0].dtype)
+        # The devices along `tensor` add up their outputs, so each adds its share of the bias.
+        return self._project(
+            "down_proj", weights["down_proj"], rows, inputs[1], grouped, shares[:, None] / self._tensor_devices
+        )
+
+    @nn.nowrap
+    def _project(
+        self, name: str, weights: Any, rows: jax.Array, keys: Any, grouped: GroupedProduct | None, bias_factor: Any = 1
+    ) -> jax.Array:
+        others = {key: weight for key, weight in weights.items() if key != "bias"}
+        outputs = self.apply_projection(f"experts/{name}", others, rows, keys, grouped)
+        if "bias" not in weights:
+            return outputs
+        bias = weights["bias"].astype(outputs.dtype)
+        bias = grouped.by_row(bias, len(rows)) if grouped else bias
+        return (outputs + bias.astype(jnp.float32) * bias_factor).astype(outputs.dtype)
+
+    @property
+    def _tensor_devices(self) -> int:
+        return jax.lax.axis_size(axis) if (axis := self.config.parallelism.tensor_axis) else 1
 
     @nn.nowrap
     def _add_statistics(

@@ -46,6 +46,8 @@ class LayerKind:
     norms: Norms = NORMS_BEFORE
     layer_input: "LayerInputSpec | None" = None
     has_output_scale: bool = False
+    residual_scale: float = 1
+    """The factor of what each block adds to the residual stream."""
 
     @property
     def is_always_recomputed(self) -> bool:
@@ -74,12 +76,17 @@ class Layer(Block):
         parallelism, norms = self.config.parallelism, kind.norms
         chex.assert_shape(hidden, (*context.segments.shape, None))
 
+        def scaled(update: jax.Array) -> jax.Array:
+            if kind.residual_scale == 1:
+                return update
+            return (update.astype(jnp.float32) * kind.residual_scale).astype(update.dtype)
+
         inputs = parallelism.enter(self.norm(norms.before_mixer, hidden))
         mixed, shared = kind.mixer.forward(self.config, inputs, context, shared)
-        hidden += self.norm(norms.after_mixer, checkpoint_name(parallelism.leave(mixed), MIXER_OUTPUT))
+        hidden += scaled(self.norm(norms.after_mixer, checkpoint_name(parallelism.leave(mixed), MIXER_OUTPUT)))
 
         output, routing = kind.mlp.forward(self.config, self.norm(norms.before_mlp, hidden), context, routing)
-        hidden += self.norm(norms.after_mlp, checkpoint_name(output, MLP_OUTPUT))
+        hidden += scaled(self.norm(norms.after_mlp, checkpoint_name(output, MLP_OUTPUT)))
 
         if kind.layer_input:
             hidden += kind.layer_input.update(self, hidden)

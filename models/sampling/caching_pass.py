@@ -67,8 +67,8 @@ class CachingPass:
     def _layer(self, weights: Params, stream: Stream, context: Context, mix: CachingMix) -> tuple[Stream, Any]:
         pools = []
 
-        def mix_and_note(*inputs: Any) -> jax.Array:
-            output, pool = mix(*inputs)
+        def mix_and_note(*inputs: Any, **by_head: Any) -> jax.Array:
+            output, pool = mix(*inputs, **by_head)
             pools.append(pool)
             return output
 

@@ -47,6 +47,13 @@ _HYBRID = {
 }
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
 _LOCAL, _FULL = "sliding_attention", "full_attention"
+_GEMMA4_LARGE = _GEMMA | {
+    "num_hidden_layers": 2,
+    "layer_types": [_LOCAL, _FULL],
+    "attention_k_eq_v": True,
+    "global_head_dim": 24,
+    "num_global_key_value_heads": 2,
+}
 CONFIGS = {
     name: _COMMON | own
     for name, own in {
@@ -106,11 +113,55 @@ CONFIGS = {
         "qwen3_5_moe": _EXPERTS
         | _HYBRID
         | {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 2, "shared_expert_intermediate_size": 12},
+        "qwen3_next": _EXPERTS
+        | _HYBRID
+        | {
+            "model_type": "qwen3_next",
+            "shared_expert_intermediate_size": 12,
+            "mlp_only_layers": [0],
+            "norm_topk_prob": False,
+            "num_hidden_layers": 2,
+        },
+        "gemma4_unified": _GEMMA4_LARGE | {"model_type": "gemma4_unified_text"},
+        "gemma4_moe": _GEMMA4_LARGE
+        | {
+            "model_type": "gemma4_text",
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 16,
+        },
+        "gpt_oss": {
+            "model_type": "gpt_oss",
+            "num_hidden_layers": 2,
+            "head_dim": 16,
+            "intermediate_size": 64,
+            "sliding_window": 9,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "swiglu_limit": 1.5,
+            "rope_scaling": _YARN | {"truncate": False},
+        },
+        "ministral3": {
+            "model_type": "ministral3",
+            "head_dim": 16,
+            "rope_parameters": _YARN
+            | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.4},
+        },
+        "granite": {
+            "model_type": "granite",
+            "tie_word_embeddings": True,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.5,
+        },
     }.items()
 }
 TRAINED = ("gemma3", "gemma4", "smollm3", "olmo3", "phi3", "qwen3_5")
 """Between them they have every kind of layer but experts."""
-MIXTURES = ("mixtral", "qwen3_moe", "qwen3_5_moe")
+MIXTURES = ("mixtral", "qwen3_moe", "qwen3_5_moe", "qwen3_next", "gemma4_moe", "gpt_oss")
 
 
 def random_tensor(name, shape):
