@@ -70,6 +70,7 @@ _OUR_KEYS = {
     "load_in_4bit load_in_8bit quantization_bit": "model.quantize, which is nf4 or int8",
     "target_modules lora_target_modules lora_target lora_target_linear": "model.lora.modules, by default all of them",
     "modules_to_save lora_modules_to_save": "model.lora.also_train",
+    "use_dora peft_use_dora": "model.lora.dora",
     "rank_pattern": "model.lora.ranks",
     "alpha_pattern": "model.lora.alphas",
 }
@@ -86,7 +87,7 @@ _NOT_NEEDED = {
     "use_liger_kernel torch_compile": "the step is always compiled, and holds only a chunk of logits at a time",
 }
 _NOT_OFFERED = {
-    "use_dora use_rslora": "only plain LoRA is offered",
+    "use_rslora": "multiply model.lora.alpha by the root of the rank",
     "neftune_noise_alpha": "no noise is added to the embeddings here",
 }
 _ADVICE = {

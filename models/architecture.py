@@ -23,6 +23,7 @@ from models.parameters import (
     HEAD,
     LORA_A,
     LORA_B,
+    MAGNITUDE,
     REWARD_HEAD,
     Adapter,
     ParameterSpec,
@@ -60,6 +61,8 @@ class Architecture:
     """The config keys that only this family has, as an instance of `Family.options`."""
     adapter_dropout: float = 0.0
     quantization: Quantization | None = None
+    also_trained: tuple[str, ...] = ()
+    """The patterns of the base's parameters that are trained beside the adapters."""
 
     def __post_init__(self) -> None:
         if self.options is None and self.family.options:
@@ -146,12 +149,20 @@ class Architecture:
 
     def with_adapters(self, lora: LoraConfig | None) -> "Architecture":
         if lora is None:
-            return dataclasses.replace(self, adapters=(), adapter_dropout=0.0)
+            return dataclasses.replace(self, adapters=(), adapter_dropout=0.0, also_trained=())
+        dora = MAGNITUDE if lora.dora else None
         adapters = (
-            Adapter(module, lora.ranks.get(module, lora.rank), lora.alphas.get(module, lora.alpha))
+            Adapter(module, lora.ranks.get(module, lora.rank), lora.alphas.get(module, lora.alpha), dora)
             for module in dict.fromkeys(lora.modules)
         )
-        return dataclasses.replace(self, adapters=tuple(adapters), adapter_dropout=lora.dropout)
+        return dataclasses.replace(
+            self, adapters=tuple(adapters), adapter_dropout=lora.dropout, also_trained=tuple(lora.also_train)
+        )
+
+    @property
+    def magnitudes(self) -> list[str]:
+        """The paths of DoRA's magnitudes."""
+        return [path for path in self.parameters if path.endswith(f"/{MAGNITUDE}")]
 
     @functools.cached_property
     def unquantized(self) -> "Architecture":
@@ -183,7 +194,7 @@ class Architecture:
         table |= norm("norm", is_centred, hidden=hidden) | late
         for adapter in self.adapters:
             for path in [path for path in table if path.endswith(f"/{adapter.module}/kernel")]:
-                table |= prefixed(path.removesuffix("/kernel"), _lora_factors(table[path], adapter.rank))
+                table |= prefixed(path.removesuffix("/kernel"), _adapter_parameters(table[path], adapter))
         if self.has_reward_head:
             table[REWARD_HEAD] = ParameterSpec.of("head", "normal", hidden=hidden, reward=1)
         elif not self.tie_word_embeddings:
@@ -213,14 +224,19 @@ class Architecture:
         return sum(spec.size for spec in self.unquantized.parameters.values())
 
 
-def _lora_factors(kernel: ParameterSpec, rank: int) -> Table:
-    (*leading, inputs, outputs), (*outer, from_axis, to_axis) = kernel.shape, kernel.axes
-    return {
+def _adapter_parameters(kernel: ParameterSpec, adapter: Adapter) -> Table:
+    (*leading, inputs, outputs), (*outer, from_axis, to_axis), rank = kernel.shape, kernel.axes, adapter.rank
+    table = {
         LORA_A: ParameterSpec(
             (*leading, inputs, rank), (*outer, from_axis, "rank"), "adapter", "fan_in", kernel.layers
         ),
         LORA_B: ParameterSpec((*leading, rank, outputs), (*outer, "rank", to_axis), "adapter", "zeros", kernel.layers),
     }
+    if adapter.dora:
+        table[adapter.dora] = ParameterSpec(
+            (*leading, outputs), (*outer, to_axis), "magnitude", "zeros", kernel.layers, dtype="float32"
+        )
+    return table
 
 
 def resolve_architecture(config: ArchitectureConfig, stored: Architecture | None = None) -> Architecture:

@@ -17,11 +17,23 @@ from sharding.mesh import EXPERT, TENSOR
 EMBEDDING, HEAD, FINAL_NORM = "embed_tokens/embedding", "lm_head/kernel", "norm/scale"
 REWARD_HEAD = "score/kernel"
 LORA_A, LORA_B = "lora_a", "lora_b"
+MAGNITUDE, GAIN = "lora_magnitude", "lora_gain"
 
 Role = Literal[
-    "embedding", "head", "projection", "router", "adapter", "scale", "bias", "filter", "constant", "quantized"
+    "embedding",
+    "head",
+    "projection",
+    "router",
+    "adapter",
+    "magnitude",
+    "scale",
+    "bias",
+    "filter",
+    "constant",
+    "quantized",
 ]
-"""A `constant`, and the codes and scales of a `quantized` kernel, are stored but never trained."""
+"""An `adapter` is one of LoRA's factors, and a `magnitude` is DoRA's.
+A `constant`, and the codes and scales of a `quantized` kernel, are stored but never trained."""
 Initializer = Literal["normal", "fan_in", "zeros", "ones", "log_rate"]
 """`fan_in` is uniform within `1 / sqrt(inputs)`."""
 NORMAL_DEVIATION = 0.02
@@ -71,6 +83,10 @@ class ParameterSpec(NamedTuple):
         return self.role in ("embedding", "head", "projection", "router", "adapter")
 
     @property
+    def is_of_adapter(self) -> bool:
+        return self.role in ("adapter", "magnitude")
+
+    @property
     def is_transposed(self) -> bool:
         """Whether Hugging Face stores it as `[out, in]`, where we have `[in, out]`."""
         return self.is_matrix and self.role != "embedding"
@@ -96,6 +112,8 @@ class Adapter(NamedTuple):
     module: str
     rank: int
     alpha: float
+    dora: str | None = None
+    """With DoRA, the name of the array that rescales the outputs: `MAGNITUDE`, or `GAIN` where that is worked out."""
 
     @property
     def scale(self) -> float:

@@ -9,10 +9,11 @@ import numpy as np
 
 from horizonlm_base.location import in_parallel
 from models.architecture import Architecture
-from models.parameters import EMBEDDING, HEAD, LORA_A, LORA_B, NORMAL_DEVIATION, REWARD_HEAD, sibling_path
+from models.dora import column_norms, gains
+from models.parameters import EMBEDDING, HEAD, LORA_A, LORA_B, MAGNITUDE, NORMAL_DEVIATION, REWARD_HEAD, sibling_path
 from models.pieces import Box, box_of, shape_of
 from models.quantization import CODES, KERNEL, SCALES, dequantize, quantize
-from models.weights import Index, StoredArrays
+from models.weights import Index, StoredArrays, read_codes
 
 _ROWS_PER_READ = 8192
 _WEIGHTS_PER_TASK = 2**18  # This many fit in a core's cache.
@@ -22,6 +23,7 @@ class ExtendedWeights:
     """Stored weights with what `architecture` adds: a head, more tokens, adapters or quantisation.
 
     New values depend on the seed alone, whichever slices a host reads. The logits of the old tokens stay the same.
+    New magnitudes are left out: the devices work them out, so that the kernels are read only once.
     """
 
     def __init__(self, stored: StoredArrays, architecture: Architecture, seed: int) -> None:
@@ -29,7 +31,11 @@ class ExtendedWeights:
         self._stored, self._specs, self._seed = stored, architecture.parameters, seed
         self.outer_axes = stored.outer_axes
         self._mean_row = functools.cache(self._compute_mean_row)
-        self.types = {path: jax.ShapeDtypeStruct(spec.shape, self._dtype(path)) for path, spec in self._specs.items()}
+        self.types = {
+            path: jax.ShapeDtypeStruct(spec.shape, self._dtype(path))
+            for path, spec in self._specs.items()
+            if spec.role != "magnitude" or path in stored.types
+        }
 
     def read(self, path: str, index: Index) -> np.ndarray:
         if path == HEAD:
@@ -45,7 +51,7 @@ class ExtendedWeights:
         )
 
     def _dtype(self, path: str) -> Any:
-        is_kept = self._specs[path].role != "adapter" and self._source(path) in self._stored.types
+        is_kept = not self._specs[path].is_of_adapter and self._source(path) in self._stored.types
         return self._stored.types[self._source(path)].dtype if is_kept else np.float32
 
     def _source(self, path: str) -> str:
@@ -100,17 +106,24 @@ class MergedWeights:
         self.types = {
             path: array.update(dtype=np.float32) if architecture.adapter_of(path) else array
             for path, array in stored.types.items()
-            if architecture.parameters[path].role != "adapter"
+            if not architecture.parameters[path].is_of_adapter
         }
 
     def read(self, path: str, index: Index) -> np.ndarray:
-        base, module = self._stored.read(path, index), path.removesuffix("kernel")
         if not (adapter := self._architecture.adapter_of(path)):
-            return base
+            return self._stored.read(path, index)
+        if not adapter.dora:
+            return self._adapted(path, index, adapter.scale)
         *layers, inputs, outputs = index
+        columns = self._adapted(path, (*layers, slice(None), outputs), adapter.scale)  # A norm takes all inputs.
+        magnitudes = self._stored.read(sibling_path(path, MAGNITUDE), (*layers, outputs))
+        return columns[..., inputs, :] * gains(magnitudes, column_norms(columns))[..., None, :]
+
+    def _adapted(self, path: str, index: Index, scale: float) -> np.ndarray:
+        (*layers, inputs, outputs), module = index, path.removesuffix("kernel")
         first = self._stored.read(module + LORA_A, (*layers, inputs, slice(None))).astype(np.float32)
         second = self._stored.read(module + LORA_B, (*layers, slice(None), outputs)).astype(np.float32)
-        return base.astype(np.float32) + np.float32(adapter.scale) * (first @ second)
+        return self._stored.read(path, index).astype(np.float32) + np.float32(scale) * (first @ second)
 
 
 class QuantizedWeights:
@@ -153,6 +166,8 @@ class QuantizedWeights:
         assert codec is not None
         block = self._stored.types[kernel].shape[-2] // self.types[sibling_path(kernel, SCALES)].shape[-2]
         index = *map(_slice, leading), _slice(blocks, block), _slice(outputs)
+        if kept := read_codes(self._stored, kernel, index, codec, block):
+            return kept[0].reshape(-1, len(outputs)), kept[1].reshape(-1, len(outputs))
         weights = self._stored.read(kernel, index).reshape(-1, len(outputs))
         step = block * max(1, _WEIGHTS_PER_TASK // (block * len(outputs)))
         parts = in_parallel(lambda row: quantize(weights[row : row + step], codec, block), range(0, len(weights), step))

@@ -18,17 +18,22 @@ from jax.ad_checkpoint import checkpoint_name
 from models.dropout import drop
 from models.float8 import project_float8, token_scales
 from models.kernels.attention import Backend
+from models.kernels.grouped import GroupedProduct
 from models.kernels.paged import PageTable
 from models.matmul import project, project_quantized
-from models.parameters import LORA_A, LORA_B, Adapter, Table
+from models.parameters import GAIN, LORA_A, LORA_B, Adapter, Table
 from models.quantization import CODES, SCALES, dequantize
 from models.rope import Rotation
 from models.token_layout import CachingMix, Mix, TokenLayout, in_lanes
 from sharding.platforms import Platform
 
-Product = Callable[[jax.Array, Any], jax.Array]
 SharedKV = dict[str, tuple[jax.Array, jax.Array]]
 """Keys and values that later layers reuse, by the name of their attention module."""
+
+
+def before_gains(*projections: str) -> tuple[str, ...]:
+    """Returns the `checkpoint_name`s of the products that DoRA's gains multiply, and that their gradient needs."""
+    return tuple(f"{name}_before_gains" for name in projections)
 
 
 @jax.tree_util.register_dataclass
@@ -230,11 +235,11 @@ class Block(nn.Module):
         with jax.named_scope(name):
             outputs = self.apply_projection(name, weights, rows, self.config.dropout_keys)
         # The name lets training choose to keep the result for the backward pass or to compute it again.
-        return checkpoint_name(outputs, name).reshape(*inputs.shape[:-1], -1)
+        return (outputs if GAIN in weights else checkpoint_name(outputs, name)).reshape(*inputs.shape[:-1], -1)
 
     @nn.nowrap
     def apply_projection(
-        self, name: str, weights: Any, rows: jax.Array, keys: jax.Array | None, grouped: Product | None = None
+        self, name: str, weights: Any, rows: jax.Array, keys: jax.Array | None, grouped: GroupedProduct | None = None
     ) -> jax.Array:
         """Maps `[tokens, in]` to `[tokens, out]` by one projection's kernel, adapter and bias.
 
@@ -247,30 +252,49 @@ class Block(nn.Module):
         def times(rows: jax.Array, matrix: jax.Array) -> jax.Array:
             return grouped(rows, matrix) if grouped else project(platform, rows, matrix.astype(rows.dtype))
 
-        def dropped_times(rows: jax.Array, matrix: jax.Array, keys: jax.Array) -> jax.Array:
+        def by_kernel(rows: jax.Array) -> jax.Array:
+            if is_float8:
+                kernel = (weights[CODES], weights[SCALES]) if CODES in weights else weights["kernel"].astype(rows.dtype)
+                return project_float8(platform, rows, kernel)
+            if CODES not in weights:
+                return times(rows, weights["kernel"])
+            if grouped:
+                return grouped(rows, dequantize(weights[CODES], weights[SCALES]))
+            return project_quantized(platform, rows, weights[CODES], weights[SCALES])
+
+        def dropped(rows: jax.Array, keys: jax.Array) -> jax.Array:
             module, axis = "/".join(("layers", *self.path, name)), config.parallelism.tensor_axis
             is_split = axis and config.parameters[f"{module}/{LORA_A}"].tensor_axis is not None
             first = jax.lax.axis_index(axis) * rows.shape[-1] if is_split else 0
-            return times(drop(rows, keys.reshape(-1), config.adapter_dropout, module, first), matrix)
+            return drop(rows, keys.reshape(-1), config.adapter_dropout, module, first)
+
+        def dropped_times(rows: jax.Array, matrix: jax.Array, keys: jax.Array) -> jax.Array:
+            return times(dropped(rows, keys), matrix)
+
+        def dropped_by_kernel(rows: jax.Array, keys: jax.Array) -> jax.Array:
+            """What is kept is rescaled after the product, since it might exceed the range of float8."""
+            return by_kernel(jnp.where(dropped(jnp.ones_like(rows), keys) > 0, rows, 0)) / (1 - config.adapter_dropout)
 
         if is_float8:
-            kernel = (weights[CODES], weights[SCALES]) if CODES in weights else weights["kernel"].astype(rows.dtype)
             # The adapter gets the scaled rows too, so that cuBLAS can add its product to the kernel's in place.
             scales = token_scales(rows)
             rows *= 1 / scales
-            outputs = project_float8(platform, rows, kernel)
-        elif CODES in weights and grouped:
-            outputs = grouped(rows, dequantize(weights[CODES], weights[SCALES]))
-        elif CODES in weights:
-            outputs = project_quantized(platform, rows, weights[CODES], weights[SCALES])
-        else:
-            outputs = times(rows, weights["kernel"])
+        outputs = by_kernel(rows)
         if LORA_A in weights and (adapter := config.adapters.get(name.rpartition("/")[2])):
             if keys is None:
                 low_rank = times(rows, weights[LORA_A])
             else:  # The backward pass draws the mask again, or each adapter would keep a copy of its inputs.
                 low_rank = jax.checkpoint(dropped_times, prevent_cse=False)(rows, weights[LORA_A], keys)
-            outputs += times(low_rank * adapter.scale, weights[LORA_B])
+            change = times(low_rank * adapter.scale, weights[LORA_B])
+            outputs += change
+            if GAIN in weights:
+                outputs = adapted = checkpoint_name(outputs, *before_gains(name))
+                if keys is not None:  # As in PEFT, all that the gains add comes from the dropped inputs.
+                    adapted = jax.checkpoint(dropped_by_kernel, prevent_cse=False)(rows, keys) + change
+                    adapted = checkpoint_name(adapted, *before_gains(name))
+                excess = weights[GAIN] - 1  # bfloat16 holds this far more finely than a gain near 1.
+                excess = grouped.by_row(excess.astype(rows.dtype), len(rows)) if grouped else excess
+                outputs = (outputs + adapted * excess.astype(jnp.float32)).astype(rows.dtype)
         if is_float8:
             outputs *= scales
         if "bias" in weights:

@@ -15,9 +15,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from models.architecture import Architecture
 from models.decoder import Params
+from models.dora import gains, norms_of
 from models.dropout import fold
 from models.matmul import contract
-from models.parameters import LORA_A, LORA_B, sibling_path
+from models.parameters import GAIN, LORA_A, LORA_B, MAGNITUDE, sibling_path
 from models.quantization import CODES, SCALES, dequantize
 
 Types = Mapping[str, jax.ShapeDtypeStruct]
@@ -42,14 +43,17 @@ class Preparation:
         if self.merges:
             return plain.with_adapters(None)
         # A copy of an adapter has its scale in the second factor, which saves a kernel for each projection.
-        unscaled = tuple(each._replace(alpha=each.rank) for each in plain.adapters)
-        return dataclasses.replace(plain, adapters=unscaled) if self.gathers else plain
+        adapters = (each._replace(alpha=each.rank) if self.gathers else each for each in plain.adapters)
+        # DoRA's gains are always worked out beforehand. They are small, and each takes a pass over its kernel.
+        return dataclasses.replace(plain, adapters=tuple(each._replace(dora=each.dora and GAIN) for each in adapters))
 
     @functools.cached_property
     def copies(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The weights that it makes."""
         copies, mesh = {}, next(iter(self.stored.values())).sharding.mesh
-        for path, spec in self.architecture.parameters.items() if self.gathers else ():
+        for path, spec in self.architecture.parameters.items():
+            if not self.gathers and path in self.stored:
+                continue
             axes = PartitionSpec(*(spec.shared_axes.get(axis) for axis in range(-len(spec.shape), 0)))
             wanted = jax.ShapeDtypeStruct(spec.shape, spec.dtype or self.dtype, sharding=NamedSharding(mesh, axes))
             stored = self.stored.get(path)
@@ -66,12 +70,20 @@ class Preparation:
         """One weight is made after the other, so that little else is held meanwhile."""
         weights = {path: params[path] for path in self.types if path not in self.copies}
         for path, wanted in self.copies.items():
+            if path.endswith(GAIN):
+                weights[path] = jax.device_put(self._gains(params, path), wanted.sharding)
+                continue
             kernel = [params[path]] if path in params else [params[sibling_path(path, n)] for n in (CODES, SCALES)]
             scale = self._adapter_scale(path)
             is_merged = scale and not path.endswith(LORA_B)
             factors = [params[sibling_path(path, name)] for name in (LORA_A, LORA_B)] if is_merged else []
+            factors += [self._gains(params, path)] if is_merged and self.source.magnitudes else []
             weights[path] = _converted(wanted, scale, kernel, factors, np.uint32(zlib.crc32(path.encode())))
         return weights
+
+    def _gains(self, params: Params, sibling: str) -> jax.Array:
+        path = sibling_path(sibling, MAGNITUDE)
+        return gains(params[path], norms_of(params, self.source, path, self.dtype))
 
     def _adapter_scale(self, path: str) -> float:
         """Returns the scale that goes into this weight, which is a merged kernel or a second factor, or else 0."""
@@ -97,8 +109,10 @@ def _converted(to: jax.ShapeDtypeStruct, scale: float, kernel: list, factors: li
         plain = (kernel[0] if len(kernel) == 1 else dequantize(*kernel)).astype(to.dtype)
         if not factors:
             return plain
-        change = contract("...ir,...ro->...io", *(each.astype(to.dtype) for each in factors))
-        return _rounded_without_bias(plain.astype(jnp.float32) + scale * change, to.dtype, key)
+        first, second, *gain = factors
+        change = contract("...ir,...ro->...io", first.astype(to.dtype), second.astype(to.dtype))
+        merged = plain.astype(jnp.float32) + scale * change
+        return _rounded_without_bias(merged * gain[0][..., None, :] if gain else merged, to.dtype, key)
 
     if len(kernel) == 1 and not factors:
         return jax.lax.with_sharding_constraint((kernel[0] * (scale or 1)).astype(to.dtype), to.sharding)

@@ -21,6 +21,9 @@ def adapted_learner(folder, *overrides, **options):
         if path.endswith("lora_b"):
             values = np.random.default_rng(0).normal(0, 0.02, array.shape).astype(np.float32)
             state.params[path] = jax.device_put(values, array.sharding)
+        elif path.endswith("lora_magnitude"):
+            values = np.asarray(array) * np.random.default_rng(0).uniform(0.7, 1.3, array.shape).astype(np.float32)
+            state.params[path] = jax.device_put(values, array.sharding)
     return Learner(programs, state), pack(episodes(), count_rows(layout.mesh), plan.row_tokens, plan.lanes)
 
 

@@ -52,7 +52,7 @@ def previewed(*overrides):
 
 def selection_of(config):
     architecture = horizonlm.open_model(config.initialization).architecture.with_adapters(config.model.lora)
-    return architecture, select_trainable(architecture, config.trainer.frozen, lora=config.model.lora)
+    return architecture, select_trainable(architecture, config.trainer.frozen)
 
 
 def trained_tensors(config):

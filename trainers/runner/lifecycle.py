@@ -311,7 +311,7 @@ class Run:
             "Mesh": ", ".join(axes),
             "Model": f"{origin}, computed in {layout.precision}",
             "Parameters": f"{layout.selection.count(shape.parameter_shapes()):,} trainable of {shape.parameter_count:,}"
-            + (", with LoRA" if shape.adapters else "")
+            + (", with DoRA" if shape.magnitudes else ", with LoRA" if shape.adapters else "")
             + (f" on a base in {shape.quantization}" if shape.quantization else "")
             + (f", dropout {shape.adapter_dropout:g}" if shape.adapter_dropout else ""),
             "Data": inputs.describe_data(),

@@ -208,6 +208,8 @@ def _announce_adapter(adapter: StoredModel, wanted: Architecture) -> None:
         log.info(f"{adapter.label} is merged into its base. With 'model.lora={{}}', the run would train the adapter.")
         return
     log.info(f"The run goes on training {adapter.label}: {describe_adapters(adapter.adapters)}.")
+    if whole := adapter.unmerged_architecture.also_trained:
+        log.info(f"It also holds whole modules. What matches {', '.join(whole)} is trained, in every layer.")
     if (earlier := adapter.unmerged_architecture.adapter_dropout) and earlier != wanted.adapter_dropout:
         log.warning(f"It was trained with dropout {earlier:g}, and model.lora.dropout is {wanted.adapter_dropout:g}.")
 
@@ -262,9 +264,9 @@ def _total_steps(config: RunConfig, inputs: Inputs, first_step: int, first_posit
 def _describe(config: RunConfig, inputs: Inputs, schedules: dict[str, Schedule]) -> dict[str, Any]:
     architecture, adapted = inputs.layout.architecture.keys, {}
     if inputs.layout.starts_adapted and config.model.lora:
-        architecture["lora"] = config.model.lora.model_copy(
-            update=lora_config_keys(inputs.layout.architecture.adapters)
-        )
+        shape = inputs.layout.architecture
+        inherited = {"dora": bool(shape.magnitudes), "also_train": list(shape.also_trained)}
+        architecture["lora"] = config.model.lora.model_copy(update=lora_config_keys(shape.adapters) | inherited)
         adapted[BEGAN_WITH_ADAPTER] = True
     return {
         "git_commit": _git_commit(),

@@ -19,11 +19,12 @@ from jax.lax import optimization_barrier
 
 from configs.schema import Recompute
 from models.decoder import Params
+from models.dora import NORMS
 from models.kernels.attention import ATTENTION_RESIDUALS
 from models.kernels.cudnn import is_cudnn_forward
 from models.kernels.experts import EXPERT_RESIDUALS
 from models.layers.attention import NORM_INPUTS
-from models.layers.base import Context, Stream
+from models.layers.base import Context, Stream, before_gains
 from models.layers.experts import is_expert_matrix
 from models.layers.layer import MIXER_OUTPUT, MLP_OUTPUT
 from models.stacks import Stack, add_at, is_stack, periodic_blocks, stack_rows
@@ -52,11 +53,12 @@ class Layers(NamedTuple):
 
 
 # A layer keeps these for the backward pass, beside its input, but never elementwise results or gathered weights.
-_ATTENTION = (MIXER_OUTPUT, ATTENTION_RESIDUALS)
+_ATTENTION = (MIXER_OUTPUT, ATTENTION_RESIDUALS, NORMS, *before_gains("q_proj", "k_proj", "v_proj", "o_proj"))
+_MLP = ("gate_proj", "up_proj", *before_gains("gate_proj", "up_proj", "down_proj"), EXPERT_RESIDUALS, MLP_OUTPUT)
 _KEPT: dict[Recompute, tuple[str, ...]] = {
-    "none": (*_ATTENTION, "gate_proj", "up_proj", EXPERT_RESIDUALS, MLP_OUTPUT, NORM_INPUTS),
+    "none": (*_ATTENTION, *_MLP, NORM_INPUTS),
     "mlp": _ATTENTION,
-    "layer": (),
+    "layer": (NORMS,),
 }
 
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from horizonlm_base.errors import UserError
 from configs.schema import RunConfig
 from models.architecture import Architecture
-from models.parameters import ParameterSpec, sibling_path
+from models.parameters import LORA_B, ParameterSpec, sibling_path
 from models.quantization import CODES, SCALES
 from sharding import hosts
 from sharding.memory import device_memory
@@ -179,7 +179,11 @@ def _shard_by_config(architecture: Architecture, config: RunConfig, mesh: Mesh) 
     _check_heads_divide(architecture, mesh)
     specs = architecture.parameters
     vocabulary_axes = {path: spec.axes.index("vocabulary") for path, spec in specs.items() if "vocabulary" in spec.axes}
-    shardings = parameter_shardings(architecture.parameter_shapes(), config.model.sharding, mesh, vocabulary_axes)
+    shapes = {path: spec.shape for path, spec in specs.items() if spec.role != "magnitude"}
+    shardings = parameter_shardings(shapes, config.model.sharding, mesh, vocabulary_axes)
+    for path in architecture.magnitudes:  # A rule for a module's matrices would not fit, so these follow a factor.
+        entries, rank_axis = shardings[sibling_path(path, LORA_B)].spec, specs[path].stacking_axes
+        shardings[path] = NamedSharding(mesh, PartitionSpec(*entries[:rank_axis], *entries[rank_axis + 1 :]))
     for path in architecture.stacks:
         if any(shardings[path].spec[:1]):
             raise UserError(f"Cannot shard {path} along axis 0, which runs over the layers. Start its spec with null.")

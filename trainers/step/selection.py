@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from horizonlm_base.errors import UserError
-from configs.schema import FrozenLayers, LoraConfig, TrainedLayers
+from configs.schema import FrozenLayers, TrainedLayers
 from models.architecture import Architecture
 from models.parameters import REWARD_HEAD
 
@@ -62,9 +62,8 @@ def select_trainable(
     architecture: Architecture,
     frozen: Sequence[str | FrozenLayers],
     trained_layers: TrainedLayers | None = None,
-    lora: LoraConfig | None = None,
 ) -> Selection:
-    """Selects every parameter that none of `frozen`, `trained_layers` and `lora` freezes."""
+    """Selects every parameter that neither `frozen` nor `trained_layers` freezes. Adapters freeze their base."""
     specs, stacks, depth = architecture.parameters, architecture.stacks, architecture.num_hidden_layers
     paths = [path for path, spec in specs.items() if spec.role != "constant"]
     trainable_stacks = [path for path in paths if path in stacks]
@@ -74,10 +73,10 @@ def select_trainable(
         rows = range(len(stacks[path])) if (remaining := layers[path]) is None else remaining
         layers[path] = tuple(row for row in rows if stacks[path][row] in kept)
 
-    if lora:
-        also = [path for pattern in lora.also_train for path in _matching(pattern, paths, "model.lora.also_train")]
+    if architecture.adapters:
+        also = [path for each in architecture.also_trained for path in _matching(each, paths, "model.lora.also_train")]
         also.append(REWARD_HEAD)  # it is usually new, and too small for an adapter
-        layers |= {path: () for path in paths if specs[path].role != "adapter" and path not in also}
+        layers |= {path: () for path in paths if not specs[path].is_of_adapter and path not in also}
     if trained_layers:
         for path in trainable_stacks:
             keep(path, _chosen_layers(trained_layers, depth))

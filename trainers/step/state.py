@@ -14,6 +14,9 @@ from horizonlm_base.errors import UserError, log
 from configs.schema import RunConfig
 from models.architecture import Architecture
 from models.decoder import Decoder, Params
+from models.dora import norms_of
+from models.parameters import sibling_path
+from models.quantization import KERNEL
 from models.weights import StoredArrays, by_path, byte_size, load_arrays
 from sharding.collectives import per_replica
 from sharding.mesh import EXPERT
@@ -52,11 +55,13 @@ class StateLayout(ModelLayout):
         companions: Mapping[str, Companion] | None = None,
         platform: Platform | None = None,
     ) -> "StateLayout":
-        """An `architecture` that has adapters keeps them."""
-        trainer, lora, given = config.trainer, config.model.lora, architecture.adapters
-        architecture = architecture.with_adapters(lora)
+        """An `architecture` that has adapters keeps them, and goes on training what was trained beside them."""
+        trainer, given, wanted = config.trainer, architecture.adapters, architecture.with_adapters(config.model.lora)
         architecture = dataclasses.replace(
-            architecture, adapters=given or architecture.adapters, quantization=config.model.quantize
+            wanted,
+            adapters=given or wanted.adapters,
+            also_trained=tuple(dict.fromkeys((*architecture.also_trained, *wanted.also_trained))),
+            quantization=config.model.quantize,
         )
         if trainer.needs_reward_head:
             architecture = dataclasses.replace(architecture, has_reward_head=True)
@@ -73,11 +78,16 @@ class StateLayout(ModelLayout):
         ):
             if is_set and not any(shape.experts for shape in shapes):
                 raise UserError(f"This {architecture.model_type} model has no experts. Leave {key} out.")
-        selection = select_trainable(architecture.unquantized, trainer.frozen, trainer.trained_layers, lora)
+        selection = select_trainable(architecture.unquantized, trainer.frozen, trainer.trained_layers)
         if trained := [path for path in architecture.quantized_kernels if path in selection]:
             raise UserError(
                 f"model.lora.also_train matches {trained[0]}, which model.quantize freezes in a few bits. Narrow the "
                 "pattern, or leave model.quantize out."
+            )
+        if trained := [path for each in architecture.magnitudes if (path := sibling_path(each, KERNEL)) in selection]:
+            raise UserError(
+                f"model.lora.also_train matches {trained[0]}, whose length DoRA would scale away. Narrow the pattern, "
+                "or take that projection out of model.lora.modules."
             )
         model = dataclasses.replace(model, selection=selection, starts_adapted=bool(given), is_float8=config.model.fp8)
         return cls(
@@ -174,7 +184,11 @@ class StateLayout(ModelLayout):
 
     def load(self, weights: StoredArrays, optimizer: StoredArrays | None) -> TrainState:
         """Loads the weights and any saved optimizer state. The companions are loaded separately."""
-        params = load_arrays(weights, self.params)
+        new = [path for path in self.architecture.magnitudes if path not in weights.types]
+        params = load_arrays(weights, {path: array for path, array in self.params.items() if path not in new})
+        for path in new:  # With these, the model starts as it was.
+            norms = norms_of(params, self.architecture, path, self.compute_dtype)
+            params[path] = jax.device_put(norms, self.shardings[path])
         if optimizer is None:
             return TrainState(params, self.initial_optimizer_state(params), {})
         wanted = by_path(self.optimizer_state)

@@ -18,7 +18,8 @@ from collators.examples import MicroBatch
 from models.architecture import Architecture
 from models.layers.layer import LayerKind
 from models.matmul import contract
-from models.parameters import ParameterSpec
+from models.parameters import ParameterSpec, sibling_path
+from models.quantization import KERNEL
 from sharding.chips import published_flops
 from sharding.platforms import platform_of
 from trainers.step.layout import ModelLayout
@@ -57,6 +58,9 @@ def necessary_flops(work: Work, layout: ModelLayout) -> float:
     head = (1 + (shape.head_path in selection)) * specs[shape.head_path].size
     backward = work.tokens * (_projections(shape, lowest) + weight_gradients) + work.targets * head
     backward += 2 * _mixing(work, shape.layers[lowest:])
+    if shape.adapter_dropout:  # DoRA then multiplies the dropped inputs by the kernel too.
+        kernels = [sibling_path(path, KERNEL) for path in shape.magnitudes]
+        backward += work.tokens * (_projections(shape, 0, kernels) + _projections(shape, lowest, kernels))
     companions = (each.model.architecture.unquantized for each in layout.running_companions.values())
     return 2.0 * (backward + sum(_forward_products(work, each) for each in (shape, *companions)))
 
@@ -66,11 +70,11 @@ def _forward_products(work: Work, shape: Architecture) -> float:
     return work.tokens * _projections(shape) + work.targets * head + _mixing(work, shape.layers)
 
 
-def _projections(shape: Architecture, lowest: int = 0) -> float:
+def _projections(shape: Architecture, lowest: int = 0, paths: Iterable[str] | None = None) -> float:
     """Counts one token's multiply-adds from layer `lowest` on. A matrix outside the layers counts as layer 0."""
     return sum(
         spec.size * _share_used(shape, spec) * statistics.fmean(layer >= lowest for layer in spec.layers or [0])
-        for spec in shape.parameters.values()
+        for spec in (shape.parameters[path] for path in (shape.parameters if paths is None else paths))
     )
 
 
