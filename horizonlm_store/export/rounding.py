@@ -56,6 +56,8 @@ def _rounded_share(model: StoredModel, dtype: Any) -> float | None:
 
 
 def _initial_weights(model: StoredModel) -> StoredArrays | None:
+    if model.base and model.unmerged_architecture.also_trained:  # The adapter's whole modules are part of the change.
+        return ExtendedWeights(model.base.weights(), model.architecture, 0)
     if not model.checkpoint:
         return model.unmerged.dequantized_weights() if model.unmerged and model.is_adapter else None
     metadata = model.checkpoint.metadata
