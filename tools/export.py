@@ -38,6 +38,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
     )
     add("--text-only", action="store_true", help="leave out a vision-language model's towers")
     add("--no-modelfile", action="store_true", help="with --gguf, write no Modelfile for Ollama")
+    add("--round-yarn", action="store_true", help="with --gguf, accept that llama.cpp rounds gpt-oss's YaRN bounds")
     add("--tokenizer", metavar="SOURCE", help="take the tokenizer from this Hub id or folder")
     add("--max-shard-gb", type=positive_number, metavar="GB", help="the largest size of a weights file (default: 5)")
     add("--overwrite", action="store_true", help="replace the GGUF file, or the model in the folder")
@@ -48,8 +49,8 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ex
         parser.error("--public needs --push")
     if options.dtype in _QUANTISED and options.gguf is None:
         parser.error(f"--dtype {options.dtype} needs --gguf")
-    if options.no_modelfile and options.gguf is None:
-        parser.error("--no-modelfile needs --gguf")
+    if (options.no_modelfile or options.round_yarn) and options.gguf is None:
+        parser.error(f"{'--no-modelfile' if options.no_modelfile else '--round-yarn'} needs --gguf")
     if options.gguf is not None and (options.adapter or options.max_shard_gb):
         parser.error("--gguf writes the merged model as one file, so --adapter and --max-shard-gb need --out")
     return run_command(lambda: _export(options))
@@ -88,7 +89,8 @@ def _export(options: argparse.Namespace) -> None:
     if options.base:
         model = without_adapter(model)
     if options.gguf is not None:
-        written = export_gguf(model, options.gguf, options.dtype, options.overwrite, not options.no_modelfile)
+        for_ollama = not options.no_modelfile
+        written = export_gguf(model, options.gguf, options.dtype, options.overwrite, for_ollama, options.round_yarn)
     elif options.adapter:
         written = export_adapter(model, out, options.dtype, options.overwrite, options.text_only)
     else:

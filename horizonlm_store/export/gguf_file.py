@@ -1,6 +1,7 @@
 """The export to one GGUF file for llama.cpp, with a Modelfile for Ollama. `models/gguf` has the format itself."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import re
@@ -33,11 +34,18 @@ from models.gguf.writer import QUANTISED, TYPES, file_content
 
 
 def export_gguf(
-    model: StoredModel, file: str | Path | Location, dtype: Any = None, overwrite: bool = False, for_ollama: bool = True
+    model: StoredModel,
+    file: str | Path | Location,
+    dtype: Any = None,
+    overwrite: bool = False,
+    for_ollama: bool = True,
+    round_yarn: bool = False,
 ) -> list[str]:
     """Write a GGUF file and its Modelfile, and return their names. Both appear only once complete and verified."""
     model.require_language_model("be written as GGUF")
     file, architecture = locate(file), model.architecture
+    if round_yarn:
+        architecture = dataclasses.replace(architecture, rope=architecture.rope.model_copy(update={"truncate": True}))
     folder, modelfile_name = folder_of(file), _modelfile_name(file)
     claim_gguf(file, list(inputs_of_model(model)), overwrite)
     target = target_of(architecture)

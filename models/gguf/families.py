@@ -40,13 +40,18 @@ def _every(interval: int, marked: list[bool]) -> bool:
 
 
 def _with_windows(shape: Architecture, interval: int) -> Keys:
-    if not any(spec.window for spec in shape.attentions):
-        return {}
+    suffix = "nd" if interval == 2 else "th"
     require(
         _every(interval, [spec.window is None for spec in shape.attentions]),
-        f"it gives full attention to every {interval}th layer, whatever layer_types says",
+        f"it gives full attention to every {interval}{suffix} layer, whatever layer_types says",
     )
-    return {"attention.sliding_window": shape.sliding_window, "rope.freq_base_swa": shape.options.rope_local_base_freq}
+    return {"attention.sliding_window": shape.sliding_window}
+
+
+def _with_local_rope(shape: Architecture, interval: int) -> Keys:
+    if not any(spec.window for spec in shape.attentions):
+        return {}
+    return _with_windows(shape, interval) | {"rope.freq_base_swa": shape.options.rope_local_base_freq}
 
 
 def _smollm3(shape: Architecture) -> Keys:
@@ -58,7 +63,7 @@ def _smollm3(shape: Architecture) -> Keys:
 
 
 def _olmo3(shape: Architecture) -> Keys:
-    keys = _with_windows(shape, 4)
+    keys = _with_local_rope(shape, 4)
     require(
         not keys or shape.options.rope_local_base_freq == shape.rope.theta,
         "it takes rope_theta for the sliding layers too, in place of rope_local_base_freq",
@@ -78,7 +83,7 @@ def _gemma3(shape: Architecture) -> Keys:
     # llama.cpp recognises the 27B model, which has another scale, by its depth.
     scalar = shape.hidden_size // shape.num_attention_heads if shape.num_hidden_layers == 62 else shape.head_dim
     require(shape.options.query_pre_attn_scalar == scalar, f"it takes query_pre_attn_scalar to be {scalar}")
-    return _with_windows(shape, 6) | {"rope.local.freq_base": shape.options.rope_local_base_freq}  # Ollama's name
+    return _with_local_rope(shape, 6) | {"rope.local.freq_base": shape.options.rope_local_base_freq}  # Ollama's name
 
 
 def _gemma4(shape: Architecture) -> Keys:
@@ -97,18 +102,17 @@ def _gemma4(shape: Architecture) -> Keys:
         "attention.value_length_swa": shape.head_dim,
         "rope.dimension_count_swa": shape.head_dim,
         "rope.freq_base_swa": options.rope_local_base_freq,
-        "feed_forward_length": [kind.mlp.width for kind in shape.layers],
-        "embedding_length_per_layer_input": options.hidden_size_per_layer_input or 0,
+        "feed_forward_length": shape.intermediate_size if shape.experts else [kind.mlp.width for kind in shape.layers],
+        "embedding_length_per_layer_input": shape.layer_input.width if shape.layer_input else 0,
     }
 
 
-def _qwen3_5(shape: Architecture) -> Keys:
+def _delta_net(shape: Architecture) -> Keys:
     is_full = [kind.mixer in shape.attentions for kind in shape.layers]
     interval = is_full.index(True) + 1 if any(is_full) else 0
     require(interval > 1 and _every(interval, is_full), "it needs layer_types with full attention at one interval")
     linear = shape.blocks(DeltaNetSpec)[0]
     require(linear.key_dim == linear.value_dim, "it takes linear_value_head_dim to be linear_key_head_dim")
-    pairs = int(shape.head_dim * shape.options.partial_rotary_factor) // 2
     return {
         "full_attention_interval": interval,
         "ssm.conv_kernel": linear.taps,
@@ -116,9 +120,13 @@ def _qwen3_5(shape: Architecture) -> Keys:
         "ssm.group_count": linear.kv_heads,
         "ssm.time_step_rank": linear.heads,
         "ssm.inner_size": linear.heads * linear.value_dim,
-        # Pairs take turns between an image's three axes, and one that gets no axis would stand still.
-        "rope.dimension_sections": [*(math.ceil((pairs - axis) / 3) for axis in range(3)), 0],
     }
+
+
+def _qwen3_5(shape: Architecture) -> Keys:
+    """Pairs take turns between an image's three axes, and one that gets no axis would stand still."""
+    pairs = int(shape.head_dim * shape.options.partial_rotary_factor) // 2
+    return _delta_net(shape) | {"rope.dimension_sections": [*(math.ceil((pairs - axis) / 3) for axis in range(3)), 0]}
 
 
 def _qwen3_moe(shape: Architecture) -> Keys:
@@ -128,6 +136,26 @@ def _qwen3_moe(shape: Architecture) -> Keys:
     )
     require(shape.options.norm_topk_prob, "it takes norm_topk_prob to be true")
     return {}
+
+
+def _gpt_oss(shape: Architecture) -> Keys:
+    activation = shape.options.swiglu_alpha, shape.options.swiglu_limit
+    require(activation == (1.702, 7), "it takes swiglu_alpha to be 1.702 and swiglu_limit to be 7")
+    require(not shape.tie_word_embeddings, "it takes tie_word_embeddings to be false")
+    return _with_windows(shape, 2)
+
+
+def _granite(shape: Architecture) -> Keys:
+    return {
+        "attention.scale": float(shape.options.attention_multiplier),
+        "embedding_scale": float(shape.options.embedding_multiplier),
+        "residual_scale": float(shape.options.residual_multiplier),
+        "logit_scale": float(shape.options.logits_scaling),
+    }
+
+
+def _ministral3(shape: Architecture) -> Keys:
+    return _without_window(shape) | {"attention.temperature_scale": float(shape.options.llama_4_scaling_beta)}
 
 
 @dataclass(frozen=True)
@@ -146,6 +174,8 @@ class Target:
     """The modules of a layer that it wants concatenated along their outputs."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """The modules of a layer that it names differently from most architectures."""
+    cycles_value_heads: bool = False
+    """Whether DeltaNet's value heads cycle through the key heads, while ours of one key head lie together."""
     takes_merges: bool = False
     """Whether its SentencePiece tokenizer uses merges, and not scores."""
     shown_tokens: tuple[str, ...] = ()
@@ -155,7 +185,18 @@ class Target:
 
 
 _LLAMA = Target("llama", rope_types=("llama3", "linear", "yarn"), interleaves_rope=True)
-_QWEN3_5 = Target("qwen35", _qwen3_5, renamed={"ffn_norm": "post_attention_norm"})
+_NORM_BEFORE_MLP = {"ffn_norm": "post_attention_norm"}
+_QWEN3_5 = Target("qwen35", _qwen3_5, renamed=_NORM_BEFORE_MLP, cycles_value_heads=True)
+_GEMMA4 = Target(
+    "gemma4",
+    _gemma4,
+    ("linear",),
+    needs_divisors=True,
+    renamed={f"ffn_{name}_shexp": f"ffn_{name}" for name in ("gate", "up", "down")},
+    takes_merges=True,
+    has_ollamas_prompt=True,
+    shown_tokens=("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'),
+)
 TARGETS = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
@@ -173,14 +214,16 @@ TARGETS = {
         fused={"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_up": ("ffn_gate", "ffn_up")},
     ),
     "gemma3_text": Target("gemma3", _gemma3, ("linear",)),
-    "gemma4_text": Target(
-        "gemma4",
-        _gemma4,
-        ("linear",),
-        needs_divisors=True,
-        takes_merges=True,
-        has_ollamas_prompt=True,
-        shown_tokens=("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+    "ministral3": Target("mistral3", _ministral3, interleaves_rope=True),
+    "granite": replace(_LLAMA, name="granite", keys=_granite),
+    "gpt_oss": Target("gpt-oss", _gpt_oss, renamed=_NORM_BEFORE_MLP),
+    "qwen3_next": Target(
+        "qwen3next",
+        lambda shape: _delta_net(shape) | _qwen3_moe(shape),
+        fused={"ssm_ba": ("ssm_beta", "ssm_alpha")},
+        renamed=_NORM_BEFORE_MLP,
     ),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": replace(_QWEN3_5, name="qwen35moe"),
@@ -247,6 +290,12 @@ def _rope_settings(rotary: Rotary, shape: Architecture, target: Target) -> Setti
     keys["rope.scaling.original_context_length"] = rope.original_context_len
     if kind == "yarn":
         require((rope.beta_fast, rope.beta_slow) == (32, 1), "it takes YaRN's beta_fast to be 32 and beta_slow to be 1")
+        require(
+            rope.truncate,
+            "it rounds the bounds of YaRN's ramp, which this model's config does not, so some frequencies differ",
+            "Pass --round-yarn to accept that, which holds for every GGUF file of such a model. A run with "
+            "model.rope.truncate=true trains the very model that llama.cpp computes.",
+        )
         beyond_its_own = amplitude(rope) / yarn_amplitude(rope.factor)
         return Settings(keys | scaling | {"rope.scaling.attn_factor": beyond_its_own}, {})
     factors = {"rope_factors_long.weight": rope.long_factor, "rope_factors_short.weight": rope.short_factor}

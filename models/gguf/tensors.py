@@ -39,6 +39,7 @@ _ATTENTION = {
     "o_proj": "attn_output",
     "q_norm": "attn_q_norm",
     "k_norm": "attn_k_norm",
+    "sinks": "attn_sinks",
 }
 _DELTA_NET = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "attn_qkv"),
@@ -47,11 +48,20 @@ _DELTA_NET = {
     "in_proj_a": "ssm_alpha",
     "in_proj_b": "ssm_beta",
     "A_log": "ssm_a",
-    "dt_bias": "ssm_dt",
+    "dt_bias": "ssm_dt.bias",
     "norm": "ssm_norm",
     "o_proj": "ssm_out",
 }
-_MLP = {"gate": "ffn_gate_inp", "shared_expert_gate": "ffn_gate_inp_shexp"} | {
+_MLP = {
+    "gate": "ffn_gate_inp",
+    "shared_expert_gate": "ffn_gate_inp_shexp",
+    "router_norm": "ffn_gate_inp.scale",
+    "per_expert_scale": "ffn_down_exps.scale",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+} | {
     f"{ours}{name}_proj": f"ffn_{name}{theirs}"
     for ours, theirs in {"": "", "experts/": "_exps", "shared_expert/": "_shexp"}.items()
     for name in ("gate", "up", "down")
@@ -76,12 +86,19 @@ def list_tensors(shape: Architecture, target: Target, weights: StoredArrays) -> 
     def blocks(group: list[Part]) -> Iterator[np.ndarray]:
         return itertools.chain.from_iterable(_blocks(part, shape, target, weights) for part in group)
 
+    def by_key_head(group: list[Part]) -> Iterator[np.ndarray]:
+        """Each key head has its rows of `in_proj_b` and then those of `in_proj_a`."""
+        heads = shape.layers[group[0].layer or 0].mixer.kv_heads
+        parts = [part.read(weights).reshape(heads, -1, shape.hidden_size) for part in reversed(group)]
+        yield np.concatenate(parts, axis=1, dtype=np.float32).reshape(-1, shape.hidden_size)
+
     def tensor(name: str, group: list[Part]) -> Tensor:
         spec, rest = group[0].spec, group[0].shape[1:]
         role = spec.role if spec.is_matrix and spec.role != "router" else "constant"
         rows = sum(_rows(part, shape) for part in group)
         leading = (len(group), rows // len(group)) if "expert" in spec.axes else (rows,)
-        return Tensor(name, (*leading, *rest[-1:]), role, functools.partial(blocks, group))
+        content = by_key_head if name.endswith(".ssm_ba.weight") else blocks
+        return Tensor(name, (*leading, *rest[-1:]), role, functools.partial(content, group))
 
     return list(itertools.starmap(tensor, groups.items()))
 
@@ -99,7 +116,7 @@ def _name(part: Part, shape: Architecture, target: Target) -> str:
     others = _IN_A_LAYER | dict(zip(kind.norms, _NORMS, strict=True))
     module = tables[first]["/".join(rest)] if first in tables else others[first]
     module = next((fused for fused, own in target.fused.items() if module in own), target.renamed.get(module, module))
-    suffix = "" if module == "ssm_a" else ".bias" if part.spec.role == "bias" else ".weight"
+    suffix = "" if module == "ssm_a" or "." in module else ".bias" if part.path.endswith("/bias") else ".weight"
     return f"blk.{part.layer}.{module}{suffix}"
 
 
@@ -134,12 +151,10 @@ def _convert_attention(array: np.ndarray, module: str, spec: AttentionSpec, targ
 
 
 def _convert_delta_net(array: np.ndarray, module: str, spec: DeltaNetSpec, target: Target) -> np.ndarray:
-    """We keep the value heads of one key head together, while llama.cpp cycles through the key heads."""
-    if module.startswith(("q_", "k_")):
-        return array
-    axis = 1 if module == "o_proj" else 0
-    order = np.arange(array.shape[axis]).reshape(spec.kv_heads, spec.heads // spec.kv_heads, -1).swapaxes(0, 1)
-    array = array.take(order.ravel(), axis)
+    if target.cycles_value_heads and not module.startswith(("q_", "k_")):
+        axis = 1 if module == "o_proj" else 0
+        order = np.arange(array.shape[axis]).reshape(spec.kv_heads, spec.heads // spec.kv_heads, -1).swapaxes(0, 1)
+        array = array.take(order.ravel(), axis)
     return -np.exp(array.astype(np.float32)) if module == "A_log" else array
 
 

@@ -94,5 +94,6 @@ def _attend(
     scaled = (query.astype(jnp.float32) * scale).astype(query.dtype)  # The kernel does not scale.
     heads_first = tuple(padded(array, block).swapaxes(1, 2) for array in (scaled, key, value))
     inputs = checkpoint_name(heads_first, ATTENTION_RESIDUALS)
+    sinks = None if sinks is None else sinks.astype(query.dtype)  # The kernel gives their gradient in this type.
     lanes = [kernel(*lane, sinks=sinks) for kernel, *lane in zip(kernels, *inputs, strict=True)]
     return jnp.stack(lanes).swapaxes(1, 2)[:, : query.shape[1]]

@@ -40,6 +40,15 @@ def test_both_passes_follow_the_formula_without_a_race(case, races):
     assert races() == [False] * (3 if heads[-1] <= 128 else 4)
 
 
+def test_sinks_take_their_share_in_both_passes(races):
+    layout, sinks = lanes_of([(40, 30, 20), (30,)], length=128), np.float32([4, -1])
+    arguments = layout, 70, 0.25, *inputs_for(layout, 2, 1, 64, jnp.bfloat16)
+    results = both_passes(INTERPRETED, *arguments, sinks=sinks), by_the_formula(*arguments, sinks=sinks)
+    for found, expected in zip(*results, strict=True):
+        assert np.abs(found - expected).max() < 0.01 * np.abs(expected).max()
+    assert races() == [False] * 3
+
+
 @pytest.mark.long
 def test_an_update_has_the_gradients_of_plain_attention(tiny_model):
     options = as_on_a_gpu() | {"plan": (512, "none", 100, 2)}
@@ -65,11 +74,12 @@ def test_the_interpreter_notices_a_missing_fence(races, monkeypatch):
     assert races() == [True]
 
 
-@pytest.mark.long_except("128")
-@pytest.mark.parametrize("dim", [64, 128, 192, 256])
-def test_no_kernel_spills_registers(dim, spilled_bytes):
+@pytest.mark.long_except("128-False")
+@pytest.mark.parametrize(("dim", "has_sinks"), [(64, False), (64, True), (128, False), (192, False), (256, False)])
+def test_no_kernel_spills_registers(dim, has_sinks, spilled_bytes):
     def run(layout, query, key, value):
-        output, pullback = jax.vjp(lambda *inputs: block_sparse_attention(layout)(*inputs, 0.1), query, key, value)
+        attend, sinks = block_sparse_attention(layout), jnp.arange(32.0) if has_sinks else None
+        output, pullback = jax.vjp(lambda *inputs: attend(*inputs, 0.1, sinks), query, key, value)
         return pullback(output)
 
     layout = TokenLayout(*[jax.ShapeDtypeStruct((2, 32768), jnp.int32)] * 3)

@@ -22,10 +22,12 @@ CASES = {
     "whole rows": (AttentionShape(6, 2, 64, 0.2, None), 1),
     "split rows with a window": (AttentionShape(9, 1, 96, 0.2, 150), 3),
     "wide": (AttentionShape(2, 1, 256, 0.1, 70), 2),
+    "whole rows with sinks": (AttentionShape(6, 2, 64, 0.2, 128, has_sinks=True), 1),
+    "split rows with sinks": (AttentionShape(6, 2, 64, 0.2, None, has_sinks=True), 2),
 }
 
 
-@pytest.mark.long_except("whole rows", "split rows with a window")
+@pytest.mark.long_except("whole rows", "split rows with a window", "whole rows with sinks")
 @pytest.mark.parametrize("case", CASES)
 def test_the_kernel_follows_the_formula_without_a_race(case, races, monkeypatch):
     kind, splits = CASES[case]

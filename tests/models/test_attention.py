@@ -11,6 +11,7 @@ from collators.packing import Demand
 from models.kernels.attention import AttentionShape, plain_attention
 from models.kernels.backends import attention_work
 from models.kernels.blockwise import blockwise_attention
+from models.kernels.checks import find_mismatch
 from models.kernels.cudnn import cudnn_attention
 from models.kernels.sparsity import EMPTY, FULL, PARTIAL, KeyRanges
 from models.kernels.splash import most_partial_blocks, splash_attention
@@ -41,6 +42,37 @@ def test_both_passes_follow_the_formula(name, layout, window):
     arguments, is_real = (layout, window, SCALE, *inputs_for(layout, 4, 2, 16)), layout.segments > 0
     for found, expected in zip(both_passes(ON_A_CPU[name], *arguments), by_the_formula(*arguments), strict=True):
         np.testing.assert_allclose(found[is_real], expected[is_real], atol=3e-5)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("name", ON_A_CPU)
+def test_sinks_take_their_share_in_both_passes(name):
+    layout = lanes_of([(30, 50, 40)], [(90,), (35,)], length=128)
+    arguments, sinks = (layout, 60, SCALE, *inputs_for(layout, 4, 2, 16)), np.float32([3.3, -1, 0.5, 6])
+    (found, *gradients), (expected, *wanted) = (
+        each(*arguments, sinks=sinks) for each in (functools.partial(both_passes, ON_A_CPU[name]), by_the_formula)
+    )
+    np.testing.assert_allclose(found[layout.segments > 0], expected[layout.segments > 0], atol=3e-5)
+    for gradient, formula in zip(gradients, wanted, strict=True):
+        np.testing.assert_allclose(gradient, formula, atol=1e-4)
+
+
+def test_cudnn_gets_its_sinks_unrounded_in_bfloat16(monkeypatch):
+    calls, sinks = [], np.float32([3.3, -1.07, 0.51, 17.06])
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *inputs, **_: calls.append(inputs) or inputs[0])
+    cudnn_attention(LAYOUT)(*(each.astype(jnp.bfloat16) for each in (QUERY, KEY, VALUE)), SCALE, sinks=sinks)
+    query, key, value = (np.asarray(each[0], float) for each in calls[0])
+    np.testing.assert_allclose(query[200] @ key[0, 0] * SCALE, sinks, rtol=2e-5)
+    assert not value[0].any()
+
+
+def test_the_check_finds_a_kernel_that_drops_the_sinks():
+    def without(layout):
+        return lambda *inputs, sinks: plain_attention(layout)(*inputs)
+
+    kinds = [AttentionShape(4, 2, 16, 0.25, None, has_sinks=True)]
+    assert "output differs" in find_mismatch(without, kinds, jnp.bfloat16, 64)
+    assert find_mismatch(ON_A_CPU["cudnn"], kinds, jnp.bfloat16, 64) is None
 
 
 @pytest.mark.parametrize("name", ON_A_CPU)

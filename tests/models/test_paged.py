@@ -34,10 +34,11 @@ def interpreted(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("window", [None, 40])
-def test_the_plain_form_follows_the_formula_over_several_turns(window):
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (40, False), (40, True)])
+def test_the_plain_form_follows_the_formula_over_several_turns(window, has_sinks):
     lengths = [0, 1, 32, 33, 390, 64, 65, 100, 7, 150, 150]
-    assert_attends_to_pages("xla", CPU, AttentionShape(6, 2, 24, 0.3, window), jnp.float32, lengths, 1e-5)
+    kind = AttentionShape(6, 2, 24, 0.3, window, has_sinks=has_sinks)
+    assert_attends_to_pages("xla", CPU, kind, jnp.float32, lengths, 1e-5)
 
 
 @pytest.mark.newest

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from models.kernels.checks import trial_sinks
 from models.kernels.paged_checks import paged_trial
 from models.token_layout import TokenLayout
 
@@ -52,28 +53,31 @@ def inputs_for(layout, heads, kv_heads, dim, dtype="float32"):
     return [array.astype(dtype) for array in (query, key, value, d_output * (layout.segments > 0)[..., None, None])]
 
 
-def by_the_formula(layout, window, scale, *inputs):
-    """The output and the three gradients, in float64."""
+def by_the_formula(layout, window, scale, *inputs, sinks=None):
+    """The output and the gradients of queries, keys, values and any sinks, in float64."""
     query, key, value, d_output = (np.asarray(array, float).swapaxes(1, 2) for array in inputs)
     group = query.shape[1] // key.shape[1]
     key, value = key.repeat(group, axis=1), value.repeat(group, axis=1)
     weights = np.exp(query @ key.mT * scale) * visible(layout, window)[:, None]
-    weights /= weights.sum(axis=-1, keepdims=True)
+    of_sinks = 0 if sinks is None else np.exp(sinks.astype(float))[:, None, None]
+    total = weights.sum(axis=-1, keepdims=True) + of_sinks
+    weights /= total
     output = weights @ value
     d_scores = weights * (d_output @ value.mT - (d_output * output).sum(axis=-1, keepdims=True)) * scale
     by_key = (
         each.reshape(len(each), -1, group, *each.shape[2:]).sum(axis=2)
         for each in (d_scores.mT @ query, weights.mT @ d_output)
     )
-    return [array.swapaxes(1, 2) for array in (output, d_scores @ key, *by_key)]
+    d_sinks = [] if sinks is None else [-(of_sinks / total * d_output * output).sum(axis=(0, 2, 3))]
+    return [*(array.swapaxes(1, 2) for array in (output, d_scores @ key, *by_key)), *d_sinks]
 
 
-def both_passes(backend, layout, window, scale, *inputs):
+def both_passes(backend, layout, window, scale, *inputs, **sinks):
     @jax.jit
     def run(layout, query, key, value, d_output):
         attend = backend(layout.within_window(window))
-        output, pullback = jax.vjp(lambda *inputs: attend(*inputs, scale), query, key, value)
-        return output, *pullback(d_output)
+        output, pullback = jax.vjp(lambda inputs, sinks: attend(*inputs, scale, **sinks), (query, key, value), sinks)
+        return output, *jax.tree.leaves(pullback(d_output))
 
     return [np.asarray(array, float) for array in run(layout, *inputs)]
 
@@ -89,5 +93,6 @@ def assert_attends_to_pages(name, platform, kind, dtype, lengths, tolerance):
             keys, values = (np.concatenate(each[own]).astype(float)[:length][-(kind.window or 0) :] for each in stored)
             keys, values = (np.repeat(each, kind.heads // kind.kv_heads, axis=1) for each in (keys, values))
             weights = np.exp(np.einsum("hd,khd->hk", query, keys) * kind.scale)
-            expected = np.einsum("hk,khd->hd", weights / weights.sum(axis=1, keepdims=True), values)
+            totals = weights.sum(axis=1) + np.exp(trial_sinks(kind).get("sinks", -np.inf))
+            expected = np.einsum("hk,khd->hd", weights / totals[:, None], values)
             assert np.abs(output - expected).max() < tolerance * np.abs(expected).max()

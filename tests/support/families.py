@@ -159,7 +159,7 @@ CONFIGS = {
         },
     }.items()
 }
-TRAINED = ("gemma3", "gemma4", "smollm3", "olmo3", "phi3", "qwen3_5")
+TRAINED = ("gemma3", "gemma4", "smollm3", "olmo3", "phi3", "qwen3_5", "gemma4_unified", "ministral3", "granite")
 """Between them they have every kind of layer but experts."""
 MIXTURES = ("mixtral", "qwen3_moe", "qwen3_5_moe", "qwen3_next", "gemma4_moe", "gpt_oss")
 

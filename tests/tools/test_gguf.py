@@ -176,11 +176,22 @@ _LOCAL, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attentio
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3_5", {"linear_value_head_dim": 6}, "linear_value_head_dim"),
         ("qwen3_5", {"layer_types": [_LINEAR, _FULL, _FULL, _LINEAR, _FULL]}, "one interval"),
+        ("qwen3_next", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("gpt_oss", {"layer_types": [_FULL, _LOCAL]}, "every 2nd layer"),
+        ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
+        ("gpt_oss", {"rope_scaling": None}, "--round-yarn"),
     ],
 )
 def test_a_setting_that_llama_cpp_has_built_in_is_refused_by_name(name, changes, named, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
     export_gguf(tmp_path, tmp_path / "a.gguf").failed_with("llama.cpp would compute", named)
+
+
+def test_round_yarn_gives_the_file_of_the_model_with_rounded_bounds(tmp_path):
+    published = CONFIGS["gpt_oss"] | {"rope_scaling": CONFIGS["gpt_oss"]["rope_scaling"] | {"truncate": False}}
+    export_gguf(write_model(tmp_path / "published", published), tmp_path / "a.gguf", "--round-yarn").succeeded()
+    export_gguf(write_model(tmp_path / "rounded", CONFIGS["gpt_oss"]), tmp_path / "b.gguf").succeeded()
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
 
 
 def test_a_family_without_a_mapping_is_refused_by_name(tiny_model, tmp_path, monkeypatch):

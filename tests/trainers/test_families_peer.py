@@ -108,7 +108,11 @@ TOWERS = {
         "out_hidden_size": 32,
         "patch_size": 2,
     },
+    "gemma4_unified": {"mm_embed_dim": 16, "output_proj_dims": 16, "patch_size": 2, "mm_posemb_size": 8},
+    "gemma4_moe": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    "ministral3": _TOWER | {"model_type": "pixtral", "image_size": 32, "patch_size": 2},
 }
+WRAPPERS = {"gemma4_moe": "gemma4", "ministral3": "mistral3"}
 
 
 @pytest.mark.long_except("gemma3")
@@ -125,7 +129,9 @@ def test_the_text_model_of_a_vision_language_model_trains_and_goes_back_between_
         return model
 
     text = families.CONFIGS[name] | ({"final_logit_softcapping": None} if name == "gemma3" else {})
-    config = AutoConfig.for_model(name, text_config=json.loads(json.dumps(text)), vision_config=TOWERS[name])
+    config = AutoConfig.for_model(
+        WRAPPERS.get(name, name), text_config=json.loads(json.dumps(text)), vision_config=dict(TOWERS[name])
+    )
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder := tmp_path / "model")
     tensors = {
         key: families.random_tensor(key, each.shape) for key, each in load_file(folder / "model.safetensors").items()

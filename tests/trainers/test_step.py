@@ -235,7 +235,11 @@ def lower_for_a_tpu(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "overrides"),
-    [("gemma4", ["model.lora.dropout=0.1", "model.quantize=nf4"]), ("qwen3_5_moe", ["mesh.expert_axis_size=4"])],
+    [
+        ("gemma4", ["model.lora.dropout=0.1", "model.quantize=nf4"]),
+        ("qwen3_5_moe", ["mesh.expert_axis_size=4"]),
+        ("gpt_oss", ["mesh.tensor_axis_size=2"]),
+    ],
 )
 def test_every_kind_of_layer_lowers_for_a_tpu(name, overrides, lower_for_a_tpu, tmp_path):
     programs = lower_for_a_tpu(families.write_model(tmp_path, name), *overrides)
