@@ -51,7 +51,8 @@ def previewed(*overrides):
 
 
 def selection_of(config):
-    architecture = horizonlm.open_model(config.initialization).architecture.with_adapters(config.model.lora)
+    architecture = resolve_architecture(config.model, horizonlm.open_model(config.initialization).architecture)
+    architecture = architecture.with_adapters(config.model.lora)
     return architecture, select_trainable(architecture, config.trainer.frozen)
 
 
@@ -82,6 +83,43 @@ def test_the_adapters_that_are_trained_are_those_of_peft(family, theirs, tmp_pat
     keys = {"lora_target_modules": theirs["target_modules"], "base_model": str(folder)}
     keys["peft_layers_to_transform"] = theirs.get("layers_to_transform")
     assert trained_tensors(imported(LORA | keys)) == expected
+
+
+@pytest.mark.peer
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {"modules_to_save": ["lm_head", "input_layernorm", "layers.1.self_attn"], "use_dora": False},
+        {"modules_to_save": ["embed_tokens", "norm"], "use_dora": True},
+        {"modules_to_save": ["lm_head", "up_proj"], "ensure_weight_tying": True},
+    ],
+)
+def test_the_whole_modules_that_are_trained_are_those_of_peft(theirs, tmp_path):
+    import peft
+    import transformers
+
+    folder, targets = write_model(tmp_path / "model", CONFIGS["llama3"] | {"tie_word_embeddings": True}), ["q_proj"]
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    parameters = peft.inject_adapter_in_model(
+        peft.LoraConfig(target_modules=targets, **theirs), model
+    ).named_parameters()
+    wrappers = r"\.(modules_to_save|default)|_vector.*"
+    expected = {re.sub(wrappers, "", name) for name, parameter in parameters if parameter.requires_grad}
+    keys = {("lora_" if key == "modules_to_save" else "peft_") + key: value for key, value in theirs.items()}
+    assert (
+        trained_tensors(imported(LORA | keys | {"lora_target_modules": targets, "base_model": str(folder)})) == expected
+    )
+
+
+def test_dora_is_carried_over_and_its_magnitudes_get_the_rate_of_lora_plus(tiny_model):
+    for theirs in (TRL | {"use_peft": True}, FACTORY):
+        config = imported(theirs | {"use_dora": True}, "--overwrite", fill=["data.dataset.path=a"])
+        assert config.model.lora.dora
+    theirs = {"base_model": str(tiny_model), "peft_use_dora": True, "loraplus_lr_ratio": 16}
+    groups = groups_of_paths(imported(LORA | theirs, "--overwrite"))
+    rates = {(path.rpartition("/")[2], each.lr) for path, each in groups.items()}
+    assert rates == {("lora_a", 1e-4), ("lora_b", 16e-4), ("lora_magnitude", 16e-4)}
 
 
 def projection_of(name):

@@ -22,6 +22,7 @@ _ALIASES = {
     "undesirable_weight": "kto_undesirable_weight",
     "use_rslora": "peft_use_rslora",
     "use_dora": "peft_use_dora",
+    "ensure_weight_tying": "peft_ensure_weight_tying",
     "layers_to_transform": "peft_layers_to_transform",
 }
 _DEFAULTS = {"num_train_epochs": 1, "lr_scheduler_type": "cosine", "save_total_limit": 4, "lora_r": None}

@@ -152,7 +152,7 @@ def _carry_method(config: ForeignConfig) -> None:
     elif method == "freeze":
         _carry_freeze(config)
     config.mark("finetuning_type", SAME, "all parameters are trained by default")
-    others = "freeze_trainable_* freeze_extra_modules" + " lora_* additional_target" * (method != "lora")
+    others = "freeze_trainable_* freeze_extra_modules" + " lora_* use_dora additional_target" * (method != "lora")
     config.mark(others, IGNORED, "it belongs to another finetuning_type")
 
 

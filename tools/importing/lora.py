@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from configs.schema import LoraConfig
 from models.hf.names import NAMINGS
+from models.parameters import EMBEDDING, HEAD, LORA_A, LORA_B, MAGNITUDE, sibling_path
 from tools.importing import training_arguments
-from tools.importing.foreign import CARRIED, DIFFERENT, IGNORED, PRECISION, SAME, ForeignConfig
+from tools.importing.foreign import CARRIED, DIFFERENT, IGNORED, OFF, PRECISION, SAME, ForeignConfig
 from tools.importing.model import Parameter, as_fused_experts, freeze, list_parameters, matcher, read_model
 
 _PROJECTIONS = LoraConfig().modules
@@ -22,6 +23,7 @@ _UNCHECKED = (
 )
 _OUTSIDE_THE_LAYERS = ("embed_tokens", "lm_head")
 _TARGET_KEYS = "lora_target_modules lora_target_parameters layers_to_transform"
+_SECOND_FACTORS_AND_VECTORS = "(/lora_b|/lora_magnitude|scale|bias|/A_log|/sinks)$"
 _FUSED = "each part of a fused projection has its own adapter"
 
 
@@ -35,17 +37,16 @@ def carry_lora(config: ForeignConfig, keys: str, targets: str | list[str], linea
     if config.flag("use_rslora"):
         alpha = config.number("lora_alpha", 32) * math.sqrt(rank)
         config.emit("model.lora.alpha", alpha, "use_rslora", "rsLoRA's alpha times the root of the rank")
+    if config.flag("use_dora"):
+        config.emit("model.lora.dora", True, "use_dora")
+    config.mark("use_rslora use_dora", SAME, OFF)
     _carry_targets(config, targets, linear_key)
-    if whole := [module for module in config.words("lora_modules_to_save") if module != "score"]:
-        if set(whole) <= set(_OUTSIDE_THE_LAYERS):
-            config.emit("model.lora.also_train", [f"^({'|'.join(whole)})/"], "lora_modules_to_save")
-        config.require_off(
-            "lora_modules_to_save", "give model.lora.also_train the patterns of these parameters yourself"
-        )
-    config.mark("lora_modules_to_save", SAME, "a reward model's head is always trained")
-    config.require_off("use_rslora use_dora", "only plain LoRA is trained")
+    _carry_whole_modules(config)
     if ratio := config.number("loraplus_lr_ratio", 0):
-        training_arguments.add_group(config, "lora_b", "/lora_b$", ratio, "loraplus_lr_ratio")
+        # LoRA+ gives the higher rate to every vector too.
+        has_vectors = config.flag("use_dora") or set(_whole_modules(config)) - set(_OUTSIDE_THE_LAYERS)
+        pattern = _SECOND_FACTORS_AND_VECTORS if has_vectors else "/lora_b$"
+        training_arguments.add_group(config, "lora_b", pattern, ratio, "loraplus_lr_ratio")
     config.mark("loraplus_lr_embedding", SAME, "the embedding has no adapter")
     _carry_dropout(config)
     _carry_quantization(config)
@@ -62,17 +63,56 @@ def read_targets(config: ForeignConfig, default: str) -> str | list[str]:
     return only if is_regex else config.words("lora_target_modules", default)
 
 
-def list_factors(parameters: list[Parameter], projections: list[str]) -> list[Parameter]:
-    """List both factors of these projections' adapters, under PEFT's names."""
+def list_adapters(parameters: list[Parameter], projections: list[str], has_dora: bool) -> list[Parameter]:
+    """List the parameters of these projections' adapters, under PEFT's names."""
+    leaves = {LORA_A: "lora_A", LORA_B: "lora_B"} | ({MAGNITUDE: "lora_magnitude_vector"} if has_dora else {})
     return [
         each._replace(
-            name=re.sub(r"(?<=\.experts)\.\w+$", "", each.name) + f".lora_{factor}.default.weight",
-            path=each.path.removesuffix("kernel") + f"lora_{factor.lower()}",
+            name=re.sub(r"(?<=\.experts)\.\w+$", "", each.name) + f".{theirs}.default.weight",
+            path=sibling_path(each.path, ours),
         )
         for each in _modules(parameters)
         if _projection(each) in projections
-        for factor in "AB"
+        for ours, theirs in leaves.items()
     ]
+
+
+def _whole_modules(config: ForeignConfig) -> list[str]:
+    return [module for module in config.words("lora_modules_to_save") if module != "score"]
+
+
+def _is_within(parameter: Parameter, modules: list[str]) -> bool:
+    """Tell whether the parameter, or the module, lies in one that PEFT matches by the end of its name."""
+    name = as_fused_experts(parameter.name) if ".experts." in parameter.name else parameter.name
+    names = (re.sub(r"^model\.", naming.decoder, name).replace("block_sparse_moe", "mlp") for naming in NAMINGS)
+    return any(f".{module}." in f".{each}." for each in names for module in modules)
+
+
+def _carry_whole_modules(config: ForeignConfig) -> None:
+    """Carry `modules_to_save`. PEFT trains a copy of each, which unties the head unless it is told otherwise."""
+    whole, model = _whole_modules(config), read_model(config)
+    tables = [name for name in _OUTSIDE_THE_LAYERS if any(f".{each}".endswith(f".{name}") for each in whole)]
+    keeps_tie = config.flag("ensure_weight_tying")
+    if tables and keeps_tie and (model.architecture.tie_word_embeddings if model else len(tables) > 1):
+        tables = list(_OUTSIDE_THE_LAYERS)
+    elif tables and keeps_tie and not model:
+        config.reject("ensure_weight_tying", "the model must be readable, to tell whether its head is tied")
+    elif tables and (not model or model.architecture.tie_word_embeddings):
+        config.emit("model.tie_word_embeddings", False, comment="PEFT trains the embedding and the head apart")
+    patterns = [f"^({'|'.join(tables)})/"] * bool(tables)
+    if model:
+        others = [each for each in list_parameters(model.architecture) if each.path not in (EMBEDDING, HEAD)]
+        others = [each for each in others if model.architecture.parameters[each.path].role != "constant"]
+        chosen = {each for each in others if _is_within(each, whole)}
+        paths = list(dict.fromkeys(each.path for each in others if each in chosen))
+        patterns += [f"^{path}$" for path in paths]
+        if frozen := freeze(chosen, (each for each in others if each.path in paths), "^{}$".format):
+            config.emit("trainer.frozen", config.recipe.get("trainer.frozen", []) + frozen)
+    elif any(each.rpartition(".")[2] not in _OUTSIDE_THE_LAYERS for each in whole):
+        config.reject("lora_modules_to_save", "it names more than the embedding and the head of an unreadable model")
+    if patterns:
+        config.emit("model.lora.also_train", patterns, "lora_modules_to_save ensure_weight_tying")
+    config.mark("lora_modules_to_save ensure_weight_tying", SAME, "it adds nothing to what is trained")
 
 
 def _carry_targets(config: ForeignConfig, targets: str | list[str], linear_key: str) -> None:
@@ -91,6 +131,7 @@ def _carry_targets(config: ForeignConfig, targets: str | list[str], linear_key: 
     tests = _target_tests(config, targets, matches_experts)
     chosen = {each for each in modules if any(test(each.name) for test in tests)}
     chosen = {each for each in chosen if not layers or str(each.layer) in layers}
+    chosen = {each for each in chosen if not _is_within(each, _whole_modules(config))}
     if ours := [name for name in _PROJECTIONS if name in map(_projection, chosen)]:
         config.emit("model.lora.modules", ours)
     adapted = [each for each in modules if _projection(each) in ours]

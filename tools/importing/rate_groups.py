@@ -18,7 +18,8 @@ def carry_rate_groups(config: ForeignConfig) -> None:
         config.recipe[f"{GROUP}.no_weight_decay"] += f"|{_EMBEDDINGS}"
     rate = config.recipe[f"{GROUP}.lr"]
     ratio = config.number("embedding_lr_scale", 0) or (config.number("embedding_lr", 0) / rate if rate else 0)
-    if ratio and (not config.get("adapter") or "model.lora.also_train" in config.recipe):
+    trains_them = re.search("embed_tokens|lm_head", str(config.recipe.get("model.lora.also_train")))
+    if ratio and (not config.get("adapter") or trains_them):
         training_arguments.add_group(config, "embeddings", _EMBEDDINGS, ratio, "embedding_lr embedding_lr_scale")
     if config.get("lr_groups") and rate and not config.get("loraplus_lr_ratio") and (model := read_model(config)):
         _carry_lr_groups(config, names_with_towers(model, _trained(config, model.architecture)), rate)
@@ -58,6 +59,6 @@ def _trained(config: ForeignConfig, architecture: Architecture) -> list[Paramete
         whole = config.recipe.get("model.lora.also_train", [])
         parameters = [
             *(each for each in parameters if any(re.search(pattern, each.path) for pattern in whole)),
-            *lora.list_factors(parameters, config.recipe.get("model.lora.modules", [])),
+            *lora.list_adapters(parameters, config.recipe.get("model.lora.modules", []), config.flag("use_dora")),
         ]
     return [each for each in parameters if not is_frozen(each, config.recipe.get("trainer.frozen", []))]
