@@ -28,6 +28,7 @@ FAMILIES = (
     "gemma4_unified_text",
     "ministral3",
     "granite",
+    "granitemoehybrid",
     "smollm3",
     "olmo2",
     "olmo3",

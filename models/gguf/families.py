@@ -185,6 +185,7 @@ class Target:
 
 
 _LLAMA = Target("llama", rope_types=("llama3", "linear", "yarn"), interleaves_rope=True)
+_GRANITE = replace(_LLAMA, name="granite", keys=_granite)
 _NORM_BEFORE_MLP = {"ffn_norm": "post_attention_norm"}
 _QWEN3_5 = Target("qwen35", _qwen3_5, renamed=_NORM_BEFORE_MLP, cycles_value_heads=True)
 _GEMMA4 = Target(
@@ -217,7 +218,8 @@ TARGETS = {
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
     "ministral3": Target("mistral3", _ministral3, interleaves_rope=True),
-    "granite": replace(_LLAMA, name="granite", keys=_granite),
+    "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE,
     "gpt_oss": Target("gpt-oss", _gpt_oss, renamed=_NORM_BEFORE_MLP),
     "qwen3_next": Target(
         "qwen3next",

@@ -77,6 +77,8 @@ def test_fresh_parameters_have_the_declared_shapes(family):
 def test_what_a_config_leaves_out_is_what_transformers_assumes(model_type):
     sparse = {key: families.CONFIGS["olmo2"][key] for key in ("vocab_size", "hidden_size", "intermediate_size")}
     sparse |= {"model_type": model_type, "num_hidden_layers": 12, "num_attention_heads": 32, "hidden_size": 64}
+    if model_type == families.DENSE_GRANITE_4["model_type"]:
+        sparse |= families.DENSE_GRANITE_4 | {"layer_types": ["attention"] * 12}
     ours, theirs = (architecture_from_hf(each, "") for each in (sparse, AutoConfig.for_model(**sparse).to_dict()))
     assert (ours.layers, ours.keys | {"options": None}) == (theirs.layers, theirs.keys | {"options": None})
 
@@ -100,7 +102,9 @@ def test_what_a_config_leaves_out_is_what_transformers_assumes(model_type):
         ),
         ("gpt_oss", {"attention_bias": False}, "attention_bias"),
         ("granite", {"mlp_bias": True}, "mlp_bias"),
-        ("granite", {"model_type": "granitemoehybrid"}, "granitemoehybrid"),
+        ("granite4", {"layer_types": ["attention", "mamba", "attention"]}, "Mamba layers"),
+        ("granite4", {"num_local_experts": 4}, "num_local_experts"),
+        ("granite4", {"position_embedding_type": None}, "position_embedding_type"),
         ("ministral3", {"rope_parameters": {"rope_theta": 1e4}}, "needs YaRN"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 4}, "no keys to share"),

@@ -54,6 +54,13 @@ _GEMMA4_LARGE = _GEMMA | {
     "global_head_dim": 24,
     "num_global_key_value_heads": 2,
 }
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+DENSE_GRANITE_4 = {
+    "model_type": "granitemoehybrid",
+    "num_local_experts": 0,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 2,
+}
 CONFIGS = {
     name: _COMMON | own
     for name, own in {
@@ -149,14 +156,8 @@ CONFIGS = {
             "rope_parameters": _YARN
             | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.4},
         },
-        "granite": {
-            "model_type": "granite",
-            "tie_word_embeddings": True,
-            "embedding_multiplier": 3.0,
-            "attention_multiplier": 0.2,
-            "residual_multiplier": 0.6,
-            "logits_scaling": 1.5,
-        },
+        "granite": _GRANITE | {"model_type": "granite", "tie_word_embeddings": True},
+        "granite4": _GRANITE | DENSE_GRANITE_4 | {"layer_types": ["attention"] * 3, "shared_intermediate_size": 40},
     }.items()
 }
 TRAINED = ("gemma3", "gemma4", "smollm3", "olmo3", "phi3", "qwen3_5", "gemma4_unified", "ministral3", "granite")

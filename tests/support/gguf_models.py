@@ -52,7 +52,7 @@ CONFIGS = {
     "qwen3_next": families.CONFIGS["qwen3_next"]
     | {"linear_value_head_dim": 8, "mlp_only_layers": [], "norm_topk_prob": True},
     "gpt_oss": families.CONFIGS["gpt_oss"] | {"swiglu_limit": 7.0, "rope_scaling": _YARN},
-    **{name: families.CONFIGS[name] for name in ("gemma4_unified", "gemma4_moe", "ministral3", "granite")},
+    **{name: families.CONFIGS[name] for name in ("gemma4_unified", "gemma4_moe", "ministral3", "granite", "granite4")},
 }
 
 
