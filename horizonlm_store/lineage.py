@@ -156,6 +156,7 @@ def with_inherited_adapters(
         "modules": set(lora.modules) == ranks.keys(),
         "ranks": lora.ranks.items() <= ranks.items(),
         "alphas": lora.alphas.items() <= alphas.items(),
+        "dora": bool(origin.unmerged_architecture.magnitudes),
     }
     for key in agrees:
         if not agrees[key] and getattr(lora, key) != getattr(LoraConfig(), key):
@@ -164,7 +165,8 @@ def with_inherited_adapters(
                 f"{describe_adapters(origin.adapters)}. Leave the key out; 'model.lora={{}}' turns LoRA on. For new "
                 "adapters, start from the merge that `horizonlm export` writes."
             )
-    return dataclasses.replace(architecture, adapters=origin.adapters)
+    also_trained = origin.unmerged_architecture.also_trained
+    return dataclasses.replace(architecture, adapters=origin.adapters, also_trained=also_trained)
 
 
 def lora_config_keys(adapters: Sequence[Adapter]) -> dict[str, Any]:
@@ -183,7 +185,8 @@ def describe_adapters(adapters: Sequence[Adapter]) -> str:
     groups: dict[tuple[int, float], list[str]] = {}
     for each in adapters:
         groups.setdefault((each.rank, each.alpha), []).append(each.module)
-    return "; ".join(f"rank {r} and alpha {alpha:g} on {', '.join(names)}" for (r, alpha), names in groups.items())
+    sizes = "; ".join(f"rank {r} and alpha {alpha:g} on {', '.join(names)}" for (r, alpha), names in groups.items())
+    return "DoRA of " * any(each.dora for each in adapters) + sizes
 
 
 def inherited_adapters(metadata: dict[str, Any]) -> bool:

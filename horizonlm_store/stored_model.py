@@ -40,6 +40,7 @@ from models.architecture import Architecture, checkpoint_architecture
 from models.hf.config import TEXT_CONFIG, architecture_from_hf, read_json
 from models.hf.names import Naming
 from models.hf.peft import MERGE_IN_PEFT, PEFT_CONFIG, PEFT_WEIGHTS, PeftSettings, PeftWeights
+from models.hf.peft_modules import WholeModules
 from models.hf.safetensors_header import StoredTensor, read_header
 from models.hf.schemes import Scheme, read_scheme, without_scheme
 from models.hf.weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, weight_files
@@ -375,7 +376,8 @@ def _open_adapter(adapter: _FoundAdapter, other_base: str | None) -> StoredModel
         raise UserError(
             f"The PEFT adapter {label} has no {PEFT_WEIGHTS}. Save it again with a newer PEFT. Or: {MERGE_IN_PEFT}"
         )
-    factors = PeftWeights(settings, read_header(weights_folder / PEFT_WEIGHTS), base.architecture, label)
+    whole = WholeModules(settings, read_header(weights_folder / PEFT_WEIGHTS), base.architecture, label)
+    factors = PeftWeights(settings, whole.others, whole.architecture, label)
     adapted = dataclasses.replace(factors.architecture, adapter_dropout=settings.lora_dropout or 0.0)
     folder = functools.cache(lambda: fetch(_SMALL_FILES))
     model = StoredModel(
@@ -392,7 +394,7 @@ def _open_adapter(adapter: _FoundAdapter, other_base: str | None) -> StoredModel
         note=f"The adapter {label} is merged into {base.label}.",
     )
     return model.with_unmerged(
-        adapted, functools.cache(lambda: CombinedArrays(adapted.parameters, factors, base.weights()))
+        adapted, functools.cache(lambda: CombinedArrays(adapted.parameters, factors, whole.over(base.weights())))
     )
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
 
 from models.architecture import Architecture
+from models.dora import with_gains
 from models.dropout import DROPOUT_KEYS
 from models.kernels.attention import Backend
 from models.kernels.blockwise import blockwise_attention
@@ -96,6 +97,7 @@ class Decoder:
 
     def layer(self, weights: Params, stream: Stream, context: Context, keeps_mlp: bool = False) -> Stream:
         """Runs one layer on `weights`, its slice of each stacked array."""
+        weights = with_gains(weights, self.architecture, self.dtype, self.parallelism.tensor_axis)
         variables = {"params": unflatten_dict(weights, sep="/")["layers"]}
         config = self.block_config(weights.get(DROPOUT_KEYS), keeps_mlp)
         outputs: Any = Layer(config, parent=None).apply(variables, stream, context)

@@ -20,9 +20,9 @@ from horizonlm_base.errors import UserError
 from horizonlm_base.limits import first_matching
 from configs.schema.base import Regex
 from models.architecture import Architecture
-from models.hf.names import NAMINGS, FileTensor, Placement, list_file_tensors, list_tensors
+from models.hf.names import NAMINGS, FileTensor, Placement, list_file_tensors
 from models.hf.safetensors_header import FLOATS, StoredTensor
-from models.parameters import LORA_A, MAGNITUDE, REWARD_HEAD, Adapter, sibling_path
+from models.parameters import LORA_A, MAGNITUDE, Adapter, sibling_path
 from models.pieces import box_of, shape_of
 from models.weights import Index
 
@@ -140,17 +140,13 @@ class _Source(NamedTuple):
 
 
 class PeftWeights:
-    """A PEFT adapter as our stacked factors, with any reward head. `architecture` is `base` with these added."""
+    """A PEFT adapter as our stacked factors and magnitudes. `architecture` is `base` with these added."""
 
     def __init__(
         self, settings: PeftSettings, tensors: Mapping[str, StoredTensor], base: Architecture, label: str
     ) -> None:
-        self._label, self._unused = label, {name.removeprefix(PEFT_PREFIX): each for name, each in tensors.items()}
+        self._label, self._unused = label, dict(tensors)
         self._sources = [source for kernel in tensors_in_any_naming(base) for source in self._find(kernel, settings)]
-        self._head = None
-        if base.family.reward_class:
-            (head,) = list_tensors(dataclasses.replace(base, has_reward_head=True), [REWARD_HEAD])
-            self._head = take(self._unused, head.name, head.shape, label) if head.name in self._unused else None
         if self._unused or not self._sources:
             found = f"holds {min(self._unused)}" if self._unused else "is empty"
             raise UserError(
@@ -161,19 +157,15 @@ class PeftWeights:
         widest: dict[str, Adapter] = {}
         for *_, own in sorted((-each.adapter.rank, number, each.adapter) for number, each in enumerate(self._sources)):
             widest.setdefault(own.module, own)
-        self.architecture = dataclasses.replace(
-            base, adapters=tuple(widest.values()), has_reward_head=base.has_reward_head or self._head is not None
-        )
+        self.architecture = dataclasses.replace(base, adapters=tuple(widest.values()))
         self.outer_axes: dict[str, int] = {}
         self.types = {
             path: jax.ShapeDtypeStruct(spec.shape, np.float32)
             for path, spec in self.architecture.parameters.items()
-            if spec.is_of_adapter or (path == REWARD_HEAD and self._head)
+            if spec.is_of_adapter
         }
 
     def read(self, path: str, index: Index) -> np.ndarray:
-        if self._head and path == REWARD_HEAD:
-            return self._head.read().T[index].astype(np.float32)
         box = box_of(index, self.types[path].shape)
         result, name = np.zeros(shape_of(box), np.float32), path.rpartition("/")[2]
         outer, last = self.architecture.parameters[path].stacking_axes, dict[int, np.ndarray]()

@@ -12,7 +12,7 @@ from models.architecture import Architecture
 from models.hf.names import NAMINGS
 from models.hf.peft import PEFT_PREFIX, PeftSettings, take, tensors_in_any_naming
 from models.hf.safetensors_header import StoredTensor
-from models.hf.weights import _pieces_of as pieces_of
+from models.hf.weights import pieces_of
 from models.parameters import EMBEDDING, HEAD, REWARD_HEAD
 from models.pieces import Piece, box_of, read_pieces, shape_of
 from models.weight_views import ExtendedWeights

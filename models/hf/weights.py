@@ -78,7 +78,7 @@ class SafetensorsWeights:
                 tensor = tensor._replace(has_outputs_last=False)
             found = _take(stored, tensor.name, tensor.shape, folder)
             for place in tensor.placements():
-                self._pieces[place.part.path] += _pieces_of(place, tensor, found)
+                self._pieces[place.part.path] += pieces_of(place, tensor, found)
         self.types = {
             path: jax.ShapeDtypeStruct(spec.shape, _dtype(self._pieces[path])) for path, spec in specs.items()
         }
@@ -137,7 +137,7 @@ class SafetensorsWeights:
         )
 
 
-def _pieces_of(place: Placement, tensor: FileTensor, stored: StoredTensor) -> Iterator[Piece]:
+def pieces_of(place: Placement, tensor: FileTensor, stored: StoredTensor) -> Iterator[Piece]:
     """Describes one layer's or one expert's part of a file's tensor as pieces of our parameter."""
     dtype, spec, starts, run = FLOATS[stored.code], place.part.spec, place.starts, place.run
     strides = row_major_strides(stored.shape, dtype)

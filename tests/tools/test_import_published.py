@@ -155,6 +155,10 @@ def adapted_projections(config):
                 ("mixtral", "linear names", ""),
                 ("qwen3_moe", "projections", ""),
                 ("phi3_long", "linear names", ""),
+                ("gpt_oss", "all-linear", ""),
+                ("qwen3_next", "linear names", "in_proj_ba, in_proj_qkvz, shared_expert_gate"),
+                ("qwen3_next", "all-linear", "gate, in_proj_ba, in_proj_qkvz, shared_expert_gate"),
+                ("gemma4_moe", "all-linear", "proj"),
             )
         ),
     ],
@@ -176,7 +180,8 @@ def test_all_linear_layers_are_those_of_peft_or_the_import_names_the_rest(family
             f"no adapter goes on {lacking} here" in run_import(theirs).failed_with("does not support lora_target").out
         )
     ours = adapted_projections(imported(theirs, *["--accept-unsupported"] * bool(lacking)))
-    assert ours == {name for name in expected if name.split(".")[-1] not in lacking.split(", ")}
+    partly = {name for name in ours if name.endswith("in_proj_qkvz")}  # All its parts but z get an adapter.
+    assert ours - partly == {name for name in expected if name.split(".")[-1] not in lacking.split(", ")}
 
 
 def test_all_linear_layers_are_checked_in_every_format_or_said_to_be_unchecked(tmp_path):

@@ -16,6 +16,7 @@ CONFIG = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "lora_dropout": 0.1, "bi
 CONFIG |= {"rank_pattern": {r"1\.self_attn.q_proj": 2}, "alpha_pattern": {"down_proj": 6, "proj": 1}}
 MODULES = {"0.self_attn.q_proj": (4, 2), "1.self_attn.q_proj": (2, 4), "2.mlp.down_proj": (4, 1.5)}
 LORA, RATE = "model.lora={}", "trainer.groups.slow.lr=1e-2"
+EXPERTS, FUSED = ["experts.gate_up_proj", "experts.down_proj"], ["in_proj_qkvz", "in_proj_ba"]
 
 
 def write_adapter(folder, base, extra=None, **changes):
@@ -116,7 +117,7 @@ def test_the_reference_is_the_adapter_that_the_run_began_with(keys, adapter, mer
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"use_dora": True}, "use_dora=True"),
+        ({"use_dora": True}, "lora_magnitude_vector should be (64,), but it is missing"),
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"bias": "all"}, "bias='all'"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
@@ -125,7 +126,8 @@ def test_the_reference_is_the_adapter_that_the_run_began_with(keys, adapter, mer
         ({"lora_alpha": "8"}, "lora_alpha is not valid"),
         ({"rank_pattern": {"(": 2}}, "rank_pattern is not valid"),
         ({"base_model_name_or_path": None}, "does not say which model"),
-        ({"extra": {"base_model.model.lm_head.weight": np.zeros((264, 32), "f")}}, "holds lm_head.weight"),
+        ({"extra": {"base_model.model.lm_head.lora_A.weight": np.zeros((4, 32), "f")}}, "holds lm_head.lora_A"),
+        ({"extra": {"base_model.model.model.norm.weight": np.zeros(31, "f")}}, "should be (32,), but it is (31,)"),
     ],
 )
 def test_what_cannot_be_expressed_is_refused(changes, said, tiny_model, tmp_path):
@@ -155,6 +157,10 @@ def test_an_adapter_needs_safetensors_and_a_model_as_its_base(adapter, tmp_path)
         ("phi3", {"rank_pattern": {"qkv_proj": 6}}),
         ("qwen3_5", {}),
         ("gemma4", {"exclude_modules": ["per_layer_model_projection"]}),
+        *(
+            pytest.param(name, {"target_modules": modules, "target_parameters": EXPERTS}, marks=pytest.mark.long)
+            for name, modules in {"gpt_oss": ["q_proj"], "gemma4_moe": ["up_proj"], "qwen3_next": FUSED}.items()
+        ),
     ],
 )
 def test_an_adapter_made_by_peft_gives_its_logits(family, keys, tmp_path):

@@ -14,8 +14,8 @@ from tools.importing.model import Parameter, as_fused_experts, freeze, list_para
 _PROJECTIONS = LoraConfig().modules
 _ALL_LINEAR = ("all-linear", ["all-linear"])
 _NOT_LINEAR = re.compile(r"/experts/|/gate/|_conv/|/embedding$|^(lm_head|score)/")
-"""In transformers 5 these are no linear layers, apart from the heads, which get no adapter."""
-_ONCE_LINEAR_EXPERTS = ("mixtral", "qwen3_moe")
+"""In transformers 5 these are no linear layers, apart from the heads, which get no adapter, and Gemma's router."""
+_ONCE_LINEAR_EXPERTS = ("mixtral", "qwen3_moe", "qwen3_next")
 """In these families PEFT still matches the experts and the router as the linear layers that they used to be."""
 _UNCHECKED = (
     "All linear layers are taken to be Llama's seven projections. They are not in Qwen3.5, Gemma 4 or a model with "
@@ -125,8 +125,8 @@ def _carry_targets(config: ForeignConfig, targets: str | list[str], linear_key: 
     modules = _modules(list_parameters(model.architecture) if model else _llama_parameters())
     matches_experts = bool(model and model.architecture.keys["model_type"] in _ONCE_LINEAR_EXPERTS)
     if model and (is_all or linear_key):
-        linear = [each for each in modules if not _NOT_LINEAR.search(each.path)]
-        linear += [each for each in modules if is_all and matches_experts and each.layer is not None]
+        linear = [each for each in modules if not _NOT_LINEAR.search(each.path) or each.name.endswith(".router.proj")]
+        linear += [each for each in modules if is_all and matches_experts and "/mlp/" in each.path]
         targets = [*([] if is_all else targets), *(each.name.rpartition(".")[2] for each in linear)]
     tests = _target_tests(config, targets, matches_experts)
     chosen = {each for each in modules if any(test(each.name) for test in tests)}

@@ -89,7 +89,7 @@ def list_parameters(architecture: Architecture) -> list[Parameter]:
 def as_fused_experts(name: str) -> str:
     """Return the name of the parameter in which transformers 5 holds this projection of all experts."""
     fused = "down_proj" if name.endswith(("down_proj", "w2")) else "gate_up_proj"
-    return re.sub(r"\w+\.experts\..*", f"mlp.experts.{fused}", name)
+    return re.sub(r"\w+\.experts\.\d.*", f"mlp.experts.{fused}", name)
 
 
 def names_with_towers(model: StoredModel, parameters: list[Parameter]) -> list[Parameter]:

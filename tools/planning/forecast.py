@@ -19,7 +19,7 @@ from configs.schema import RunConfig
 from horizonlm_store.lineage import with_inherited_adapters
 from horizonlm_store.stored_model import StoredModel, open_model
 from models.architecture import Architecture, missing_shape_keys, resolve_architecture
-from models.parameters import sibling_path
+from models.parameters import LORA_B, sibling_path
 from models.quantization import KERNEL
 from sharding.chips import Cluster, published_flops
 from sharding.memory import USABLE_SHARE
@@ -220,7 +220,8 @@ def _memory(parts: dict[str, int], fits: bool) -> dict[str, Any]:
 
 def _parameters(config: RunConfig, layout: StateLayout) -> dict[str, dict[str, Any]]:
     def describe(path: str) -> dict[str, Any]:
-        matched = sibling_path(path, KERNEL) if layout.architecture.parameters[path].role == "quantized" else path
+        followed = {"quantized": KERNEL, "magnitude": LORA_B}.get(layout.architecture.parameters[path].role)
+        matched = sibling_path(path, followed) if followed else path
         array, rule = layout.params[path], matching_rule(matched, config.model.sharding)
         return {
             "shape": array.shape,
