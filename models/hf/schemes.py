@@ -10,8 +10,8 @@ from models.families import Config
 from models.hf.config import TEXT_CONFIG
 from models.hf.safetensors_header import FLOATS_BY_NAME
 
-_KEYS = "quantization_config", "compression_config", "quantization"
-"""The second is compressed-tensors' older key, and the third is MLX's."""
+_MLX_KEY = "quantization"
+_KEYS = "quantization_config", "compression_config", _MLX_KEY  # The second is compressed-tensors' older key.
 _NAMES = {"gptq": "GPTQ", "awq": "AWQ", "nvfp4": "NVFP4", "hqq": "HQQ", "aqlm": "AQLM"}
 
 Block = tuple[PositiveInt, PositiveInt]
@@ -104,6 +104,8 @@ def without_scheme(config: Config) -> Config:
 def _unreadable(settings: _Settings, config: Config) -> str | None:
     """Names the scheme, if it is one that cannot be widened."""
     method = settings.quant_method
+    if config.get(_MLX_KEY):  # The method may still be that of the model that was converted.
+        return "MLX"
     if settings.load_in_4bit:
         is_gpt_oss = config.get("model_type") == "gpt_oss"
         return "bitsandbytes, whose gpt-oss has Unsloth's own layout of experts" if is_gpt_oss else None
@@ -114,7 +116,7 @@ def _unreadable(settings: _Settings, config: Config) -> str | None:
     if method == "compressed-tensors":
         return (kind := _unreadable_compression(settings)) and f"compressed-tensors' {kind}"
     if method is None:
-        return "MLX" if config.get("quantization") else settings.quant_algo or "a method that it does not name"
+        return settings.quant_algo or "a method that it does not name"
     return _NAMES.get(method, method) + (f" ({settings.quant_algo})" if settings.quant_algo else "")
 
 
