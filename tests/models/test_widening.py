@@ -15,7 +15,17 @@ from horizonlm_store.stored_model import open_model
 from models.quantization import dequantize
 from models.weights import read_codes
 from tests.support import families, tiny
-from tests.support.quantized_files import FP8, NF4, PROJECTIONS, bitsandbytes, changed, compressed, fp8, write_pair
+from tests.support.quantized_files import (
+    FP8,
+    NF4,
+    PROJECTIONS,
+    bitsandbytes,
+    changed,
+    compressed,
+    fp8,
+    write_gpt_oss_pair,
+    write_pair,
+)
 from tests.support.runs import assert_same_arrays, export, read_tensors
 
 WHOLE = {"quant_method": "fp8", "weight_block_size": None}
@@ -80,6 +90,22 @@ def test_any_slice_is_widened_as_its_format_defines(source, form, small_reads, t
     assert_same_weights(
         *write_pair(write_source(tmp_path / "source", source), tmp_path, section, quantized, pattern, dtype)
     )
+
+
+def test_any_slice_of_gpt_oss_is_widened_as_mxfp4_defines(small_reads, tmp_path):
+    assert_same_weights(*write_gpt_oss_pair(tmp_path))
+
+
+def test_scales_that_do_not_fit_their_mxfp4_blocks_and_unsloths_experts_are_refused(tmp_path):
+    folder, _ = write_gpt_oss_pair(tmp_path)
+    tensors, name = load_file(file := folder / "model.safetensors"), "model.layers.1.mlp.experts.down_proj_scales"
+    save_file(tensors | {name: tensors[name][:3]}, file)
+    with pytest.raises(UserError, match=re.escape(f"{name} is (3, 64, 2), which does not fit")):
+        open_model(folder).weights()
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": NF4}))
+    with pytest.raises(UserError, match="Unsloth's own layout"):
+        open_model(folder)
 
 
 def test_without_a_type_in_the_config_weights_get_that_of_the_embedding(tiny_model, tmp_path):
@@ -257,4 +283,13 @@ def test_what_transformers_quantised_to_fp8_is_widened_as_it_does(source, block,
         fused = {name: each for name, each in tensors.items() if ".experts." in name}
         widened = Fp8Dequantize(None).convert(fused)
         model.load_state_dict({name: widened[name][0] for name in fused if name.endswith("_proj")}, strict=False)
+    assert_widened_as_in(model, folder, tmp_path)
+
+
+@pytest.mark.peer
+def test_mxfp4_is_widened_as_in_transformers(tmp_path):
+    from transformers import AutoModelForCausalLM, Mxfp4Config
+
+    folder, _ = write_gpt_oss_pair(tmp_path)  # transformers writes this format only on a GPU.
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=Mxfp4Config(dequantize=True))
     assert_widened_as_in(model, folder, tmp_path)

@@ -12,6 +12,7 @@ import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from safetensors.numpy import load_file, save_file
 
+from tests.support import families, tiny
 from tests.support.quantizing import LEVELS
 
 PROJECTIONS = r".*layers\.\d+\..*(proj(_qkvz?)?|\.w\d)(\.weight)?"
@@ -106,6 +107,21 @@ def write_pair(model, folder, section, quantized, pattern=PROJECTIONS, dtype=bfl
         (shutil.copytree(model, folder / name) / "config.json").write_text(json.dumps(config | keys))
         save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
     return folder / "quantized", folder / "plain"
+
+
+def write_gpt_oss_pair(folder, dtype=bfloat16):
+    """As in the published models, `down_proj` is square, so its shape does not tell its inputs from its outputs."""
+    keys = {"model_type": "gpt_oss", "architectures": None, "num_local_experts": 4, "num_experts_per_tok": 2}
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "tie_word_embeddings": False}
+    file = tiny.write_model(folder / "source", **keys, **sizes) / "model.safetensors"
+    shapes = {f"self_attn.{name}_proj.bias": (32 if name in "kv" else 64,) for name in "qkvo"}
+    shapes |= {"self_attn.sinks": (4,), "mlp.router.weight": (4, 64), "mlp.router.bias": (4,)}
+    for name, outputs in ("gate_up_proj", 128), ("down_proj", 64):
+        shapes |= {f"mlp.experts.{name}": (4, 64, outputs), f"mlp.experts.{name}_bias": (4, outputs)}
+    own = {f"model.layers.{layer}.{name}": shape for layer in range(2) for name, shape in shapes.items()}
+    tensors = {name: each for name, each in load_file(file).items() if ".mlp." not in name}
+    save_file(tensors | {name: families.random_tensor(name, shape) for name, shape in own.items()}, file)
+    return write_pair(file.parent, folder, MXFP4, mxfp4, r".*experts.*proj", dtype)
 
 
 def changed(quantized, change):
