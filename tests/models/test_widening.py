@@ -80,7 +80,7 @@ def small_reads(monkeypatch):
     ("source", "form"),
     [
         *(("phi3", form) for form in FORMATS),
-        *((source, form) for source in ("mixtral", "fused_experts") for form in ("blocks", "nested_nf4")),
+        *((source, form) for source in ("mixtral", "fused_experts", "qwen3_next") for form in ("blocks", "nested_nf4")),
         ("fused_experts", "compressed_channels"),
     ],
 )
@@ -254,7 +254,7 @@ def test_what_bitsandbytes_wrote_is_widened_as_it_does(kind, nested, storage, dt
     [
         ("mixtral", [16, 8], "float"),
         ("phi3", [16, 8], "ue8m0"),
-        ("olmo2", None, "float"),
+        ("ministral3", None, "float"),
         ("fused_experts", [4, 4], "float"),
     ],
 )
