@@ -82,6 +82,6 @@ def _by_formula(kind: AttentionShape, table: PageTable, lengths: Any, query: Any
     grouped = query.astype(jnp.float32).reshape(len(query), kind.kv_heads, -1, kind.head_dim)
     scores = contract("rhgd,rkhd->rhgk", grouped, key) * kind.scale
     scores = jnp.where((ahead > 0) & (ahead <= (kind.window or NO_PAGE)), scores, MASKED)
-    sinks = trial_sinks(kind)["sinks"].reshape(kind.kv_heads, -1) if kind.has_sinks else None
+    sinks = jnp.reshape(trial_sinks(kind)["sinks"], (kind.kv_heads, -1)) if kind.has_sinks else None
     weights = softmax_beside(scores, sinks) * (lengths > 0)[:, None, None, None]
     return {"output": contract("rhgk,rkhd->rhgd", weights, value).reshape(query.shape)}

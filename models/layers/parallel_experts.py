@@ -41,6 +41,7 @@ class ParallelExperts(Experts):
         # A look-up's gradient would be a scatter, in which many tokens meet at each expert.
         shares *= (nn.one_hot(choices, spec.count) * self.weights("per_expert_scale")).sum(axis=-1)
         routed = self.routed(spec, self.norm(_ROUTED_NORMS[0], hidden), shares, choices)
+        assert spec.shared is not None
         dense = MLP(self.config, name="shared_expert")(self.norm(_DENSE_NORMS[0], hidden), spec.shared)
         dense, routed = checkpoint_name((dense, routed), MLP_OUTPUT)  # The norms' gradients need their inputs.
         return self.norm(_DENSE_NORMS[1], dense) + self.norm(_ROUTED_NORMS[1], routed), routing
