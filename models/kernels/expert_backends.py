@@ -14,6 +14,9 @@ from models.kernels.grouped_experts import Grouping, apply_grouped
 from sharding.chips import H100_SUSTAINED, V5P_SUSTAINED
 from sharding.platforms import Platform
 
+_TURN_SECONDS = 7e-5
+"""On a GPU, the host starts about 25 kernels for each turn of the loop in both passes, or twice that with adapters."""
+
 
 @dataclass(frozen=True)
 class ExpertShape:
@@ -70,7 +73,10 @@ def expert_seconds(name: str, platform: Platform, shape: ExpertShape) -> float:
     recomputed = 4 / 3 * weights * (shape.devices > 1)
     # Each pass copies a block's weights. Their gradient is rounded, and then added to a float32 total.
     copied = blocks * weights * (8 if shape.rank else 18)
-    return blocks * blocking.block * (flops + recomputed) / dense_rate + (copied + features) / bandwidth
+    rows = blocks * blocking.block
+    scattered = 20 * shape.hidden * rows  # Each pass adds a block's rows to float32 totals.
+    launches = (platform.name == "gpu") * blocking.expected_turns * _TURN_SECONDS * (2 if shape.rank else 1)
+    return rows * (flops + recomputed) / dense_rate + (copied + scattered + features) / bandwidth + launches
 
 
 def grouped_rows(platform: Platform, shape: ExpertShape) -> float:

@@ -13,9 +13,9 @@ from tools.planning.compile_only import compile_only_gpus
 def compile_for(tmp_path_factory):
     import tools.plan
 
-    def compile_for(gpus, *overrides, attention="cudnn"):
+    def compile_for(gpus, *overrides, attention="cudnn", initialization="/no/such/folder"):
         file = tmp_path_factory.mktemp("plan") / "program.txt"
-        arguments = [*overrides, "initialization=/no/such/folder", "--gpu", gpus, "--json", "--program", file]
+        arguments = [*overrides, f"initialization={initialization}", "--gpu", gpus, "--json", "--program", file]
         result = json.loads(call(tools.plan.main, arguments).succeeded().out)
         assert (result["method"], result["attention"], result["fits"]) == ("compiled", attention, True)
         return result, file.read_text()

@@ -123,9 +123,11 @@ def test_an_id_with_two_meanings_or_without_a_row_is_refused(own, teachers, dist
 
 @pytest.mark.long
 @pytest.mark.slow
-def test_each_model_has_its_own_soft_cap_and_a_teachers_experts_may_have_the_axis(distill, sampled, tmp_path):
-    distill.model = families.write_model(tmp_path / "student", "gemma4_keys_as_values")
-    teacher = families.write_model(tmp_path / "teacher", "mixtral")
+@pytest.mark.parametrize(
+    "names", [("gemma4_keys_as_values", "mixtral"), ("granite", "gpt_oss"), ("gemma4_moe", "granite4")], ids="-".join
+)
+def test_each_model_caps_or_scales_its_own_logits_and_experts_may_have_the_axis(names, distill, sampled, tmp_path):
+    distill.model, teacher = (families.write_model(tmp_path / name, name) for name in names)
     keys = "trainer={beta:0.5,on_policy:1}", f"trainer.teacher={teacher}", "mesh.expert_axis_size=2"
     distill.train(*ONE_UPDATE, *OWN_ANSWERS, *keys, devices=2).succeeded()
     loss, kl, _ = by_formula(distill.model, teacher, sampled, 0.5, 1)

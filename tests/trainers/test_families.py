@@ -94,7 +94,9 @@ def test_an_objective_learns_resumes_exactly_and_exports(name, recipe, overrides
     resumed.assert_same_as(whole)
     assert whole.column("loss")[-1] < whole.column("loss")[0 if recipe != "kto" else 1]
     export(whole.folder, tmp_path / "out", "--dtype", "float32").succeeded()
-    assert read_tensors(tmp_path / "out").keys() - {"score.weight"} == read_tensors(model).keys()
+    names = read_tensors(model).keys()
+    expected = names - {"lm_head.weight"} | {"score.weight"} if recipe == "reward" else names
+    assert read_tensors(tmp_path / "out").keys() == expected
     if name == "gemma4":
         assert "optimizer/slow/layers/layer_scalar" not in " ".join(read_checkpoint(whole.saved(4, "resume")))
 

@@ -9,7 +9,7 @@ import pytest
 import tools.evaluate
 import tools.preview
 import tools.report
-from tests.support import jobs, peer, rollouts, tiny
+from tests.support import families, jobs, peer, rollouts, tiny
 from tests.support.models import load_folder
 from tests.support.rollouts import GROUP, LONGEST, SGD, STOPS, GrpoRun, assert_same_change
 from tests.support.runs import call, export
@@ -244,9 +244,19 @@ def test_the_kl_term_does_not_hide_that_and_a_resumed_run_remembers(grpo, refere
 
 @pytest.mark.long
 @pytest.mark.slow
-def test_under_lora_it_samples_from_the_adapted_model(grpo, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        (None, []),
+        (None, ["model.lora.dora=true"]),
+        ("gpt_oss", ["model.quantize=mxfp4"]),
+        *((family, []) for family in ("gemma4_moe", "gemma4_unified", "qwen3_next", "ministral3", "granite")),
+    ],
+)
+def test_under_lora_it_samples_from_the_adapted_model(family, keys, grpo, tmp_path):
+    grpo.model = families.write_model(tmp_path / "model", family) if family else grpo.model
     faster = "trainer.groups.slow.lr=2e-2", "trainer.max_steps=4", "trainer.checkpoint.interval=3"
-    grpo.train("model.lora.rank=4", "trainer.beta=0.01", *faster).succeeded()
+    grpo.train("model.lora.rank=4", "trainer.beta=0.01", *faster, *keys).succeeded()
     assert grpo.column("kl")[0] < 1e-3 < grpo.column("kl")[-1]
     export(grpo.folder, tmp_path / "merged", "--step", 3, "--dtype", "float32").succeeded()
     (model, params), (tokens, is_answer) = load_folder(tmp_path / "merged"), rollouts.padded(lines := grpo.rollouts(4))
