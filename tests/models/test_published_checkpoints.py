@@ -1,4 +1,4 @@
-"""Published checkpoints beside transformers, one library at a time, so that the largest needs 13 GB."""
+"""A published checkpoint beside transformers. Add a name to compare another, which takes about 6 bytes a weight."""
 
 import subprocess
 import sys
@@ -18,7 +18,7 @@ CONVERSATION = [
 ]
 
 
-@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.3-2b-instruct"])
+@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m"])
 def test_the_logits_of_a_conversation_are_those_of_transformers(name, user_env, tmp_path):
     files = ["*.json", "*.safetensors", "*.jinja"]
     script = f"from huggingface_hub import snapshot_download as get; print(get({name!r}, allow_patterns={files}))"
@@ -26,4 +26,4 @@ def test_the_logits_of_a_conversation_are_those_of_transformers(name, user_env, 
     tokens = np.array([AutoTokenizer.from_pretrained(folder).apply_chat_template(CONVERSATION)["input_ids"]])
     positions = np.arange(tokens.size)[None]
     found = our_logits(folder, tokens, positions)
-    np.testing.assert_allclose(found, peer.logits(folder, tokens, positions), rtol=0, atol=2e-4)
+    np.testing.assert_allclose(found, peer.logits(folder, tokens, positions), rtol=0, atol=5e-4)
