@@ -155,7 +155,15 @@ def _granite(shape: Architecture) -> Keys:
 
 
 def _ministral3(shape: Architecture) -> Keys:
-    return _without_window(shape) | {"attention.temperature_scale": float(shape.options.llama_4_scaling_beta)}
+    growth = float(shape.options.llama_4_scaling_beta)
+    keys = _without_window(shape) | {"attention.temperature_scale": growth}
+    # Ollama has its own keys. It takes YaRN's usual amplitude, or 1 if the last two are set.
+    is_unscaled = float(amplitude(shape.rope) == 1)
+    return keys | {
+        "rope.scaling_beta": growth,
+        "rope.scaling.mscale": is_unscaled,
+        "rope.scaling.mscale_all_dim": is_unscaled,
+    }
 
 
 @dataclass(frozen=True)

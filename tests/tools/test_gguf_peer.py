@@ -168,6 +168,30 @@ def test_ollama_builds_the_prompt_of_our_template(name, ollama, tmp_path):
         assert send(chat)["prompt_eval_count"] == len(tokenizer.encode(expected, add_special_tokens=False))
 
 
+MINISTRALS_ROPE = CONFIGS["ministral3"]["rope_parameters"] | {"original_max_position_embeddings": 32}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("gpt_oss", {"sliding_window": 128}),  # Ollama's window is one token longer, so the prompt stays within it.
+        ("ministral3", {"rope_parameters": MINISTRALS_ROPE | {"mscale_all_dim": 1.0}}),
+        ("ministral3", {"rope_parameters": MINISTRALS_ROPE | {"mscale": None, "mscale_all_dim": None}}),
+        ("qwen3_next", {}),
+    ],
+)
+def test_ollamas_own_code_for_a_family_gives_our_probabilities(name, keys, ollama, tmp_path):
+    model = write_model(tmp_path / "model", CONFIGS[name] | keys)
+    export_gguf(model, tmp_path / "a.gguf").succeeded()
+    chat = [{"role": "user", "content": TEXT[:60]}]
+    (first, *_) = ollama(tmp_path / "a.Modelfile")(chat, logprobs=True, top_logprobs=5)["logprobs"]
+    tokens = AutoTokenizer.from_pretrained(model).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    ours = log_softmax(our_logits(model, np.array([tokens]), np.arange(len(tokens))[None])[0, -1])
+    # Ollama keeps keys and values in float16.
+    np.testing.assert_allclose([each["logprob"] for each in first["top_logprobs"]], np.sort(ours)[:-6:-1], atol=0.02)
+
+
 @pytest.mark.long
 def test_a_fine_tuned_smollm2_gives_our_tokens_and_our_answer_and_stops(user_env, ollama, tmp_path):
     def python(*arguments):
