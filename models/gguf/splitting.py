@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tokenizers.models import BPE
+
 from horizonlm_base.errors import UserError, log
 from models.gguf.families import Keys
 
@@ -66,6 +68,8 @@ class TokenizerMatch:
         self._require(steps[-1]["type"] == "ByteLevel", f"it has the pre-tokenizer {steps[-1]['type']} last")
         patterns, whole_words = tuple(itertools.chain(*map(self._patterns, steps))), bool(model.get("ignore_merges"))
         name = _PRE_TOKENIZERS.get((patterns, whole_words))
+        if name is None and self._merges_reach_every_token():
+            name = _PRE_TOKENIZERS.get((patterns, not whole_words))
         self._require(
             name, f"it cuts words by {' and '.join(patterns) or 'no pattern'}, with ignore_merges={whole_words}"
         )
@@ -75,6 +79,12 @@ class TokenizerMatch:
             self._warn("words that change case within letters beyond ASCII, or have combining marks")
         # llama.cpp loads no file without merges.
         return {"model": "gpt2", "pre": name, "merges": self._merges() or [_NEVER_MERGED]}
+
+    def _merges_reach_every_token(self) -> bool:
+        """If so, `ignore_merges` changes nothing. That holds for tiktoken's vocabularies, such as gpt-oss's."""
+        model, added = self.tokenizer_json["model"], {token["content"] for token in self.tokenizer_json["added_tokens"]}
+        merging = BPE(model["vocab"], [tuple(pair) for pair in model["merges"]])
+        return all(len(merging.tokenize(token)) == 1 for token in model["vocab"].keys() - added)
 
     def _patterns(self, step: Json) -> list[str]:
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:

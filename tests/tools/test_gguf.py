@@ -224,7 +224,9 @@ REFUSED = {
     "'add_prefix_space': True": lambda: byte_level(pre_tokenizers.ByteLevel(add_prefix_space=True)),
     "Punctuation": lambda: byte_level(pre_tokenizers.Punctuation(), WORDS),
     r"cuts words by \p{N}{1,2}": lambda: byte_level(r"\p{N}{1,2}"),
-    "ignore_merges=True": lambda: byte_level(WORDS, ignore_merges=True),
+    "ignore_merges=True": lambda: with_model(
+        byte_level(WORDS), lambda tokens: models.BPE({t: n for n, t in enumerate(tokens)}, [], ignore_merges=True)
+    ),
     "rstrip": lambda: with_token(byte_level(WORDS), rstrip=True),
     "single_word": lambda: with_token(byte_level(WORDS), single_word=True),
     "normalized=True": lambda: with_token(sentence_pieces("prepend"), normalized=True),

@@ -87,6 +87,7 @@ TOKENIZERS = {
     "qwen3_5": lambda: byte_level(tokenization_qwen3_5.PRETOKENIZE_REGEX, normalizer=normalizers.NFC()),
     "tekken": lambda: byte_level(TEKKEN, ignore_merges=True),
     "phi4_mini": lambda: byte_level(GPT4O),
+    "gpt_oss": lambda: byte_level(GPT4O, ignore_merges=True),
     "llama2": lambda: sentence_pieces("prepend"),
     "phi3": lambda: sentence_pieces("prepend", strips=True),
     "mistral": lambda: sentence_pieces("first"),
@@ -108,7 +109,7 @@ def assert_same_tokens(post, tokenizer, texts):
 def test_each_kind_of_tokenizer_gives_our_ids(name, tmp_path):
     model = write_model(tmp_path / "model", CONFIGS["gemma4" if name == "gemma4" else "linear"], TOKENIZERS[name]())
     warnings = export_gguf(model, tmp_path / "a.gguf").succeeded().err
-    assert ("may split" in warnings) == (name in ("qwen2", "qwen3_5", "tekken", "phi4_mini", "mistral"))
+    assert ("may split" in warnings) == (name in ("qwen2", "qwen3_5", "tekken", "phi4_mini", "gpt_oss", "mistral"))
     chance, whole = np.random.RandomState(0), "".join(AWKWARD)
     shuffled = ["".join(whole[n : n + 4] for n in chance.randint(len(whole), size=12)) for _ in range(40)]
     texts = AWKWARD if "change case" in warnings else [*AWKWARD, MARKS, *shuffled]
