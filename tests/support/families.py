@@ -160,7 +160,18 @@ CONFIGS = {
         "granite4": _GRANITE | DENSE_GRANITE_4 | {"layer_types": ["attention"] * 3, "shared_intermediate_size": 40},
     }.items()
 }
-TRAINED = ("gemma3", "gemma4", "smollm3", "olmo3", "phi3", "qwen3_5", "gemma4_unified", "ministral3", "granite")
+TRAINED = (
+    "gemma3",
+    "gemma4",
+    "smollm3",
+    "olmo3",
+    "phi3",
+    "qwen3_5",
+    "gemma4_unified",
+    "ministral3",
+    "granite",
+    "granite4",
+)
 """Between them they have every kind of layer but experts."""
 MIXTURES = ("mixtral", "qwen3_moe", "qwen3_5_moe", "qwen3_next", "gemma4_moe", "gpt_oss")
 

@@ -88,7 +88,7 @@ def assert_peft_loads_the_adapter(run, base, tmp_path):
 
 
 @pytest.mark.long_except("smollm3")
-@pytest.mark.parametrize("name", [*families.TRAINED, *families.MIXTURES, "olmo2", "granite4", "gemma4_keys_as_values"])
+@pytest.mark.parametrize("name", [*families.TRAINED, *families.MIXTURES, "olmo2", "gemma4_keys_as_values"])
 def test_an_adapter_loads_in_peft(name, tmp_path):
     run = run_on(families.write_model(tmp_path / "model", name), tmp_path)
     some = ["model.lora.modules=[q_proj,v_proj,up_proj]"] * (name == "phi3")  # of a fused projection's parts
