@@ -27,7 +27,7 @@ from horizonlm_store.lineage import began_with_towers, inputs_of_model
 from horizonlm_store.model_files import MODEL_FILE, STAGING_PREFIX, generation_settings, refuse_checkpoint
 from horizonlm_store.scratch import Scratch
 from horizonlm_store.stored_model import StoredModel
-from models.gguf.families import Keys, Target, model_settings, target_of
+from models.gguf.families import Keys, Target, check_for_ollama, model_settings, target_of
 from models.gguf.tensors import Tensor, list_tensors
 from models.gguf.vocabulary import adds_bos, thinking_off_prefix, tokenizer_keys
 from models.gguf.writer import QUANTISED, TYPES, file_content
@@ -50,6 +50,8 @@ def export_gguf(
     claim_gguf(file, list(inputs_of_model(model)), overwrite)
     target = target_of(architecture)
     settings, dtype = model_settings(architecture, target), dtype and _type_name(dtype)
+    if for_ollama:
+        check_for_ollama(architecture.rope, target)
     model.warn_of_unread_files()
     vocabulary, modelfile_text = _tokenizer_and_modelfile(model, target, file.name, for_ollama)
     if dtype not in QUANTISED:

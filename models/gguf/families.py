@@ -190,6 +190,8 @@ class Target:
     """Special tokens that a server must see in an answer, to find the reasoning and the tool calls."""
     has_ollamas_prompt: bool = False
     """Whether Ollama formats the prompt by itself, whatever the Modelfile says."""
+    ollamas_amplitudes: Callable[[float], tuple[float, ...]] | None = None
+    """If Ollama's own code takes all scaling to be YaRN, the only amplitudes that it has for a factor."""
 
 
 _LLAMA = Target("llama", rope_types=("llama3", "linear", "yarn"), interleaves_rope=True)
@@ -225,10 +227,14 @@ TARGETS = {
     "gemma3_text": Target("gemma3", _gemma3, ("linear",)),
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
-    "ministral3": Target("mistral3", _ministral3, interleaves_rope=True),
+    "ministral3": Target(
+        "mistral3", _ministral3, interleaves_rope=True, ollamas_amplitudes=lambda factor: (yarn_amplitude(factor), 1)
+    ),
     "granite": _GRANITE,
     "granitemoehybrid": _GRANITE,
-    "gpt_oss": Target("gpt-oss", _gpt_oss, renamed=_NORM_BEFORE_MLP),
+    "gpt_oss": Target(
+        "gpt-oss", _gpt_oss, renamed=_NORM_BEFORE_MLP, ollamas_amplitudes=lambda factor: (yarn_amplitude(factor),)
+    ),
     "qwen3_next": Target(
         "qwen3next",
         lambda shape: _delta_net(shape) | _qwen3_moe(shape),
@@ -246,6 +252,18 @@ def target_of(shape: Architecture) -> Target:
             f"A {shape.model_type} model cannot be written as GGUF, only {', '.join(TARGETS)}. Export it with --out."
         )
     return TARGETS[shape.model_type]
+
+
+def check_for_ollama(rope: RopeConfig, target: Target) -> None:
+    if not (target.ollamas_amplitudes and rope.factor):
+        return
+    known = target.ollamas_amplitudes(rope.factor)
+    if rope.type != "yarn" or not any(math.isclose(amplitude(rope), each, rel_tol=1e-6) for each in known):
+        raise UserError(
+            "Ollama would compute this model differently: it takes the rotary scaling to be YaRN with an "
+            f"attention_factor of {' or '.join(f'{each:g}' for each in known)}. Pass --no-modelfile for the GGUF file "
+            "alone, which llama.cpp computes rightly."
+        )
 
 
 class Settings(NamedTuple):

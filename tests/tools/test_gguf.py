@@ -194,6 +194,20 @@ def test_round_yarn_gives_the_file_of_the_model_with_rounded_bounds(tmp_path):
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("ministral3", {}),  # Its amplitude is neither 1 nor YaRN's usual one.
+        ("gpt_oss", {"rope_scaling": CONFIGS["gpt_oss"]["rope_scaling"] | {"attention_factor": 1.0}}),
+        ("gpt_oss", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    ],
+)
+def test_a_scaling_that_only_ollama_lacks_gets_no_modelfile(name, changes, tmp_path):
+    model = write_model(tmp_path / "model", CONFIGS[name] | changes)
+    export_gguf(model, tmp_path / "a.gguf").failed_with("Ollama would compute", "--no-modelfile")
+    export_gguf(model, tmp_path / "a.gguf", "--no-modelfile").succeeded()
+
+
 def test_a_family_without_a_mapping_is_refused_by_name(tiny_model, tmp_path, monkeypatch):
     monkeypatch.delitem(targets.TARGETS, "llama")
     export_gguf(tiny_model, tmp_path / "a.gguf").failed_with("A llama model cannot be written as GGUF")

@@ -50,7 +50,7 @@ def test_every_family_has_a_case():
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_tiny_model_has_our_logits_and_perplexity(name, tmp_path):
     model = write_model(tmp_path / "model", CONFIGS[name])
-    export_gguf(model, tmp_path / "a.gguf").succeeded()
+    export_gguf(model, tmp_path / "a.gguf", *["--no-modelfile"] * (name == "ministral3")).succeeded()
     ours, theirs = both_logits(model, tmp_path / "a.gguf")
     # llama.cpp looks GELU up in a table of float16.
     np.testing.assert_allclose(theirs, ours, rtol=0, atol=0.05 if "gemma" in name else 2e-3)
