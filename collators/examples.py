@@ -1,12 +1,13 @@
 """The containers that carry tokens to the device: an example, a packed micro-batch, and one update's batch."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from horizonlm_base.pictures import Picture
 from collators.order import Position
 
 
@@ -35,6 +36,8 @@ class Example(NamedTuple):
     positions: np.ndarray
     branches: np.ndarray
     targets: Targets
+    pictures: tuple[Picture, ...] = ()
+    """The images that its first image tokens stand for. They are all on branch 0."""
 
     @classmethod
     def from_sequence(cls, tokens: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> "Example":
@@ -60,6 +63,15 @@ class MicroBatch(NamedTuple):
     """The outputs of each companion model for these rows, `[rows, …]`, by the companion's name."""
     dropout_keys: Any = None
     """A random key for each token, if the training pass uses dropout."""
+    pictures: Any = None
+    """On the host, an array `[rows]` of lists that give the span and the pictures of each example that has any."""
+    images: Any = None
+    """On the devices, these take the place of `pictures`: the `ImageInputs` of a model with a vision tower."""
+
+    def examples_with_pictures(self) -> Iterator[tuple[int, slice, tuple[Picture, ...]]]:
+        """Yield the row, the span and the pictures of each."""
+        for row, examples in enumerate(() if self.pictures is None else self.pictures):
+            yield from ((row, span, pictures) for span, pictures in examples)
 
     @classmethod
     def empty(cls, rows: int, row_tokens: int, extras: Iterable[str] = ()) -> "MicroBatch":
@@ -68,6 +80,10 @@ class MicroBatch(NamedTuple):
 
         targets = Targets(zeros(), zeros(), zeros(np.float32), zeros(), {name: zeros(np.float32) for name in extras})
         return cls(zeros(), zeros(), zeros(), zeros(), targets)
+
+
+def pictures_in(batches: Iterable[MicroBatch]) -> Iterator[Picture]:
+    return (picture for batch in batches for *_, pictures in batch.examples_with_pictures() for picture in pictures)
 
 
 @dataclass

@@ -17,7 +17,7 @@ import numpy as np
 
 from horizonlm_base.errors import UserError
 from collators.parsing import in_common_form
-from collators.rows import HIDDEN, MESSAGE_LISTS, QUERIES, READ_COLUMNS, lower_keys
+from collators.rows import HIDDEN, IMAGES, MESSAGE_LISTS, QUERIES, READ_COLUMNS, lower_keys
 from collators.sources.base import BadRow, Record, RestOfStream, Source, TableRow, Window, errors_at, without_rows
 from collators.unused import METADATA_COLUMNS
 from configs.schema import DatasetConfig
@@ -111,6 +111,7 @@ def example_key(record: Record) -> str | None:
             if names <= _PROMPT_COLUMNS:  # bare prompts may differ only in the columns for their reward
                 names = {name for name in row if not METADATA_COLUMNS.fullmatch(name)}
             read = [row[name] for name in names - {"text"} or names]  # beside an exchange, `text` only repeats it
+            read += row.get(IMAGES, [])  # Many rows may ask the same of different images.
             return _hash(json.dumps(sorted(_texts(read))), 8)
         except (BadRow, RecursionError):  # the collator reports or counts it
             return None
@@ -140,6 +141,7 @@ def _digest(record: Record) -> str:
         try:
             # Checkpoints store these digests, which have never had the blank columns that a mapping hides.
             row = {name: value for name, value in record.load().items() if value is not None or name[:1] != HIDDEN}
+            row.pop(IMAGES, None)
             return _hash(json.dumps(row, sort_keys=True, default=str), 6)
         except (BadRow, RecursionError):
             return _hash("", 6)

@@ -50,7 +50,7 @@ class LabelledCollator(PreferenceCollator):
             answers = [*answers, _NO_ANSWER] if _read_label(row) else [_NO_ANSWER, *answers]
         example = branched_example(prompt, answers)
         extras = {BASELINE: np.zeros_like(example.targets.weights)}
-        return [example._replace(targets=example.targets._replace(extras=extras))]
+        return [example._replace(targets=example.targets._replace(extras=extras), pictures=row.pictures)]
 
 
 def _read_conversation(row: Fields) -> Conversation:
@@ -108,18 +108,25 @@ def mismatched_examples(
         return next(each for back in range(1, count + 1) for each in examples_at((row - back) % count))
 
     rows = range(count)[share]
-    return [_with_answers_of(each, previous(row), max_length) for row in rows for each in examples_at(row)]
+    mismatched = (_with_answers_of(each, previous(row), max_length) for row in rows for each in examples_at(row))
+    return list(filter(None, mismatched))
 
 
-def _with_answers_of(example: Example, other: Example, max_length: int) -> Example:
-    """Put the answers of `other` under the prompt of `example`, which loses its start if `max_length` requires it."""
+def _with_answers_of(example: Example, other: Example, max_length: int) -> Example | None:
+    """Put the answers of `other` under the prompt of `example`, which loses its start if `max_length` requires it.
+
+    A prompt with images cannot, so it then gives no example.
+    """
     start = np.count_nonzero(other.branches == 0)
     answer_length = other.positions.max() + 1 - start
     prompt = example.tokens[example.branches == 0][answer_length - max_length :]
+    if example.pictures and len(prompt) < np.count_nonzero(example.branches == 0):
+        return None
     shift = len(prompt) - start
     return Example(
         np.concatenate([prompt, other.tokens[start:]]),
         np.concatenate([np.arange(len(prompt)), other.positions[start:] + shift]),
         np.concatenate([np.zeros_like(prompt), other.branches[start:]]),
         other.targets._replace(sources=other.targets.sources + shift),
+        example.pictures,
     )

@@ -14,6 +14,7 @@ KEPT_START = "examples were cut to data.collator.max_length, keeping their start
 KEPT_END = "examples were cut to data.collator.max_length, keeping their end"
 LOST_TARGETS = "target tokens were cut off"
 DROPPED = "examples were dropped for being longer than data.collator.max_length"
+CUT_IMAGE = "examples were dropped, since a limit on their length would cut an image"
 SPLIT = "examples were split into sequences of data.collator.max_length"
 NO_TARGET = "examples were left out because they have no target token"
 

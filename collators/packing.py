@@ -114,9 +114,11 @@ def pack(examples: Sequence[Example], rows: int, row_tokens: int, lanes: int = 1
     lane_tokens = row_tokens // lanes
     assigned = assign_rows([len(example.tokens) for example in examples], lane_tokens)
     filled = [[examples[index] for index in indices] for indices in assigned]
-    batches = []
+    batches, has_pictures = [], any(example.pictures for example in examples)
     for first in range(0, len(filled), rows * lanes):
         batches.append(MicroBatch.empty(rows, row_tokens, examples[0].targets.extras or ()))
+        if has_pictures:
+            batches[-1] = batches[-1]._replace(pictures=np.fromiter(([] for _ in range(rows)), object))
         for row in range(rows):
             _fill_row(batches[-1], row, filled[first + row : first + rows * lanes : rows], lane_tokens)
     return batches
@@ -135,6 +137,8 @@ def _fill_row(batch: MicroBatch, row: int, lanes: Sequence[Sequence[Example]], l
             batch.positions[row, span] = example.positions
             batch.branches[row, span] = example.branches
             batch.segments[row, span] = segment
+            if example.pictures:
+                batch.pictures[row].append((span, example.pictures))
             targets = example.targets._replace(sources=example.targets.sources + start)
             extras = [(packed, targets.extras[name]) for name, packed in batch.targets.extras.items()]
             for packed, values in [*zip(batch.targets[:-1], targets[:-1], strict=True), *extras]:

@@ -7,7 +7,18 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from collators.rows import EXCHANGES, HIDDEN, MESSAGE_LISTS, READ_COLUMNS, flattened, literal, lower_keys, within_limits
+from horizonlm_base.pictures import Picture
+from collators.rows import (
+    EXCHANGES,
+    HIDDEN,
+    IMAGES,
+    MESSAGE_LISTS,
+    READ_COLUMNS,
+    flattened,
+    literal,
+    lower_keys,
+    within_limits,
+)
 from collators.sources.base import CONTINUES, BadRow, Record, Row, TableRow, VerbatimFloat
 from collators.sources.tables import UNSEEN_CHARACTERS, has_unseen_characters
 from collators.unused import (
@@ -54,6 +65,7 @@ class Fields(dict[str, Any]):
         """The unused columns that were accepted only because their values look like tags."""
         self.message_fields: list[tuple[str, str, Any]] = []
         """The role, name and value of each field that only a chat template could read."""
+        self.pictures: tuple[Picture, ...] = ()
 
     def __getitem__(self, name: str) -> Any:
         self.taken.add(name)
@@ -98,6 +110,7 @@ def parse_row(
     nulls = {name.removeprefix(HIDDEN) for name in set(map(_lower, raw)) - columns.keys()}
     row = Fields(in_common_form(columns, isinstance(raw, TableRow)), nulls)
     content = parse(row)
+    row.taken |= {"image", "images", IMAGES} if IMAGES in row else set()
     if isinstance(raw, TableRow) and any(has_unseen_characters(columns.get(name)) for name in row.taken & READ_COLUMNS):
         notices[UNSEEN_CHARACTERS] += 1
     left = {name.removeprefix(HIDDEN): row.peek(name) for name in row if name not in row.taken}
@@ -155,9 +168,9 @@ def _refuse_media(row: Fields) -> None:
     """ms-swift and verl mark the place of an image with `<image>`, and keep the image in a column."""
     for kind in filter(None, map(_MEDIA.fullmatch, row)):
         name, texts = kind[0], texts_in(dict(row.items()))
-        if row.peek(name) and any(f"<{kind[1]}>" in text for text in texts):
+        if name not in row.taken and row.peek(name) and any(f"<{kind[1]}>" in text for text in texts):
             raise BadRow(
-                f"the text has <{kind[1]}> where the column `{name}` belongs, and only text can be trained on. "
+                f"the text has <{kind[1]}> where the column `{name}` belongs, and this run cannot read that. "
                 f"data.collator.skip_bad_rows=true leaves such rows out, and 'data.dataset.ignore_columns=[{name}]' "
                 "trains on their text alone."
             )

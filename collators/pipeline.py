@@ -18,11 +18,13 @@ import grain
 import numpy as np
 
 from horizonlm_base.errors import UserError, first_line, log
+from horizonlm_base.pictures import Picture
 from collators.examples import Example, MicroBatch, UpdateBatch
 from collators.held_out import HELD_OUT_COPIES, example_key
 from collators.lengths import LargerRow, refuse_larger
 from collators.order import START, DataOrder, Position, RecordBatch
 from collators.packing import pack
+from collators.rows import RowGuard
 from collators.sources.base import Record
 from configs.schema import CollatorConfig
 
@@ -52,6 +54,8 @@ class Pipeline:
     """The collator's config with the sizes that the programs were compiled for, if those follow the data."""
     side_examples: Callable[[Collate, Sequence[Record], slice], list[Example]] | None = None
     """Makes further examples from `examples_of`, an update's records and this host's share. They go into `beside`."""
+    keys: CollatorConfig = CollatorConfig()  # noqa: RUF009 (it is frozen)
+    """They say what becomes of a row whose image cannot be decoded."""
 
     def examples_of(self, records: Sequence[Record], notices: Counter[str]) -> list[Example]:
         """Collate the records of one row."""
@@ -78,7 +82,23 @@ class Pipeline:
         self, read: Callable[[Sequence[Record], Counter[str]], Sequence[Any]], start: Position = START, skip: int = 0
     ) -> contextlib.AbstractContextManager[Iterator[UpdateBatch]]:
         """Iterate over the same updates without micro-batches. `beside` holds what `read` returns for all rows."""
-        return self._prepared_ahead(lambda *given: ([], self._read(read, *given)), start, skip)
+
+        def content(records: Sequence[Record], notices: Counter[str]) -> tuple[list[MicroBatch], Sequence[Any]]:
+            prompts, known = self._read(read, records, notices), dict[str, Picture]()
+            return [], [
+                own for each in prompts for own in self._decoded([each], getattr(each, "origin", ""), known, notices)
+            ]
+
+        return self._prepared_ahead(content, start, skip)
+
+    def _decoded(self, items: list[Any], origin: str, known: dict[str, Picture], notices: Counter[str]) -> list[Any]:
+        """Decode the pictures of one row's examples or prompts, or else give none. `known` has those done so far."""
+        if not (pictures := [picture for item in items for picture in getattr(item, "pictures", ())]):
+            return items
+        with RowGuard(self.keys).around(Record(origin, dict), notices):
+            known |= {picture.key: picture.decoded() for picture in pictures if picture.key not in known}
+            return [item._replace(pictures=tuple(known[picture.key] for picture in item.pictures)) for item in items]
+        return []
 
     def _read(self, read: Callable[..., Any], records: Sequence[Record], notices: Counter[str]) -> Any:
         if self.excluded_keys:
@@ -93,12 +113,16 @@ class Pipeline:
     def _packed(
         self, share: slice, rows: int, row_tokens: int, lanes: int, records: Sequence[Record], notices: Counter[str]
     ) -> tuple[list[MicroBatch], Sequence[Any]]:
-        firsts = range(0, len(records), self.records_per_row)[share]
-        by_row = (self.examples_of(records[first : first + self.records_per_row], notices) for first in firsts)
+        firsts, known = range(0, len(records), self.records_per_row)[share], dict[str, Picture]()
+
+        def examples_of(own: Sequence[Record], notices: Counter[str]) -> list[Example]:
+            return self._decoded(self.examples_of(own, notices), own[0].origin, known, notices)
+
+        by_row = (examples_of(records[first : first + self.records_per_row], notices) for first in firsts)
         micro_batches = pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes)
         if self.side_examples is None:
             return micro_batches, ()
-        return micro_batches, pack(self.side_examples(self.examples_of, records, share), rows, row_tokens, lanes)
+        return micro_batches, pack(self.side_examples(examples_of, records, share), rows, row_tokens, lanes)
 
     @contextlib.contextmanager
     def _prepared_ahead(self, content: _Content, start: Position, skip: int) -> Iterator[Iterator[UpdateBatch]]:

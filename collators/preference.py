@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from horizonlm_base.pictures import pictures_within
 from collators.chat.messages import (
     Conversation,
     find_conversations,
@@ -20,7 +21,7 @@ from collators.chat.messages import (
 )
 from collators.chat.template import Rendering
 from collators.examples import Example, Targets
-from collators.lengths import refuse_past_context
+from collators.lengths import CUT_IMAGE, refuse_past_context
 from collators.parsing import Fields
 from collators.rows import MESSAGE_LISTS, PAIR_PROMPTS, QUERIES, missing_columns, parsed
 from collators.sft import SFTCollator
@@ -98,7 +99,7 @@ class PairCollator(SFTCollator):
                 "the chat template gives the two answers different prompts. If only one has reasoning, switch thinking "
                 "on in data.collator.template_arguments; else set data.collator.chat_template."
             )
-        return [self._encode(each) for each in renderings]
+        return [self._encode_with_images(each, row) for each in renderings]
 
     def _render_pair(self, pair: list[Conversation], notices: Counter[str]) -> list[Rendering]:
         """Render each answer as the model would write it after the shared prompt."""
@@ -125,7 +126,7 @@ class PreferenceCollator(PairCollator):
 
     def _examples(self, row: Fields, content: Any, notices: Counter[str]) -> list[Example]:
         prompt, answers = self._prompt_and_answers(row, content, notices)
-        return [branched_example(prompt, answers)] if answers else []
+        return [branched_example(prompt, answers)._replace(pictures=row.pictures)] if answers else []
 
     def _prompt_and_answers(
         self, row: Fields, pair: list[Conversation], notices: Counter[str]
@@ -141,7 +142,12 @@ class PreferenceCollator(PairCollator):
         limit, length = config.answer_limit, max(len(tokens) for tokens, _ in answers)
         kept = len(prompt[-(config.max_prompt_length or 0) :]) + min(length, config.max_completion_length or length)
         refuse_past_context(kept, config, "the prompt with its answer")
-        if config.keep_prompt:
+        if pictures_within(prompt, row.pictures, slice(None)) != row.pictures:
+            raise BadRow("an image comes after the start of an answer. All must be in the prompt.")
+        if row.pictures and len(prompt) > min(config.max_prompt_length or len(prompt), config.length_limit - 1):
+            notices[CUT_IMAGE] += 1
+            return prompt, []
+        if config.keep_prompt or row.pictures:
             limit = min(limit, config.length_limit - len(prompt[-(config.max_prompt_length or 0) :]))
         if limit < 1:
             notices[NO_ROOM] += 1

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from collators.examples import Example
+from collators.images.showing import describe_picture, image_spans
 from collators.packing import assign_rows
 from collators.pipeline import Pipeline
 from collators.reward import NO_TOKEN
@@ -28,12 +29,14 @@ class _Statistics:
         self.notices: Counter[str] = Counter()
         self.updates: dict[int, list[int]] = {}
         """The lengths of each update's examples."""
-        self.rows = self.examples = self.targets = 0
+        self.rows = self.examples = self.targets = self.images = self.image_tokens = 0
 
     def add(self, update: int, examples: list[Example]) -> None:
         self.updates.setdefault(update, []).extend(len(example.tokens) for example in examples)
         self.rows, self.examples = self.rows + 1, self.examples + len(examples)
         self.targets += sum(len(example.targets.ids) for example in examples)
+        for picture in (picture for example in examples for picture in example.pictures):
+            self.images, self.image_tokens = self.images + 1, self.image_tokens + picture.token_count
 
     def describe(self, config: RunConfig, unused_inputs: UnusedInputs) -> str:
         unused_inputs.collect(self.notices, "the data")
@@ -52,6 +55,7 @@ class _Statistics:
                 f"{low:,}, {median:,}, {high:,}; longest {lengths.max():,}",
                 "Packing": f"{total / slots:.1%} fill of micro-batches of {row_tokens:,} tokens on one device",
             }
+        lines |= {"Images": f"{self.images:,}, which take {self.image_tokens:,} tokens"} if self.images else {}
         lines |= {"Not read": unused} if (unused := unused_inputs.report()) else {}
         notes = [("Note", f"{count:,} {notice}") for notice, count in self.notices.items()]
         return "\n".join(f"{name:<10}{text}" for name, text in [*lines.items(), *notes])
@@ -66,6 +70,12 @@ def print_json(pipeline: Pipeline, config: RunConfig, unused_inputs: UnusedInput
             line = {"input_ids": example.tokens.tolist(), "weights": _weights(example), "origin": origin}
             if example.branches.any():
                 line |= {"branches": example.branches.tolist(), "positions": example.positions.tolist()}
+            if example.pictures:
+                spans = zip(example.pictures, image_spans(example.tokens, example.pictures), strict=True)
+                line["images"] = [
+                    {"name": each.name, "size": each.size, "start": span.start, "end": span.stop}
+                    for each, span in spans
+                ]
             print(json.dumps(line))
     print(statistics.describe(config, unused_inputs), file=sys.stderr)
 
@@ -115,8 +125,15 @@ def _weights(example: Example) -> list[float]:
 
 def _coloured(example: Example, tokenizer: Any, branch_names: Sequence[str], has_colour: bool) -> Text:
     text = Text()
-    tokens, shown = zip(example.branches.tolist(), _weights(example), example.tokens.tolist(), strict=True), 0
-    for (branch, weight), run in itertools.groupby(tokens, lambda each: each[:2]):
+    images = np.zeros(len(example.tokens), int)
+    for number, span in enumerate(image_spans(example.tokens, example.pictures), 1):
+        images[span] = number
+    weights = np.where(images, 0, _weights(example)).tolist()
+    tokens, shown = zip(example.branches.tolist(), weights, images, example.tokens.tolist(), strict=True), 0
+    for (branch, weight, image), run in itertools.groupby(tokens, lambda each: each[:3]):
+        if image:
+            text.append(f"⟦{describe_picture(example.pictures[image - 1]).translate(_CONTROL_CHARACTERS)}⟧", "cyan")
+            continue
         if branch != shown:
             name = branch_names[branch - 1] if branch_names else f"answer {branch}"
             text.append(f"\n┄ {name}\n", "bold")

@@ -3,11 +3,13 @@
 import copy
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date
 from typing import Any
 
 from horizonlm_base.errors import UserError, log
+from collators.images.processing import ImageProcessor
+from collators.images.rows import ImageRows, files_in
 from collators.parsing import Fields, NeededColumn
 from collators.prompts import ParsedPrompt, Prompt, PromptCollator, PromptKeys
 from collators.sft import NO_TEMPLATE
@@ -39,9 +41,9 @@ class _FileCollator(PromptCollator):
         except NeededColumn as error:
             raise BadRow(f"{error.finding}. Write it into the prompt, call it `context`, or remove it.") from error
 
-    def _tokens(self, question: ParsedPrompt, notices: Counter[str]) -> list[int]:
+    def _tokens(self, question: ParsedPrompt, row: Fields, notices: Counter[str]) -> list[int]:
         try:
-            return super()._tokens(question, notices)
+            return super()._tokens(question, row, notices)
         except BadRow as error:
             if str(error) != NO_TEMPLATE:
                 raise
@@ -54,8 +56,12 @@ def read_prompts(
     template_date: date | None,
     system: str | None = None,
     template_arguments: Mapping[str, Any] | None = None,
+    open_images: Callable[[], ImageProcessor] | None = None,
 ) -> list[Prompt]:
-    """Return a prompt for each row or line of text. Without a `template_date`, no chat template is applied."""
+    """Return a prompt for each row or line of text. Without a `template_date`, no chat template is applied.
+
+    A vision-language model gives `open_images`, which is called if a row has an image.
+    """
     if (kind := FORMATS.get(suffix_of(path))) is None:
         raise UserError(f"Cannot tell the format of {path}. Give a file that ends in {', '.join(FORMATS)}.")
     keys = PromptKeys(
@@ -70,6 +76,9 @@ def read_prompts(
     )
     collator.system = system
     source = open_source(DatasetConfig(path=path, text_rows="line" if kind == "text" else None))
+    if open_images:
+        source = ImageRows().wrap(source, path)
+        collator.images = open_images() if any(files_in(source)) else None
     if not (prompts := collator.prompts(list(source), notices)):
         raise UserError(f"{path} has no rows. Give a file with a prompt in it.")
     for part in (COLUMN, FIELD):

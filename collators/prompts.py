@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
+from horizonlm_base.pictures import Picture
 from collators.chat.messages import (
     Conversation,
     Message,
@@ -21,6 +22,7 @@ from collators.chat.messages import (
     read_exchange,
     with_context,
 )
+from collators.chat.template import Rendering
 from collators.examples import Example
 from collators.lengths import refuse_past_context
 from collators.packing import assign_rows
@@ -28,6 +30,7 @@ from collators.parsing import Fields
 from collators.preference import branched_example, text_or_messages
 from collators.rows import (
     HIDDEN,
+    IMAGES,
     MESSAGE_LISTS,
     QUERIES,
     RowGuard,
@@ -97,6 +100,7 @@ class Prompt(NamedTuple):
     """If the prompt ends with the start of an answer, this is that text."""
     template_arguments: dict[str, Any] | None = None
     """The row has these of its own."""
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def as_messages(self) -> list[Message]:
@@ -141,9 +145,9 @@ class PromptCollator(SFTCollator):
         for record in records:
             record = record._replace(load=functools.cache(record.load))  # The row is loaded twice below.
             with guard.around(record, notices) as pending:
-                question = cast(ParsedPrompt, self._read(record, pending)[1])
-                if tokens := self._tokens(question, pending):
-                    row = record.load()
+                fields, question = cast(tuple[Fields, ParsedPrompt], self._read(record, pending))
+                if tokens := self._tokens(question, fields, pending):
+                    row = {name: value for name, value in record.load().items() if name != IMAGES}
                     # A column that a renamed one has hidden comes first, so that the renamed one wins.
                     names = sorted(row, key=lambda name: not name.startswith(HIDDEN))
                     columns = {name.removeprefix(HIDDEN): row[name] for name in names}
@@ -160,6 +164,7 @@ class PromptCollator(SFTCollator):
                             messages,
                             prefill,
                             conversation.arguments,
+                            fields.pictures,
                         )
                     )
         return prompts
@@ -203,13 +208,16 @@ class PromptCollator(SFTCollator):
         return ParsedPrompt(conversation._replace(messages=messages), content, references)
 
     def _examples(self, row: Fields, content: Any, notices: Counter[str]) -> list[Example]:
-        tokens = np.array(self._tokens(content, notices), np.int32)
-        return [Example.from_sequence(tokens, np.zeros(len(tokens)), np.zeros_like(tokens))] if len(tokens) else []
+        tokens = np.array(self._tokens(content, row, notices), np.int32)
+        example = Example.from_sequence(tokens, np.zeros(len(tokens)), np.zeros_like(tokens))
+        return [example._replace(pictures=row.pictures)] if len(tokens) else []
 
-    def _tokens(self, question: ParsedPrompt, notices: Counter[str]) -> list[int]:
+    def _tokens(self, question: ParsedPrompt, row: Fields, notices: Counter[str]) -> list[int]:
         """Tokenize the prompt, or return no tokens if it is too long."""
         conversation = question.conversation
-        if self.template:
+        if self.template and row.pictures:
+            tokens = self._encode_with_images(Rendering(self.template.prompt_or_prefill(conversation), []), row)[0]
+        elif self.template:
             tokens = self._encode.ids(self.template.prompt_or_prefill(conversation))
         elif conversation.arguments:
             raise BadRow(UNUSED_ARGUMENTS)
@@ -276,6 +284,7 @@ def group_examples(
     extras: Sequence[Mapping[str, Any]],
     lane_tokens: int,
     masks: Sequence[Sequence[int] | None] = (),
+    pictures: Sequence[Picture] = (),
 ) -> list[Example]:
     """Make an example with the prompt once and each answer on a branch, or several if one would not fit a lane.
 
@@ -294,5 +303,5 @@ def group_examples(
             )
             for name in extras[members[0]]
         }
-        examples.append(example._replace(targets=example.targets._replace(extras=joined)))
+        examples.append(example._replace(targets=example.targets._replace(extras=joined), pictures=tuple(pictures)))
     return examples

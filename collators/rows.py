@@ -46,6 +46,8 @@ CONVERSATION_COLUMNS = (
     "`messages` or `conversations`; `instruction` and `output`; `prompt` and `completion`; `question` and `answer`"
 )
 SKIPPED = "bad rows were skipped, as data.collator.skip_bad_rows allows"
+IMAGES, IMAGE_MARK = "<images>", "<image>"
+"""In a run that reads images, this column lists a row's image files, and its text has this mark for each."""
 HIDDEN = "~"
 """The prefix that hides a column from the collators when `data.dataset.columns` selects another form."""
 
@@ -166,7 +168,9 @@ def with_columns(
     labelled = [{*form, "label"} for form in _CONVERSATION_FORMS if "label" in columns]
     checked = [{*form, *_REFERENCES} for form in _CONVERSATION_FORMS if columns.keys() & _REFERENCES]
     answered = _COMPLETED_FORMS if "completion" in columns else []
-    if not (forms := [form for form in (*_FORMS, *labelled, *checked, *answered) if form >= columns.keys()]):
+    if not (
+        forms := [form for form in (*_FORMS, *labelled, *checked, *answered) if form >= columns.keys() - {"images"}]
+    ):
         raise UserError(f"The `columns` of {label} name {', '.join(columns)}, which no one form of row has together.")
     listed = {ours: [names] if isinstance(names, str) else names for ours, names in columns.items()}
     theirs = {ours: [name.strip().lower() for name in names] for ours, names in listed.items()}
@@ -287,6 +291,8 @@ def _joined(column: str, values: list[Any]) -> Any:
             return "\n".join(map(as_text, value))
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
+    if column == "images" and len(values) > 1:
+        return values
     if len(values) > 1 or (values and column == "context"):
         return "\n\n".join(map(as_text, values))
     return next(iter(values), None)

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import model_validator
 
 from horizonlm_base.errors import UserError
+from horizonlm_base.pictures import Picture, pictures_within
 from collators.chat import reasoning
 from collators.chat.compatibility import LOST_PROMPT, LOST_REASONING
 from collators.chat.encoder import ChatEncoder
@@ -16,9 +17,10 @@ from collators.chat.jinja import ARGUMENTS_KEY, check_arguments
 from collators.chat.messages import ARGUMENTS, Conversation, find_conversations, read_content
 from collators.chat.template import OTHER_END, OTHER_START, TEMPLATE_ADVICE, Rendering, template_of, without_end
 from collators.examples import Example
-from collators.lengths import fit
+from collators.images.processing import ImageProcessor
+from collators.lengths import CUT_IMAGE, NO_TARGET, fit
 from collators.parsing import Fields, NeededColumn, parse_row
-from collators.rows import CONVERSATION_COLUMNS, MASKS, RowGuard, missing_columns, parsed
+from collators.rows import CONVERSATION_COLUMNS, IMAGE_MARK, IMAGES, MASKS, RowGuard, missing_columns, parsed
 from collators.sources.base import CONTINUES, BadRow, Record, Row, Source, VerbatimFloat
 from collators.unused import FIELD, UnusedInputs, distinguishing_column, unused_notice
 from configs.schema import CollatorConfig
@@ -75,6 +77,8 @@ class SFTCollator:
         "and a mask needs a 1."
     )
     """The advice in the error for data that gives no example."""
+    images: ImageProcessor | None = None
+    """A run that reads images sets this."""
 
     def __init__(self, config: Any, tokenizer: Any) -> None:
         self.config, self.loss_on, self.unused_inputs = config, getattr(config, "loss_on", "auto"), UnusedInputs()
@@ -110,7 +114,7 @@ class SFTCollator:
                     tokens += sum(len(example.tokens) for example in examples)
                     has_example = has_example or (bool(examples) and self._teaches(own))
                 if isinstance(content, list) and row.unused_columns:
-                    asked.append((repr(content[0].messages[:-1]), row.unused_columns))
+                    asked.append((repr((content[0].messages[:-1], row.pictures)), row.unused_columns))
                 self.unused_inputs.collect(own, label)
                 good += 1
         guard.report(label, any_is_good=good > 0)
@@ -132,7 +136,33 @@ class SFTCollator:
         messages = (message for each in content for message in each.messages) if isinstance(content, list) else ()
         if self.loss_on == "all" and any(message.get("weight") == 0 for message in messages):
             notices[unused_notice(FIELD, "weight, or the like, since every token carries loss")] = 1
+        if self.images:
+            row.pictures = self._pictures(row, content)
         return row, content
+
+    def _pictures(self, row: Fields, content: Any) -> tuple[Picture, ...]:
+        """Read the headers of a row's images, and check that the chat template gives each its place."""
+        assert self.images
+        files = row.peek(IMAGES) or []
+        conversations = [content.conversation] if hasattr(content, "conversation") else content
+        if not (self.template and isinstance(conversations, list)):
+            if files:
+                raise BadRow("an image needs a conversation and a chat template, and this row is plain text.")
+            return ()
+        for each in conversations:
+            if files:
+                self.images.check_places(
+                    self.template.prompt(each) if each.is_rendered else self.template.text(each), len(files)
+                )
+            elif any(message["role"] == "user" and IMAGE_MARK in message["content"] for message in each.messages):
+                raise BadRow(
+                    f"the text has {IMAGE_MARK}, and the row has no image. Give it one in `image` or `images`, or name "
+                    "their column as in 'data.dataset.columns={images:NAME}'."
+                )
+        return tuple(map(self.images.picture, files))
+
+    def _encode_with_images(self, rendering: Rendering, row: Fields) -> tuple[np.ndarray, np.ndarray]:
+        return self._encode(self.images.expanded(rendering, row.pictures) if self.images else rendering)
 
     def _renders(self, role: str, field: str) -> bool:
         if self._per_turn and role == "assistant" and field in reasoning.FIELDS:
@@ -175,10 +205,30 @@ class SFTCollator:
                     f"the row marks no answer, so data.collator.loss_on={self.loss_on} cannot apply. Use auto."
                 )
             is_target = np.ones(len(tokens), bool) if mask is None or self.loss_on == "all" else mask
-            for part in fit(is_target, self.config, self.config.overlong, notices):
-                weights = is_target[part].astype(np.float32)
-                examples.append(Example.from_sequence(tokens[part], weights, np.zeros_like(tokens[part])))
+            if row.pictures:
+                examples += self._with_pictures(tokens, is_target, row.pictures, notices)
+            else:
+                parts = fit(is_target, self.config, self.config.overlong, notices)
+                examples += [_next_token_example(tokens[part], is_target[part]) for part in parts]
         return examples
+
+    def _with_pictures(
+        self, tokens: np.ndarray, is_target: np.ndarray, pictures: tuple[Picture, ...], notices: Counter[str]
+    ) -> list[Example]:
+        """An image is never a target. An example that is too long may lose its end, but nothing before an answer."""
+        is_target, pending = is_target & (tokens != pictures[0].token), Counter[str]()
+        parts = fit(is_target, self.config, self.config.overlong, pending)
+        if len(tokens) > self.config.length_limit:
+            parts = [slice(part.start, part.start + int(np.flatnonzero(is_target[part])[-1]) + 1) for part in parts]
+        kept = [pictures_within(tokens, pictures, part) for part in parts]
+        if None in kept or (pending[NO_TARGET] and is_target.any()):
+            notices[CUT_IMAGE] += 1
+            return []
+        notices.update(pending)
+        return [
+            _next_token_example(tokens[part], is_target[part])._replace(pictures=own or ())
+            for part, own in zip(parts, kept, strict=True)
+        ]
 
     def _sequences(self, row: Fields, content: _Content, notices: Counter[str]) -> list[_Masked]:
         if isinstance(content, tuple):
@@ -192,7 +242,7 @@ class SFTCollator:
                 raise BadRow(NO_TEMPLATE)
             return [self._joined(conversation) for conversation in content]
         renderings = (self._render(self._with_weights(each), notices) for each in content)
-        return list(map(self._encode, itertools.chain(*renderings)))
+        return [self._encode_with_images(each, row) for each in itertools.chain(*renderings)]
 
     def _render(self, conversation: Conversation, notices: Counter[str]) -> list[Rendering]:
         assert self.template is not None
@@ -269,6 +319,10 @@ class PretrainCollator(SFTCollator):
                 row.spare.append(".*")  # This is how ms-swift stores a plain text.
                 return str(first["content"])
         return content
+
+
+def _next_token_example(tokens: np.ndarray, is_target: np.ndarray) -> Example:
+    return Example.from_sequence(tokens, is_target.astype(np.float32), np.zeros_like(tokens))
 
 
 def _last_run(mask: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from collators.held_out import (
     hold_out,
     relocate_rows,
 )
+from collators.images.rows import ImageRows
 from collators.order import Mixture
 from collators.rows import as_configured
 from collators.sources.base import Record, Source, source_of
@@ -50,13 +51,15 @@ def open_splits(
     unused_inputs: UnusedInputs | None = None,
     record: DataRecord | None = None,
     in_memory: Mapping[str, Any] | None = None,
+    images: ImageRows | None = None,
 ) -> tuple[Split, Split | None]:
     """Open the training rows, and the held-out ones if there are any. `record` is updated in place."""
     configs, record, keys = data.sources, record or DataRecord(), data.collator
     passage_tokens = min(FALLBACK_LENGTH, keys.length_limit) if keys.is_length_open else keys.length_limit
 
     def open_rows(config: DatasetConfig, keeps_all_rows: bool = False) -> Source:
-        return as_configured(open_source(config, passage_tokens, unused_inputs, in_memory, keeps_all_rows), config)
+        source = as_configured(open_source(config, passage_tokens, unused_inputs, in_memory, keeps_all_rows), config)
+        return images.wrap(source, config.path) if images else source
 
     # One row fewer would shuffle all the others anew, so a run that began with a table's totals keeps them.
     sources = [open_rows(config, record.reading < _FIRST_READING_WITHOUT_TOTALS) for config in configs]

@@ -24,6 +24,7 @@ from horizonlm_store.checkpoints.checkpoint import COMMIT
 from horizonlm_store.guard import Input, inputs_of_config
 from horizonlm_store.run_folder import EXPORT
 from horizonlm_store.stored_model import NO_ADAPTER, HfExtras, StoredModel, open_model
+from horizonlm_store.stored_tower import StoredTower
 from models.architecture import Architecture
 from models.hf.peft import MERGE_IN_PEFT, PEFT_CONFIG
 from models.parameters import Adapter
@@ -102,23 +103,38 @@ def _hash_of_weights(model: StoredModel) -> str:
 
 
 def find_extras(model: StoredModel) -> HfExtras | None:
-    """Find the extras that an export puts back. Checkpoints lack them, so this follows the origins to a folder."""
+    """Find the extras that an export puts back. Checkpoints lack some, so this follows the origins to a folder."""
     if model.architecture.has_reward_head:  # A reward model is exported as a text model.
         return None
-    model = model.base or model
+    model, tower = model.base or model, None
     while model.checkpoint and (kind := _recorded_extras(model.checkpoint.metadata)):
+        tower = tower or model.tower()
         try:
             origin = open_origin(model.checkpoint.metadata)
         except UserError as error:
             if kind == _TOWERS:
                 raise UserError(
-                    f"The export needs the model's towers, which checkpoints do not hold. {error} Restore that, or "
-                    "pass --text-only for the text model alone."
+                    f"The export needs the model's towers, which checkpoints do not hold whole. {error} Restore "
+                    "that, or pass --text-only for the text model alone."
                 ) from error
             log.info(f"The initial model is gone, so the export lacks its {kind}. It computes the same.")
             return None
         model = origin.base or origin
-    return model.extras()
+    return (extras := model.extras()) and extras._replace(tower=tower)
+
+
+def find_tower(model: StoredModel) -> StoredTower | None:
+    """Find a model's vision tower. A run on text does not save it, so this follows the origins."""
+    while (tower := model.tower()) is None and (checkpoint := (model.base or model).checkpoint):
+        if not began_with_towers(checkpoint.metadata):
+            break
+        model = open_origin(checkpoint.metadata)
+    return tower
+
+
+def has_towers(model: StoredModel) -> bool:
+    """Tell whether a model is a vision-language model, or descends from one."""
+    return _kind_of_extras(model) == _TOWERS
 
 
 def began_with_towers(metadata: dict[str, Any]) -> bool:

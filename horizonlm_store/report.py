@@ -65,6 +65,14 @@ class RunData(NamedTuple):
     def name(self) -> str:
         return str(self.config.get("name") or self.folder.name)
 
+    @property
+    def samples_by_prompt(self) -> list[list[dict[str, Any]]]:
+        """The same text may ask about different images."""
+        groups = defaultdict(list)
+        for line in self.eval_samples:
+            groups[str(line.get("prompt")), str(line.get("images"))].append(line)
+        return [groups[key] for key in sorted(groups)]
+
 
 class _Chart(NamedTuple):
     title: str

@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from horizonlm_base import hub
 from horizonlm_base.errors import UserError, first_few, log
+from horizonlm_base.limits import parse_json, read_stored
 from horizonlm_base.location import Location, in_parallel, locate
 from collators.chat.tokenizer import TOKENIZER_FILES, has_tokenizer
 from configs.schema import CollatorConfig
@@ -27,6 +28,7 @@ from horizonlm_store.checkpoints.checkpoint import (
     NUMBERED,
     RESUME,
     REWARD_MODEL,
+    VISION_TOWER,
     Checkpoint,
     list_checkpoints,
     newest_metadata,
@@ -36,21 +38,24 @@ from horizonlm_store.checkpoints.retention import best_step, defaults_to_best
 from horizonlm_store.hub_location import HubLocation, is_cached, place_of_weights
 from horizonlm_store.run_folder import EXPORT, read_finished
 from horizonlm_store.scratch import Scratch
+from horizonlm_store.stored_tower import StoredTower
 from models.architecture import Architecture, checkpoint_architecture
-from models.hf.config import TEXT_CONFIG, architecture_from_hf, read_json
+from models.hf.config import TEXT_CONFIG, VISION_CONFIG, architecture_from_hf, read_json
 from models.hf.names import Naming
 from models.hf.peft import MERGE_IN_PEFT, PEFT_CONFIG, PEFT_WEIGHTS, PeftSettings, PeftWeights
 from models.hf.peft_modules import WholeModules
 from models.hf.safetensors_header import StoredTensor, read_header
 from models.hf.schemes import Scheme, read_scheme, without_scheme
+from models.hf.tower import tower_from_values
 from models.hf.weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights, weight_files
 from models.parameters import HEAD, Adapter
+from models.vision.tower import is_of_vision
 from models.weight_views import DequantizedWeights, MergedWeights
 from models.weights import CombinedArrays, StoredArrays, check_shapes
 from sharding.memory import claim_gpu_memory
 
 NO_ADAPTER = "none"
-_PROCESSOR_FILES = "*processor_config.json"
+_PROCESSOR_FILES, _PROCESSOR_TEMPLATE = "*processor_config.json", "chat_template.json"
 _SMALL_FILES = (*TOKENIZER_FILES, "generation_config.json", INDEX_FILE, _PROCESSOR_FILES, PEFT_CONFIG)
 _WEIGHTS_TEMPLATE_OR_CODE = re.compile(
     r"(?!training_args|optimizer|scheduler|rng_state|scaler)[^/]*\.(safetensors|bin|pth?|gguf|onnx|h5|msgpack)|"
@@ -65,6 +70,8 @@ class HfExtras(NamedTuple):
     naming: Naming
     tensors: dict[str, StoredTensor]
     files: list[Path]
+    tower: StoredTower | None = None
+    """A run on images holds this tower, which replaces the folder's own and its image processor's settings."""
 
 
 class Unmerged(NamedTuple):
@@ -94,6 +101,8 @@ class StoredModel:
     unread_files: tuple[str, ...] = ()
     """These files of a Hugging Face folder hold weights, a template or code, but are ignored."""
     extras: Callable[[], HfExtras | None] = lambda: None
+    tower: Callable[[], StoredTower | None] = lambda: None
+    """This is the vision tower that it holds itself. `lineage.find_tower` also finds that of a run on text."""
     scheme: Scheme | None = None
     """The files of a Hugging Face folder are quantised in this way. `weights` widens them."""
     is_adapter: bool = False
@@ -317,6 +326,8 @@ def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     @functools.cache
     def weights() -> StoredArrays:
         arrays = checkpoint.arrays("params")
+        if VISION_TOWER in checkpoint.metadata:
+            arrays = CombinedArrays([path for path in arrays.types if not is_of_vision(path)], arrays)
         check_shapes(arrays, unmerged, label)
         return arrays
 
@@ -326,10 +337,19 @@ def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     def tokenizer_folder() -> Path:
         return next(iter(settings_folders()), None) or find_tokenizer(config["data"]["collator"]["tokenizer_url"])
 
+    def tower() -> StoredTower | None:
+        if not (values := checkpoint.metadata.get(VISION_TOWER)):
+            return None
+        return StoredTower(
+            label, tower_from_values(values, label), lambda: checkpoint.arrays("params"), tokenizer_folder
+        )
+
     codec = unmerged.quantization
     note = codec and f"The adapters are merged into the {codec} base that training saw, widened, not into the original."
     model = StoredModel(label, architecture, weights, tokenizer_folder, settings_folders, None, checkpoint, note=note)
-    return model.with_unmerged(unmerged, weights, checkpoint.metadata["compute_dtype"])
+    return dataclasses.replace(model, tower=tower).with_unmerged(
+        unmerged, weights, checkpoint.metadata["compute_dtype"]
+    )
 
 
 def _open_hf_folder(label: str, location: Location, find_weights: Callable[[], Location] | None = None) -> StoredModel:
@@ -347,12 +367,31 @@ def _open_hf_folder(label: str, location: Location, find_weights: Callable[[], L
         whole = without_scheme(config) if TEXT_CONFIG in config else None
         return HfExtras(whole, weights().naming, weights().spare, sorted(folder().glob(_PROCESSOR_FILES)))
 
+    def tower() -> StoredTower | None:
+        if not isinstance(config.get(VISION_CONFIG), dict):
+            return None
+        return StoredTower.of_folder(label, config, architecture, lambda: weights().spare, folder)
+
     model = StoredModel(label, architecture, weights, folder, lambda: [folder()], unread_files=unread, extras=extras)
-    return dataclasses.replace(model, scheme=scheme, note=scheme and f"The weights are widened from {scheme.name}.")
+    return dataclasses.replace(
+        model, tower=tower, scheme=scheme, note=scheme and f"The weights are widened from {scheme.name}."
+    )
 
 
 def _unread_files(names: Iterable[str], folder: Location) -> tuple[str, ...]:
-    return tuple(sorted(set(filter(_WEIGHTS_TEMPLATE_OR_CODE.fullmatch, names)) - set(weight_files(folder))))
+    unread = set(filter(_WEIGHTS_TEMPLATE_OR_CODE.fullmatch, names)) - set(weight_files(folder))
+    if _PROCESSOR_TEMPLATE in unread and _template_in(folder / _PROCESSOR_TEMPLATE) == _template_in(
+        folder / "tokenizer_config.json"
+    ):
+        unread.remove(_PROCESSOR_TEMPLATE)
+    return tuple(sorted(unread))
+
+
+def _template_in(file: Location) -> object:
+    try:
+        return parse_json(read_stored(file) or b"", file)["chat_template"]
+    except (ValueError, LookupError, TypeError):
+        return file
 
 
 def _is_an_adapter(label: str, names: Collection[str], base: str | None) -> bool:
@@ -389,6 +428,7 @@ def _open_adapter(adapter: _FoundAdapter, other_base: str | None) -> StoredModel
         adapter.commit,
         unread_files=base.unread_files,
         extras=base.extras,
+        tower=lambda: (own := base.tower()) and own.with_settings_in(folder()),
         is_adapter=True,
         base=base,
         note=f"The adapter {label} is merged into {base.label}.",

@@ -32,6 +32,7 @@ from models.parameters import (
     prefixed,
 )
 from models.quantization import quantized_table
+from models.vision.tower import Tower
 
 T = TypeVar("T")
 _REQUIRED_KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -63,6 +64,8 @@ class Architecture:
     quantization: Quantization | None = None
     also_trained: tuple[str, ...] = ()
     """The patterns of the base's parameters that are trained beside the adapters."""
+    tower: Tower | None = None
+    """Only the architecture of a model that is about to read images has its vision tower."""
 
     def __post_init__(self) -> None:
         if self.options is None and self.family.options:
@@ -115,6 +118,10 @@ class Architecture:
     def windows(self) -> Counter[int | None]:
         """For each sliding window, the total query width of the layers that have it."""
         return sum((Counter({spec.window: spec.heads * spec.head_dim}) for spec in self.attentions), Counter())
+
+    def sees_whole_images(self, window: int | None) -> bool:
+        """Tells whether, in the layers with this window, an image's tokens also attend to its later ones."""
+        return self.tower is not None and self.tower.sees_whole_image(window)
 
     @property
     def context_length(self) -> int:
@@ -182,6 +189,14 @@ class Architecture:
     @functools.cached_property
     def parameters(self) -> Table:
         """The spec of every parameter, by path. Checkpoints and users' patterns depend on these paths."""
+        return self.decoder_parameters | self.vision_parameters
+
+    @functools.cached_property
+    def vision_parameters(self) -> Table:
+        return self.tower.parameters(self.hidden_size) if self.tower else {}
+
+    @functools.cached_property
+    def decoder_parameters(self) -> Table:
         hidden, is_centred = self.hidden_size, self.family.has_centred_norms
         table = {EMBEDDING: ParameterSpec.of("embedding", "normal", vocabulary=self.vocab_size, hidden=hidden)}
         if self.layer_input:

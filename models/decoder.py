@@ -21,6 +21,7 @@ from models.matmul import contract
 from models.parameters import EMBEDDING, FINAL_NORM, initial_params
 from models.stacks import periodic_blocks, stack_rows
 from models.token_layout import TokenLayout
+from models.vision.placement import ImageInputs
 from sharding.platforms import Platform, local_platform
 
 Params = dict[str, jax.Array]
@@ -41,17 +42,22 @@ class Decoder:
     is_float8: bool = False
     """Whether the layers' projections, except those of routed experts, multiply in float8."""
 
-    def __call__(self, params: Params, tokens: jax.Array, layout: TokenLayout | None = None) -> jax.Array:
+    def __call__(
+        self, params: Params, tokens: jax.Array, layout: TokenLayout | None = None, images: ImageInputs | None = None
+    ) -> jax.Array:
         """Returns float32 logits `[batch, length, vocabulary]`. Training computes them in chunks instead."""
         chex.assert_rank(tokens, 2)
-        hidden = self.hidden_states(params, tokens, layout or TokenLayout.unpacked(*tokens.shape))
+        hidden = self.hidden_states(params, tokens, layout or TokenLayout.unpacked(*tokens.shape), images)
         logits = contract("blh,vh->blv", hidden, self.head(params))
         return self.soft_cap(logits) if self.soft_cap else logits
 
-    def hidden_states(self, params: Params, tokens: jax.Array, layout: TokenLayout) -> jax.Array:
+    def hidden_states(
+        self, params: Params, tokens: jax.Array, layout: TokenLayout, images: ImageInputs | None = None
+    ) -> jax.Array:
         """Maps tokens `[batch, length]` to the final hidden states `[batch, length, hidden]`."""
         chex.assert_equal_shape([tokens, layout.positions, layout.segments, layout.branches])
-        contexts, (stream, inputs) = self.contexts(layout), self.begin(params, self.look_up(params, tokens))
+        contexts, rows = self.contexts(layout, images), self.look_up(params, self.text_tokens(tokens, images))
+        stream, inputs = self.begin(params, rows, images)
         stacks = {path: jnp.asarray(params[path]) for path in self.architecture.stacks} | inputs
 
         def apply_period(layers: Any, stream: Stream, rows: list[Params]) -> tuple[Stream, None]:
@@ -69,16 +75,25 @@ class Decoder:
         layers = tuple(range(self.architecture.num_hidden_layers))
         return self.architecture.stacks | ({LAYER_INPUT: layers} if self.architecture.layer_input else {})
 
+    def text_tokens(self, tokens: jax.Array, images: ImageInputs | None) -> jax.Array:
+        """Returns the tokens to look up. An image's are the pad token, as Gemma 4's per-layer embeddings need."""
+        return jnp.where(images.remaining > 0, max(0, self.architecture.pad_token_id), tokens) if images else tokens
+
     def look_up(self, params: Params, tokens: jax.Array) -> Params:
         """Returns the tokens' rows of each embedding table in `params`."""
         tables = (path for path in self.architecture.embeddings if path in params)
         return {path: jnp.take(params[path], tokens, axis=0).astype(self.dtype) for path in tables}
 
-    def begin(self, params: Params, rows: Params) -> tuple[Stream, Params]:
+    def begin(self, params: Params, rows: Params, images: ImageInputs | None = None) -> tuple[Stream, Params]:
         """Turns the embedding `rows` into the first layer's input, and any per-layer inputs."""
         shape, hidden = self.architecture, rows[EMBEDDING]
         if (scale := shape.family.embedding_scale(shape)) != 1:
             hidden *= scale
+        if images:
+            is_image = images.remaining[..., None] > 0
+            hidden = jnp.where(is_image, images.embeddings, hidden)
+            # As in transformers, the pad token's rows learn nothing.
+            rows = {path: jnp.where(is_image, jax.lax.stop_gradient(own), own) for path, own in rows.items()}
         config, shared, inputs = self.block_config(), SharedKV(), Params()
         for kind in shape.layers:
             shared |= kind.mixer.initial_shared(config, hidden)
@@ -89,9 +104,12 @@ class Decoder:
             routing = Routing(jnp.zeros((len(shape.expert_layers), shape.experts.count)), jnp.zeros(()))
         return Stream(hidden, shared, routing), inputs
 
-    def contexts(self, layout: TokenLayout) -> list[Context]:
+    def contexts(self, layout: TokenLayout, images: ImageInputs | None = None) -> list[Context]:
         """Returns each layer's context. Layers of one kind share theirs."""
-        rows, kinds = PackedRows(layout, self.lanes, self.attention), self.architecture.layers
+        if images:
+            layout = layout._replace(ahead=jnp.maximum(images.remaining - 1, 0), offsets=images.offsets)
+        rows = PackedRows(layout, self.lanes, self.attention, self.architecture.sees_whole_images)
+        kinds = self.architecture.layers
         by_kind = {kind: Context(kind, *kind.mixer.prepare(rows), layout.segments) for kind in dict.fromkeys(kinds)}
         return [by_kind[kind] for kind in kinds]
 

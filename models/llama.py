@@ -15,6 +15,7 @@ from models.decoder import Decoder, Params
 from models.parameters import HEAD, REWARD_HEAD, sibling_path
 from models.quantization import CODES, SCALES, quantize
 from models.token_layout import TokenLayout
+from models.vision.tower import is_of_vision
 
 _FIXES = {
     REWARD_HEAD: "Give from_config has_reward_head=True for a reward model, and only for one.",
@@ -42,7 +43,8 @@ class LlamaForCausalLM(nn.Module):
         if self.is_initializing():
             for name, tree in unflatten_dict(_random_params(self.architecture, self.make_rng("params")), "/").items():
                 self.put_variable("params", name, tree)
-        params = flatten_dict(self.variables.get("params", {}), sep="/")
+        stored = flatten_dict(self.variables.get("params", {}), sep="/")
+        params = {path: array for path, array in stored.items() if not is_of_vision(path)}  # This reads only text.
         _check_shapes(params, self.architecture)
         return Decoder(self.architecture, self.dtype)(params, jnp.asarray(input_ids), layout)
 

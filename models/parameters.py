@@ -38,7 +38,8 @@ Initializer = Literal["normal", "fan_in", "zeros", "ones", "log_rate"]
 """`fan_in` is uniform within `1 / sqrt(inputs)`."""
 NORMAL_DEVIATION = 0.02
 
-_STACKING_AXES = ("layer", "expert")
+TOWER_LAYER = "tower_layer"
+_STACKING_AXES = ("layer", "expert", TOWER_LAYER)
 _TENSOR_AXES = ("heads", "kv_heads", "mlp")
 
 

@@ -34,6 +34,8 @@ class Rotary:
     """The fraction of those pairs that rotates. The rest, with the lowest frequencies, get a frequency of 0."""
     query_growth: float = 0.0
     """A query that has `n` whole original contexts before it is multiplied by `1 + query_growth * log(1 + n)`."""
+    sections: tuple[int, ...] | None = None
+    """How many pairs turn with an image token's time, row and column. They take turns, and time gets the rest."""
 
     def __post_init__(self) -> None:
         factors = self.config.short_factor, self.config.long_factor
@@ -48,7 +50,11 @@ class Rotary:
         if rope.long_from is not None:
             is_long = _last_positions(layout)[..., None, None] >= rope.long_from
             frequencies = jnp.where(is_long, inverse_frequencies(rope, self.width, is_long=True), frequencies)
-        angles = layout.positions[..., None, None].astype(jnp.float32) * frequencies
+        positions = layout.positions[..., None, None]
+        if self.sections and layout.offsets is not None:
+            turn, coordinate = np.divmod(np.arange(self.width // 2), 3)
+            positions += layout.offsets[..., None, coordinate * (turn < np.take(self.sections, coordinate))]
+        angles = positions.astype(jnp.float32) * frequencies
         contexts = layout.positions[..., None, None] // rope.original_context_len
         query_scale = 1 + self.query_growth * jnp.log1p(contexts) if self.query_growth else None
         return Rotation(jnp.cos(angles) * amplitude(rope), jnp.sin(angles) * amplitude(rope), query_scale)

@@ -27,6 +27,10 @@ class TokenLayout(NamedTuple):
     branches: jax.Array
     earliest: jax.Array | None = None
     """With a sliding window, the earliest position that each token attends to."""
+    ahead: jax.Array | None = None
+    """How many later tokens each one attends to as well, which are the rest of its image."""
+    offsets: jax.Array | None = None
+    """What rotary embedding adds to each position for its time, row and column, `[batch, length, 3]`."""
 
     def within_window(self, window: int | None) -> "TokenLayout":
         return self._replace(earliest=self.positions - window + 1) if window else self
@@ -46,12 +50,13 @@ class MaskInputs(NamedTuple):
     branches: jax.Array
     window: tuple[jax.Array, jax.Array] | None
     """Each token's position, and the earliest position that it attends to."""
+    ahead: jax.Array | None
 
     @classmethod
     def of(cls, layout: TokenLayout) -> "MaskInputs":
         indices = jnp.broadcast_to(jnp.arange(layout.segments.shape[1]), layout.segments.shape)
         window = None if layout.earliest is None else (layout.positions, layout.earliest)
-        return cls(indices, layout.segments, layout.branches, window)
+        return cls(indices, layout.segments, layout.branches, window, layout.ahead)
 
     def at(self, index: Any) -> "MaskInputs":
         return jax.tree.map(lambda array: array[index], self)
@@ -62,7 +67,8 @@ def can_attend(query: MaskInputs, key: MaskInputs) -> jax.Array:
     on_the_way = (key.branches == 0) | (key.branches == query.branches)
     if query.window and key.window:
         on_the_way &= key.window[0] >= query.window[1]
-    return (key.indices <= query.indices) & (key.segments == query.segments) & on_the_way
+    last = query.indices if query.ahead is None else query.indices + query.ahead
+    return (key.indices <= last) & (key.segments == query.segments) & on_the_way
 
 
 def visibility(layout: TokenLayout) -> jax.Array:

@@ -21,6 +21,13 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ch
     parser = argparse.ArgumentParser(prog, description=__doc__)
     add_model(parser)
     add_answer_settings(parser, max_tokens=2048)
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="show this image with the first message; /image FILE does so with the next",
+    )
     add = parser.add_argument_group("tools, which run with your rights").add_argument
     add(
         "--tool",
@@ -75,13 +82,17 @@ def _chat(options: argparse.Namespace) -> None:
     if sampler.template is None:
         raise UserError(f"{options.model} has no chat template. `horizonlm generate` has it continue a text.")
     conversation = Conversation(sampler, sampling, options.system, toolbox, options.row)
+    waiting = list(options.image)
     for message in _messages(is_typed):
         if message.strip() == "/clear":
-            conversation = Conversation(sampler, sampling, options.system, toolbox, options.row)
+            conversation, waiting = Conversation(sampler, sampling, options.system, toolbox, options.row), []
             continue
-        printer = AnswerPrinter(sampler, sampling)
+        if message.lstrip().startswith("/image "):
+            waiting.append(message.strip().removeprefix("/image").strip().strip("'\""))
+            continue
+        printer, images, waiting = AnswerPrinter(sampler, sampling), waiting, []
         try:
-            for part in conversation.reply(message):
+            for part in conversation.reply(message, images):
                 if isinstance(part, dict):
                     print(f"[{part['name']}] {part['content']}\n", flush=True)
                 else:

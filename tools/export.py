@@ -90,7 +90,9 @@ def _export(options: argparse.Namespace) -> None:
         model = without_adapter(model)
     if options.gguf is not None:
         for_ollama = not options.no_modelfile
-        written = export_gguf(model, options.gguf, options.dtype, options.overwrite, for_ollama, options.round_yarn)
+        written = export_gguf(
+            model, options.gguf, options.dtype, options.overwrite, for_ollama, options.round_yarn, options.text_only
+        )
     elif options.adapter:
         written = export_adapter(model, out, options.dtype, options.overwrite, options.text_only)
     else:

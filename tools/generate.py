@@ -18,6 +18,9 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ge
     add = parser.add_argument
     add("prompts", nargs="*", metavar="PROMPT", help="a user's message; - reads one from standard input")
     add("--file", metavar="FILE", help="read the prompts from a data file, or from a .txt file with one on each line")
+    add(
+        "--image", action="append", default=[], metavar="FILE", help="show this image with each PROMPT; may be repeated"
+    )
     add_answer_settings(parser, max_tokens=256)
     add("--raw", action="store_true", help="continue the text itself, without the chat template")
     add("-n", "--n", type=positive, default=1, metavar="N", help="answers to each prompt (default: %(default)s)")
@@ -26,6 +29,8 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m tools.ge
     options = parser.parse_intermixed_args(arguments)
     if bool(options.prompts) == bool(options.file):
         parser.error("give either prompts or --file")
+    if options.image and options.file:
+        parser.error("the rows of --file name their own images, so leave out --image")
     check_answer_settings(parser, options)
     if options.n > 1 and not options.temperature:
         parser.error("without a --temperature above 0, all -n answers would be the same")
@@ -39,12 +44,13 @@ def _generate(options: argparse.Namespace) -> None:
         find_files(options.file, None, "train")  # A misspelt path is reported before the model is loaded.
     sampler, sampling = open_sampler(options, options.raw), sampling_of(options)._replace(n=options.n)
     texts: list[Any] = [sys.stdin.read() if text == "-" else text for text in options.prompts]
-    prompts = [sampler.encode(text, options.system) for text in texts]
+    prompts = [sampler.prompt(text, options.system, options.image) for text in texts]
     if options.file:
         rows = sampler.read(options.file, options.system)
-        texts, prompts = [row.content for row in rows], [row.tokens for row in rows]
+        texts, prompts = [row.content for row in rows], [(row.tokens, row.pictures) for row in rows]
     model = dataclasses.replace(sampler.model, slots=options.batch_size)
-    requests = model.requests(prompts, sampling, sampling.stop_test(sampler.tokenizer))
+    tokens, pictures = zip(*prompts, strict=True)
+    requests = model.requests(tokens, sampling, sampling.stop_test(sampler.tokenizer), pictures)
     printer, done = AnswerPrinter(sampler, sampling), 0
     for _ in model.stream(requests, sampling, is_shown=not options.json and sys.stdout.isatty()):
         while done < len(requests):

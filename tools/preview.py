@@ -37,7 +37,9 @@ def _preview(options: argparse.Namespace) -> None:
     from configs.registry import objective_class
     from horizonlm_store.stored_model import open_model
     from trainers.loading.data import open_pipelines
+    from trainers.loading.images import Images
     from trainers.loading.inputs import open_architecture, open_tokenizer
+    from trainers.loading.models import Models
     from trainers.loading.paths import check_paths
 
     check_paths(config, with_models=False)
@@ -49,9 +51,13 @@ def _preview(options: argparse.Namespace) -> None:
     if origin:
         context = open_architecture(config, origin, tokenizer).context_length
     config = config.with_collator(config.data.collator.within(context))
-    collator = objective_class(config.trainer.target)(config).make_collator(tokenizer)
+    objective = objective_class(config.trainer.target)(config)
+    collator = objective.make_collator(tokenizer)
     record = DataRecord.for_new_run(origin.run_metadata if origin else None)
-    pipeline, _, unused_inputs = open_pipelines(config, collator, [origin], record)
+    models = Models(origin, {}, {})
+    images = Images.open(objective, models, collator, tokenizer, record)
+    pipeline, _, unused_inputs = open_pipelines(config, collator, [origin], record, images=images.rows)
+    images.as_needed(objective, models, collator)
     if options.json:
         print_json(pipeline, config, unused_inputs, options.rows)
     else:

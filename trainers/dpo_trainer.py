@@ -154,6 +154,7 @@ class DPOTrainer(Trainer):
     Keys = DPOKeys
     keys: DPOKeys
     Collator = PreferenceCollator
+    takes_images = True
     report_charts = PAIR_CHARTS
 
     def companions(self) -> dict[str, Companion]:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self, cast
 
 import jax
@@ -15,8 +15,10 @@ from jax.sharding import Mesh
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from horizonlm_base.errors import UserError
+from horizonlm_base.pictures import Picture
 from collators.chat.dialogue import Dialogue
 from collators.examples import UpdateBatch
+from collators.order import Position
 from collators.prompts import PromptCollator, PromptKeys, group_examples
 from configs.schema import RunConfig
 from configs.schema.base import Harmless, NamesInput
@@ -95,6 +97,7 @@ class GRPOTrainer(Trainer):
     Keys = GRPOKeys
     keys: GRPOKeys
     Collator = PromptCollator
+    takes_images = True
     collator_keys: PromptKeys
     headline = "reward"
     no_change_advice = (
@@ -161,6 +164,16 @@ class GRPOTrainer(Trainer):
             collator.offer(toolbox.schemas, bool(toolbox.kinds))
             Dialogue(tokenizer, collator.template, (), toolbox.all_schemas)  # It refuses a template without tools.
         return collator
+
+    def refuse_images(self) -> str | None:
+        if self.keys.has_episodes:
+            return "Episodes, with tools or an environment, are only text."
+        blind = (
+            each for each in self.keys.rewards if each.model or (each.name == "judge" and not each.needs_reference)
+        )
+        return next(
+            (f"The reward {each.label} would judge an answer without seeing the image." for each in blind), None
+        )
 
     def companions(self) -> dict[str, Companion]:
         log_probs = functools.partial(_log_probs, self.keys.temperature)
@@ -261,9 +274,17 @@ class _RolloutBuffer(NamedTuple):
     ends_epoch: bool
 
     @classmethod
-    def from_json(cls, values: list[Any]) -> Self:
-        groups = [Group(prompt, [ScoredCompletion(*each) for each in completions]) for prompt, completions in values[0]]
+    def from_json(cls, values: list[Any], find_picture: Callable[[str], Picture]) -> Self:
+        groups = [
+            Group(prompt, [ScoredCompletion(*each) for each in completions], tuple(map(find_picture, keys)))
+            for prompt, completions, *keys in values[0]
+        ]
         return cls(groups, *values[1:])
+
+    def to_json(self) -> list[Any]:
+        """A picture is stored as its key, and is found again in the data."""
+        groups = [[prompt, scored, *(each.key for each in pictures)] for prompt, scored, pictures in self.groups]
+        return [groups, *self[1:]]
 
     @property
     def has_signal(self) -> bool:
@@ -298,12 +319,13 @@ class _RolloutUpdates(NamedTuple):
             yield update._replace(sums=sums | {"loss": -total, "divisor": count}, records={ROLLOUTS_FILE: lines})
 
     def _updates(self, batches: Iterator[UpdateBatch], start: ResumePoint) -> Iterator[Update]:
-        keys, first_step = self.trainer.keys, start.step + 1
+        keys, first_step, before = self.trainer.keys, start.step + 1, (start.position, start.skip)
         if state := start.source_state:  # The run was saved between two iterations.
-            buffer = _RolloutBuffer.from_json(state["lesson"])
+            with contextlib.ExitStack() as reading:
+                buffer = _RolloutBuffer.from_json(state["lesson"], self._picture_finder(state, reading))
             batch = UpdateBatch([], buffer.origins, Counter(), start.position, buffer.is_last, buffer.ends_epoch)
             for iteration in range(state["iterations_done"], keys.num_iterations):
-                yield self._update(buffer, batch, iteration)
+                yield self._update(buffer, batch, iteration, state.get("rows_from"))
                 first_step += 1
         for step, first in zip(itertools.count(first_step, keys.num_iterations), batches, strict=False):
             batch, rollout, scores, is_trained, scoring_seconds = self.rollouts.for_update(first, batches, step)
@@ -318,9 +340,26 @@ class _RolloutUpdates(NamedTuple):
                 lines = zip(scoring.rollout_records(rollout, scores, advantages), is_used.tolist(), strict=True)
                 records[ROLLOUTS_FILE] = [line | {"used": used} if keys.extra_batches else line for line, used in lines]
             seconds = {"sampling": rollout.seconds, "scoring": scoring_seconds}
-            yield self._update(buffer, batch, 0)._replace(seconds=seconds, records=records)
+            yield self._update(buffer, batch, 0, before)._replace(seconds=seconds, records=records)
             for iteration in range(1, keys.num_iterations):
-                yield self._update(buffer, dataclasses.replace(batch, notices=Counter()), iteration)
+                yield self._update(buffer, dataclasses.replace(batch, notices=Counter()), iteration, before)
+            before = batch.position, 0
+
+    def _picture_finder(self, state: dict[str, Any], closing: contextlib.ExitStack) -> Callable[[str], Picture]:
+        """Return a function that looks for a saved rollout's pictures, by reading its prompts again."""
+        if "rows_from" not in state:
+            return dict[str, Picture]().__getitem__
+        (position, skip), known = state["rows_from"], dict[str, Picture]()
+        prompts = self.offline.pipeline.prompts(self._collator.prompts, Position(*position), skip)
+        for batch in itertools.islice(closing.enter_context(prompts), 1 + self.trainer.keys.extra_batches):
+            known |= {picture.key: picture for prompt in batch.beside for picture in prompt.pictures}
+
+        def find(key: str) -> Picture:
+            if key not in known:
+                raise UserError("An image of the rollout that the run stopped within has changed. Restore it.")
+            return known[key]
+
+        return find
 
     def _sums(self, rollout: Rollout, scores: Scores) -> Sums:
         keys, size = self.trainer.keys, rollout.group_size
@@ -337,7 +376,7 @@ class _RolloutUpdates(NamedTuple):
             if advantage or keys.beta:
                 # An environment may give each episode of a group a prompt of its own.
                 place, prompt = index // keys.num_generations, each.prompt.tokens
-                group = groups.setdefault((place, tuple(prompt)), Group(prompt, []))
+                group = groups.setdefault((place, tuple(prompt)), Group(prompt, [], each.prompt.pictures))
                 group.completions.append(ScoredCompletion(each.tokens, each.log_probs, advantage, each.mask))
         count, longest = len(scored), self.trainer.collator_keys.max_completion_length
         sums = {name: np.asarray(pair).tolist() for name, pair in metrics.items()}
@@ -345,7 +384,8 @@ class _RolloutUpdates(NamedTuple):
         sums |= {"loss": 0.0, "divisor": {"grpo": count, "dr_grpo": count * longest}.get(keys.loss_type, tokens)}
         return _RolloutBuffer(list(groups.values()), sums, batch.origins, batch.is_last, batch.ends_epoch)
 
-    def _update(self, buffer: _RolloutBuffer, batch: UpdateBatch, iteration: int) -> Update:
+    def _update(self, buffer: _RolloutBuffer, batch: UpdateBatch, iteration: int, rows_from: Any) -> Update:
+        """`rows_from` is the data's position before the rollout, with the number of batches that were skipped there."""
         keys, programs, examples = self.trainer.keys, self.offline.learner.programs, []
 
         def extras(completion: ScoredCompletion) -> dict[str, Any]:
@@ -355,12 +395,16 @@ class _RolloutUpdates(NamedTuple):
         # LongRoPE and the balancing loss depend on an example's extent, so there the plan must not decide the splits.
         is_by_example = programs.layout.architecture.rope.long_from or keys.router_aux_loss_weight
         room = self.trainer.collator_keys.longest_example if is_by_example else programs.plan.lane_tokens
-        for prompt, scored in buffer.groups:
+        for prompt, scored, pictures in buffer.groups:
             answers, masks = [each.tokens for each in scored], [each.mask for each in scored]
-            examples += group_examples(prompt, answers, list(map(extras, scored)), room, masks)
+            examples += group_examples(prompt, answers, list(map(extras, scored)), room, masks, pictures)
         is_final = iteration + 1 == keys.num_iterations
         batch = dataclasses.replace(batch, is_last=batch.is_last and is_final, ends_epoch=batch.ends_epoch and is_final)
-        state = None if is_final else {"iterations_done": iteration + 1, "lesson": list(buffer)}  # The keys are stored.
+        state = (
+            None if is_final else {"iterations_done": iteration + 1, "lesson": buffer.to_json()}
+        )  # The keys are stored.
+        if state and any(group.pictures for group in buffer.groups):
+            state["rows_from"] = rows_from
         seconds = {"sampling": 0.0, "scoring": 0.0}
         return pack_update(examples, batch, programs)._replace(
             source_state=state, sums=buffer.sums, seconds=seconds, has_signal=buffer.has_signal

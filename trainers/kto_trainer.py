@@ -52,6 +52,7 @@ class KTOTrainer(Trainer):
     Keys = KTOKeys
     keys: KTOKeys
     Collator = LabelledCollator
+    takes_images = True
     target_extras = (BASELINE,)
     report_charts: ClassVar[Mapping[str, str]] = MARGIN_CHART | {"KL baseline": "kl"}
 

@@ -47,6 +47,9 @@ class Objective(abc.ABC):
     no_change_advice: ClassVar[str] = ""
     """This text ends the error of a run in which no update had a gradient, and should name the likely cause."""
 
+    takes_images: ClassVar[bool] = False
+    """If true, its rows may have images. Its collator must then extend a shipped one."""
+
     def __init__(self, config: RunConfig) -> None:
         self.config = config
 
@@ -80,6 +83,14 @@ class Objective(abc.ABC):
         if self.Collator is None:
             raise NotImplementedError(f"{type(self).__name__} needs a `Collator` or a `make_collator`.")
         return self.Collator(self.collator_keys, tokenizer)
+
+    def refuse_images(self) -> str | None:
+        """Say why this run cannot have images, if it cannot."""
+        return (
+            None
+            if self.takes_images
+            else f"{type(self).__name__} trains only on text; SFT, DPO, KTO and GRPO take images."
+        )
 
     def companions(self) -> dict[str, Companion]:
         """Name the models, such as a reference or a teacher, whose outputs arrive in `predictions.companions`."""

@@ -30,6 +30,7 @@ class ORPOTrainer(Trainer):
     Keys = ORPOKeys
     keys: ORPOKeys
     Collator = PreferenceCollator
+    takes_images = True
     report_charts: ClassVar[Mapping[str, str]] = PAIR_CHARTS | {
         "NLL of the chosen answers": "(initial_)?(eval_)?nll_loss",
         "Log odds ratio": "(initial_)?(eval_)?log_odds_chosen",

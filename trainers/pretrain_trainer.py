@@ -6,3 +6,4 @@ from trainers.sft_trainer import SFTTrainer
 
 class PretrainTrainer(SFTTrainer):
     Collator = PretrainCollator
+    takes_images = False

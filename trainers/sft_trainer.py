@@ -7,6 +7,7 @@ from trainers.trainer import Trainer
 
 class SFTTrainer(Trainer):
     Collator = SFTCollator
+    takes_images = True
 
     def row_sums(self, predictions: Predictions) -> Sums:
         loss, _ = predictions.weighted_nll(self.keys.z_loss, self.keys.label_smoothing)

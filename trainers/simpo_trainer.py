@@ -22,6 +22,7 @@ class SimPOTrainer(Trainer):
     Keys = SimPOKeys
     keys: SimPOKeys
     Collator = PreferenceCollator
+    takes_images = True
     report_charts = PAIR_CHARTS
 
     def row_sums(self, predictions: Predictions) -> Sums:

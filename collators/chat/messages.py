@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from collators.chat.flags import flags_as_weight, refuse_bad_answer, refuse_flagged_parts
 from collators.parsing import Fields, with_verbatim_numbers
-from collators.rows import EXCHANGES, INSTRUCTIONS, MESSAGE_LISTS, QUERIES, lower_keys, parsed
+from collators.rows import EXCHANGES, IMAGE_MARK, IMAGES, INSTRUCTIONS, MESSAGE_LISTS, QUERIES, lower_keys, parsed
 from collators.sources.base import BadRow
 from collators.unused import is_copy_of, repeats
 
@@ -40,6 +40,8 @@ class Conversation(NamedTuple):
     """Whether the prompt does have the chat template applied already."""
     arguments: dict[str, Any] | None = None
     """The row's own arguments for the chat template."""
+    has_images: bool = False
+    """Whether each `<image>` in the user's messages stands for an image."""
 
 
 def find_conversations(row: Fields) -> list[Conversation]:
@@ -139,7 +141,21 @@ def read_conversation(messages: Any, row: Fields, column: str) -> Conversation:
     if not row.get("tools") or "from" in lower_keys(messages[0]) or any(is_call):
         # ShareGPT, ms-swift and OpenAI's older `functions` list bare functions, and a served model gets them wrapped.
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return Conversation(checked, tools or None, arguments=_read_arguments(row))
+    if images := row.peek(IMAGES):
+        checked = _with_image_marks(checked, len(images))
+    return Conversation(checked, tools or None, arguments=_read_arguments(row), has_images=bool(images))
+
+
+def _with_image_marks(messages: list[Message], count: int) -> list[Message]:
+    """Check that the text has a place for each image. If it marks none, they begin the first question, as in TRL."""
+    if any(IMAGE_MARK in each["content"] for each in messages if each["role"] != "user"):
+        raise BadRow("only the user's messages can have images. Move the image, or take out the `<image>`.")
+    if (first := next((n for n, each in enumerate(messages) if each["role"] == "user"), None)) is None:
+        return messages
+    if (marks := sum(each["content"].count(IMAGE_MARK) for each in messages)) not in (0, count):
+        raise BadRow(f"the text has places for {marks} image(s), and the row has {count}. Correct the row.")
+    opening = messages[first] | {"content": IMAGE_MARK * (count - marks) + messages[first]["content"]}
+    return [*messages[:first], opening, *messages[first + 1 :]]
 
 
 def _with_calls_joined(messages: list[Message], is_call: list[bool], column: str) -> list[Message]:
@@ -242,8 +258,15 @@ def read_content(content: Any, place: str) -> str:
     if isinstance(content, list) and all(map(_is_text_part, content)):
         return "".join(lower_keys(part)["text"] for part in content)
     if not isinstance(content, str | int | float) or isinstance(content, bool):
-        raise BadRow(f"the content of {place} must be text or a list of text parts.")
+        raise BadRow(f"the content of {place} must be text or a list of text parts.{_media_advice(content)}")
     return str(content)
+
+
+def _media_advice(content: Any) -> str:
+    has_image = isinstance(content, list) and any(
+        isinstance(p, dict) and "image" in str(p.get("type")) for p in content
+    )
+    return " It has an image, which needs a vision-language model and its tower." * has_image
 
 
 def _read_call(call: Any, place: str) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from collators.chat.compatibility import (
 from collators.chat.jinja import ARGUMENTS_KEY, check_arguments
 from collators.chat.messages import ARGUMENTS, Conversation, Message
 from collators.chat.turns import Turn, TurnFinder, shared_length, text_of
+from collators.rows import IMAGE_MARK
 from collators.sources.base import BadRow
 from configs.schema import CollatorConfig
 
@@ -383,9 +384,38 @@ def _apply(
     try:
         template = _with_fixed_date(tokenizer.get_chat_template(tools=conversation.tools), today)
         renderer = jinja.Renderer(template, {**tokenizer.special_tokens_map, **arguments})
+        is_by_parts = _takes_only_parts(template, origin)
+        messages = [_in_parts(each, conversation.has_images, is_by_parts) for each in conversation.messages]
+        conversation = conversation._replace(messages=messages)
         return jinja.run(origin, len(conversation.messages), function, renderer, conversation)
     except (TypeError, ValueError) as error:
         raise BadRow(f"the chat template of {origin} fails: {first_line(error)}") from error
+
+
+def _in_parts(message: Message, has_images: bool, always: bool) -> Message:
+    """Give a message's content as a list of parts, if it has an image or `always`."""
+    content = message.get("content")
+    if has_images and message["role"] == "user" and IMAGE_MARK in message["content"]:
+        pieces = filter(None, re.split(f"({IMAGE_MARK})", message["content"]))
+        return message | {"content": [{"type": "image"} if each == IMAGE_MARK else _text_part(each) for each in pieces]}
+    return message | {"content": [_text_part(content)]} if always and isinstance(content, str) else message
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+@functools.cache
+def _takes_only_parts(template: str, origin: str) -> bool:
+    """Tell whether a template drops content that is a plain string, as the first one of SmolVLM does."""
+
+    def shows(message: Message) -> bool:
+        try:
+            return "QUESTION" in jinja.run(origin, 1, jinja.Renderer(template, {}).__call__, [message], False)
+        except ValueError:
+            return False
+
+    return "image" in template and not shows(_QUESTION) and shows(_in_parts(_QUESTION, False, True))
 
 
 @functools.cache

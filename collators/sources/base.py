@@ -63,6 +63,8 @@ class Record(NamedTuple):
     origin: str
     """Where the row is, for messages, such as `chats.jsonl, line 7`."""
     load: Callable[[], Row]
+    file: str | None = None
+    """The file that the row is from, where that is known. Its images' paths start from there."""
 
 
 @contextlib.contextmanager
@@ -139,8 +141,8 @@ class MappedSource(Source):
         window = self._source.window(cursor, size)
 
         def record(index: int) -> Record:
-            origin, load = window.record(index)
-            return Record(origin, lambda: self._change(load()))
+            plain = window.record(index)
+            return plain._replace(load=lambda: self._change(plain.load()))
 
         return window._replace(record=record)
 

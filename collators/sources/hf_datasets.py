@@ -18,22 +18,34 @@ from collators.sources.files import FileSnapshot, is_remote
 RETRY_WAITS = (1.0, 2.0, 5.0, 15.0, 30.0, 60.0)
 
 
-def wrap_dataset(dataset: Any, label: str, fingerprint: str) -> Source:
-    """Make a source of a `datasets.Dataset` or a `datasets.IterableDataset`."""
+def wrap_dataset(dataset: Any, label: str, fingerprint: str, file: str | None = None) -> Source:
+    """Make a source of a `datasets.Dataset` or a `datasets.IterableDataset`, which was read from beside `file`."""
+    _leave_images_encoded(dataset.features)
     if not hasattr(dataset, "__len__"):
-        return DatasetStream(dataset, label, fingerprint)
+        return DatasetStream(dataset, label, fingerprint, file)
 
     def record(index: int) -> Record:
-        return Record(f"{label}, row {index + 1}", lambda: _without_nulls(dataset[index]))
+        return Record(f"{label}, row {index + 1}", lambda: _without_nulls(dataset[index]), file)
 
     return IndexedSource(range(len(dataset)), record, fingerprint)
+
+
+def _leave_images_encoded(feature: Any) -> None:
+    """`datasets` would decode an image whenever its row is read, and before its size could be checked."""
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _leave_images_encoded(feature.feature)
 
 
 class DatasetStream(Source):
     """A streamed data set, with retries. A cursor is the row count and the library's state, which names the shard."""
 
-    def __init__(self, dataset: Any, label: str, fingerprint: str) -> None:
-        self._dataset, self._label, self.fingerprint = dataset, label, fingerprint
+    def __init__(self, dataset: Any, label: str, fingerprint: str, file: str | None = None) -> None:
+        self._dataset, self._label, self.fingerprint, self._file = dataset, label, fingerprint, file
         self._start = dataset.state_dict()
         self._open: tuple[Cursor, Iterator[Row]] | None = None
 
@@ -62,7 +74,9 @@ class DatasetStream(Source):
             iterator = iter(self._dataset)
         before = cursor["rows"] if cursor else 0
         rows = enumerate(itertools.islice(iterator, size), before + 1)
-        records = [Record(f"{self._label}, row {n}", functools.partial(_without_nulls, row)) for n, row in rows]
+        records = [
+            Record(f"{self._label}, row {n}", functools.partial(_without_nulls, row), self._file) for n, row in rows
+        ]
         if len(records) < size:
             return Window.of(records, None)
         following = {"rows": before + size, "state": self._dataset.state_dict()}

@@ -13,6 +13,7 @@ from typing import Any
 
 import httpx2
 import huggingface_hub
+from PIL import Image
 
 from horizonlm_base import hub
 from horizonlm_base.errors import UserError, first_few, first_line
@@ -164,7 +165,8 @@ def _open_columnar(config: DatasetConfig, kind: str, snapshot: FileSnapshot) -> 
     names = [glob.escape(path if is_remote(path) else os.path.realpath(path)) for path in paths]
     with read_errors(config.path):
         dataset = _load(config.path, kind, data_files=names, split="train", streaming=config.streaming)
-    source = wrap_dataset(dataset, config.path, snapshot.fingerprint)
+    is_one_folder = len(set(map(os.path.dirname, snapshot.files))) == 1
+    source = wrap_dataset(dataset, config.path, snapshot.fingerprint, snapshot.files[0] if is_one_folder else None)
     return checked_for_changes(source, snapshot) if config.streaming else source
 
 
@@ -276,5 +278,7 @@ def _sorted_columns(row: Any) -> Any:
 
 
 def _as_json(value: Any) -> Any:
-    """Hash an array by its values and any other object by its type, as its `repr` may hold a memory address."""
+    """Hash an array or an image by its values, and any other object by its type, as its `repr` may hold an address."""
+    if isinstance(value, bytes | Image.Image):
+        return hashlib.sha256(value if isinstance(value, bytes) else value.tobytes()).hexdigest()
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__

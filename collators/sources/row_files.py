@@ -152,7 +152,7 @@ def index_files(snapshot: FileSnapshot, make_reader: MakeReader, fingerprint: st
                 snapshot.check([files[file]])
             return _parse(readers[file], raw, continues)
 
-        return Record(readers[file].origin(line, number), load)
+        return Record(readers[file].origin(line, number), load, files[file])
 
     return IndexedSource(range(size // _ENTRY_BYTES), record, fingerprint)
 
@@ -192,7 +192,7 @@ class FileStream(Source):
             for number, raw_row in enumerate(_raw_rows(file, reader, *max(reader.start, (offset, lines + 1))), rows):
                 load = functools.partial(_parse, reader, raw_row.raw, raw_row.continues)
                 cursor = [file_number, raw_row.offset, raw_row.line - 1, number]
-                yield cursor, Record(reader.origin(raw_row.line, number + 1), load)
+                yield cursor, Record(reader.origin(raw_row.line, number + 1), load, file)
             offset = lines = rows = 0
 
 

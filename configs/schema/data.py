@@ -43,6 +43,7 @@ Column = Literal[
     "output_1",
     "output_2",
     "label",
+    "images",
 ]
 Sizes = tuple[int, ...]
 """These are the dimensions of an example, such as its length, that the compiled programs must have room for."""
@@ -132,6 +133,11 @@ class CollatorConfig(Section):
     """Pass these to the chat template, as in `{enable_thinking: false}`. They become its defaults in checkpoints and
     exports."""
 
+    image_processor: dict[str, JsonValue] = Field(default_factory=dict)
+    """Change these settings of the model's image processor, as in `{do_image_splitting: false}`. Checkpoints and
+    exports keep them."""
+    fetch_images: Harmless[bool] = False
+    """Download the images that rows give as web addresses."""
     _is_context: bool = PrivateAttr(False)
     """This is true if the user left `max_length` unset, and `within` has put the model's context length there."""
     _sizes: Sizes = PrivateAttr(())

@@ -162,6 +162,10 @@ class ModelConfig(ArchitectureConfig):
     quantize: Quantization | None = None
     """With LoRA, hold the frozen base model's projections in 8 or 4 bits. `mxfp4` applies to the experts
     alone, and keeps those of gpt-oss exactly."""
+    images: Harmless[Literal["auto"] | bool] = "auto"
+    """Load the model's vision tower. `auto` does so if it finds an image among 2,000 of the data's rows."""
+    train_vision: Literal["none", "projector", "all"] = "none"
+    """Train the projector too, or both it and the vision tower. They are trained whole, also beside LoRA."""
     sharding: Harmless[ShardingConfig] = ShardingConfig()
     compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Compute in this type. `auto` is bfloat16, or float32 on a CPU or GPU without units for that, and a resumed run
@@ -182,6 +186,12 @@ class ModelConfig(ArchitectureConfig):
     def _check_recompute(self) -> Self:
         if not self.gradient_checkpointing and self.recompute not in ("auto", "none"):
             raise ValueError(f"recompute={self.recompute} needs model.gradient_checkpointing=true")
+        return self
+
+    @model_validator(mode="after")
+    def _check_vision(self) -> Self:
+        if self.images is False and self.train_vision != "none":
+            raise ValueError("model.train_vision has no effect with model.images=false; leave one of them out")
         return self
 
     @model_validator(mode="after")

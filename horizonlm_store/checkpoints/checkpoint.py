@@ -29,6 +29,8 @@ METADATA = "metadata.json"
 NUMBERED, RESUME = "checkpoints", "resume"
 COMMIT = "commit of initialization"
 """The name of the fingerprint that holds the commit of a model from the Hub."""
+VISION_TOWER = "vision_tower"
+"""Under this key, the metadata of a run on images describes the tower that its `params` include."""
 REWARD_MODEL = "has_reward_head"
 """This key is true in the metadata of a reward model, and absent from any other."""
 Manifest = dict[str, dict[str, int]]

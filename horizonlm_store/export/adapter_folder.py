@@ -13,11 +13,18 @@ from horizonlm_base.location import Location, locate
 from horizonlm_store import lineage
 from horizonlm_store.checkpoints.checkpoint import COMMIT, Checkpoint
 from horizonlm_store.export.model_card import public_name
-from horizonlm_store.export.model_folder import Staging, stage_model, staged, write_tokenizer_and_card
+from horizonlm_store.export.model_folder import (
+    Staging,
+    stage_model,
+    staged,
+    write_image_settings,
+    write_tokenizer_and_card,
+)
 from horizonlm_store.lineage import find_extras, inherited_adapters, open_origin
 from horizonlm_store.model_files import ADAPTER_BASE, claim_model_folder, write_json
 from horizonlm_store.stored_model import StoredModel
 from models.architecture import Architecture
+from models.hf.names import module_naming
 from models.hf.peft import PEFT_CONFIG, PEFT_WEIGHTS
 from models.hf.peft_writing import PeftFiles
 from models.hf.safetensors_header import read_header
@@ -50,10 +57,16 @@ def export_adapter(
     architecture, codec = model.unmerged_architecture.unquantized, model.quantization
     note = f"The adapter was trained on its base in {codec}. On the original weights its results differ a little."
     has_towers = lineage.began_with_towers(checkpoint.metadata)
-    keeps_towers = has_towers and not text_only
+    keeps_towers, tower = has_towers and not text_only, None if text_only else model.tower()
+    if tower and checkpoint.metadata["config"]["model"]["train_vision"] != "none":
+        raise UserError(
+            f"{model.label} was trained with model.train_vision, and an adapter would lose what its projector has "
+            "learnt. Leave out --adapter, for the merged model."
+        )
     # The run's own base will not do if it has towers and the adapter is written for the text model alone.
     base = _loadable_base(model, checkpoint.metadata) if keeps_towers == has_towers else None
-    files = PeftFiles(architecture, [*_also_trained(architecture), *(base.outdated if base else ())], keeps_towers)
+    naming = module_naming(architecture, keeps_towers)
+    files = PeftFiles(architecture, [*_also_trained(architecture), *(base.outdated if base else ())], naming)
     entries = files.entries(model.unmerged.dequantized_weights(), dtype)
     with staged(out, last_file=PEFT_CONFIG) as staging:
         if base is None:
@@ -61,6 +74,7 @@ def export_adapter(
             _stage_base(without_adapter(model), staging, text_only)
             base = _Base(str(out / ADAPTER_BASE))
         write_tokenizer_and_card(dataclasses.replace(model, note=note if codec else None), staging.local)
+        write_image_settings(tower, staging.local)
         write_json(staging.local / PEFT_CONFIG, files.config(base.name, base.revision))
         (file := staging.weights / PEFT_WEIGHTS).write_stream(file_content(entries))
         for name, found in read_header(file).items():

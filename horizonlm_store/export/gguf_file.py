@@ -23,7 +23,7 @@ from horizonlm_store.export.model_folder import open_tokenizer
 from horizonlm_store.export.modelfile import from_line, modelfile
 from horizonlm_store.export.rounding import choose_dtype
 from horizonlm_store.guard import Input, begins_with, claim, real_location
-from horizonlm_store.lineage import began_with_towers, inputs_of_model
+from horizonlm_store.lineage import began_with_towers, has_towers, inputs_of_model
 from horizonlm_store.model_files import MODEL_FILE, STAGING_PREFIX, generation_settings, refuse_checkpoint
 from horizonlm_store.scratch import Scratch
 from horizonlm_store.stored_model import StoredModel
@@ -40,9 +40,16 @@ def export_gguf(
     overwrite: bool = False,
     for_ollama: bool = True,
     round_yarn: bool = False,
+    text_only: bool = False,
 ) -> list[str]:
     """Write a GGUF file and its Modelfile, and return their names. Both appear only once complete and verified."""
     model.require_language_model("be written as GGUF")
+    is_of_a_text_run = model.checkpoint and not model.tower()
+    if has_towers(model) and not (text_only or is_of_a_text_run):
+        raise UserError(
+            f"{model.label} has a vision tower, and a GGUF file would lose it. Export it with --out, from which "
+            "llama.cpp's convert_hf_to_gguf.py --mmproj writes the tower, or pass --text-only for the text model alone."
+        )
     file, architecture = locate(file), model.architecture
     if round_yarn:
         architecture = dataclasses.replace(architecture, rope=architecture.rope.model_copy(update={"truncate": True}))

@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from horizonlm_base.errors import UserError, log
 from horizonlm_base.location import Location, disk_errors, in_parallel, locate, sync_tree
 from collators.chat.template import ChatTemplate
 from collators.chat.tokenizer import fingerprint_tokenizer, has_tokenizer, load_tokenizer
+from collators.images.processing import IMAGE_PROCESSOR, SETTINGS_FILE, WHOLE_PROCESSOR_FILE
 from configs.schema import CollatorConfig
 from horizonlm_store import model_files
 from horizonlm_store.export.model_card import model_card, public_note
@@ -20,9 +21,11 @@ from horizonlm_store.lineage import find_extras, inputs_of_model
 from horizonlm_store.model_files import MODEL_FILE, PLAIN_TOKENIZER, STAGING_PREFIX, SWAP_MARKER, write_json
 from horizonlm_store.scratch import Scratch
 from horizonlm_store.stored_model import HfExtras, StoredModel
+from horizonlm_store.stored_tower import StoredTower
 from models.hf.config import architecture_from_hf, architecture_to_hf, read_json, with_text_model
 from models.hf.names import Naming, list_tensors
 from models.hf.peft import PEFT_CONFIG
+from models.hf.tower import tower_entries
 from models.hf.weights import MAX_FILE_BYTES, Entry, SafetensorsWeights, entries_of, safetensors_files
 from models.weights import byte_size
 
@@ -86,11 +89,15 @@ def stage_model(
     extras = extras or HfExtras(None, Naming(), {}, [])
     _write_small_files(model, staging.local, dtype, extras)
     entries = entries_of(model.weights(), model.architecture, dtype, extras.naming)
-    entries |= {name: Entry(tensor.type, tensor.read) for name, tensor in extras.tensors.items()}
+    others = {name: Entry(tensor.type, tensor.read) for name, tensor in extras.tensors.items()}
+    if tower := extras.tower:
+        table = tower.spec.parameters(model.architecture.hidden_size)
+        others |= tower_entries(tower.spec, table, tower.weights(), extras.tensors, dtype)
+    entries |= others
     largest_file = min(sum(byte_size(entry.type) for entry in entries.values()), max_file_bytes)
     for name, content in safetensors_files(entries, max_file_bytes).items():
         (staging.weights / name).write_stream(content, largest_file)
-    _verify_weights(model, staging, extras)
+    _verify_weights(model, staging, others)
 
 
 def open_tokenizer(model: StoredModel) -> Any:
@@ -131,6 +138,7 @@ def _write_small_files(model: StoredModel, folder: Path, dtype: Any, extras: HfE
         shutil.copyfile(file, folder / file.name)
         if (settings := read_json(file)) != model_files.without_local_paths(settings):
             write_json(folder / file.name, settings)
+    write_image_settings(extras.tower, folder)
     if _tokenizer_fingerprint(folder) != trained:
         _pin_tokenizer_class(folder)
         if _tokenizer_fingerprint(folder) != trained:
@@ -138,6 +146,15 @@ def _write_small_files(model: StoredModel, folder: Path, dtype: Any, extras: HfE
                 f"transformers would load another tokenizer for a {model.architecture.model_type} model than that of "
                 f"{model.label}. Name one of that family with --tokenizer, or export with --gguf."
             )
+
+
+def write_image_settings(tower: StoredTower | None, folder: Path) -> None:
+    """Write the image processor's settings that a run trained with, in each place where transformers looks."""
+    if tower is None:
+        return
+    write_json(folder / SETTINGS_FILE, settings := read_json(tower.settings_folder() / SETTINGS_FILE))
+    if (file := folder / WHOLE_PROCESSOR_FILE).exists() and IMAGE_PROCESSOR in (whole := read_json(file)):
+        write_json(file, whole | {IMAGE_PROCESSOR: settings})
 
 
 def _pin_tokenizer_class(folder: Path) -> None:
@@ -154,7 +171,7 @@ def _tokenizer_fingerprint(folder: Path) -> dict[str, str]:
     return fingerprint_tokenizer(load_tokenizer(folder, "the export"))
 
 
-def _verify_weights(model: StoredModel, staging: Staging, extras: HfExtras) -> None:
+def _verify_weights(model: StoredModel, staging: Staging, others: Mapping[str, Entry]) -> None:
     architecture = architecture_from_hf(read_json(staging.local / "config.json"), "the export")
     written = SafetensorsWeights(staging.weights, architecture)
     for tensor in list_tensors(model.architecture):
@@ -165,8 +182,8 @@ def _verify_weights(model: StoredModel, staging: Staging, extras: HfExtras) -> N
             array, model.weights().read(tensor.path, tensor.selection).astype(array.dtype, copy=False)
         ):
             raise UserError(f"{tensor.name} reads back changed, so nothing was exported. Check the disk.")
-    for name, extra in extras.tensors.items():
-        if written.spare[name].read().tobytes() != extra.read().tobytes():
+    for name, entry in others.items():
+        if written.spare[name].read().tobytes() != entry.read().astype(entry.type.dtype, copy=False).tobytes():
             raise UserError(f"{name} reads back changed, so nothing was exported. Check the disk.")
 
 

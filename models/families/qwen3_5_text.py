@@ -12,6 +12,7 @@ from models.layers.mlp import MLPSpec
 from models.rope import Rotary
 
 _LINEAR = "linear_attention"
+_SECTIONS = 11, 11, 10
 _IN_ROPE = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
@@ -23,14 +24,15 @@ class Options(Section):
     linear_value_head_dim: PositiveInt = 128
     linear_conv_kernel_dim: int = Field(default=4, ge=2)
     partial_rotary_factor: float = Field(default=0.25, gt=0, le=1)
-    # These place the patches of an image. For text they change nothing, and an export keeps them.
+    # These place the tokens of an image, and change nothing for text. transformers always interleaves.
     mrope_section: tuple[int, ...] | None = None
     mrope_interleaved: bool | None = None
 
 
 def layers(shape: Any) -> list[LayerKind]:
     options = shape.options
-    rotary = Rotary(shape.rope, int(shape.head_dim * options.partial_rotary_factor))
+    sections = shape.tower and (options.mrope_section or _SECTIONS)
+    rotary = Rotary(shape.rope, int(shape.head_dim * options.partial_rotary_factor), sections=sections)
     full = attention(shape, rotary=rotary, qk_norm="head", has_output_gate=True)
     linear = DeltaNetSpec(
         options.linear_num_value_heads,

@@ -27,8 +27,9 @@ _FIXED = {
 }
 _SAME_NAME = [key for key in ArchitectureConfig.model_fields if key not in ("rope", "options")]
 _ONE_LABEL = {"num_labels": 1, "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-TEXT_CONFIG = "text_config"
-"""The key under which a vision-language model's config has that of its text model."""
+TEXT_CONFIG, VISION_CONFIG = "text_config", "vision_config"
+"""The keys under which a vision-language model's config has those of its text model and of its tower."""
+_DEFAULT_TEXT_TYPES = {"mistral3": "mistral", "idefics3": "llama"}
 _HF_NAMES = {"original_context_len": "original_max_position_embeddings"}
 _ROTARY_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "per_layer_config")
 
@@ -104,9 +105,9 @@ def with_text_model(whole: Config, text: Config) -> Config:
 
 
 def _text_type(config: Config) -> str | None:
-    """Returns the `model_type` of a vision-language model's text model. Mistral's has one of several."""
-    if (name := config.get("model_type")) == "mistral3" and isinstance(text := config.get(TEXT_CONFIG), dict):
-        return text.get("model_type") or "mistral"
+    """Returns the `model_type` of a vision-language model's text model. Some may have any of several."""
+    if (name := str(config.get("model_type"))) in _DEFAULT_TEXT_TYPES and isinstance(config.get(TEXT_CONFIG), dict):
+        return config[TEXT_CONFIG].get("model_type") or _DEFAULT_TEXT_TYPES[name]
     return f"{name}_text" if f"{name}_text" in FAMILIES else None
 
 

@@ -24,8 +24,20 @@ class Naming(NamedTuple):
     """Whether a layer's experts are two tensors: `gate_up_proj`, `[experts, 2 * width, hidden]`, and `down_proj`."""
 
 
-NAMINGS = Naming(), Naming("model.language_model."), Naming("language_model.model.", "language_model.")
+NAMINGS = (
+    Naming(),
+    Naming("model.language_model."),
+    Naming("language_model.model.", "language_model."),
+    Naming("model.text_model."),
+)
 """The first naming is that of a text model, and the others are those of vision-language models."""
+
+
+def module_naming(architecture: Architecture, has_towers: bool) -> Naming:
+    """Returns how transformers names a loaded model's modules. The only Llama with a tower is SmolVLM."""
+    if not has_towers:
+        return NAMINGS[0]
+    return NAMINGS[3] if architecture.model_type == "llama" else NAMINGS[1]
 
 
 class Tensor(NamedTuple):
@@ -155,4 +167,9 @@ def _name(path: str, spec: ParameterSpec, naming: Naming, index: tuple[int, ...]
         modules.insert(1, str(spec.layers[index[0]]))
     if "expert" in spec.axes:
         modules.insert(-1, str(index[1]))
-    return (naming.head if spec.role == "head" else naming.decoder) + ".".join([*modules, _LEAVES.get(leaf, leaf)])
+    return (naming.head if spec.role == "head" else naming.decoder) + ".".join([*modules, tensor_leaf(leaf)])
+
+
+def tensor_leaf(leaf: str) -> str:
+    """Returns the last part of a tensor's name, given that of our path."""
+    return _LEAVES.get(leaf, leaf)

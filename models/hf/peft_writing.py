@@ -10,6 +10,7 @@ any that it has are merged.
 
 import functools
 import math
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ import numpy as np
 from horizonlm_base.errors import UserError
 from models.architecture import Architecture
 from models.dora import column_norms
-from models.hf.names import NAMINGS, FileTensor, Tensor, list_file_tensors
+from models.hf.names import NAMINGS, FileTensor, Naming, Tensor, list_file_tensors
 from models.hf.peft import FIRST_FACTOR, MAGNITUDES, PEFT_PREFIX, SECOND_FACTOR, adapter_name
 from models.hf.peft_modules import HEAD_MODULE
 from models.hf.weights import Entry
@@ -74,10 +75,10 @@ class _Module(NamedTuple):
 class PeftFiles:
     """The contents of an adapter's two files."""
 
-    def __init__(self, architecture: Architecture, changed: Collection[str], is_multimodal: bool) -> None:
-        """`changed` are the paths that differ from the base, and `is_multimodal` says whether that has towers."""
-        self._architecture, self._is_multimodal = architecture, is_multimodal
-        naming = NAMINGS[is_multimodal]._replace(fuses_experts=True)
+    def __init__(self, architecture: Architecture, changed: Collection[str], naming: Naming) -> None:
+        """`changed` are the paths that differ from the base, and `naming` is that of its modules."""
+        self._architecture, self._naming = architecture, naming
+        naming = naming._replace(fuses_experts=True)
         tensors, changed = list_file_tensors(architecture.with_adapters(None), naming), {*changed, REWARD_HEAD}
         owners = {each.name.rpartition(".")[0] for each in tensors if any(part.path in changed for part in each.parts)}
         self._whole = {each.name: each for each in tensors if _outermost(owners, each.name)}
@@ -128,7 +129,9 @@ class PeftFiles:
         # PEFT would assume a rank for fused experts that has no entry.
         narrower = {name: rank for name, rank in ranks.items() if rank != largest or name in of_experts}
         # A vision tower has modules of the same names.
-        targets = rf"model\.language_model\..*\.({'|'.join(modules)})" if self._is_multimodal else modules
+        targets = (
+            modules if self._naming == NAMINGS[0] else rf"{re.escape(self._naming.decoder)}.*\.({'|'.join(modules)})"
+        )
         only_if_set = {
             "modules_to_save": self._saved,
             "ensure_weight_tying": self._is_tied,

@@ -42,6 +42,8 @@ class Kernel:
     """A fused kernel takes bfloat16 and heads up to some width, and is checked on the devices before it is used."""
     longest_lane: float = math.inf
     head_multiple: int = 1
+    is_only_causal: bool = False
+    """Layers in which an image's tokens attend to later ones then use `blockwise` instead."""
     backward_products: Callable[[int], int] = lambda _: 5
     """Gives the matrix products for each block of the backward pass, by the head's width. The forward pass has 2."""
 
@@ -80,6 +82,7 @@ BACKENDS = {
         options=_interpreted_elsewhere,
         runs_on=lambda platform: platform.kernel == "splash",
         is_fused=True,
+        is_only_causal=True,
         backward_products=lambda _: 7,
     ),
     "block_sparse": Kernel(
@@ -88,6 +91,7 @@ BACKENDS = {
         options=_interpreted_elsewhere,
         runs_on=lambda platform: platform.is_hopper,
         is_fused=True,
+        is_only_causal=True,
         backward_products=lambda head_dim: _block_sparse().backward_products(head_dim),
     ),
     "blockwise": Kernel(
@@ -114,7 +118,13 @@ def backend_for(name: str, platform: Platform) -> Backend:
     if not kernel.is_fused:
         return backend
     attend, fallback = functools.partial(_by_head_size, kernel, platform), backend_for("blockwise", platform)
-    return lambda layout: Partial(attend, backend(layout), fallback(layout))
+
+    def build(layout: TokenLayout) -> Attend:
+        if kernel.is_only_causal and layout.ahead is not None:
+            return fallback(layout)
+        return Partial(attend, backend(layout), fallback(layout))
+
+    return build
 
 
 def describe_backend(name: str, platform: Platform, architecture: HasAttention) -> str:

@@ -18,7 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.tree_util import Partial
 
 from models.kernels.attention import ATTENTION_RESIDUALS, MASKED, Attend
-from models.kernels.sparsity import EMPTY, KeyRanges
+from models.kernels.sparsity import EMPTY, KeyRanges, padded
 from models.matmul import contract
 from models.stacks import Stack, add_at
 from models.token_layout import MaskInputs, TokenLayout, can_attend
@@ -60,7 +60,12 @@ def block_size(length: int, platform: Platform) -> int:
 
 def live_blocks(layout: TokenLayout, block: int) -> jax.Array:
     """Returns `[blocks of queries, blocks of keys]`, which is true where any lane has a visible pair."""
-    return (KeyRanges.of(layout, block).blocks(block) != EMPTY).any(axis=0)
+    is_live = (KeyRanges.of(layout, block).blocks(block) != EMPTY).any(axis=0)
+    if layout.ahead is None:
+        return is_live
+    last = padded(jnp.arange(layout.ahead.shape[1]) + layout.ahead, block).reshape(-1, len(is_live), block)
+    numbers = jnp.arange(len(is_live))
+    return is_live | ((numbers[:, None] < numbers) & (numbers <= last.max(axis=(0, 2))[:, None] // block))
 
 
 def _attend_in_blocks(

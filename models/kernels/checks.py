@@ -13,6 +13,7 @@ from horizonlm_base.errors import first_line
 from models.kernels.attention import AttentionShape, Backend, softmax_beside
 from models.kernels.expert_backends import ExpertShape, dispatch
 from models.kernels.experts import LOOP, Expert
+from models.kernels.patch_attention import attend_to_patches
 from models.matmul import contract, project
 from models.stacks import Stack, is_stack
 from models.token_layout import MaskInputs, TokenLayout, can_attend
@@ -25,6 +26,8 @@ _TOLERANCE = 0.03  # As a share of the largest value, this allows bfloat16's rou
 SHARPNESS = 2  # Larger queries let a few keys decide even in a long example, so that a wrong key shows.
 _MOST_SCORES = 2**26  # The plain form holds this many for a lane. In longer lanes it takes a sample of the queries.
 _MOST_TOKENS_TIMES_HEADS, _MOST_EXPERT_WEIGHTS = 2**20, 2**27
+_PATCHES_TRIED = 1152
+_RESULTS = "output", "query gradient", "key gradient", "value gradient", "sinks' gradient"
 
 
 def find_difference(trial: Trial, plain: Trial, options: Mapping[str, Any] | None = None) -> str | None:
@@ -53,16 +56,40 @@ def find_mismatch(
     length: int = 384,
     lanes: int = 1,
     options: Mapping[str, Any] | None = None,
+    with_image: bool = False,
 ) -> str | None:
-    """Says how `backend` differs from plain attention, in either pass and any of these kinds of layer, if it does."""
+    """Says how `backend` differs from plain attention, in either pass and any of these kinds of layer, if it does.
+
+    `with_image` makes some of the first tokens an image, whose tokens all attend to each other.
+    """
+    layout = trial_layout(length, lanes)
+    if with_image:
+        ahead = np.maximum(length // 3 - np.arange(length), 0) * (np.arange(length) > length // 10)
+        layout = layout._replace(ahead=jnp.asarray(np.tile(ahead, (lanes, 1)), jnp.int32))
     for kind in {
         (each.heads, each.kv_heads, each.head_dim, each.window, each.has_sinks): each for each in kinds
     }.values():
-        trial = attention_trial(backend, _with_heads_that_fit(kind, lanes * length), dtype, trial_layout(length, lanes))
+        trial = attention_trial(backend, _with_heads_that_fit(kind, lanes * length), dtype, layout)
         plain = functools.partial(_both_passes, functools.partial(_plainly, kind.scale)), trial[1]
         if problem := find_difference(trial, plain, options):
             return f"{problem} on {length:,} packed tokens"
     return None
+
+
+def find_patch_mismatch(heads: int, head_dim: int, options: Mapping[str, Any]) -> str | None:
+    """Says how cuDNN's attention for a vision tower differs from the plain form, in either pass, if it does."""
+    rng, lengths = np.random.default_rng(0), jnp.array([_PATCHES_TRIED, _PATCHES_TRIED // 3])
+    arrays = tuple(
+        jnp.asarray(rng.standard_normal((2, _PATCHES_TRIED, heads, head_dim)), jnp.bfloat16) for _ in range(4)
+    )
+
+    def both_passes(is_fused: bool, d_output: jax.Array, *inputs: jax.Array) -> dict[str, jax.Array]:
+        attend = functools.partial(attend_to_patches, scale=head_dim**-0.5, lengths=lengths, is_fused=is_fused)
+        output, pullback = jax.vjp(attend, *inputs)
+        return dict(zip(_RESULTS, (output, *pullback(d_output)), strict=False))
+
+    fused, plain = ((functools.partial(both_passes, is_fused), arrays) for is_fused in (True, False))
+    return find_difference(fused, plain, options)
 
 
 def find_refusal(backend: Backend, kinds: Iterable[AttentionShape], dtype: Any) -> str | None:
@@ -126,8 +153,7 @@ def _both_passes(
 ) -> dict[str, jax.Array]:
     is_real = (layout.segments > 0)[:, sample, None, None]  # The outputs at padding are never read.
     output, pullback = jax.vjp(lambda *inputs: jnp.where(is_real, attend(layout, sample, *inputs), 0), *inputs)
-    names = "output", "query gradient", "key gradient", "value gradient", "sinks' gradient"
-    return dict(zip(names, (output, *pullback(d_output)), strict=False))
+    return dict(zip(_RESULTS, (output, *pullback(d_output)), strict=False))
 
 
 def _plainly(

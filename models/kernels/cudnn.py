@@ -25,7 +25,7 @@ LONGEST_MASKED_LANE = 8192
 def cudnn_attention(layout: TokenLayout, implementation: Literal["cudnn", "xla"] = "cudnn") -> Attend:
     """`implementation="xla"` makes the same call on any platform."""
     mask = visibility(jax.tree.map(lambda array: padded(array, TILE), layout))[:, None]
-    return Partial(functools.partial(_attend, implementation), mask)
+    return Partial(functools.partial(_attend, implementation, layout.ahead is None), mask)
 
 
 def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
@@ -35,6 +35,7 @@ def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
 
 def _attend(
     implementation: Any,
+    is_causal: bool,
     mask: jax.Array,
     query: jax.Array,
     key: jax.Array,
@@ -45,9 +46,9 @@ def _attend(
     inputs = checkpoint_name([padded(array, TILE) for array in (query, key, value)], ATTENTION_RESIDUALS)
     if sinks is not None:
         mask, *inputs = _with_a_sink_key(mask, *inputs, scores=sinks / scale)
-    # The mask is causal already; saying so lets the kernel skip what lies above the diagonal.
+    # Where the mask is causal, saying so lets the kernel skip what lies above the diagonal.
     output = jax.nn.dot_product_attention(
-        inputs[0], inputs[1], inputs[2], mask=mask, scale=scale, is_causal=True, implementation=implementation
+        inputs[0], inputs[1], inputs[2], mask=mask, scale=scale, is_causal=is_causal, implementation=implementation
     )
     return output[:, 0 if sinks is None else TILE :][:, : query.shape[1], :, : query.shape[3]]
 

@@ -110,9 +110,17 @@ class BlockConfig:
 class PackedRows:
     """A batch's token layout. It computes each mask and each rotation once, however many layers ask for it."""
 
-    def __init__(self, layout: TokenLayout, lanes: int, attention: Backend) -> None:
-        self.layout, self.lanes = layout, lanes
-        self.attention = functools.cache(lambda window: in_lanes(attention, lanes)(layout.within_window(window)))
+    def __init__(
+        self, layout: TokenLayout, lanes: int, attention: Backend, looks_ahead: Callable[[int | None], bool]
+    ) -> None:
+        """`looks_ahead` tells, by their window, which layers take `layout.ahead` into account."""
+        self.layout, self.lanes = layout._replace(ahead=None, offsets=None), lanes
+
+        def mix(window: int | None) -> Mix:
+            own = self.layout._replace(ahead=layout.ahead if looks_ahead(window) else None)
+            return in_lanes(attention, lanes)(own.within_window(window))
+
+        self.attention = functools.cache(mix)
         self.rotation = functools.cache(lambda rotary: rotary and rotary.rotation(layout))
 
 

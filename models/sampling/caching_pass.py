@@ -16,6 +16,7 @@ from models.layers.experts import is_expert_matrix
 from models.sampling.caches import Cache, pool_name, pool_rows
 from models.stacks import Stack, periodic_blocks, stack_rows
 from models.token_layout import CachingMix, TokenLayout
+from models.vision.placement import ImageInputs
 from sharding.collectives import gather_own_part
 
 Mixing = Callable[[Context, Any, Any], CachingMix]
@@ -30,10 +31,13 @@ class CachingPass:
         self._model, self._specs, self._top, self._unroll = model, specs, top, unroll
         self._stacks = {path: Stack.of(model.platform, shards[path]) for path in model.architecture.stacks}
 
-    def __call__(self, tokens: jax.Array, layout: TokenLayout, mixing: Mixing, cache: Cache) -> tuple[jax.Array, Cache]:
+    def __call__(
+        self, tokens: jax.Array, layout: TokenLayout, mixing: Mixing, cache: Cache, images: ImageInputs | None = None
+    ) -> tuple[jax.Array, Cache]:
         """Returns the final hidden states and the updated cache."""
         model = self._model
-        contexts, (stream, inputs) = model.contexts(layout), model.begin(self._top, model.look_up(self._top, tokens))
+        contexts, embedded = model.contexts(layout, images), model.look_up(self._top, model.text_tokens(tokens, images))
+        stream, inputs = model.begin(self._top, embedded, images)
 
         def period(layers: np.ndarray, carry: tuple[Stream, Cache], places: tuple) -> tuple[tuple, None]:
             stream, cache = carry

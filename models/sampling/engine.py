@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from horizonlm_base.pictures import Picture
 from models.decoder import Decoder, Params
 from models.kernels.paged import NO_PAGE, PageTable
 from models.sampling.caches import Cache, PoolKind, pool_kinds
@@ -24,6 +25,7 @@ from models.sampling.pages import Holding
 from models.sampling.preparation import Preparation
 from models.sampling.programs import CACHE, OWN, REQUEST_AXES, SHARED, Batch, SamplerPrograms, Texts
 from models.sampling.scheduler import BURST, Burst, Capacity, Reading, Request, Row, Sampled, Scheduler
+from models.vision.placement import ImageInputs, offset_after
 from sharding.mesh import TENSOR
 
 _TEXTS_IN_A_ROW = 16
@@ -32,6 +34,8 @@ _FIRST_POOL_BYTES, _POOL_GROWTH = 2**29, 4
 """A CPU's memory is not set aside for us, so there a large pool starts at this size and grows as it is used."""
 _shared_programs = functools.lru_cache(16)(SamplerPrograms)  # They hold what has been compiled.
 T = TypeVar("T")
+Encode = Callable[[Iterable[Picture]], Mapping[str, np.ndarray]]
+"""Gives the embeddings of pictures, by their keys."""
 
 
 @dataclass(frozen=True)
@@ -85,14 +89,18 @@ class EngineSpec:
         """Returns the length of a row to prefill, for texts of `total` tokens."""
         return rounded_up(int(max(longest, min(total, self.model.platform.efficient_row))))
 
-    def texts(self, readings: Sequence[Reading], tokens: int) -> Texts:
-        fields, start = np.zeros((4, tokens), np.int32), 0
-        for segment, (ids, _) in enumerate(readings, 1):
-            positions = np.arange(len(ids))
-            fields[:, start : start + len(ids)] = np.broadcast_arrays(ids, positions, segment, positions < len(ids) - 1)
-            start += len(ids)
+    def texts(self, readings: Sequence[Reading], tokens: int, encoded: Mapping[str, np.ndarray] = {}) -> Texts:
+        fields, start, shape = np.zeros((4, tokens), np.int32), 0, self.model.architecture
+        images = ImageInputs.empty(1, tokens, shape.hidden_size, self.model.dtype) if shape.tower else None
+        for segment, (ids, _, pictures) in enumerate(readings, 1):
+            positions, span = np.arange(len(ids)), slice(start, start + len(ids))
+            fields[:, span] = np.broadcast_arrays(ids, positions, segment, positions < len(ids) - 1)
+            if images:
+                images.write(0, span, fields[0, span], pictures, encoded)
+            start = span.stop
         holdings = dict(enumerate(each.holdings for each in readings))
-        return Texts._make((*fields, {name: self._table(name, holdings, _TEXTS_IN_A_ROW) for name in self.kinds}))
+        tables = {name: self._table(name, holdings, _TEXTS_IN_A_ROW) for name in self.kinds}
+        return Texts._make((*fields, tables, images))
 
     def batch(self, rows: Mapping[int, Row], width: int) -> Batch:
         fields, keys, tables = np.zeros((4, width), np.int32), np.zeros((width, 2), np.uint32), {}
@@ -102,7 +110,12 @@ class EngineSpec:
             table = self._table(name, {index: row.request.holdings for index, row in rows.items()}, width)
             index = kind.mixer.index_pages(self.model.platform, self.mesh.shape[TENSOR], table.pages)
             tables[name] = table._replace(index=index)
-        return Batch._make((*fields, keys, tables))
+        if not self.model.architecture.tower:
+            return Batch._make((*fields, keys, tables, None))
+        offsets = np.zeros((width, 1, 3), np.int32)
+        for index, row in rows.items():
+            offsets[index] = offset_after(row.request.pictures)
+        return Batch._make((*fields, keys, tables, offsets))
 
     def _table(self, name: str, holdings: Mapping[int, Mapping[str, Holding]], rows: int) -> PageTable:
         shape = self.capacity.pools[name]
@@ -122,8 +135,8 @@ class EngineSpec:
 class Engine:
     """It holds its prepared weights and its pool until it is dropped."""
 
-    def __init__(self, spec: EngineSpec, params: Params) -> None:
-        self.spec, self._weights = spec, spec.preparation(params)
+    def __init__(self, spec: EngineSpec, params: Params, encode: Encode = lambda _: {}) -> None:
+        self.spec, self._weights, self._encode = spec, spec.preparation(params), encode
         self.scheduler = Scheduler(spec.capacity, count_request_devices(spec.mesh), spec.stop_ids)
         self._cache: Cache = {name: jax.tree.map(_zeros, spec.pool_types(name)) for name in spec.kinds}
 
@@ -156,7 +169,10 @@ class Engine:
         in_rounds = _one_to_a_row if self.spec.model.platform.is_batch_invariant else self._packed
         for rows in in_rounds(readings) if any(readings) else ():
             tokens = rounded_up(max(sum(len(each.tokens) for each in row) for row in rows))
-            arguments = self._weights, self._cache, self._place(functools.partial(self.spec.texts, tokens=tokens), rows)
+            own = (each for number in self._own_devices().values() for each in rows[number])
+            encoded = self._encode(picture for each in own for picture in each.pictures)
+            texts = self._place(functools.partial(self.spec.texts, tokens=tokens, encoded=encoded), rows)
+            arguments = self._weights, self._cache, texts
             self._cache = self.spec.prefill(tokens, *arguments)(*arguments)
 
     def _packed(self, readings: list[list[Reading]]) -> Iterator[Sequence[list[Reading]]]:
@@ -190,11 +206,15 @@ class Engine:
 
         return sampled
 
+    def _own_devices(self) -> dict[Any, int]:
+        """Maps each of this host's devices to its number in the scheduler."""
+        places = NamedSharding(self.spec.mesh, OWN).addressable_devices_indices_map((len(self.scheduler.devices),))
+        return {device: part.start or 0 for device, (part,) in places.items()}  # type: ignore[misc]
+
     def _place(self, build: Callable[[T], Any], by_device: Sequence[T]) -> Any:
         """Shards the arrays that `build` makes for each device. A host builds only those of its own."""
-        sharding = NamedSharding(self.spec.mesh, OWN)
-        places = sharding.addressable_devices_indices_map((len(by_device),))
-        numbers = [part.start or 0 for (part,) in places.values()]  # type: ignore[misc]
+        sharding, places = NamedSharding(self.spec.mesh, OWN), self._own_devices()
+        numbers = list(places.values())
         built = {number: build(by_device[number]) for number in set(numbers)}
 
         def joined(*parts: np.ndarray) -> jax.Array:

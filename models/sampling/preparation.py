@@ -51,7 +51,7 @@ class Preparation:
     def copies(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The weights that it makes."""
         copies, mesh = {}, next(iter(self.stored.values())).sharding.mesh
-        for path, spec in self.architecture.parameters.items():
+        for path, spec in self.architecture.decoder_parameters.items():
             if not self.gathers and path in self.stored:
                 continue
             axes = PartitionSpec(*(spec.shared_axes.get(axis) for axis in range(-len(spec.shape), 0)))
@@ -64,7 +64,7 @@ class Preparation:
 
     @functools.cached_property
     def types(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {path: self.copies.get(path) or self.stored[path] for path in self.architecture.parameters}
+        return {path: self.copies.get(path) or self.stored[path] for path in self.architecture.decoder_parameters}
 
     def __call__(self, params: Params) -> Params:
         """One weight is made after the other, so that little else is held meanwhile."""

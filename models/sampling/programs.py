@@ -27,6 +27,7 @@ from models.sampling.caching_pass import CachingPass
 from models.sampling.drawing import Drawn, Filters, draw
 from models.sampling.scheduler import BURST
 from models.token_layout import CachingMix, TokenLayout
+from models.vision.placement import ImageInputs
 from sharding.collectives import gather
 from sharding.mesh import AXES, EXPERT, TENSOR
 
@@ -44,6 +45,7 @@ class Texts(NamedTuple):
     """The text's row in the tables plus 1, or 0 for padding."""
     is_stored: Any
     tables: dict[str, PageTable]
+    images: ImageInputs | None = None
 
 
 class Batch(NamedTuple):
@@ -56,6 +58,8 @@ class Batch(NamedTuple):
     drawn: Any
     keys: Any  # [rows, 2]
     tables: dict[str, PageTable]
+    offsets: Any = None
+    """What each text's images add to its rotary positions, `[rows, 1, 3]`."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ class SamplerPrograms:
                 return mixer.prefill(context.mix, CacheAccess(pool, layer, stored, table, self.model.platform))
 
             forward = self._forward(self.model, shards, self._top(shards), unroll=False)
-            return forward(texts.tokens[None], layout, mixing, cache)[1]
+            return forward(texts.tokens[None], layout, mixing, cache, texts.images)[1]
 
         return self._jit(prefill, (dict(self.weight_specs), CACHE, OWN), CACHE, donate_argnums=1)
 
@@ -131,7 +135,8 @@ class SamplerPrograms:
                     mixer, table = context.kind.mixer, batch.tables[pool_name(context.kind.mixer)]
                     return mixer.decode(CacheAccess(pool, layer, stored, table, model.platform))
 
-                hidden, cache = forward(newest[:, None], stored._replace(segments=jnp.sign(segments)), mixing, cache)
+                layout = stored._replace(segments=jnp.sign(segments), offsets=batch.offsets)
+                hidden, cache = forward(newest[:, None], layout, mixing, cache)
                 drawn = draw(self._logits(top, hidden[:, 0]), batch.keys, batch.drawn + step, self.filters)
                 found, counts = jax.tree.map(lambda old, new: _put(old, new, step, 1), found, drawn), counts + is_live
                 is_live &= (step + 1 < batch.steps) & ~jnp.isin(drawn.tokens, jnp.array(self.stop_ids, jnp.int32))

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from horizonlm_base.pictures import Picture
 from models.sampling.pages import Holding, Pool, PoolShape
 
 BURST = 32
@@ -63,6 +64,8 @@ class Request:
     """This ends a turn at the first token that makes it true of the turn's tokens. It must then stay true."""
     pauses: bool = False
     """If true, it keeps its pages after each turn, until it is resumed or closed."""
+    pictures: Sequence[Picture] = ()
+    """These are the images in the prompt."""
 
     number: int = 0
     """Requests are numbered as they are submitted."""
@@ -86,6 +89,10 @@ class Request:
         """The tokens of the current turn, with any stop token."""
         return self.text[len(self.text) - len(self.log_probs) :]
 
+    def reads_as(self, other: "Request") -> bool:
+        """The same tokens may stand for other images."""
+        return self.text == other.text and tuple(self.pictures) == tuple(other.pictures)
+
     @property
     def room(self) -> int:
         return self.max_tokens - len(self.log_probs)
@@ -96,6 +103,7 @@ class Reading(NamedTuple):
 
     tokens: list[int]
     holdings: dict[str, Holding]
+    pictures: Sequence[Picture] = ()
 
 
 class Row(NamedTuple):
@@ -280,7 +288,7 @@ class Scheduler:
     def _start_group(self, index: int, work: Work, promised: dict[str, int], most: float) -> int:
         """Starts the oldest waiting request and those after it with the same text, as far as there is room."""
         device, group = self.devices[index], list[Request]()
-        while self.waiting and len(group) < most and (not group or self.waiting[0][1].text == group[0].text):
+        while self.waiting and len(group) < most and (not group or self.waiting[0][1].reads_as(group[0])):
             request = self.waiting[0][1]
             cached = self._prefill_length(request) - 1
             needed = {
@@ -307,7 +315,7 @@ class Scheduler:
                     request.holdings[name] = pool.cover(Holding(0, ()), cached, cached)
                 promised[name] += max(0, needed[name] - (free - pool.free))
             if not group:
-                work.readings.append(Reading(request.text[: cached + 1], dict(request.holdings)))
+                work.readings.append(Reading(request.text[: cached + 1], dict(request.holdings), request.pictures))
                 self.counts.prefilled_tokens += cached + 1
             group.append(request)
         return len(group)

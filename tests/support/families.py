@@ -22,7 +22,7 @@ SCORED = np.s_[:, 5::12, ::4]
 """The part of the logits that is stored."""
 PROMPTS, NEW_TOKENS = [TOKENS[0, :70].tolist(), TOKENS[0, 70:96].tolist(), TOKENS[0, 100:102].tolist()], 12
 
-_COMMON = {
+COMMON = {
     "vocab_size": 264,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -62,7 +62,7 @@ DENSE_GRANITE_4 = {
     "mamba_n_heads": 2,
 }
 CONFIGS = {
-    name: _COMMON | own
+    name: COMMON | own
     for name, own in {
         "yarn": {"model_type": "qwen3", "head_dim": 16, "rope_scaling": _YARN | {"beta_fast": 8}},
         "linear": {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 4.0}},

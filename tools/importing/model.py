@@ -14,7 +14,7 @@ from horizonlm_base.limits import parse_json, read_file
 from collators.chat.tokenizer import load_tokenizer
 from horizonlm_store.stored_model import StoredModel, find_tokenizer, open_model
 from models.architecture import Architecture
-from models.hf.names import NAMINGS, list_file_tensors
+from models.hf.names import list_file_tensors, module_naming
 from tools.importing.foreign import CARRIED, MISSING, SAME, ForeignConfig
 
 NEW_TOKENS = "the tokenizer is not changed; save a changed one, and give it as data.collator.tokenizer_url"
@@ -94,7 +94,7 @@ def as_fused_experts(name: str) -> str:
 
 def names_with_towers(model: StoredModel, parameters: list[Parameter]) -> list[Parameter]:
     """Rename the text model's parameters if it lies within a vision-language model."""
-    decoder = NAMINGS[_has_towers(model)].decoder
+    decoder = module_naming(model.architecture, _has_towers(model)).decoder
     return [each._replace(name=re.sub(r"^model\.", decoder, each.name)) for each in parameters]
 
 

@@ -11,9 +11,11 @@ import numpy as np
 
 from horizonlm_base.activity import Activity, doing
 from horizonlm_base.errors import log
+from horizonlm_base.pictures import Picture, pictures_within
 from collators.examples import Example, MicroBatch
 from collators.order import START
 from collators.pipeline import Pipeline
+from collators.sft import SFTCollator
 from horizonlm_store.metrics_file import ROLLOUTS_FILE
 from trainers.loading.inputs import Inputs
 from trainers.step.learner import Learner, Scorer, add_sums
@@ -78,6 +80,7 @@ class Question(NamedTuple):
     prompt: list[int]
     answer: list[int]
     """It is empty if the row is only a prompt."""
+    pictures: tuple[Picture, ...] = ()
 
 
 def held_out_questions(inputs: Inputs) -> Iterator[Question]:
@@ -88,6 +91,8 @@ def held_out_questions(inputs: Inputs) -> Iterator[Question]:
     variant = copy.copy(inputs.objective)  # A user's class may take further arguments, so no new one is made.
     variant.config = config.model_copy(update={"data": data, "trainer": config.trainer.answers_only()})
     collator = variant.make_collator(inputs.tokenizer)
+    if isinstance(collator, SFTCollator):
+        collator.images = inputs.images.processor
     for batch in pipeline.order.batches():
         for first in range(0, len(batch.records), pipeline.records_per_row):
             examples = collator(batch.records[first : first + pipeline.records_per_row], Counter())
@@ -98,9 +103,11 @@ def _last_exchange(example: Example) -> Question | None:
     """Split an example at the start of its last answer. Of several alternative answers, the first is taken."""
     targets, tokens = example.targets, example.tokens
     if not len(targets.sources):
-        return Question(tokens.tolist(), [])
+        return Question(tokens.tolist(), [], example.pictures)
     sources = targets.sources[targets.groups == 0] if example.branches.any() else targets.sources
     if len(sources) in (0, len(tokens) - 1):
         return None
     start = sources[np.flatnonzero(np.diff(sources, prepend=-2) > 1)[-1]] + 1
-    return Question(tokens[:start].tolist(), tokens[start : sources[-1] + 2].tolist())
+    if (pictures := pictures_within(tokens, example.pictures, slice(start))) is None:
+        return None
+    return Question(tokens[:start].tolist(), tokens[start : sources[-1] + 2].tolist(), pictures)

@@ -9,12 +9,14 @@ from horizonlm_base.answer_extraction import decode_answer, last_match, without_
 from horizonlm_base.errors import UserError, log
 from horizonlm_base.watchdog import Watchdog
 from collators.held_out import DataRecord, find_in_stage
+from collators.images.showing import text_with_images
 from collators.order import Mixture
 from collators.sources.base import Source
 from configs.registry import objective_class
 from configs.schema import ArchitectureConfig, CheckpointConfig, RunConfig
 from horizonlm_store.lineage import INITIALIZATION, open_companion, quantized_as_in_run, recorded_model_name
 from horizonlm_store.stored_model import StoredModel, open_model
+from models.architecture import Architecture
 from models.sampling.settings import Sampling
 from models.weights import load_arrays
 from trainers.evaluation.held_out import Evaluator, held_out_questions
@@ -51,7 +53,10 @@ class StoredModelEvaluator:
         models = Models(model, fixed, others)
         run = model.run_metadata
         has_own_rows = run and _data_paths(run["config"]) == _data_paths(config.to_dict())
-        lay_out = functools.partial(ModelLayout.from_config, config, companions=models.companions)
+
+        def lay_out(architecture: Architecture, models: Models) -> ModelLayout:
+            return ModelLayout.from_config(objective.config, architecture, companions=models.companions)
+
         record = DataRecord.for_resumed_run(run) if run and has_own_rows else DataRecord.for_new_run(run)
         stages = DataRecord.for_new_run(run).earlier_stages
         if not (has_own_rows or config.data.held_out or config.data.eval_dataset):
@@ -64,7 +69,8 @@ class StoredModelEvaluator:
         layout, extras = inputs.layout, objective.target_extras
         make_programs = functools.partial(ForwardPrograms, layout, objective.row_sums, target_extras=extras)
         programs, choice = compile_run(PlanRequest.of(config), layout, make_programs, inputs.demand)
-        state = TrainState(load_arrays(model.weights(), layout.params), {}, load_companions(layout, models, None))
+        params = load_arrays(inputs.models.with_tower(model.weights()), layout.params)
+        state = TrainState(params, {}, load_companions(layout, inputs.models, None))
         scorer, policy = Scorer(programs, state), None
         if answering := objective.answering():
             kernels = choice.for_sampling(programs.plan)
@@ -116,17 +122,19 @@ class StoredModelEvaluator:
         room = inputs.layout.architecture.context_length - max(len(each.prompt) for each in questions)
         longest = max(len(each.answer) for each in questions)
         max_tokens = max_tokens or max(longest, min(room, max(_LEAST_ANSWER_TOKENS, 2 * longest)))
-        answers = model.answers([each.prompt for each in questions], Sampling(max_tokens))
+        answers = model.answers(
+            [each.prompt for each in questions], Sampling(max_tokens), pictures=[each.pictures for each in questions]
+        )
         lines = [
             {
-                "prompt": inputs.tokenizer.decode(prompt),
+                "prompt": text_with_images(inputs.tokenizer, prompt, pictures),
                 "completion": text_of(answer),
                 "stopped": answer[-1] in inputs.stop_ids,
                 "expected": text_of(expected),
                 "matches": final_answer(answer, prompt) == final_answer(expected, prompt)
                 and bool(answer[-1] in inputs.stop_ids or final_answer(answer, prompt)),
             }
-            for (prompt, expected), answer in zip(questions, answers, strict=True)
+            for (prompt, expected, pictures), answer in zip(questions, answers, strict=True)
         ]
         right, stopped = (sum(line[name] for line in lines) for name in ("matches", "stopped"))
         return {"exact_match": right / len(lines), "answers": len(lines), "answers_cut": len(lines) - stopped}, lines

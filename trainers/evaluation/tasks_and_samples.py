@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from horizonlm_base.answer_extraction import decode_answer
 from horizonlm_base.errors import UserError, first_few, log
+from horizonlm_base.pictures import Picture
 from collators.chat.encoder import encode_prompt
 from collators.chat.template import TEMPLATE_ADVICE
+from collators.images.showing import text_with_images, thumbnails
 from horizonlm_store.metrics_file import EVAL_SAMPLES_FILE, TASK_METRICS
 from models.decoder import Params
 from models.sampling.settings import Sampling
@@ -27,6 +29,7 @@ class _Prompt(NamedTuple):
     text: str
     tokens: list[int]
     expected: str | None = None
+    pictures: tuple[Picture, ...] = ()
 
 
 class TaskAndSampleEvaluator:
@@ -64,13 +67,15 @@ class TaskAndSampleEvaluator:
     def answer_prompts(self, step: int, on_progress: Callable[[], None]) -> Samples:
         """Return a line of `eval_samples.jsonl` for each prompt."""
         model = dataclasses.replace(self._model, on_progress=on_progress)
-        answers = model.answers([prompt.tokens for prompt in self.prompts], Sampling(self._keys.sample_tokens))
+        tokens, pictures = [each.tokens for each in self.prompts], [each.pictures for each in self.prompts]
+        answers = model.answers(tokens, Sampling(self._keys.sample_tokens), pictures=pictures)
         samples = [
             {
                 "prompt": prompt.text,
                 "completion": self._text(answer),
                 "stopped": answer[-1] in self._stop_ids,
                 "expected": prompt.expected,
+                **thumbnails(prompt.pictures),
             }
             for prompt, answer in zip(self.prompts, answers, strict=True)
         ]
@@ -95,8 +100,13 @@ class TaskAndSampleEvaluator:
                 f"trainer.sample_held_out is {wanted:,}, and the held-out rows have {len(questions):,} prompts."
             )
         return [
-            _Prompt(self._tokenizer.decode(prompt), prompt, self._text(answer) if answer else None)
-            for prompt, answer in questions
+            _Prompt(
+                text_with_images(self._tokenizer, prompt, pictures),
+                prompt,
+                self._text(answer) if answer else None,
+                pictures,
+            )
+            for prompt, answer, pictures in questions
         ]
 
     def _text(self, answer: list[int]) -> str:

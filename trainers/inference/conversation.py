@@ -1,10 +1,11 @@
 """A conversation with a model, whose earlier turns stay in the sampler's pages."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from horizonlm_base.answer_extraction import without_thought
 from horizonlm_base.errors import UserError
+from horizonlm_base.pictures import Picture
 from collators.chat.dialogue import Dialogue
 from collators.chat.messages import Conversation as Rendered
 from collators.chat.messages import Message
@@ -48,13 +49,16 @@ class Conversation:
             self._episode = Episode(toolbox, self._dialogue, None, "the chat's --row", _MOST_TURNS, steps=False)
             self._observation = toolbox.caller.wait_for(self._episode.reset(row))
 
-    def reply(self, text: str) -> Iterator[Request | Message]:
+    def reply(self, text: str, images: Sequence[str] = ()) -> Iterator[Request | Message]:
         """Yield each turn as it grows, and each tool's result. If that fails or is left, the messages stay."""
+        if self._toolbox and images:
+            raise UserError("A chat with tools takes no images.")
         if self._toolbox:
             self.messages = yield from self._reply_with_tools(self._toolbox, text)
             return
-        messages = [*self.messages, {"role": "user", "content": text}]
-        request = yield from self._turn_after(self._sampler.encode(messages, self._system))
+        parts = [*({"type": "image", "path": path} for path in images), {"type": "text", "text": text}]
+        messages = [*self.messages, {"role": "user", "content": parts if images else text}]
+        request = yield from self._turn_after(*self._sampler.prompt(messages, self._system))
         answer = self._sampling.before_stop(self._sampler.decode(request.tokens))
         if self._sampler.template and self._sampler.template.is_harmony:  # A cut thought is no final answer.
             answer = without_thought(answer)
@@ -84,10 +88,12 @@ class Conversation:
             raise UserError(f"The model's calls have passed its context, or {_MOST_TURNS} turns.")
         return messages + transcript.messages
 
-    def _turn_after(self, tokens: list[int]) -> Generator[Request, None, Request]:
+    def _turn_after(self, tokens: list[int], pictures: tuple[Picture, ...] = ()) -> Generator[Request, None, Request]:
         sampler, sampling = self._sampler, self._sampling
-        (new,) = sampler.model.requests([tokens], sampling, sampling.stop_test(sampler.tokenizer))
+        (new,) = sampler.model.requests([tokens], sampling, sampling.stop_test(sampler.tokenizer), [pictures])
         engine, request, self._engine, self._request = self._engine, self._request, None, None
+        if request and tuple(request.pictures) != pictures:  # Only a prefill reads images, and it needs the tower.
+            engine = request = None
         with explaining_out_of_memory("answering", FEWER_ANSWERS):
             if engine is None or len(tokens) > engine.spec.capacity.longest - new.max_tokens:
                 engine = request = None  # The old pool must go first.

@@ -14,6 +14,7 @@ import numpy as np
 
 from horizonlm_base.activity import counted, doing
 from horizonlm_base.errors import UserError
+from horizonlm_base.pictures import Picture
 from collators.examples import Example
 from collators.packing import Demand, pack
 from collators.prompts import group_examples
@@ -26,6 +27,7 @@ from models.sampling.settings import Sampling
 from sharding import hosts
 from sharding.mesh import count_rows
 from trainers.step.engine_sizing import fit_engine
+from trainers.step.image_encoder import ImageEncoder
 from trainers.step.kernel_choice import KernelChoice, SamplingKernels
 from trainers.step.layout import ModelLayout
 from trainers.step.learner import Scorer
@@ -38,6 +40,8 @@ from trainers.step.state import TrainState
 from trainers.updates import host_rows
 
 Tokens = Sequence[int]
+Pictures = Sequence[Sequence[Picture]]
+"""These are each prompt's images."""
 IsWhole = Callable[[list[int]], bool]
 SHOWN_BURST = 4
 """An answer that is being read appears this many tokens at a time."""
@@ -85,21 +89,24 @@ class InferenceModel:
         return [Likelihood(log_prob, not misses) for log_prob, misses in sums.tolist()]
 
     def answers(
-        self, prompts: Sequence[Tokens], sampling: Sampling, is_whole: IsWhole | None = None
+        self, prompts: Sequence[Tokens], sampling: Sampling, is_whole: IsWhole | None = None, pictures: Pictures = ()
     ) -> list[list[int]]:
         """Generate `sampling.n` answers to each prompt, each with its stop token if it reaches one."""
-        requests = self.requests(prompts, sampling, is_whole)
+        requests = self.requests(prompts, sampling, is_whole, pictures)
         deque(self.stream(requests, sampling), maxlen=0)
         return [each.tokens for each in requests]
 
-    def requests(self, prompts: Sequence[Tokens], sampling: Sampling, is_whole: IsWhole | None = None) -> list[Request]:
+    def requests(
+        self, prompts: Sequence[Tokens], sampling: Sampling, is_whole: IsWhole | None = None, pictures: Pictures = ()
+    ) -> list[Request]:
         """An answer's randomness follows from the seed, its prompt's index and its own. It fits the model's context."""
         sampling.check()
         limits = [min(sampling.max_tokens, room_for_answer(self.layout.architecture, prompt)) for prompt in prompts]
         answers = list(itertools.product(range(len(prompts)), range(sampling.n)))
         keys = random_keys((sampling.seed, *each) for each in answers)
         return [
-            Request(list(prompts[at]), key, limits[at], is_whole) for (at, _), key in zip(answers, keys, strict=True)
+            Request(list(prompts[at]), key, limits[at], is_whole, pictures=pictures[at] if pictures else ())
+            for (at, _), key in zip(answers, keys, strict=True)
         ]
 
     def stream(self, requests: Sequence[Request], sampling: Sampling, is_shown: bool = False) -> Iterator[None]:
@@ -131,7 +138,11 @@ class InferenceModel:
                 self._engines[asked] = fit_engine(self.layout, self.stop_ids, asked, budget, self._kernels).spec
             except DoesNotFit as error:
                 raise _too_long(f"An answer of {limit:,} tokens to a prompt of {longest:,}", error) from error
-        return Engine(self._engines[asked], self.weights())
+        return Engine(self._engines[asked], weights := self.weights(), functools.partial(self._images, weights))
+
+    @functools.cached_property
+    def _images(self) -> ImageEncoder:
+        return ImageEncoder(self.layout, on_progress=self.on_progress)
 
     def _branched(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> Iterator[Example]:
         """Turn pairs, sorted by context, into examples with a branch for each. A target carries its pair's number."""

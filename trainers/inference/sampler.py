@@ -1,17 +1,25 @@
 """The sampler that users see: it loads a stored model with its tokenizer, and answers prompts given as text."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from horizonlm_base.answer_extraction import decode_answer
 from horizonlm_base.errors import UserError
+from horizonlm_base.pictures import Picture
 from collators.chat.encoder import encode_prompt
 from collators.chat.jinja import check_arguments
-from collators.chat.messages import Message
-from collators.chat.template import ChatTemplate
+from collators.chat.messages import Message, read_conversation
+from collators.chat.template import ChatTemplate, Rendering
 from collators.chat.tokenizer import load_tokenizer
+from collators.images.processing import ImageProcessor
+from collators.images.rows import with_images
+from collators.parsing import Fields
 from collators.prompt_files import read_prompts
 from collators.prompts import Prompt
+from collators.rows import IMAGES
+from collators.sources.base import errors_at
+from horizonlm_store.lineage import find_tower, has_towers
 from horizonlm_store.model_files import generation_settings
 from horizonlm_store.stored_model import StoredModel
 from models.sampling.settings import Sampling
@@ -51,7 +59,7 @@ class Sampler:
         end_of_turn = self.template.end_of_turn if self.template else None
         settings = generation_settings([*stored.settings_folders(), folder], self.tokenizer, end_of_turn)
         self.stop_ids: list[int] = settings.get("eos_token_id", [])
-        stored = stored.as_trained()
+        self._stored = stored = stored.as_trained()
         layout = ModelLayout.on_this_host(stored.architecture, dtype)
         with explaining_out_of_memory("loading the weights", "Use more devices, or a smaller model."):
             params = load_arrays(stored.weights(), layout.params)
@@ -60,7 +68,12 @@ class Sampler:
 
     def read(self, file: str, system: str | None = None) -> list[Prompt]:
         prompts = read_prompts(
-            file, self.tokenizer, self._today if self.template else None, system, self._template_arguments
+            file,
+            self.tokenizer,
+            self._today if self.template else None,
+            system,
+            self._template_arguments,
+            (lambda: self._images) if has_towers(self._stored) else None,
         )
         for prompt in prompts:
             try:
@@ -73,6 +86,39 @@ class Sampler:
         tokens = encode_prompt(self.tokenizer, self.template, text, system)
         room_for_answer(self.model.layout.architecture, tokens)  # A long prompt is refused before any is answered.
         return tokens
+
+    def prompt(
+        self, text: str | list[Message], system: str | None = None, images: Sequence[Any] = ()
+    ) -> tuple[list[int], tuple[Picture, ...]]:
+        """Return a prompt's tokens and pictures. Its images are parts of its messages, or else given as `images`."""
+        turns = [{"role": "user", "content": text}] if isinstance(text, str) else text
+        with errors_at("the prompt"):
+            if IMAGES not in (row := with_images({"messages": turns, "images": list(images), "system": system or ""})):
+                return self.encode(text, system), ()
+            if self.template is None:
+                raise UserError("An image needs a chat template, and none is in use.")
+            rendered = self.template.prompt_or_prefill(read_conversation(row["messages"], Fields(row), "messages"))
+            self._images.check_places(rendered, len(row[IMAGES]))
+            pictures = tuple(self._images.picture(file).decoded() for file in row[IMAGES])
+        expanded = self._images.expanded(Rendering(rendered, []), pictures).text
+        tokens = self.tokenizer.encode(expanded, add_special_tokens=False)
+        room_for_answer(self.model.layout.architecture, tokens)
+        return tokens, pictures
+
+    @functools.cached_property
+    def _images(self) -> ImageProcessor:
+        """The vision tower is loaded at the first image, and `model` is then replaced by one that has it."""
+        if (tower := find_tower(self._stored)) is None:
+            raise UserError(f"{self._stored.label} has no vision tower, so it cannot read images. Give it text alone.")
+        (processor := tower.processor(self.tokenizer)).check()
+        layout = self.model.layout.with_tower(tower.spec)
+        with explaining_out_of_memory("loading the vision tower", "Use more devices, or a smaller model."):
+            own = load_arrays(
+                tower.weights(), {path: layout.params[path] for path in layout.architecture.vision_parameters}
+            )
+        params = self.model.weights() | own
+        self.model = InferenceModel(layout, lambda: params, self.stop_ids)
+        return processor
 
     def decode(self, tokens: Sequence[int]) -> str:
         tokens = tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens
@@ -89,5 +135,7 @@ class Sampler:
         if odd := [each for each in several if not isinstance(each, str | list)]:
             raise UserError(f"A question must be text or a list of {{role, content}} messages, not {odd[0]!r:.80}.")
         (sampling := sampling or Sampling()).check()
-        answers = self.model.answers(list(map(self.encode, several)), sampling, sampling.stop_test(self.tokenizer))
+        prompts = list(map(self.prompt, several))
+        tokens, pictures = [each for each, _ in prompts], [each for _, each in prompts]
+        answers = self.model.answers(tokens, sampling, sampling.stop_test(self.tokenizer), pictures)
         return [sampling.before_stop(self.decode(tokens)) for tokens in answers]

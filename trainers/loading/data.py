@@ -10,6 +10,7 @@ from horizonlm_base.activity import doing
 from horizonlm_base.errors import UserError
 from collators.examples import Example
 from collators.held_out import DataRecord
+from collators.images.rows import ImageRows
 from collators.lengths import largest, measure
 from collators.order import DataOrder
 from collators.packing import Demand
@@ -26,6 +27,7 @@ from trainers.step.utilization import Work, necessary_flops, peak_flops
 
 _LEAST_ROWS_SAMPLED, _MOST_ROWS_SAMPLED, _EXAMPLES_SAMPLED = 4, 64, 64
 _TOKENS_A_SECOND = 150_000  # One process tokenizes conversations at this rate, in the benchmark suite `scaling`.
+_COST_OF_IMAGE_TOKENS = 10  # Decoding and scaling an image takes about so many times as long as tokenizing its length.
 _CORES_KEPT = 2  # They are for the training loop and the saves.
 
 
@@ -35,6 +37,7 @@ def open_pipelines(
     models: list[StoredModel | None],
     record: DataRecord | None = None,
     in_memory: Mapping[str, Any] | None = None,
+    images: ImageRows | None = None,
 ) -> tuple[Pipeline, Pipeline | None, UnusedInputs]:
     """Return the training and held-out pipelines, and an account of the fields and model files that go unread."""
     data, unused_inputs = (
@@ -43,11 +46,11 @@ def open_pipelines(
     )  # A user's collator may have none.
     for model in filter(None, models):
         unused_inputs.add(model.label, MODEL_FILE, model.unread_files)
-    training, held_out = open_splits(data, collator.inspect, unused_inputs, record, in_memory)
+    training, held_out = open_splits(data, collator.inspect, unused_inputs, record, in_memory, images)
 
     def pipeline(split: Split, **options: Any) -> Pipeline:
         order = DataOrder(split.source, config.trainer.global_batch_size * split.records_per_row, **options)
-        return Pipeline(order, collator, split.records_per_row, excluded_keys=split.excluded_keys)
+        return Pipeline(order, collator, split.records_per_row, excluded_keys=split.excluded_keys, keys=data.collator)
 
     seed, epochs, cap = config.seed if data.shuffle else None, config.trainer.epoch_limit, data.max_eval_rows
     return (
@@ -114,6 +117,7 @@ def choose_workers(layout: ModelLayout) -> int:
     if devices[0].platform == "cpu" or not is_our_command():
         return 0
     rate = peak_flops(devices, layout.compute_dtype) / necessary_flops(Work(1, 1, 0, 1), layout)
+    rate *= _COST_OF_IMAGE_TOKENS if layout.architecture.tower else 1
     return workers_for(rate, len(os.sched_getaffinity(0)))
 
 

@@ -18,13 +18,14 @@ from collators.splits import describe_sources
 from collators.unused import UnusedInputs
 from configs.schema import RunConfig
 from configs.schema.data import Sizes
-from horizonlm_store.checkpoints.checkpoint import COMMIT
+from horizonlm_store.checkpoints.checkpoint import COMMIT, VISION_TOWER
 from horizonlm_store.lineage import with_inherited_adapters
 from horizonlm_store.model_files import generation_settings
 from horizonlm_store.stored_model import StoredModel, find_tokenizer
 from models.architecture import Architecture, resolve_architecture
 from sharding import hosts
 from trainers.loading.data import choose_workers, fit_lengths_to_data, open_pipelines, sample_demand
+from trainers.loading.images import Images
 from trainers.loading.models import Models, fingerprint_weights
 from trainers.objective import Objective, RowCollator
 from trainers.step.layout import ModelLayout
@@ -48,6 +49,7 @@ class Inputs(Generic[Layout]):
     data_record: DataRecord
     unused_inputs: UnusedInputs
     objective_fingerprints: Mapping[str, str]
+    images: Images
 
     @property
     def origin(self) -> StoredModel | None:
@@ -65,17 +67,29 @@ class Inputs(Generic[Layout]):
             "own_keys": self.config.own_keys(),
             "recipe": self.config.provenance.recipe,
         }
-        return own | self.data_record.to_dict()
+        tower = self.layout.architecture.tower
+        return own | self.data_record.to_dict() | ({VISION_TOWER: tower.model_dump(mode="json")} if tower else {})
 
     @functools.cached_property
     def companion_fingerprints(self) -> dict[str, str]:
         """Only precomputed companions need a fingerprint, since the others are saved with the run."""
         names = (name for name, each in self.models.declared.items() if each.precomputing)
-        return {name: fingerprint_weights(self.models.source_of(name)) for name in names}
+        towers, settings = self.models.towers, self.images.processor.fingerprint if self.images.processor else ""
+        return {
+            name: fingerprint_weights(self.models.source_of(name), towers.get(name) or towers.get(None)) + settings
+            for name in names
+        }
+
+    @functools.cached_property
+    def _image_fingerprints(self) -> dict[str, str]:
+        if not (self.images.rows and self.images.processor):
+            return {}
+        files = self.images.rows.fingerprint(len(self.config.data.sources))
+        return {"images": files, "image processor": self.images.processor.fingerprint}
 
     def _fingerprints(self) -> dict[str, str]:
         commit = {COMMIT: self.origin.commit} if self.origin and self.origin.commit else {}
-        data = {"data": self.training.order.source.fingerprint}
+        data = {"data": self.training.order.source.fingerprint} | self._image_fingerprints
         tokenizer = fingerprint_tokenizer(self.tokenizer)
         return data | tokenizer | commit | self.companion_fingerprints | dict(self.objective_fingerprints)
 
@@ -101,6 +115,9 @@ class Inputs(Generic[Layout]):
         elif data.collator.chat_template or data.collator.end_of_turn:
             origin = data.collator.chat_template or data.collator.tokenizer_url
             parts.append(f"the chat template of {origin}, ending turns with {template.end_of_turn}")
+        if self.images.tower:
+            trained = {"none": "frozen", "projector": "frozen, and its projector trained", "all": "trained"}
+            parts.append(f"images, with the vision tower {trained[self.config.model.train_vision]}")
         if self.training.workers:
             parts.append(f"{self.training.workers} workers prepare it")
         return "; ".join(parts)
@@ -109,7 +126,7 @@ class Inputs(Generic[Layout]):
 def open_inputs(
     objective: Objective,
     models: Models,
-    lay_out: Callable[[Architecture], Layout],
+    lay_out: Callable[[Architecture, Models], Layout],
     watchdog: Watchdog,
     record: DataRecord,
     in_memory: Mapping[str, Any] | None = None,
@@ -124,20 +141,30 @@ def open_inputs(
     for key, (model, _) in models.by_key().items():
         model.require_language_model(f"be {key}")
     models.check_vocabularies(tokenizer)
-    layout = lay_out(open_architecture(config, origin, tokenizer))
-    if origin:
-        _check_head_suits_objective(origin, layout.architecture, objective)
-    layout = dataclasses.replace(layout, reserved=objective.reserved_bytes(layout.mesh))
-    _check_model_suits_data(layout.architecture, tokenizer, config)
-    config = objective.config = config.with_collator(config.data.collator.within(layout.architecture.context_length))
+    architecture = open_architecture(config, origin, tokenizer)
+    config = objective.config = config.with_collator(config.data.collator.within(architecture.context_length))
     collator = objective.make_collator(tokenizer)
+    images = Images.open(objective, models, collator, tokenizer, record)
+
+    def laid_out(architecture: Architecture, models: Models) -> Layout:
+        layout = lay_out(architecture, models)
+        if origin:
+            _check_head_suits_objective(origin, layout.architecture, objective)
+        return dataclasses.replace(layout, reserved=objective.reserved_bytes(layout.mesh))
+
+    # A wrong mesh is refused before the data is read, unless the data decides what there is to lay out.
+    layout = None if images.tower else laid_out(architecture, models)
+    _check_model_suits_data(architecture, tokenizer, config)
     sources = [*(origin.settings_folders() if origin else []), folder]
     generation = generation_settings(sources, tokenizer, collator.template.end_of_turn if collator.template else None)
 
     with watchdog.watching("opening the data"):
         training, held_out, unused_inputs = open_pipelines(
-            config, collator, [origin, *models.others.values()], record, in_memory
+            config, collator, [origin, *models.others.values()], record, in_memory, images.rows
         )
+        images = images.as_needed(objective, models, collator)
+        architecture, models = images.added_to(architecture, models)
+        layout = layout or laid_out(architecture, models)
         demand = sample_demand(training, config.trainer.global_batch_size)
         if (keys := config.data.collator).follows_data:
             keys = fit_lengths_to_data(objective, training, held_out, record.sizes, larger)
@@ -162,6 +189,7 @@ def open_inputs(
         data_record=record,
         unused_inputs=unused_inputs,
         objective_fingerprints=objective.fingerprints(),
+        images=images,
     )
 
 

@@ -13,10 +13,11 @@ from horizonlm_base.location import Location
 from collators.chat.tokenizer import has_tokenizer, load_tokenizer, tokens_of_one_only
 from configs.schema import RunConfig
 from configs.schema.model import Quantization
-from horizonlm_store.checkpoints.checkpoint import COMMIT, Checkpoint
+from horizonlm_store.checkpoints.checkpoint import COMMIT, VISION_TOWER, Checkpoint
 from horizonlm_store.checkpoints.resume import newest_intact_state
 from horizonlm_store.lineage import BEGAN_WITH_ADAPTER, INITIALIZATION, open_origin, recorded_model_name
 from horizonlm_store.stored_model import StoredModel, from_checkpoint, open_model
+from horizonlm_store.stored_tower import StoredTower
 from models.decoder import Params
 from models.hf.names import list_tensors
 from models.weight_views import ExtendedWeights
@@ -31,11 +32,17 @@ class Models(NamedTuple):
     declared: Mapping[str, Companion]
     others: Mapping[str, StoredModel]
     """These are the models of the companions that do not simply take the weights of `origin`."""
+    has_begun_with_images: bool = False
+    towers: Mapping[str | None, StoredTower] = {}
+    """In a run on images, these are the vision towers of `others`, and under `None` that of `origin`."""
 
     @property
     def companions(self) -> dict[str, Companion]:
         """Return the declared companions, with the architectures of their models filled in."""
-        opened = {name: model.architecture for name, model in self.others.items()}
+        specs = {name: tower.spec for name, tower in self.towers.items()}
+        opened = {
+            name: dataclasses.replace(model.architecture, tower=specs.get(name)) for name, model in self.others.items()
+        }
         return {name: dataclasses.replace(each, architecture=opened.get(name)) for name, each in self.declared.items()}
 
     def by_key(self) -> dict[str, tuple[StoredModel, str | None]]:
@@ -48,6 +55,17 @@ class Models(NamedTuple):
         model = self.others.get(name) or self.origin
         assert model is not None
         return model
+
+    def with_tower(self, weights: StoredArrays, companion: str | None = None) -> StoredArrays:
+        """In a run on images, add the tower of the first model, or of a companion, to its decoder's weights."""
+        tower = self.towers.get(companion) or self.towers.get(None)
+        return tower.beside(weights) if tower else weights
+
+    def original_weights(self, name: str, layout: CompanionLayout) -> StoredArrays:
+        """Open a companion's weights, as they were before training."""
+        wanted, model = layout.model.architecture, self.source_of(name)
+        stored = self.with_tower(model.unmerged_weights() if wanted.adapters else model.weights(), name)
+        return ExtendedWeights(stored, wanted, seed=0)  # No adapter is drawn.
 
     def check_vocabularies(self, tokenizer: Any) -> None:
         for key, (model, _) in self.by_key().items():
@@ -102,7 +120,7 @@ def open_models(
         origin = dataclasses.replace(origin, is_adapter=True)  # The reference then keeps the first adapter.
     if not earlier:
         _announce_widening(origin.base or origin, config.model.quantize)
-    return Models(origin, companions, others)
+    return Models(origin, companions, others, has_begun_with_images=VISION_TOWER in (earlier or ()))
 
 
 def _announce_widening(model: StoredModel, codec: Quantization | None) -> None:
@@ -118,14 +136,7 @@ def _announce_widening(model: StoredModel, codec: Quantization | None) -> None:
     log.info(f"The weights of {model.label} are in {model.scheme.name}. {fate}")
 
 
-def original_weights(layout: CompanionLayout, model: StoredModel) -> StoredArrays:
-    wanted = layout.model.architecture
-    return ExtendedWeights(
-        model.unmerged_weights() if wanted.adapters else model.weights(), wanted, seed=0
-    )  # No adapter is drawn.
-
-
-def fingerprint_weights(model: StoredModel) -> str:
+def fingerprint_weights(model: StoredModel, tower: StoredTower | None = None) -> str:
     """Identify a model by its Hub commit, or else by a hash of all its tensors."""
     if model.commit:
         return f"{model.label}@{model.commit}" + (f" on {fingerprint_weights(model.base)}" if model.base else "")
@@ -134,6 +145,9 @@ def fingerprint_weights(model: StoredModel) -> str:
         array = np.ascontiguousarray(weights.read(tensor.path, tensor.selection))
         digest.update(json.dumps([tensor.name, array.dtype.name]).encode())
         digest.update(array.view(np.uint8).data)
+    for path, spec in tower.spec.parameters(model.architecture.hidden_size).items() if tower else ():
+        assert tower
+        digest.update(tower.weights().read(path, (slice(None),) * len(spec.shape)).tobytes())
     return digest.hexdigest()[:32]
 
 
@@ -152,7 +166,7 @@ def load_companions(
             elif other is None:
                 log.warning(f"{continued.location} holds no {name} for this run, so its weights become the {name}.")
         if missing := {path: array for path, array in own.own.items() if path not in arrays}:
-            arrays |= load_arrays(original_weights(own, other) if other else main, missing)
+            arrays |= load_arrays(models.original_weights(name, own) if other else main, missing)
         return arrays
 
     return {name: load(name, each) for name, each in layout.running_companions.items()}

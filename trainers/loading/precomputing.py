@@ -1,7 +1,7 @@
 """Precomputing a companion's outputs for all rows before training, with a cache in files.
 
 A cache's folder is named by the companion's weights, architecture and compute type, and an entry by the example's own
-tokens. So another row, template or length limit cannot find values that are not its own.
+tokens and images. So another row, template or length limit cannot find values that are not its own.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from models.decoder import Params
 from models.weights import load_arrays
 from sharding import hosts
 from trainers.loading.inputs import Inputs
-from trainers.loading.models import original_weights
+from trainers.step.image_encoder import ImageEncoder
 from trainers.step.layout import ModelLayout
 from trainers.step.programs import ForwardPrograms
 from trainers.updates import read_updates
@@ -91,11 +91,13 @@ def precompute(name: str, inputs: Inputs, programs: ForwardPrograms, on_progress
         0,
     )
     params: Params = {}
+    images = ImageEncoder(layout.model)
     log.info(f"Scoring the examples with the {name}.")
     for batch in _all_micro_batches(inputs, programs):
         if not all(hosts.exchange("known scores", cache.has_all(batch))):
-            params = params or load_arrays(original_weights(layout, inputs.models.source_of(name)), layout.own)
-            shards = programs.companion_programs[name](params, programs.place(batch)).addressable_shards
+            params = params or load_arrays(inputs.models.original_weights(name, layout), layout.own)
+            placed = programs.place(batch._replace(images=images.inputs(params, batch)))
+            shards = programs.companion_programs[name](params, placed).addressable_shards
             by_row = {shard.index[0].start or 0: np.asarray(shard.data) for shard in shards}
             own = np.concatenate([by_row[row] for row in sorted(by_row)])
             new = {key: own[place].tolist() for key, place in _examples(batch, values)}
@@ -132,10 +134,14 @@ def _all_micro_batches(inputs: Inputs, programs: ForwardPrograms) -> Iterator[Mi
 
 def _examples(batch: MicroBatch, values: int) -> Iterator[tuple[str, tuple[int, slice]]]:
     """Yield each example's cache key, and the index of its values in the companion's output."""
+    images = {
+        (row, span.start): [each.key.encode() for each in own] for row, span, own in batch.examples_with_pictures()
+    }
     for row, segments in enumerate(batch.segments):
         sources = batch.targets.sources[row][batch.targets.weights[row] != 0]
         for segment in range(1, segments.max() + 1):
             own = np.flatnonzero(segments == segment)
             fields = batch.tokens[row, own], batch.branches[row, own], sources[segments[sources] == segment] - own[0]
-            key = hashlib.blake2b(b"|".join(np.int32(field).tobytes() for field in fields), digest_size=16).hexdigest()
+            parts = [*(np.int32(field).tobytes() for field in fields), *images.get((row, own[0]), ())]
+            key = hashlib.blake2b(b"|".join(parts), digest_size=16).hexdigest()
             yield key, (row, slice(values * (segment - 1), values * segment))

@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeInt, field_validator
 from horizonlm_base.answer_extraction import decode_with_thought_marks, opening_of_thought
 from horizonlm_base.threads import Inbox
 from collators.examples import UpdateBatch
+from collators.images.showing import thumbnails
 from collators.prompts import CompletionKeys, Prompt, PromptCollator
 from configs.schema import TrainerConfig
 from models.sampling.drawing import random_keys
@@ -105,7 +106,7 @@ class RolloutSampler:
         """`on_group` gets each prompt's index and its completions as soon as they are all there."""
         size, has_stop_string = self._sampling.n, self._sampling.stop_test(self._tokenizer)
         requests = [
-            Request(list(prompt.tokens), key, self._sampling.max_tokens, has_stop_string)
+            Request(list(prompt.tokens), key, self._sampling.max_tokens, has_stop_string, pictures=prompt.pictures)
             for prompt, key in zip(self._prompts, self._keys, strict=True)
         ]
         groups, ended = dict[int, list[Completion]](), Counter[int]()
@@ -169,6 +170,7 @@ def sample_record(completion: Completion) -> dict[str, Any]:
     record: dict[str, Any] = {
         "prompt": question[-_SAMPLE_CHARACTERS:],
         "completion": completion.text[:_SAMPLE_CHARACTERS],
+        **thumbnails(completion.prompt.pictures),
     }
     if completion.transcript:
         record["messages"] = list(map(_shortened, completion.transcript.messages))

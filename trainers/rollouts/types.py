@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from horizonlm_base.pictures import Picture
 from collators.prompts import Prompt
 from trainers.episodes.episode import Transcript
 from trainers.step.predictions import Sums
@@ -92,3 +93,4 @@ class Group(NamedTuple):
 
     prompt: list[int]
     completions: list[ScoredCompletion]
+    pictures: Sequence[Picture] = ()

@@ -32,7 +32,7 @@ from sharding.mesh import make_mesh
 from sharding.platforms import Platform
 from trainers.evaluation.held_out import Evaluator
 from trainers.loading.inputs import Inputs, open_inputs
-from trainers.loading.models import open_models
+from trainers.loading.models import Models, open_models
 from trainers.loading.paths import check_paths
 from trainers.loading.precomputing import precompute
 from trainers.objective import Objective
@@ -271,7 +271,7 @@ class Run:
         with doing("opening the models"):
             models = open_models(config, self.objective.companions(), self.places.folders, stored)
 
-        def lay_out(architecture: Architecture) -> StateLayout:
+        def lay_out(architecture: Architecture, models: Models) -> StateLayout:
             mesh = make_mesh(config.mesh)
             platform = self.platform and self.platform.on(mesh.devices.flat[0])
             layout = StateLayout.from_config(config, architecture, mesh, models.companions, platform)

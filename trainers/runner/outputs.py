@@ -111,6 +111,8 @@ class Outputs:
         tokenizer_files = Path(closing.enter_context(tempfile.TemporaryDirectory(prefix="horizonlm-")))
         with disk_errors(tokenizer_files):
             write_tokenizer_files(tokenizer_files, inputs.tokenizer, inputs.generation)
+            if inputs.images.processor:
+                inputs.images.processor.save(tokenizer_files)
         older = [state.step for state in saved_steps(folder / RESUME) if state.step <= step and state.is_committed()]
         self.saver = Saver(
             folder,

@@ -197,10 +197,9 @@ def _first_weights(inputs: Inputs, continued: Checkpoint | None) -> StoredArrays
         log.info(f"{model.label} is a language model, so it gets a new reward head, drawn from the seed.")
     if continued:
         resolve_architecture(inputs.config.model, model.architecture)  # This refuses another shape.
-        return ExtendedWeights(continued.arrays("params"), wanted, inputs.config.seed)
-    return ExtendedWeights(
-        model.unmerged_weights() if inputs.layout.starts_adapted else model.weights(), wanted, inputs.config.seed
-    )
+        return ExtendedWeights(inputs.models.with_tower(continued.arrays("params")), wanted, inputs.config.seed)
+    stored = model.unmerged_weights() if inputs.layout.starts_adapted else model.weights()
+    return ExtendedWeights(inputs.models.with_tower(stored), wanted, inputs.config.seed)
 
 
 def _announce_adapter(adapter: StoredModel, wanted: Architecture) -> None:

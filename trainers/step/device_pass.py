@@ -35,6 +35,8 @@ ROUTING_SUMS = "routing:loads", "routing:imbalance", "routing:tokens"
 """The keys of the routers' statistics among a micro-batch's sums. An objective never sees them."""
 BALANCE_WEIGHT = "routing:weight"
 """The factor of the load-balancing loss travels under this key among the weights."""
+IMAGE_GRADIENT = "images:gradient"
+"""If a projector is trained, the gradient of the images' embeddings comes back under this key among the totals."""
 
 
 class DevicePass:
@@ -47,7 +49,8 @@ class DevicePass:
         self._model = Decoder(
             layout.architecture, layout.compute_dtype, attention, parallel, layout.platform, lanes, layout.is_float8
         )
-        self._tokens = own_part(batch.tokens, 1, SEQUENCE)
+        self._images = jax.tree.map(lambda field: own_part(field, 1, SEQUENCE), batch.images)
+        self._tokens = self._model.text_tokens(own_part(batch.tokens, 1, SEQUENCE), self._images)
         self.top_paths = FINAL_NORM, layout.architecture.head_path
         """The paths of the parameters that are used after the last layer."""
 
@@ -56,7 +59,7 @@ class DevicePass:
         shape, selection = self._layout.architecture, self._layout.selection
         rows = {path: self._look_up(path) for path in shape.embeddings}
         others = {path: self._shards[path] for path in shape.input_paths if path not in rows}
-        (stream, inputs), begin_backward = jax.vjp(self._begin, others, rows)
+        (stream, inputs), begin_backward = jax.vjp(self._begin, others, rows, self._images and self._images.embeddings)
         wanted = inputs if selection.trains_inputs else {}
         keys = self._dropout_keys()
         layers = Layers(
@@ -79,9 +82,10 @@ class DevicePass:
             d_inputs = {path: stacks.pop(path)[0].astype(inputs[path].dtype) for path in wanted}
             if not selection.trains_inputs:
                 return totals | stacks
-            d_others, d_rows = begin_backward((d_stream, d_inputs))
+            d_others, d_rows, d_images = begin_backward((d_stream, d_inputs))
             return (
                 totals
+                | ({IMAGE_GRADIENT: d_images} if self._layout.trains_vision else {})
                 | stacks
                 | {path: totals[path] + gradient for path, gradient in d_others.items() if path in totals}
                 | {path: self._add_to_rows(path, totals[path], own) for path, own in d_rows.items() if path in totals}
@@ -120,8 +124,9 @@ class DevicePass:
         keys = gather_rows(own_part(self._batch.dropout_keys, 1, SEQUENCE))
         return {DROPOUT_KEYS: layer_keys(keys, self._layout.architecture.num_hidden_layers)}
 
-    def _begin(self, shards: Params, rows: Params) -> tuple[Stream, Params]:
-        return self._model.begin({path: gather(shard, self._specs[path]) for path, shard in shards.items()}, rows)
+    def _begin(self, shards: Params, rows: Params, embeddings: jax.Array | None) -> tuple[Stream, Params]:
+        params = {path: gather(shard, self._specs[path]) for path, shard in shards.items()}
+        return self._model.begin(params, rows, self._images and self._images._replace(embeddings=embeddings))
 
     def _run(self, layers: Layers, stream: Stream, recompute: Recompute) -> tuple[Stream, Backward]:
         table = self._layout.architecture.parameters
@@ -148,7 +153,8 @@ class DevicePass:
             return Context(whole.kind, mix, rotation, own_part(self._batch.segments, 1, SEQUENCE))
 
         fields = self._batch.positions, self._batch.segments, self._batch.branches
-        contexts = self._model.contexts(TokenLayout(*map(gather_rows, fields)))
+        places = jax.tree.map(gather_rows, self._batch.images and self._batch.images._replace(embeddings=None))
+        contexts = self._model.contexts(TokenLayout(*map(gather_rows, fields)), places)
         by_kind = {context.kind: context for context in contexts}
         by_kind = {kind: of_own_part(context) for kind, context in by_kind.items()}
         return [by_kind[context.kind] for context in contexts]

@@ -17,6 +17,7 @@ from models.sampling.preparation import Preparation
 from models.sampling.scheduler import BURST, Capacity
 from sharding.mesh import TENSOR
 from sharding.platforms import Platform
+from trainers.step.image_encoder import tower_programs
 from trainers.step.kernel_choice import SamplingKernels
 from trainers.step.layout import ModelLayout, shard_bytes
 from trainers.step.planning import DoesNotFit, describe_memory, gigabytes
@@ -65,6 +66,8 @@ def fit_engine(
     Otherwise a pool is no larger than its answers could fill.
     """
     resident = layout.bytes_per_device()
+    if compiles and (of_tower := tower_programs(layout, answering.prompt_tokens)):  # It runs beside the pools.
+        resident["vision tower"] = temporary_bytes(of_tower[0])
     free = budget - sum(resident.values())
     preparation = _preparation(layout, min(free, most_bytes))
     must_repeat = layout.is_deterministic or not layout.platform.deterministic_options

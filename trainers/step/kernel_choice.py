@@ -102,7 +102,8 @@ class KernelChoice:
             backend, dtype = backend_for(name, layout.platform), layout.compute_dtype
             if not self.has_devices:
                 return find_refusal(backend, kinds, dtype) if isinstance(layout.mesh, jax.sharding.Mesh) else None
-            return find_mismatch(backend, kinds, dtype, length, lanes, layout.compiler_options)
+            check = functools.partial(find_mismatch, backend, kinds, dtype, length, lanes, layout.compiler_options)
+            return check() or (check(with_image=True) if _looks_ahead(layout.architecture) else None)
 
         if self.requested.attention == "auto":
             ranked = hosts.from_leader("the attention kernels", lambda: self._ranked_attention(plan))
@@ -115,6 +116,7 @@ class KernelChoice:
     def _ranked_attention(self, plan: Plan) -> list[str]:
         platform, architecture = self.layout.platform, self.layout.architecture
         names = attention_candidates(platform, architecture, self.layout.compute_dtype, plan.lane_tokens)
+        names = [name for name in names if not (BACKENDS[name].is_only_causal and _looks_ahead(architecture))]
         is_timed = len(names) > 1 and all(self._timings.attention.get(name) for name in names)
         if not is_timed and not set(_UNTRIED) & set(names):
             return names
@@ -220,12 +222,18 @@ def _fastest_first(seconds: dict[str, float], is_timed: bool) -> list[str]:
     )
 
 
+def _looks_ahead(architecture: Architecture) -> bool:
+    return any(map(architecture.sees_whole_images, architecture.windows))
+
+
 def _runnable(name: str, layout: ModelLayout) -> str:
     kernel, platform, sizes = BACKENDS[name], layout.platform, head_sizes(layout.architecture)
     if not kernel.runs_on(platform):
         card = " from before Ampere" if not platform.multiplies_bfloat16 else ""
         card = " other than Hopper's, such as the H100" if (name, platform.name) == ("block_sparse", "gpu") else card
         raise UserError(f"model.attention_backend={name} does not run on a {platform.name}{card}. Set it to auto.")
+    if kernel.is_only_causal and _looks_ahead(layout.architecture):
+        raise UserError(f"model.attention_backend={name} cannot let an image attend to all of itself. Set it to auto.")
     if sizes and not any(kernel.takes(size, platform) for size in sizes):
         raise UserError(
             f"model.attention_backend={name} takes no heads of {min(sizes)} on this {platform.name}. Set it to auto."

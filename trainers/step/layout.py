@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -16,6 +16,7 @@ from configs.schema import RunConfig
 from models.architecture import Architecture
 from models.parameters import LORA_B, ParameterSpec, sibling_path
 from models.quantization import CODES, SCALES
+from models.vision.tower import Tower
 from sharding import hosts
 from sharding.memory import device_memory
 from sharding.mesh import AXES, EXPERT, SEQUENCE, TENSOR, make_mesh
@@ -94,6 +95,16 @@ class ModelLayout:
         return ModelLayout(
             architecture=architecture, mesh=mesh, platform=local_platform(), shardings=shardings, compute_dtype=dtype
         )
+
+    def with_tower(self, tower: Tower) -> "ModelLayout":
+        architecture = replace(self.architecture, tower=tower)
+        return replace(
+            self, architecture=architecture, shardings=self.shardings | _shard_tower(architecture, self.mesh)
+        )
+
+    @property
+    def trains_vision(self) -> bool:
+        return any(path in self.selection for path in self.architecture.vision_parameters)
 
     @property
     def is_unrolled(self) -> bool:
@@ -177,7 +188,7 @@ def _shard_by_config(architecture: Architecture, config: RunConfig, mesh: Mesh) 
     if architecture.quantization:
         return _shard_quantized(architecture, _shard_by_config(architecture.unquantized, config, mesh), mesh)
     _check_heads_divide(architecture, mesh)
-    specs = architecture.parameters
+    specs = architecture.decoder_parameters
     vocabulary_axes = {path: spec.axes.index("vocabulary") for path, spec in specs.items() if "vocabulary" in spec.axes}
     shapes = {path: spec.shape for path, spec in specs.items() if spec.role != "magnitude"}
     shardings = parameter_shardings(shapes, config.model.sharding, mesh, vocabulary_axes)
@@ -187,7 +198,12 @@ def _shard_by_config(architecture: Architecture, config: RunConfig, mesh: Mesh) 
     for path in architecture.stacks:
         if any(shardings[path].spec[:1]):
             raise UserError(f"Cannot shard {path} along axis 0, which runs over the layers. Start its spec with null.")
-    return shardings
+    return shardings | _shard_tower(architecture, mesh)
+
+
+def _shard_tower(architecture: Architecture, mesh: Mesh) -> dict[str, NamedSharding]:
+    """Every device holds all of a vision tower, so that it can encode images by itself."""
+    return dict.fromkeys(architecture.vision_parameters, NamedSharding(mesh, PartitionSpec()))
 
 
 def _weight_bytes(architecture: Architecture, dtype: Any) -> int:

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from horizonlm_base.errors import UserError
-from collators.examples import MicroBatch
+from collators.examples import MicroBatch, pictures_in
 from models.architecture import Architecture
 from models.decoder import Params
 from models.dropout import token_keys
-from trainers.step.device_pass import BALANCE_WEIGHT, ROUTING_SUMS
+from trainers.step.device_pass import BALANCE_WEIGHT, IMAGE_GRADIENT, ROUTING_SUMS
+from trainers.step.image_encoder import ImageEncoder
 from trainers.step.layout import shardings_of
 from trainers.step.predictions import Sums
 from trainers.step.programs import ForwardPrograms, Programs
@@ -62,10 +63,20 @@ class Scorer:
     ) -> None:
         self.programs, self.state = programs, state
         self._on_progress, self._precomputed = on_progress, precomputed or {}
+        layout = programs.layout
+        self.images = ImageEncoder(layout, on_progress=on_progress)
+        self._own_towers = {
+            name: ImageEncoder(each.model, each.own, on_progress)
+            for name, each in layout.running_companions.items()
+            if each.own.keys() & each.model.architecture.vision_parameters.keys()
+        }
+        """The other companions share the model's frozen tower, and so its embeddings."""
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> Sums:
         weights = self._weights()
-        return self._add_up(self.programs.evaluate(weights, self._place(batch, weights)) for batch in micro_batches)
+        return self._add_up(
+            self.programs.evaluate(weights, placed) for _, placed in self._placed(micro_batches, weights)
+        )
 
     def compute_params(self) -> Params:
         """Returns the current weights in the compute type. They are valid until the next update."""
@@ -74,13 +85,26 @@ class Scorer:
     def _weights(self) -> Params:
         return self.programs.weights(self.compute_params(), self.state.companions)
 
-    def _place(self, batch: MicroBatch, weights: Params) -> MicroBatch:
-        placed = self.programs.place(batch)
-        outputs = self.programs.place({name: look_up(batch) for name, look_up in self._precomputed.items()})
-        for name in self.programs.layout.running_companions:
-            own = self.programs.companion_weights(name, weights, self.state.companions.get(name, {}))
-            outputs[name] = self._run_companion(name, own, placed)
-        return placed._replace(companions=outputs)
+    def _placed(self, batches: Iterable[MicroBatch], weights: Params) -> Iterator[tuple[MicroBatch, MicroBatch]]:
+        """Yields each micro-batch as it is, and on the devices with its images and its companions' outputs."""
+        programs = self.programs
+        own = {
+            name: programs.companion_weights(name, weights, self.state.companions.get(name, {}))
+            for name in programs.layout.running_companions
+        }
+        if programs.layout.architecture.tower:  # All images are encoded first, so that they fill whole batches.
+            batches = list(batches)
+            self.images(weights, pictures_in(batches))
+            for name, encoder in self._own_towers.items():
+                encoder(own[name], pictures_in(batches))
+        for batch in batches:
+            placed = programs.place(batch._replace(images=self.images.inputs(weights, batch)))
+            outputs = programs.place({name: look_up(batch) for name, look_up in self._precomputed.items()})
+            for name in own:
+                tower = self._own_towers.get(name)
+                images = programs.place(tower.inputs(own[name], batch)) if tower else placed.images
+                outputs[name] = self._run_companion(name, own[name], placed._replace(images=images))
+            yield batch, placed._replace(companions=outputs)
 
     def _run_companion(self, name: str, weights: Params, batch: MicroBatch) -> jax.Array:
         first, *others = self.programs.layout.mesh.devices.flat
@@ -178,17 +202,23 @@ class Learner(Scorer):
         return _Balance(divisor_of(sums), np.float32(weight * divisor_of(sums) / max(sums["tokens"], 1)))
 
     def _accumulate(
-        self, micro_batches: Iterable[MicroBatch], randomness: tuple[int, int], balance: _Balance | None
+        self, micro_batches: list[MicroBatch], randomness: tuple[int, int], balance: _Balance | None
     ) -> Iterator[Sums]:
         weights = self._weights()  # This calls `compute_params`, and so zeroes the gradient totals.
         self._prepared_from = None
         weights |= {BALANCE_WEIGHT: balance.token_weight} if balance else {}
-        for batch in micro_batches:
-            placed = self._place(batch, weights)
+        of_images = (
+            self.images.gradients(weights, pictures_in(micro_batches)) if self.programs.layout.trains_vision else None
+        )
+        for batch, placed in self._placed(micro_batches, weights):
             if self.programs.layout.architecture.adapter_dropout:
                 placed = placed._replace(dropout_keys=self.programs.place(token_keys(batch, *randomness)))
             self.gradient_sums, sums = self.programs.accumulate(weights, self.gradient_sums, placed)
+            if of_images:
+                of_images.add(batch, self.gradient_sums.pop(IMAGE_GRADIENT))
             yield sums
+        if of_images:
+            self.gradient_sums = self.images.backpropagate(of_images, weights, self.gradient_sums)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

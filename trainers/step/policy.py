@@ -77,7 +77,8 @@ class Policy:
                 on_end(request)
 
         def run() -> Counts:
-            engine = Engine(self.engine, self.scorer.compute_params())
+            params = self.scorer.compute_params()
+            engine = Engine(self.engine, params, functools.partial(self.scorer.images, params))
             for finished in play(engine, requests):
                 if is_abandoned.is_set():
                     break

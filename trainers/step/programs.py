@@ -20,9 +20,11 @@ from collators.examples import MicroBatch
 from configs.schema import Recompute
 from models.decoder import Params
 from models.kernels.attention import Backend
+from models.vision.placement import ImageInputs
 from sharding.collectives import own_part
 from sharding.mesh import AXES, ROW_AXES, SEQUENCE, count_rows
-from trainers.step.device_pass import BALANCE_WEIGHT, DevicePass
+from trainers.step.device_pass import BALANCE_WEIGHT, IMAGE_GRADIENT, DevicePass
+from trainers.step.image_encoder import tower_programs
 from trainers.step.layout import ModelLayout, shardings_of
 from trainers.step.predictions import Predictions, Sums
 from trainers.step.state import StateLayout
@@ -88,7 +90,19 @@ class ForwardPrograms:
 
     def activation_bytes(self) -> int:
         """Returns the most temporary memory that any program needs on a device."""
-        return max(map(temporary_bytes, (self.evaluate, *self.companion_programs.values())))
+        return self._with_images(max(map(temporary_bytes, (self.evaluate, *self.companion_programs.values()))))
+
+    @functools.cached_property
+    def tower_programs(self) -> list[Any]:
+        """The vision tower's programs, if there is one, for the largest image that a lane can hold."""
+        return tower_programs(self.layout, self.plan.lane_tokens)
+
+    def _with_images(self, size: int) -> int:
+        """The tower runs before and after the decoder, which holds a row of its embeddings, and of their gradient."""
+        if not (shape := self.layout.architecture).tower:
+            return size
+        row = self.plan.row_tokens * shape.hidden_size * self.layout.compute_dtype.itemsize
+        return max(size + row * (1 + self.layout.trains_vision), *map(temporary_bytes, self.tower_programs))
 
     @property
     def rows(self) -> NamedSharding:
@@ -102,7 +116,9 @@ class ForwardPrograms:
             shape = count_rows(self.layout.mesh), *field.shape[1:]
             return jax.make_array_from_process_local_data(self.rows, field, shape)
 
-        return jax.tree.map(place_field, own_rows)
+        return jax.tree.map(
+            place_field, own_rows._replace(pictures=None) if isinstance(own_rows, MicroBatch) else own_rows
+        )
 
     def _device_pass(self, layout: ModelLayout, shards: Params, batch: MicroBatch) -> DevicePass:
         return DevicePass(layout, self.attention, self.plan.lanes, shards, batch)
@@ -123,7 +139,8 @@ class ForwardPrograms:
 
         programs = {}
         for name, each in self.layout.companions.items():
-            arguments = self.companion_weights(name, self.layout.compute_params, each.own), self._plain_batch_types
+            batch = self._plain_batch_types._replace(images=self._image_types(each.model))
+            arguments = self.companion_weights(name, self.layout.compute_params, each.own), batch
             function = self._per_device(functools.partial(run_companion, name), arguments, self.rows.spec)
             programs[name] = function, arguments
         return programs
@@ -151,7 +168,13 @@ class ForwardPrograms:
 
     @property
     def _batch_types(self) -> MicroBatch:
-        return self._plain_batch_types._replace(companions=self.companion_outputs)
+        return self._plain_batch_types._replace(
+            companions=self.companion_outputs, images=self._image_types(self.layout)
+        )
+
+    def _image_types(self, model: ModelLayout) -> ImageInputs | None:
+        sizes = count_rows(self.layout.mesh), self.plan.row_tokens, model.architecture.hidden_size
+        return self._on_rows(ImageInputs.empty(*sizes, model.compute_dtype)) if model.architecture.tower else None
 
     def _on_rows(self, tree: Any) -> Any:
         return jax.tree.map(lambda field: jax.ShapeDtypeStruct(field.shape, field.dtype, sharding=self.rows), tree)
@@ -194,7 +217,8 @@ class Programs(ForwardPrograms):
             totals = backward(d_hidden, gradients | {path: gradients[path] + d_top[path] for path in top})
             return totals, jax.lax.psum(sums | row.routing_sums(stream), AXES)
 
-        out_specs = specs_of(self.layout.gradients), PartitionSpec()
+        of_images = {IMAGE_GRADIENT: PartitionSpec(ROW_AXES, SEQUENCE)} if self.layout.trains_vision else {}
+        out_specs = specs_of(self.layout.gradients) | of_images, PartitionSpec()
         weights = self._weight_types | ({BALANCE_WEIGHT: self._scalar} if self.layout.balancing_weight else {})
         batch = self._batch_types
         if self.layout.architecture.adapter_dropout:
@@ -258,7 +282,7 @@ class Programs(ForwardPrograms):
         names = counted(("accumulate", "reduce", "apply"), plan, "programs")
         accumulate, reduce, apply = (temporary_bytes(getattr(self, name)) for name in names)
         companions = map(temporary_bytes, self.companion_programs.values())
-        return max(accumulate, reduce, apply + self.layout.unplaced_bytes(), *companions)
+        return max(self._with_images(max(accumulate, *companions, 0)), reduce, apply + self.layout.unplaced_bytes())
 
     @property
     def _scalar(self) -> jax.ShapeDtypeStruct:

@@ -12,6 +12,7 @@ from horizonlm_base.errors import UserError
 from configs.schema import FrozenLayers, TrainedLayers
 from models.architecture import Architecture
 from models.parameters import REWARD_HEAD
+from models.vision.tower import PROJECTOR, TOWER
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,11 @@ def select_trainable(
     architecture: Architecture,
     frozen: Sequence[str | FrozenLayers],
     trained_layers: TrainedLayers | None = None,
+    train_vision: str = "none",
 ) -> Selection:
     """Selects every parameter that neither `frozen` nor `trained_layers` freezes. Adapters freeze their base."""
     specs, stacks, depth = architecture.parameters, architecture.stacks, architecture.num_hidden_layers
-    paths = [path for path, spec in specs.items() if spec.role != "constant"]
+    paths = [path for path, spec in architecture.decoder_parameters.items() if spec.role != "constant"]
     trainable_stacks = [path for path in paths if path in stacks]
     layers: dict[str, tuple[int, ...] | None] = dict.fromkeys(paths)
 
@@ -77,6 +79,11 @@ def select_trainable(
         also = [path for each in architecture.also_trained for path in _matching(each, paths, "model.lora.also_train")]
         also.append(REWARD_HEAD)  # it is usually new, and too small for an adapter
         layers |= {path: () for path in paths if not specs[path].is_of_adapter and path not in also}
+    parts = {"none": (), "projector": (PROJECTOR,), "all": (PROJECTOR, TOWER)}[train_vision]
+    of_vision = [
+        path for path in architecture.vision_parameters if path.startswith(parts) and specs[path].role != "constant"
+    ]
+    paths, layers = paths + of_vision, layers | dict.fromkeys(of_vision)
     if trained_layers:
         for path in trainable_stacks:
             keep(path, _chosen_layers(trained_layers, depth))
@@ -90,7 +97,7 @@ def select_trainable(
             keep(path, set(range(depth)) - {layer % depth for layer in rule.layers})
     if not (trainable := {path: rows for path, rows in layers.items() if rows != ()}):
         raise UserError("trainer.frozen leaves nothing to train. Remove or narrow one of its patterns.")
-    return Selection(trainable, stacks, any(path in trainable for path in architecture.input_paths))
+    return Selection(trainable, stacks, any(path in trainable for path in (*architecture.input_paths, *of_vision)))
 
 
 def _chosen_layers(choice: TrainedLayers, depth: int) -> Collection[int]:

@@ -78,7 +78,9 @@ class StateLayout(ModelLayout):
         ):
             if is_set and not any(shape.experts for shape in shapes):
                 raise UserError(f"This {architecture.model_type} model has no experts. Leave {key} out.")
-        selection = select_trainable(architecture.unquantized, trainer.frozen, trainer.trained_layers)
+        selection = select_trainable(
+            architecture.unquantized, trainer.frozen, trainer.trained_layers, config.model.train_vision
+        )
         if trained := [path for path in architecture.quantized_kernels if path in selection]:
             raise UserError(
                 f"model.lora.also_train matches {trained[0]}, which model.quantize freezes in a few bits. Narrow the "

@@ -50,11 +50,13 @@ class Work(NamedTuple):
 
 
 def necessary_flops(work: Work, layout: ModelLayout) -> float:
-    """Counts the FLOPs that the update needs, without padding, recomputation or unused gradients."""
+    """Counts the FLOPs that the decoder needs, without padding, recomputation or unused gradients."""
     shape, selection = layout.architecture.unquantized, layout.selection
-    lowest, specs = selection.lowest_layer(shape.num_hidden_layers), shape.parameters
+    lowest, specs = selection.lowest_layer(shape.num_hidden_layers), shape.decoder_parameters
     trained = selection.shapes(shape.parameter_shapes())
-    weight_gradients = sum(math.prod(sizes) * _share_used(shape, specs[path]) for path, sizes in trained.items())
+    weight_gradients = sum(
+        math.prod(sizes) * _share_used(shape, specs[path]) for path, sizes in trained.items() if path in specs
+    )
     head = (1 + (shape.head_path in selection)) * specs[shape.head_path].size
     backward = work.tokens * (_projections(shape, lowest) + weight_gradients) + work.targets * head
     backward += 2 * _mixing(work, shape.layers[lowest:])
@@ -74,7 +76,7 @@ def _projections(shape: Architecture, lowest: int = 0, paths: Iterable[str] | No
     """Counts one token's multiply-adds from layer `lowest` on. A matrix outside the layers counts as layer 0."""
     return sum(
         spec.size * _share_used(shape, spec) * statistics.fmean(layer >= lowest for layer in spec.layers or [0])
-        for spec in (shape.parameters[path] for path in (shape.parameters if paths is None else paths))
+        for spec in (shape.parameters[path] for path in (shape.decoder_parameters if paths is None else paths))
     )
 
 

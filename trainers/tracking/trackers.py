@@ -166,7 +166,8 @@ class Wandb(Tracker):
         import wandb
 
         if step >= self._first_new_step:
-            table = wandb.Table(["step", *samples[0]], [[step, *sample.values()] for sample in samples])
+            names = [name for name in samples[0] if name != "images"]
+            table = wandb.Table(["step", *names], [[step, *map(sample.get, names)] for sample in samples])
             self._run.log({"samples": table}, step=step, commit=False)
 
     def close(self, failed: bool) -> None:

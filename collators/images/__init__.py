@@ -1,0 +1,1 @@
+"""Images in the data: finding them in rows, reading their files, and preparing them as the model expects."""
