@@ -69,6 +69,8 @@ class Platform:
     pages_per_row: int
     """An iteration of paged attention in plain XLA reads this many pages for each row of the batch."""
 
+    patch_scores: int = 2**26
+    """A vision tower's plain attention holds this many scores at a time."""
     options: Options = ()
     """XLA compiles every program with these options."""
     deterministic_options: Options = ()
@@ -190,6 +192,7 @@ CPU = Platform(
     online_softmax=False,
     kernel="blockwise",
     attention_block=64,  # A block stays in one core's cache.
+    patch_scores=2**20,
     delta_chunk=64,
     expert_block=32,
     expert_turn=1,

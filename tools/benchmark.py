@@ -13,6 +13,7 @@ from horizonlm_store.guard import claim_file
 from tools.arguments import positive, positive_number
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _MODULES = {
     **dict.fromkeys(("horizon", "sft", "lora", "dpo"), "cpu"),
     **dict.fromkeys(("generate", "grpo"), "rollouts"),
@@ -84,6 +85,9 @@ def main(arguments: Sequence[str] | None = None, prog: str = "horizonlm benchmar
     waiting.add_argument("--slow", type=positive_number, default=4.0, help="a slow call's seconds (%(default)s)")
     waiting.add_argument("--fast", type=positive_number, default=0.1, help="any other call's seconds (%(default)s)")
     waiting.add_argument("--updates", type=positive, default=3, help="timed rollouts after the warm-up (%(default)s)")
+    images = add_suite("images", "Fine-tune SmolVLM-256M's decoder on images on this CPU, against TRL.")
+    images.add_argument("--model", default=SMOLVLM, help="a Hub id or folder (%(default)s)")
+
     choices = add_suite("choices", "Score multiple-choice questions on this CPU, against lm-eval's hf back end.")
     choices.add_argument("--questions", type=positive, default=24, help="questions in a task (%(default)s)")
     choices.add_argument("--prompt-words", type=positive, default=32, help="a question's mean length (%(default)s)")
@@ -102,13 +106,13 @@ def main(arguments: Sequence[str] | None = None, prog: str = "horizonlm benchmar
         "--width", type=int, choices=[64, 256, 512, 1024, 2048], default=512, help="the hidden size (%(default)s)"
     )
     experts.add_argument("--tokens", type=positive, default=8192, help="tokens in a pass, about (%(default)s)")
-    for suite, episodes in ((horizon, 8), (sft, 8), (lora, 8), (dpo, 16)):
+    for suite, episodes in ((horizon, 8), (sft, 8), (lora, 8), (dpo, 16), (images, 8)):
         suite.add_argument(
             "--episodes", type=positive, default=episodes, help="episodes or pairs an update (%(default)s)"
         )
     for suite in (horizon, sft, lora, dpo, accelerator):
         suite.add_argument("--chart", type=_image, metavar="FILE", help="draw the speeds here, as PNG or SVG")
-    for suite in (horizon, sft, lora, dpo, accelerator, generate, grpo, choices, experts):
+    for suite in (horizon, sft, lora, dpo, accelerator, generate, grpo, choices, experts, images):
         suite.add_argument("--updates", type=positive, default=1, help="timed updates after the warm-up (%(default)s)")
         suite.add_argument(
             "--repeats",

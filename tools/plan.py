@@ -35,6 +35,12 @@ def main(arguments: Sequence[str] | None = None, prog: str = "horizonlm plan") -
         help="an example's mean length (default: data.collator.max_length)",
     )
     parser.add_argument(
+        "--image-tokens",
+        type=positive,
+        metavar="N",
+        help="count the vision tower, for an image of N tokens in each example",
+    )
+    parser.add_argument(
         "--program", type=Path, metavar="FILE", help="write the HLO of a micro-batch's forward and backward pass here"
     )
     parser.add_argument("--json", action="store_true", help="print the plan as one JSON object")
@@ -68,13 +74,17 @@ def _plan(options: argparse.Namespace) -> dict[str, Any]:
     claim_file(options.program, "--program", inputs_of_config(config.to_dict()), b"HloModule ")
     if spec := clusters[0].chip.spec:
         _check_gpu_compiler(spec, is_needed=options.program is not None)
-    architecture = architecture_of(config)
+    architecture = architecture_of(config, with_images=bool(options.image_tokens))
     if not options.smallest:
-        return forecast(config, architecture, clusters[0], options.example_tokens, options.program)
+        return forecast(
+            config, architecture, clusters[0], options.example_tokens, options.program, options.image_tokens
+        )
     last: dict[str, Any] | UserError = UserError("No size was tried.")
     for cluster in clusters:
         try:
-            last = forecast(config, architecture, cluster, options.example_tokens, options.program)
+            last = forecast(
+                config, architecture, cluster, options.example_tokens, options.program, options.image_tokens
+            )
         except UserError as error:  # The mesh or a sharding rule does not suit this number of chips.
             log.info(f"{cluster.name}: {error}")
             last = last if isinstance(last, dict) else error

@@ -6,6 +6,7 @@ import random
 
 from horizonlm_base.errors import UserError
 from collators.sources.base import IndexedSource, Record, Row
+from collators.sources.shapes import SHAPES, generate_shapes
 
 _ORDERS = "builtin:orders"
 _EPISODES = 4
@@ -114,4 +115,4 @@ def generate_seeds(split: str) -> IndexedSource:
     return IndexedSource(range(len(_SEED_RANGES[split])), record, f"{_SEEDS}/{split}/1")
 
 
-BUILT_IN = {_ORDERS: generate_orders, _SUMS: generate_sums, _SEEDS: generate_seeds}
+BUILT_IN = {_ORDERS: generate_orders, _SUMS: generate_sums, _SEEDS: generate_seeds, SHAPES: generate_shapes}

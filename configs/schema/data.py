@@ -54,8 +54,9 @@ _CREDENTIALS = re.compile(r"://([^/]*@|[^/]*:.*@|.*\?.*=)")
 
 class DatasetConfig(Section):
     path: Harmless[NamesInput[str]] = Field(min_length=1)
-    """Read this Hub id, file, folder or glob (local, `gs://…` or `s3://…`). The quickstarts use `builtin:orders` and
-    `builtin:sums`, environments may use `builtin:seeds`, and `memory:rows` stands for rows given from Python."""
+    """Read this Hub id, file, folder or glob (local, `gs://…` or `s3://…`). The quickstarts use `builtin:orders`,
+    `builtin:sums` and `builtin:shapes`, environments may use `builtin:seeds`, and `memory:rows` stands for rows given
+    from Python."""
     name: str | None = None
     """Read this configuration of a Hub data set."""
     data_files: str | list[str] | None = None

@@ -167,6 +167,13 @@ class RunConfig(Section):
         return self
 
     @property
+    def asks_for_images(self) -> bool:
+        """Tell whether any key is set that has an effect only on images."""
+        return (
+            self.model.images is True or self.model.train_vision != "none" or bool(self.data.collator.image_processor)
+        )
+
+    @property
     def origin(self) -> tuple[str, Step | None, str | None, str | None]:
         """Return the name, step, revision and base that together identify the model to start from."""
         assert self.initialization is not None

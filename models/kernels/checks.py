@@ -13,7 +13,7 @@ from horizonlm_base.errors import first_line
 from models.kernels.attention import AttentionShape, Backend, softmax_beside
 from models.kernels.expert_backends import ExpertShape, dispatch
 from models.kernels.experts import LOOP, Expert
-from models.kernels.patch_attention import attend_to_patches
+from models.kernels.patch_attention import fused_patch_attention, plain_patch_attention
 from models.matmul import contract, project
 from models.stacks import Stack, is_stack
 from models.token_layout import MaskInputs, TokenLayout, can_attend
@@ -83,12 +83,12 @@ def find_patch_mismatch(heads: int, head_dim: int, options: Mapping[str, Any]) -
         jnp.asarray(rng.standard_normal((2, _PATCHES_TRIED, heads, head_dim)), jnp.bfloat16) for _ in range(4)
     )
 
-    def both_passes(is_fused: bool, d_output: jax.Array, *inputs: jax.Array) -> dict[str, jax.Array]:
-        attend = functools.partial(attend_to_patches, scale=head_dim**-0.5, lengths=lengths, is_fused=is_fused)
-        output, pullback = jax.vjp(attend, *inputs)
+    def both_passes(attend: Callable[..., jax.Array], d_output: jax.Array, *inputs: jax.Array) -> dict[str, jax.Array]:
+        output, pullback = jax.vjp(functools.partial(attend, scale=head_dim**-0.5, lengths=lengths), *inputs)
         return dict(zip(_RESULTS, (output, *pullback(d_output)), strict=False))
 
-    fused, plain = ((functools.partial(both_passes, is_fused), arrays) for is_fused in (True, False))
+    forms = fused_patch_attention, functools.partial(plain_patch_attention, most_scores=_MOST_SCORES)
+    fused, plain = ((functools.partial(both_passes, form), arrays) for form in forms)
     return find_difference(fused, plain, options)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
-from models.kernels.patch_attention import attend_to_patches
+from models.kernels.patch_attention import fused_patch_attention, plain_patch_attention
 from models.layers.base import RMSNorm
 from models.matmul import project
 from models.parameters import TOWER_LAYER, ParameterSpec, Table, prefixed, projection
@@ -185,7 +185,9 @@ class TowerBlock(nn.Module):
     @nn.nowrap
     def attend(self, query: jax.Array, key: jax.Array, value: jax.Array, scale: float, lengths: Any) -> jax.Array:
         """Takes `[lanes, length, heads, dim]`, and joins the heads of the result."""
-        return attend_to_patches(query, key, value, scale, lengths, self.is_fused).reshape(*query.shape[:2], -1)
+        plain = functools.partial(plain_patch_attention, most_scores=self.platform.patch_scores)
+        mixed = (fused_patch_attention if self.is_fused else plain)(query, key, value, scale, lengths)
+        return mixed.reshape(*query.shape[:2], -1)
 
 
 def axial_angles(places: jax.Array, theta: float, head_dim: int) -> jax.Array:

@@ -94,6 +94,7 @@ _PROCESSORS = {
     "gemma3": {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 32, "width": 32}, **_COLOURS},
     "gemma4": {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70},
 }
+SGD = "trainer.groups.slow={_target_:optax.sgd,lr:1,warmup_steps:0,decay_steps:0}", "trainer.max_grad_norm=null"
 SIZES = {"wide.png": (45, 18), "tall.png": (17, 40), "small.png": (9, 8), "large.png": (70, 62)}
 
 
@@ -163,6 +164,32 @@ ROWS = [
 ]
 
 
+def as_pair(row):
+    return row | {
+        "messages": None,
+        "prompt": row["messages"][:1],
+        "chosen": row["messages"][1:],
+        "rejected": [saying("No.")],
+    }
+
+
+REWARDS = """
+import json, pathlib
+
+def parity(completion_ids, **_):
+    with pathlib.Path(__file__).with_suffix(".jsonl").open("a") as file:
+        file.writelines(json.dumps(ids) + "\\n" for ids in completion_ids)
+    return [float(sum(ids) % 5) for ids in completion_ids]
+"""
+
+
+def grpo_keys(run):
+    """The reward appends each answer's ids to `rewards.jsonl` beside the data."""
+    (file := run.data.with_name("rewards.py")).write_text(REWARDS)
+    sizes = "trainer.num_generations=3", "data.collator.max_completion_length=4"
+    return "recipe=grpo", f"trainer.rewards=[{file}:parity]", *sizes
+
+
 def write_data(folder, rows=ROWS):
     folder.mkdir(parents=True, exist_ok=True)
     for name, size in SIZES.items():
@@ -171,6 +198,13 @@ def write_data(folder, rows=ROWS):
 
 
 class ImageRun(SftRun):
+    @classmethod
+    def within(cls, folder, name, rows=ROWS):
+        return cls(folder / "run", write_model(folder / "model", name), write_data(folder / "data", rows))
+
+    def sibling(self, name):
+        return ImageRun(self.folder.with_name(name), self.model, self.data)
+
     def arguments(self, *overrides):
         own = "data.collator.max_length=null", "trainer.micro_batch_tokens=512", "data.shuffle=false"
         return super().arguments(*own, "trainer.epochs=null", "trainer.max_steps=1", *overrides)
@@ -207,17 +241,16 @@ def peer_inputs(processor, messages, images, is_prompt=False):
     return processor(text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt")
 
 
-def peer_log_probs(model, processor, row, folder):
-    """The log-probabilities of the tokens of a row's last answer, after the prompt that a server builds for it."""
+def peer_log_probs(model, processor, row, folder, ids=None):
+    """The log-probabilities of a row's last answer, or of `ids`, after the prompt that a server builds."""
     import torch
 
     *prompt, answer = row["messages"]
     inputs = dict(peer_inputs(processor, prompt, [Image.open(folder / each) for each in row.get("images", [])], True))
     tokenizer = processor.tokenizer
     space = " " * (model.config.model_type == "idefics3")
-    ids = torch.tensor(
-        [tokenizer.encode(space + answer["content"][0]["text"] + tokenizer.eos_token, add_special_tokens=False)]
-    )
+    text = space + answer["content"][0]["text"] + tokenizer.eos_token
+    ids = torch.tensor([ids or tokenizer.encode(text, add_special_tokens=False)])
     added = {"input_ids": ids, "attention_mask": 1 + 0 * ids, "token_type_ids": 0 * ids, "mm_token_type_ids": 0 * ids}
     inputs |= {name: torch.cat([inputs[name], more], 1) for name, more in added.items() if name in inputs}
     logits = model(**inputs, use_cache=False).logits[0, -ids.shape[1] - 1 : -1]

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 
 import tools.preview
 from horizonlm import Sampler, Sampling, open_model
@@ -13,19 +14,16 @@ from models.decoder import Decoder
 from models.vision.placement import ImageInputs
 from tests.support import vision
 from tests.support.runs import call, export, read_tensors
-from tests.support.vision import ROWS, ImageRun
+from tests.support.vision import ROWS, SGD, ImageRun
 from trainers.step.image_encoder import ImageEncoder
 
 pytestmark = pytest.mark.peer
 every_model = pytest.mark.parametrize("name", vision.CONFIGS)
-SGD = "trainer.groups.slow={_target_:optax.sgd,lr:1,warmup_steps:0,decay_steps:0}", "trainer.max_grad_norm=null"
 
 
 @pytest.fixture
 def run(tmp_path, name):
-    return ImageRun(
-        tmp_path / "run", vision.write_model(tmp_path / "model", name), vision.write_data(tmp_path / "data")
-    )
+    return ImageRun.within(tmp_path, name)
 
 
 def images_of(row, run):
@@ -50,7 +48,7 @@ def test_token_ids_logits_and_greedy_answers_are_those_of_transformers(run):
     for row, line in zip(ROWS, shown, strict=True):
         whole = vision.peer_inputs(processor, row["messages"], images_of(row, run))
         ours, theirs = json.loads(line)["input_ids"], whole["input_ids"][0].tolist()
-        assert ours == theirs[: len(ours)] and len(theirs) - len(ours) <= 1  # A line break may follow the last token.
+        assert ours in (theirs, theirs[:-1])  # A line break may follow the last target.
 
         inputs = vision.peer_inputs(processor, row["messages"][:1], images_of(row, run), is_prompt=True)
         prompts.append(sampler.prompt(row["messages"][:1], images=images_of(row, run)))
@@ -75,11 +73,61 @@ def test_token_ids_logits_and_greedy_answers_are_those_of_transformers(run):
 @pytest.mark.long_except("idefics3", "qwen3_5", "gemma3", "gemma4")
 def test_an_update_of_the_whole_model_takes_the_gradient_of_transformers(run, tmp_path):
     run.train(*SGD, "model.train_vision=all").succeeded()
-    export(run.folder, tmp_path / "export").succeeded()
-
     model, loss = peer_loss(run.model, run)
-    loss.backward()
     assert run.column("loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert_followed_gradient(run, model, loss, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_5", "gemma3", "gemma4_large"])
+@pytest.mark.parametrize("objective", ["dpo", "kto", "grpo"])
+@pytest.mark.long_except("dpo-gemma3", "kto-idefics3", "grpo-qwen3_5")
+def test_other_objectives_take_the_gradient_of_their_formula(run, name, objective, tmp_path):
+    import torch
+
+    reference = vision.write_model(tmp_path / "reference", name)
+    save_file(
+        {key: 0.98 * each for key, each in read_tensors(reference).items()},
+        reference / "model.safetensors",
+        {"format": "pt"},
+    )
+    model, frozen, processor = vision.load(run.model), vision.load(reference), vision.processor_of(run.model)
+
+    def log_probs(model, row, answer=None, ids=None):
+        row = row | {"messages": [row["messages"][0], answer or row["messages"][1]]}
+        return vision.peer_log_probs(model, processor, row, run.data.parent, ids)
+
+    def log_ratio(*given):
+        return log_probs(model, *given).sum() - log_probs(frozen, *given).sum().detach()
+
+    keys = *SGD, "model.train_vision=all"
+    if objective == "grpo":
+        run.train(*vision.grpo_keys(run), *keys, "trainer.scale_rewards=none", "trainer.loss_type=dapo").succeeded()
+        answers = list(map(json.loads, run.data.with_name("rewards.jsonl").read_text().splitlines()))
+        rewards = np.reshape([sum(ids) % 5 for ids in answers], (4, 3))
+        advantages = (rewards - rewards.mean(axis=1, keepdims=True)).ravel()
+        terms = [-advantages[n] * log_probs(model, ROWS[n // 3], None, ids).sum() for n, ids in enumerate(answers)]
+        loss = sum(terms) / sum(map(len, answers))
+    else:
+        labelled = [row | {"label": number % 2 == 0} for number, row in enumerate(ROWS)]
+        vision.write_data(run.data.parent, labelled if objective == "kto" else map(vision.as_pair, ROWS))
+        run.train(f"recipe={objective}", f"trainer.ref_model={reference}", *keys).succeeded()
+        if objective == "dpo":
+            margins = torch.stack([log_ratio(row) - log_ratio(row, vision.saying("No.")) for row in ROWS])
+            loss = -torch.nn.functional.logsigmoid(0.1 * margins).mean()
+        else:
+            baseline = max(
+                0, np.mean([log_ratio(row, ROWS[n - 1]["messages"][1]).item() for n, row in enumerate(ROWS)])
+            )
+            gains = 0.1 * (torch.stack([log_ratio(row) for row in ROWS]) - baseline)
+            loss = torch.sigmoid(gains * torch.tensor([-1, 1, -1, 1])).mean()
+            assert run.column("kl") == pytest.approx([baseline], abs=1e-4)
+        assert run.column("loss") == pytest.approx([loss.item()], rel=1e-4)
+    assert_followed_gradient(run, model, loss, tmp_path)
+
+
+def assert_followed_gradient(run, model, loss, tmp_path):
+    export(run.folder, tmp_path / "export").succeeded()
+    loss.backward()
     assert read_tensors(tmp_path / "export").keys() == read_tensors(run.model).keys()
     trained, checked = dict(vision.load(tmp_path / "export").named_parameters()), []
     for tensor, before in model.named_parameters():

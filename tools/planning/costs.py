@@ -176,7 +176,7 @@ def estimate_memory(layout: StateLayout, plan: Plan, attention: str) -> dict[str
         math.prod(spec.shape[spec.is_stacked :])
         * (width + 4 * (path in layout.selection))
         // (sizes[EXPERT] if "expert" in spec.axes else 1)
-        for path, spec in shape.unquantized.parameters.items()
+        for path, spec in shape.unquantized.decoder_parameters.items()
     )
     activations = kept_activation_bytes(layout, plan) + width * in_one_layer * tokens + logits + mask + whole
     return layout.bytes_per_device() | {"activations": activations}

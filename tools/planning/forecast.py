@@ -16,11 +16,12 @@ from collators.packing import Demand
 from configs.loading import load_config, shipped_recipes
 from configs.registry import objective_class
 from configs.schema import RunConfig
-from horizonlm_store.lineage import with_inherited_adapters
+from horizonlm_store.lineage import find_tower, with_inherited_adapters
 from horizonlm_store.stored_model import StoredModel, open_model
 from models.architecture import Architecture, missing_shape_keys, resolve_architecture
 from models.parameters import LORA_B, sibling_path
 from models.quantization import KERNEL
+from models.vision.tower import is_of_vision
 from sharding.chips import Cluster, published_flops
 from sharding.memory import USABLE_SHARE
 from sharding.mesh import SEQUENCE, abstract_mesh, count_rows, make_mesh
@@ -28,6 +29,7 @@ from sharding.platforms import GPU, TPU
 from sharding.rules import axes_of, matching_rule
 from tools.planning.compile_only import compile_only_gpus, compile_only_tpus, gpu_compiler_problem, untuned
 from tools.planning.costs import UpdateWork, attention_by_layer, estimate_memory, sampling_work, traffic_of
+from tools.planning.images import ImageWork
 from tools.planning.timing import Roofline
 from trainers.step.engine_sizing import fit_engine
 from trainers.step.kernel_choice import KernelChoice
@@ -48,8 +50,12 @@ from trainers.step.programs import Plan, Programs
 from trainers.step.state import StateLayout
 from trainers.step.utilization import Work, necessary_flops
 
+_USUAL_IMAGE_TOKENS = 300
 
-def architecture_of(config: RunConfig, opener: Callable[..., StoredModel] = open_model) -> Architecture:
+
+def architecture_of(
+    config: RunConfig, opener: Callable[..., StoredModel] = open_model, with_images: bool = False
+) -> Architecture:
     """Return the architecture of a config's model, or the shape in its recipe if the model cannot be opened."""
     if config.initialization is None:
         return resolve_architecture(config.model)
@@ -67,7 +73,14 @@ def architecture_of(config: RunConfig, opener: Callable[..., StoredModel] = open
             f"Cannot open {config.initialization}, so the shape is the config's, by default with a separate head."
         )
         return resolve_architecture(model)
-    return with_inherited_adapters(origin, resolve_architecture(config.model, origin.architecture), config.model.lora)
+    shape = with_inherited_adapters(origin, resolve_architecture(config.model, origin.architecture), config.model.lora)
+    return _with_tower(shape, origin) if with_images or config.asks_for_images else shape
+
+
+def _with_tower(shape: Architecture, model: StoredModel) -> Architecture:
+    if (tower := find_tower(model)) is None:
+        raise UserError(f"{model.label} has no vision tower. Leave out the keys and flags for images.")
+    return dataclasses.replace(shape, tower=tower.spec)
 
 
 def companions_of(config: RunConfig, opener: Callable[..., StoredModel] = open_model) -> dict[str, Companion]:
@@ -84,6 +97,7 @@ def forecast(
     cluster: Cluster,
     example_tokens: int | None,
     program_file: Path | None = None,
+    image_tokens: int | None = None,
 ) -> dict[str, Any]:
     """Work out a run's memory, micro-batch, communication and step time on a cluster.
 
@@ -96,6 +110,11 @@ def forecast(
         episodes = [keys.examples_in_a_row] * (keys.examples_in_a_row > 1)
         config = config.with_collator(keys.sized((most, *episodes)))
     companions = companions_of(config)
+    for name, each in companions.items():
+        if each.architecture:  # A run on images needs the same kind of tower in each.
+            companions[name] = dataclasses.replace(
+                each, architecture=dataclasses.replace(each.architecture, tower=architecture.tower)
+            )
     with contextlib.ExitStack() as stack:
         if (spec := cluster.chip.spec) is None:
             mesh, platform = make_mesh(config.mesh, compile_only_tpus(cluster)), TPU
@@ -109,11 +128,16 @@ def forecast(
         stored = dict.fromkeys(layout.params, jnp.bfloat16) if config.initialization else {}
         reserved = objective_class(config.trainer.target)(config).reserved_bytes(mesh)
         layout = dataclasses.replace(layout, stored_dtypes=stored, reserved=reserved)
-        return _forecast(config, layout, cluster, example_tokens, program_file)
+        return _forecast(config, layout, cluster, example_tokens, program_file, image_tokens)
 
 
 def _forecast(
-    config: RunConfig, layout: StateLayout, cluster: Cluster, example_tokens: int | None, program_file: Path | None
+    config: RunConfig,
+    layout: StateLayout,
+    cluster: Cluster,
+    example_tokens: int | None,
+    program_file: Path | None,
+    image_tokens: int | None,
 ) -> dict[str, Any]:
     is_compiled, objective = isinstance(layout.mesh, Mesh), objective_class(config.trainer.target)(config)
     longest, answering = config.data.collator.longest_example, objective.answering()
@@ -168,6 +192,11 @@ def _forecast(
     needed, computed = (sum(getattr(each, name) for each in attention) for name in ("needed_pairs", "computed_pairs"))
     pairs = round(needed / max(1, len(attention)) * tokens / plan.row_tokens)
     flops = necessary_flops(Work(tokens, tokens, pairs, tokens), layout)
+    if layout.architecture.tower:
+        images = ImageWork.of(
+            layout, image_tokens or min(_USUAL_IMAGE_TOKENS, length), config.trainer.global_batch_size
+        )
+        flops, result["images"] = flops + images.flops, images.describe()
     bounds = {
         "arithmetic": flops / cluster.chips / (published_flops(cluster.chip.kind) or math.inf) / (1 + layout.is_float8),
         "traffic": sum(row["bytes"] for row in traffic or []) / cluster.chip.link_bandwidth,
@@ -190,6 +219,8 @@ def _forecast(
         seconds = work.seconds(roofline, micro_batches)
         exposed = sum(row["bytes"] - row["hidden_bytes"] for row in traffic or [])
         seconds["communication"] = exposed / cluster.chip.link_bandwidth
+        if layout.architecture.tower:
+            seconds["vision tower"] = images.seconds(roofline)
         if engine and answering:
             result["sampling"]["work_per_step"] = step = sampling_work(layout, engine.spec, answering, roofline)
             seconds["sampling"], result["sampling"]["steps"] = step.pop("seconds"), step.pop("steps")
@@ -226,7 +257,7 @@ def _parameters(config: RunConfig, layout: StateLayout) -> dict[str, dict[str, A
         return {
             "shape": array.shape,
             "trained": path in layout.selection,
-            "rule": rule.pattern if rule else "default",
+            "rule": "whole on each device" if is_of_vision(path) else rule.pattern if rule else "default",
             "spec": [axes_of(entry) for entry in array.sharding.spec],
             "shard_shape": array.sharding.shard_shape(array.shape),
             "shard_bytes": shard_bytes(array),

@@ -36,6 +36,7 @@ def _update_lines(forecast: dict[str, Any]) -> list[tuple[str, str]]:
         *(_work_lines(work) if work else []),
         *([("Attention", f"{waste:.2f} times the needed pairs of tokens are computed")] if waste else []),
         ("Update", update),
+        *([("Images", _describe_images(forecast["images"]))] if "images" in forecast else []),
         *([("Sampling", _describe_sampling(forecast["sampling"]))] if "sampling" in forecast else []),
         *(("" if number else "Collectives", text) for number, text in enumerate(traffic)),
         *_time_lines(forecast),
@@ -52,6 +53,13 @@ def _time_lines(forecast: dict[str, Any]) -> list[tuple[str, str]]:
         return [("Step time", bound + ", without sampling" * ("sampling" in forecast))]
     estimate = f"about {likely:.3g} s (an estimate, not a measurement: {causes('estimated_step_time_parts_s')})"
     return [("Step time", estimate), ("", bound)]
+
+
+def _describe_images(images: dict[str, Any]) -> str:
+    return (
+        f"a vision tower of {images['parameters']:,} parameters takes {images['flops_per_image'] / 1e12:.3g} TFLOP for "
+        f"an image of {images['tokens']:,} tokens (--image-tokens)"
+    )
 
 
 def _describe_sampling(sampling: dict[str, Any]) -> str:

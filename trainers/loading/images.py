@@ -37,7 +37,7 @@ class Images:
     ) -> Self:
         """Let the collator read images. Whether the data has any is known only once it is open."""
         config, keys = objective.config, objective.config.data.collator
-        is_asked = config.model.images is True or config.model.train_vision != "none" or bool(keys.image_processor)
+        is_asked = config.asks_for_images
         is_text_run = config.model.images is False or record.reading < _FIRST_READING_WITH_IMAGES
         tower = refusal = None
         try:

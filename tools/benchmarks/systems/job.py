@@ -18,6 +18,7 @@ LR, B1, B2, EPS, MAX_GRAD_NORM = 3e-5, 0.9, 0.95, 1e-6, 1.0
 """All systems use AdamW without weight decay, on float32 master weights."""
 RL_LR = 1e-6
 """This rate is so small that the answers stay those of the initial model."""
+IMAGE_ROWS, IMAGE_SETTINGS = "rows.jsonl", {"do_image_splitting": False}
 LORA_RANK, LORA_ALPHA, BETA = 16, 32, 0.1
 Task = Literal["horizon", "sft", "lora", "dpo", "generate", "grpo", "choices", "passes"]
 """`horizon` freezes the embedding and the head, `lora` adapts all projections, and the others train everything.
@@ -58,6 +59,11 @@ class Job(NamedTuple):
 
     def model_config(self) -> dict[str, Any]:
         return json.loads(Path(self.model, "config.json").read_text())
+
+
+def image_rows() -> Path:
+    """Return the file of a job on images, which lies beside the job's own."""
+    return Path(sys.argv[1]).with_name(IMAGE_ROWS)
 
 
 def reward(answers: list[list[int]]) -> list[float]:

@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from tools.benchmarks.systems import job as common
 
 
-class _Report(TrainerCallback):
+class Report(TrainerCallback):
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "loss" in logs:
             common.report_update(-float(logs["logps/chosen"]) if "logps/chosen" in logs else float(logs["loss"]))
@@ -27,7 +27,7 @@ def train(job: common.Job, scratch: str) -> None:
     # Sorting within each update is the best that grouping by length can do while every update keeps its rows.
     ordered = [episode for update in job.updates for episode in sorted(update, key=_padded_length, reverse=True)]
     settings, is_bfloat16 = _settings(job, scratch), job.setting["precision"] == "bfloat16"
-    shared = {"processing_class": AutoTokenizer.from_pretrained(job.model), "callbacks": [_Report()]}
+    shared = {"processing_class": AutoTokenizer.from_pretrained(job.model), "callbacks": [Report()]}
 
     def load(is_frozen: bool) -> Any:
         dtype = torch.bfloat16 if is_frozen and is_bfloat16 else torch.float32
