@@ -154,7 +154,9 @@ class SFTCollator:
                 self.images.check_places(
                     self.template.prompt(each) if each.is_rendered else self.template.text(each), len(files)
                 )
-            elif any(message["role"] == "user" and IMAGE_MARK in message["content"] for message in each.messages):
+            elif self.images.is_in_use and any(
+                m["role"] == "user" and IMAGE_MARK in m["content"] for m in each.messages
+            ):
                 raise BadRow(
                     f"the text has {IMAGE_MARK}, and the row has no image. Give it one in `image` or `images`, or name "
                     "their column as in 'data.dataset.columns={images:NAME}'."

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -118,7 +119,9 @@ class ImageFile:
         system = fsspec.filesystem("hf") if self.path.startswith("hf://") else filesystem(self.path)
         try:
             if not system.isfile(self.path):
-                raise BadRow(f"the image {self.name} is missing. Restore it, or correct its path.")
+                other = " If its column holds no images, list that in data.dataset.ignore_columns."
+                is_odd = os.path.splitext(self.path)[1].lower() not in Image.registered_extensions()
+                raise BadRow(f"the image {self.name} is missing. Restore it, or correct its path.{other * is_odd}")
             with system.open(self.path, "rb") as file:
                 yield file
         except (PermissionError, ValueError) as error:

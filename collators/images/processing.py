@@ -44,10 +44,12 @@ class ImageFormat(NamedTuple):
 
 
 class ImageProcessor(abc.ABC):
-    """The number of an image's tokens follows from its size, so measuring the data decodes nothing."""
+    """The number of an image's tokens follows from its size, so measuring the data scales no image."""
 
     module: ClassVar[str]
     class_name: ClassVar[str]
+    is_in_use = False
+    """It is false until the data is known to have images. In data without any, `<image>` is ordinary text."""
 
     def __init__(
         self, form: ImageFormat, tokenizer: Any, folder: Path, origin: str, changes: Mapping[str, Any]
@@ -77,8 +79,9 @@ class ImageProcessor(abc.ABC):
     def fingerprint(self) -> str:
         return f"sha256:{hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:32]}"
 
-    def check(self) -> None:
+    def start(self) -> None:
         """Prepare a blank image, so that wrong settings are refused before they are blamed on a row."""
+        self.is_in_use = True
         try:
             self.picture(ImageFile(Image.new("RGB", (64, 48)))).pixels()
         except (BadRow, ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:

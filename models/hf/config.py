@@ -75,7 +75,13 @@ def architecture_from_hf(config: Config, origin: str) -> Architecture:
         values = {key: config.get(key) for key in _SAME_NAME} | {"rope": rope, "options": options}
         architecture = resolve_architecture(ArchitectureConfig.model_validate(values))
         return dataclasses.replace(architecture, has_reward_head=has_reward_head)
-    except (ValidationError, UserError) as error:
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise UserError(
+            f"The config.json of {origin} has a wrong {key or 'value'}: {first['msg']}. Correct it."
+        ) from error
+    except UserError as error:
         raise UserError(f"{incomplete}: {error}") from error
 
 

@@ -195,6 +195,16 @@ def test_a_row_whose_images_and_places_disagree_is_refused(run, row, cause):
     preview(run, [ROWS[0], row]).failed_with("line 2", cause)
 
 
+def test_in_data_without_images_their_mark_is_ordinary_text(run):
+    (example,) = examples(run, [{"prompt": "What does SVG's <image> do?", "completion": "It embeds one."}])
+    assert "images" not in example
+
+
+def test_a_folder_may_hold_the_rows_and_their_images(run):
+    run.data.rename(run.data.with_name("train.jsonl"))
+    assert len(examples(run, None, f"data.dataset.path={run.data.parent}")) == len(ROWS)
+
+
 def test_an_image_token_in_the_text_is_not_taken_for_an_image(tmp_path):
     row = {"messages": [asking("<|image_pad|>", None), saying("No.")], "image": "wide.png"}
     preview(ImageRun.within(tmp_path, "qwen3_5"), [row]).failed_with("line 1", "<|image_pad|> 2 time(s)")

@@ -43,6 +43,7 @@ def test_both_layouts_of_the_rotary_settings_are_read():
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "'dynamic' rotary"),
         ({"hidden_size": None}, "not a complete Llama config"),
+        ({"hidden_size": -4}, "has a wrong hidden_size"),
     ],
 )
 def test_what_the_decoder_would_get_wrong_is_refused(change, message):

@@ -31,7 +31,7 @@ _HARMLESS_PLUGINS = re.compile(
     r"axolotl\.integrations\.(liger|cut_cross_entropy|kernels|expert_parallel|context_parallel|swanlab|lm_eval)\..+"
 )
 _LACKING = {
-    "only text is trained on": "processor_type processor_kwargs",
+    "only settings for text are imported": "processor_type processor_kwargs",
     "there is no training on integer weights, but for LoRA on a base that is quantised here": """qat gptq*
         nvfp4_* dsv4_fp4_* use_onebitllms model_quantization_config* peft.loftq_config""",
     "rows are not filtered; do that to the data": "dataset_exact_deduplication min_sample_len",

@@ -246,7 +246,7 @@ def _carry_columns(config: ForeignConfig, section: str, stage: str) -> None:
     unread = [*_COLUMNS_READ_BY_DEFAULT, *["input"] * config.has("columns.*")]
     comment = "the original reads only the columns that it is given"
     config.emit(f"{section}.ignore_columns", [column for column in unread if column not in named], comment=comment)
-    config.require_off("columns.images columns.videos columns.audios", "only text is trained on")
+    config.require_off("columns.images columns.videos columns.audios", "only settings for text are imported")
     for tag, usual in _USUAL_TAGS.items():
         data.mark_if_usual(config, f"tags.{tag}", usual)
     config.require_off("tags", "messages and roles have their usual names")

@@ -110,7 +110,7 @@ class Sampler:
         """The vision tower is loaded at the first image, and `model` is then replaced by one that has it."""
         if (tower := find_tower(self._stored)) is None:
             raise UserError(f"{self._stored.label} has no vision tower, so it cannot read images. Give it text alone.")
-        (processor := tower.processor(self.tokenizer)).check()
+        (processor := tower.processor(self.tokenizer)).start()
         layout = self.model.layout.with_tower(tower.spec)
         with explaining_out_of_memory("loading the vision tower", "Use more devices, or a smaller model."):
             own = load_arrays(

@@ -57,7 +57,7 @@ class Images:
         assert isinstance(collator, SFTCollator)
         collator.images = tower.processor(tokenizer, keys.image_processor)
         if keys.image_processor:
-            collator.images.check()
+            collator.images.start()
         return cls(ImageRows(keys.fetch_images), collator.images, tower)
 
     def as_needed(self, objective: Objective, models: Models, collator: Any) -> Self:
@@ -66,7 +66,7 @@ class Images:
         if not (self.rows and self.processor):
             return self
         if config.model.images is True or models.has_begun_with_images or self.rows.has_any():
-            self.processor.check()
+            self.processor.start()
             return self
         if config.model.train_vision != "none":
             raise UserError("model.train_vision needs images, and none was found in the data. Leave it out.")
