@@ -12,7 +12,7 @@ from PIL import Image
 
 from collators.sources.shapes import generate_shapes
 from tests.support import jobs, vision
-from tests.support.runs import ROOT, export
+from tests.support.runs import ROOT
 from tests.support.vision import ROWS, ImageRun, asking
 
 pytestmark = pytest.mark.peer
@@ -77,7 +77,7 @@ def test_the_quickstart_learns_and_transformers_gives_the_same_answers_from_its_
     )
     assert json.loads(scores)["exact_match"] > 0.8
 
-    export(tmp_path / "run", tmp_path / "out").succeeded()
+    command("tools.export", tmp_path / "run", "--out", tmp_path / "out")
     model, processor = vision.load(tmp_path / "out"), AutoProcessor.from_pretrained(tmp_path / "out")
     for record, line in zip(
         generate_shapes("test"), (tmp_path / "answers.jsonl").read_text().splitlines(), strict=True

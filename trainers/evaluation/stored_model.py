@@ -118,6 +118,7 @@ class StoredModelEvaluator:
             inputs.stop_ids,
             PlanRequest.of(inputs.config),
             inputs.config.trainer.sampling_slots,
+            images=scorer.images,
         )
         room = inputs.layout.architecture.context_length - max(len(each.prompt) for each in questions)
         longest = max(len(each.answer) for each in questions)

@@ -73,6 +73,8 @@ class InferenceModel:
     slots: int | None = None
     """A device decodes at most this many answers at once."""
     on_progress: Callable[[], None] = lambda: None
+    images: ImageEncoder | None = None
+    """It encodes the prompts' images. Give a scorer's, and those that it has seen are not encoded again."""
     _programs: dict[tuple[int, int], ForwardPrograms] = field(default_factory=dict)
     _engines: dict[Answering, EngineSpec] = field(default_factory=dict)
     _kernels: SamplingKernels | None = None
@@ -138,11 +140,8 @@ class InferenceModel:
                 self._engines[asked] = fit_engine(self.layout, self.stop_ids, asked, budget, self._kernels).spec
             except DoesNotFit as error:
                 raise _too_long(f"An answer of {limit:,} tokens to a prompt of {longest:,}", error) from error
-        return Engine(self._engines[asked], weights := self.weights(), functools.partial(self._images, weights))
-
-    @functools.cached_property
-    def _images(self) -> ImageEncoder:
-        return ImageEncoder(self.layout, on_progress=self.on_progress)
+        weights, self.images = self.weights(), self.images or ImageEncoder(self.layout, on_progress=self.on_progress)
+        return Engine(self._engines[asked], weights, functools.partial(self.images, weights))
 
     def _branched(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> Iterator[Example]:
         """Turn pairs, sorted by context, into examples with a branch for each. A target carries its pair's number."""
