@@ -14,8 +14,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from horizonlm_base.errors import UserError
+from collators.images.files import ImageFile
 from collators.parsing import in_common_form
 from collators.rows import HIDDEN, IMAGES, MESSAGE_LISTS, QUERIES, READ_COLUMNS, lower_keys
 from collators.sources.base import BadRow, Record, RestOfStream, Source, TableRow, Window, errors_at, without_rows
@@ -123,8 +125,13 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, list) and not (len(value) > 1 and all(isinstance(item, int | float) for item in value)):
         for item in value:
             yield from _texts(item)
-    elif value is not None and (text := " ".join(str(value).split())):  # a list of token ids stays one text, in order
+    elif value is not None and (text := " ".join(_as_text(value).split())):  # a list of token ids stays one text
         yield text
+
+
+def _as_text(value: Any) -> str:
+    """A Pillow image's own text is its address in memory, which differs from run to run."""
+    return str(ImageFile(value) if isinstance(value, Image.Image) else value)
 
 
 def _search(window: Window, digests: Iterable[str], taken: set[int]) -> dict[int, str]:
@@ -142,7 +149,7 @@ def _digest(record: Record) -> str:
             # Checkpoints store these digests, which have never had the blank columns that a mapping hides.
             row = {name: value for name, value in record.load().items() if value is not None or name[:1] != HIDDEN}
             row.pop(IMAGES, None)
-            return _hash(json.dumps(row, sort_keys=True, default=str), 6)
+            return _hash(json.dumps(row, sort_keys=True, default=_as_text), 6)
         except (BadRow, RecursionError):
             return _hash("", 6)
 

@@ -86,12 +86,12 @@ class Pipeline:
         def content(records: Sequence[Record], notices: Counter[str]) -> tuple[list[MicroBatch], Sequence[Any]]:
             prompts, known = self._read(read, records, notices), dict[str, Picture]()
             return [], [
-                own for each in prompts for own in self._decoded([each], getattr(each, "origin", ""), known, notices)
+                own for each in prompts for own in self.decoded([each], getattr(each, "origin", ""), known, notices)
             ]
 
         return self._prepared_ahead(content, start, skip)
 
-    def _decoded(self, items: list[Any], origin: str, known: dict[str, Picture], notices: Counter[str]) -> list[Any]:
+    def decoded(self, items: list[Any], origin: str, known: dict[str, Picture], notices: Counter[str]) -> list[Any]:
         """Decode the pictures of one row's examples or prompts, or else give none. `known` has those done so far."""
         if not (pictures := [picture for item in items for picture in getattr(item, "pictures", ())]):
             return items
@@ -116,7 +116,7 @@ class Pipeline:
         firsts, known = range(0, len(records), self.records_per_row)[share], dict[str, Picture]()
 
         def examples_of(own: Sequence[Record], notices: Counter[str]) -> list[Example]:
-            return self._decoded(self.examples_of(own, notices), own[0].origin, known, notices)
+            return self.decoded(self.examples_of(own, notices), own[0].origin, known, notices)
 
         by_row = (examples_of(records[first : first + self.records_per_row], notices) for first in firsts)
         micro_batches = pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes)

@@ -13,7 +13,7 @@ from collators.images.rows import ImageRows, files_in
 from collators.parsing import Fields, NeededColumn
 from collators.prompts import ParsedPrompt, Prompt, PromptCollator, PromptKeys
 from collators.sft import NO_TEMPLATE
-from collators.sources.base import BadRow, Record
+from collators.sources.base import BadRow, Record, errors_at
 from collators.sources.files import FORMATS, suffix_of
 from collators.sources.opening import open_source
 from collators.unused import COLUMN, FIELD, TASK_COLUMNS, unused_notice
@@ -81,6 +81,10 @@ def read_prompts(
         collator.images = open_images() if any(files_in(source)) else None
     if not (prompts := collator.prompts(list(source), notices)):
         raise UserError(f"{path} has no rows. Give a file with a prompt in it.")
+    for prompt in prompts:
+        with errors_at(prompt.origin):
+            for picture in prompt.pictures:
+                picture.pixels()  # An image that is cut short shows only when it is decoded.
     for part in (COLUMN, FIELD):
         prefix = unused_notice(part, "")
         if names := sorted(each.removeprefix(prefix) for each in notices if each.startswith(prefix)):

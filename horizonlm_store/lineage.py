@@ -123,12 +123,12 @@ def find_extras(model: StoredModel) -> HfExtras | None:
     return (extras := model.extras()) and extras._replace(tower=tower)
 
 
-def find_tower(model: StoredModel) -> StoredTower | None:
+def find_tower(model: StoredModel, check_weights: bool = True) -> StoredTower | None:
     """Find a model's vision tower. A run on text does not save it, so this follows the origins."""
     while (tower := model.tower()) is None and (checkpoint := (model.base or model).checkpoint):
         if not began_with_towers(checkpoint.metadata):
             break
-        model = open_origin(checkpoint.metadata)
+        model = open_origin(checkpoint.metadata, check_weights=check_weights)
     return tower
 
 

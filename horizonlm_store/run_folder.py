@@ -22,7 +22,7 @@ from horizonlm_store.guard import Input, begins_with, claim
 
 EXPORT, REPORT, SPECTRA, FINISHED = "export", "report.html", "spectra", "finished.json"
 # This must match the first lines of report_template.html, and the reports of earlier releases.
-_START_OF_A_REPORT = rb"""<!doctype html>\n(<.*>\n){4}.*"default-src 'none'; style-src 'unsafe-inline'">"""
+_START_OF_A_REPORT = rb"""<!doctype html>\n(<.*>\n){4}.*"default-src 'none';.* style-src 'unsafe-inline'">"""
 _START_OF_SPECTRA = rb'\{"model": .*"profile": '
 
 

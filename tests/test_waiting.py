@@ -24,7 +24,6 @@ from sharding import hosts
 from tests.support.buckets import free_port
 from tests.support.runs import call, read_tensors
 from trainers.runner import lifecycle
-from trainers.step.learner import Scorer
 from trainers.step.programs import Programs
 
 
@@ -81,7 +80,7 @@ def test_a_run_says_how_far_it_has_compiled_loaded_and_evaluated(sft, fresh_prog
             traced.append(await_line())
             return super().row_sums(predictions)
 
-    loads, batches = spy(monkeypatch, weights, "_load", await_line), spy(monkeypatch, Scorer, "_place", await_line)
+    loads, batches = spy(monkeypatch, weights, "_load", await_line), spy(monkeypatch, Programs, "place", await_line)
     with logging_to_terminal():
         Traced(horizonlm.load_config(sft.arguments("data.held_out=8"))).train()
     plan = "planning for 128 tokens with recompute=none (0 of 3 programs)"

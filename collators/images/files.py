@@ -26,6 +26,7 @@ MOST_PIXELS, MOST_BYTES = 80_000_000, 128 * MIB
 FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"
 """Pillow reads further formats, some by running other programs."""
 WEB_ADDRESS = re.compile("https?://", re.IGNORECASE)
+_STREAMED_PATH = re.compile("hf://|zip://[^:]*::(hf://|/)[^:]*$")
 _SIDEWAYS = 5, 6, 7, 8
 _FETCH_SECONDS = 30
 _PRIVATE_PARTS = re.compile(r"(?<=://)[^/]*@|[?#].*")
@@ -34,8 +35,8 @@ _PRIVATE_PARTS = re.compile(r"(?<=://)[^/]*@|[?#].*")
 class ImageFile:
     """`reference` is a path, a URL, a file's bytes or a Pillow image. Nothing is read until it is needed."""
 
-    def __init__(self, reference: str | bytes | Image.Image) -> None:
-        self.reference = reference
+    def __init__(self, reference: str | bytes | Image.Image, may_fetch: bool = False) -> None:
+        self.reference, self._may_fetch = reference, may_fetch
 
     def __str__(self) -> str:
         """Rows are compared by their texts, and an image's is the hash of its content."""
@@ -114,20 +115,26 @@ class ImageFile:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
-        """Open the file at `path`. `datasets` names those of a streamed data set by their place on the Hub."""
+        """Open the file at `path`. `datasets` names those of a stream by their place on the Hub or in a zip."""
         assert self.path
-        system = fsspec.filesystem("hf") if self.path.startswith("hf://") else filesystem(self.path)
         try:
-            if not system.isfile(self.path):
+            is_streamed = _STREAMED_PATH.match(self.path)
+            system, path = fsspec.url_to_fs(self.path) if is_streamed else (filesystem(self.path), self.path)
+            if not system.isfile(path):
                 other = " If its column holds no images, list that in data.dataset.ignore_columns."
                 is_odd = os.path.splitext(self.path)[1].lower() not in Image.registered_extensions()
                 raise BadRow(f"the image {self.name} is missing. Restore it, or correct its path.{other * is_odd}")
-            with system.open(self.path, "rb") as file:
+            with system.open(path, "rb") as file:
                 yield file
-        except (PermissionError, ValueError) as error:
+        except (PermissionError, FileNotFoundError, ValueError) as error:
             raise BadRow(f"the image {self.name} cannot be read ({first_line(error)}). Correct that.") from error
 
     def _fetch(self, url: str) -> bytes:
+        if not self._may_fetch:
+            raise BadRow(
+                f"the image {self.name} is on the web. Download it, or let a run fetch it with "
+                "data.collator.fetch_images=true."
+            )
         content = bytearray()
         try:
             with httpx2.stream("GET", url, follow_redirects=True, timeout=_FETCH_SECONDS) as response:

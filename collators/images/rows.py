@@ -16,7 +16,7 @@ from PIL import Image
 from horizonlm_base.activity import doing
 from horizonlm_base.errors import UserError
 from horizonlm_base.location import in_parallel
-from collators.images.files import WEB_ADDRESS, ImageFile
+from collators.images.files import ImageFile
 from collators.rows import IMAGE_MARK, IMAGES, MESSAGE_LISTS, literal, lower_keys
 from collators.sources.base import BadRow, Cursor, Record, Row, Source, TableRow, Window, errors_at
 
@@ -96,13 +96,8 @@ def _file(value: Any, folder: str, may_fetch: bool) -> ImageFile:
         raise BadRow(f"an image must be a path, a data URL, bytes or a Pillow image, not {value!r:.60}.")
     if not isinstance(value, str):
         return ImageFile(value)
-    if WEB_ADDRESS.match(value := value.strip()) and not may_fetch:
-        raise BadRow(
-            f"the image {ImageFile(value).name} is on the web. Download it, or let a run fetch it with "
-            "data.collator.fetch_images=true."
-        )
-    if re.match(r"(?i)data:|(?!file:)\w+://", value):
-        return ImageFile(value)
+    if re.match(r"(?i)data:|(?!file:)\w+://", value := value.strip()):
+        return ImageFile(value, may_fetch)
     path = os.path.expanduser(value.removeprefix("file://").replace("\\", "/"))  # Windows writes backslashes.
     return ImageFile(os.path.join(folder, path))
 
@@ -192,7 +187,7 @@ class _SourceWithImages(Source):
 
     def _load(self, record: Record) -> Row:
         folder = os.path.dirname(record.file) if record.file else self._folder
-        row = with_images(record.load(), folder, self._rows.may_fetch or bool(self._rows.refusal))
+        row = with_images(record.load(), folder, self._rows.may_fetch)
         if IMAGES in row and self._rows.refusal:
             raise UserError(f"{record.origin} has an image. {self._rows.refusal}")
         return row

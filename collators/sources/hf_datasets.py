@@ -1,5 +1,6 @@
 """Sources that the `datasets` library reads: Hub data sets, Parquet and Arrow."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -20,7 +21,12 @@ RETRY_WAITS = (1.0, 2.0, 5.0, 15.0, 30.0, 60.0)
 
 def wrap_dataset(dataset: Any, label: str, fingerprint: str, file: str | None = None) -> Source:
     """Make a source of a `datasets.Dataset` or a `datasets.IterableDataset`, which was read from beside `file`."""
-    _leave_images_encoded(dataset.features)
+    # `datasets` would decode an image whenever its row is read, and before its size could be checked.
+    has_transform = getattr(dataset, "format", {}).get("type") == "custom"
+    if any(_images_in(dataset.features)) and not has_transform:
+        dataset = copy.deepcopy(dataset)  # This shares the rows, and leaves the caller's data set as it is.
+        for image in _images_in(dataset.info.features):
+            image.decode = False
     if not hasattr(dataset, "__len__"):
         return DatasetStream(dataset, label, fingerprint, file)
 
@@ -30,15 +36,14 @@ def wrap_dataset(dataset: Any, label: str, fingerprint: str, file: str | None = 
     return IndexedSource(range(len(dataset)), record, fingerprint)
 
 
-def _leave_images_encoded(feature: Any) -> None:
-    """`datasets` would decode an image whenever its row is read, and before its size could be checked."""
+def _images_in(feature: Any) -> Iterator[Any]:
     if type(feature).__name__ == "Image":
-        feature.decode = False
+        yield feature
     elif isinstance(feature, dict):
         for inner in feature.values():
-            _leave_images_encoded(inner)
+            yield from _images_in(inner)
     elif hasattr(feature, "feature"):
-        _leave_images_encoded(feature.feature)
+        yield from _images_in(feature.feature)
 
 
 class DatasetStream(Source):

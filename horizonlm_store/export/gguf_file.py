@@ -44,12 +44,6 @@ def export_gguf(
 ) -> list[str]:
     """Write a GGUF file and its Modelfile, and return their names. Both appear only once complete and verified."""
     model.require_language_model("be written as GGUF")
-    is_of_a_text_run = model.checkpoint and not model.tower()
-    if has_towers(model) and not (text_only or is_of_a_text_run):
-        raise UserError(
-            f"{model.label} has a vision tower, and a GGUF file would lose it. Export it with --out, from which "
-            "llama.cpp's convert_hf_to_gguf.py --mmproj writes the tower, or pass --text-only for the text model alone."
-        )
     file, architecture = locate(file), model.architecture
     if round_yarn:
         architecture = dataclasses.replace(architecture, rope=architecture.rope.model_copy(update={"truncate": True}))
@@ -59,6 +53,12 @@ def export_gguf(
     settings, dtype = model_settings(architecture, target), dtype and _type_name(dtype)
     if for_ollama:
         check_for_ollama(architecture.rope, target)
+    is_of_a_text_run = model.checkpoint and not model.tower()
+    if has_towers(model) and not (text_only or is_of_a_text_run):
+        raise UserError(
+            f"{model.label} has a vision tower, and a GGUF file would lose it. Export it with --out, from which "
+            "llama.cpp's convert_hf_to_gguf.py --mmproj writes the tower, or pass --text-only for the text model alone."
+        )
     model.warn_of_unread_files()
     vocabulary, modelfile_text = _tokenizer_and_modelfile(model, target, file.name, for_ollama)
     if dtype not in QUANTISED:

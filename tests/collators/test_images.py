@@ -6,6 +6,7 @@ import io
 import json
 import struct
 import threading
+import zipfile
 import zlib
 from collections import Counter
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -18,8 +19,12 @@ from PIL import Image
 from PIL import ImageFile as PillowFile
 
 import tools.preview
+from collators.held_out import _digest, example_key
 from collators.images.files import ImageFile
+from collators.images.rows import ImageRows
 from collators.lengths import CUT_IMAGE
+from collators.rows import IMAGES
+from collators.sources.hf_datasets import wrap_dataset
 from tests.support import tiny, vision
 from tests.support.runs import call
 from tests.support.vision import ROWS, ImageRun, asking, saying
@@ -169,6 +174,27 @@ def test_a_bad_file_names_its_row_without_being_decoded(run, content, cause, mon
     assert len(examples(run, rows, "data.collator.skip_bad_rows=true")) == 1
 
 
+@pytest.mark.parametrize("form", ["table", "stream", "pillow"])
+def test_a_row_of_datasets_is_the_same_row_each_time_it_is_read(form):
+    rows = [{"prompt": "What?", "images": [image], "answer": "a"} for image in (PICTURE, vision.noise(9, 9))]
+    dataset = datasets.Dataset.from_list(rows)
+    given = {"table": dataset, "stream": dataset.to_iterable_dataset(), "pillow": dataset.with_transform(dict)}[form]
+    source = ImageRows().wrap(wrap_dataset(given, "rows", ""), "")
+    first, again = list(source), list(source)
+    kept = [record.load() for record in first]  # Otherwise a new image may get the address of the last.
+    assert isinstance(kept[0][IMAGES][0].reference, Image.Image if form == "pillow" else bytes)
+    assert isinstance(dataset[0]["images"][0], Image.Image)
+    assert len({example_key(record._replace(load=row.copy)) for record, row in zip(first, kept, strict=True)}) == 2
+    assert example_key(first[0]._replace(load=kept[0].copy)) == example_key(again[0])
+    assert _digest(first[0]._replace(load=kept[0].copy)) == _digest(again[0]) != _digest(again[1])
+
+
+def test_an_image_that_a_stream_names_within_a_zip_is_read(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("a.png", saved(PICTURE))
+    np.testing.assert_array_equal(ImageFile(f"zip://a.png::{tmp_path}/all.zip").decode(), PICTURE)
+
+
 def test_a_file_that_breaks_off_names_its_row_when_it_is_decoded(run):
     run.data.with_name("cut.jpg").write_bytes(saved(vision.noise(70, 62), "JPEG")[:-900])
     tiny.write_rows(run.data, [ROWS[1], ROWS[0] | {"images": ["cut.jpg"]}])
@@ -221,6 +247,7 @@ def test_a_web_address_is_fetched_only_if_a_key_allows_it(run):
         preview(run, [ROWS[0] | {"images": [f"{address}/gone.png"]}], allowed).failed_with("line 1", "status 404")
         server.shutdown()
     assert example["images"][0]["size"] == [45, 18]
+    assert allowed in preview(run, [ROWS[1], *rows], "data.collator.skip_bad_rows=true").succeeded().err
     assert "secret" not in refused.err + json.dumps(example)
 
 

@@ -274,7 +274,7 @@ CALL = '{"name": "f", "arguments": {}}'
 @pytest.mark.parametrize(
     ("row", "collator", "cause"),
     [
-        ({"messages": [user("<image>What?"), assistant("b")], "images": ["a.png"]}, SFTCollator, "only text"),
+        ({"messages": [user("<image>What?"), assistant("b")], "images": ["a.png"]}, SFTCollator, "text alone"),
         ({"prompt": [user("<video>What?")], "videos": ["a.mp4"]}, PromptCollator, r"ignore_columns=\[videos\]"),
         ({"messages": [user("a"), assistant("b", loss=False), tool_call(CALL)]}, SFTCollator, "the same `loss`"),
         ({"messages": [user("a"), tool_call("f()")]}, SFTCollator, "not valid JSON"),

@@ -44,7 +44,7 @@ class Devices:
         return tuple(text[: position + 1]), length > self.capacity.rope_switch
 
     def prepare(self, device, work):
-        for tokens, holdings in work.readings:
+        for tokens, holdings, _ in work.readings:
             for name, shape in self.capacity.pools.items():
                 kept = range(holdings[name].first * shape.page_tokens, len(tokens) - 1)
                 kept = [len(tokens) - 2] if shape.is_state else kept

@@ -335,10 +335,11 @@ def text_and_whole(tmp_path):
     return text, whole
 
 
-def test_of_a_vision_language_model_the_text_model_is_written(tmp_path):
+def test_of_a_vision_language_model_the_text_model_is_written_if_that_is_asked_for(tmp_path):
     text, whole = text_and_whole(tmp_path)
     assert "text model alone" not in export_gguf(text, tmp_path / "text.gguf").succeeded().err
-    assert "text model alone" in export_gguf(whole, tmp_path / "whole.gguf").succeeded().err
+    export_gguf(whole, tmp_path / "whole.gguf").failed_with("vision tower", "--text-only")
+    export_gguf(whole, tmp_path / "whole.gguf", "--text-only").succeeded()
     assert (tmp_path / "whole.gguf").read_bytes() == (tmp_path / "text.gguf").read_bytes()
 
 
@@ -351,7 +352,8 @@ def test_an_adapter_on_a_run_has_the_towers_that_the_run_began_with(sft, tmp_pat
     for model in (adapter, later.folder):
         export(model, out := tmp_path / f"{model.name}-out").succeeded()
         assert "vision_tower.weight" in read_tensors(out)
-        assert "text model alone" in export_gguf(model, out / "a.gguf").succeeded().err
+    export_gguf(adapter, tmp_path / "a.gguf").failed_with("vision tower", "--text-only")
+    assert "text model alone" in export_gguf(later.folder, tmp_path / "a.gguf").succeeded().err
     shutil.rmtree(sft.model)
     export(later.folder, tmp_path / "alone").failed_with("towers", "--text-only")
     export(later.folder, tmp_path / "alone", "--text-only").succeeded()

@@ -62,6 +62,21 @@ def test_evaluate_shows_the_model_each_rows_image(run):
     assert json.loads(outcome.out)["exact_match"] == 1
 
 
+def test_a_run_on_images_is_evaluated_on_text_too(run, tmp_path):
+    text = tiny.write_rows(tmp_path / "text.jsonl", [ROWS[1]])
+    keys = f"data.dataset.path={text}", "model.train_vision=all", "+data.collator.image_processor.do_normalize=false"
+    assert json.loads(call(tools.evaluate.main, [run.folder, *keys, "--json"]).succeeded().out)["eval_loss"] > 0
+
+
+def test_an_image_that_breaks_off_names_its_row(run, tmp_path):
+    vision.noise(70, 62).save(cut := tmp_path / "cut.jpg")
+    cut.write_bytes(cut.read_bytes()[:-900])
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [ROWS[1], ROWS[0] | {"images": ["cut.jpg"]}])
+    generate(run.folder, "--file", rows).failed_with("line 2", "cut.jpg is damaged")
+    keys = f"data.dataset.path={rows}", "data.collator.skip_bad_rows=true", "--exact-match", "--max-tokens", "4"
+    assert json.loads(call(tools.evaluate.main, [run.folder, *keys, "--json"]).succeeded().out)["answers"] == 1
+
+
 def test_a_bad_image_or_a_model_without_a_tower_is_refused(run, tiny_model):
     generate(run.folder, "Which?", "--image", "nowhere.png").failed_with("nowhere.png is missing")
     generate(tiny_model, "Which?", "--image", run.data.with_name("a.png")).failed_with("has no vision tower")

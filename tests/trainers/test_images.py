@@ -252,6 +252,7 @@ def test_what_cannot_train_on_the_images_is_refused(run, keys, cause):
 def test_keys_for_images_are_refused_where_they_would_have_no_effect(run, tiny_model):
     vision.write_data(run.data.parent, [ROWS[1]])
     run.train("model.train_vision=all").failed_with("none was found in the data")
+    run.train("+data.collator.image_processor.do_normalize=false").failed_with("none was found in the data")
     run.train(f"initialization={tiny_model}", "model.train_vision=all").failed_with("has no vision tower")
 
 

@@ -17,7 +17,7 @@ def architecture_of(shapes):
     """A table of its own in place of the decoder's."""
     depth = next(iter(shapes.values()))[0]
     architecture = Architecture(1, 1, 1, depth, 1, 1, 2)
-    vars(architecture)["parameters"] = {
+    vars(architecture)["decoder_parameters"] = {
         path: ParameterSpec(shape[1:], ("mlp",) * len(shape[1:]), "scale", "ones").stacked(tuple(range(depth)))
         if "layers" in path
         else ParameterSpec(shape, ("hidden",), "scale", "ones")

@@ -16,7 +16,7 @@ from horizonlm_base.errors import UserError
 _LONGEST_TEXT, _LONGEST_CHAIN = 4096, 32
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_NONE_IS_A_CHOICE = ("scale_rewards", "train_on_eos", "train_on_eot")
+_NONE_IS_A_CHOICE = ("scale_rewards", "train_on_eos", "train_on_eot", "train_vision")
 _TEXTS_FOR_THE_MODEL = ("system_prompt", "default_system", "chat_template", "chat_template_jinja", "format")
 _NUMBER = re.compile(r"[-+]?((0|[1-9][\d_]*)(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _READ_IN_METADATA = ("config", "own_keys", "origins")

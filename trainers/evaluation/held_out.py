@@ -96,7 +96,9 @@ def held_out_questions(inputs: Inputs) -> Iterator[Question]:
     for batch in pipeline.order.batches():
         for first in range(0, len(batch.records), pipeline.records_per_row):
             examples = collator(batch.records[first : first + pipeline.records_per_row], Counter())
-            yield from filter(None, map(_last_exchange, examples))
+            # The pixels only show that the images are whole. Those of all rows would not fit in memory.
+            if pipeline.decoded(examples, batch.records[first].origin, {}, Counter()):
+                yield from filter(None, map(_last_exchange, examples))
 
 
 def _last_exchange(example: Example) -> Question | None:

@@ -159,6 +159,8 @@ def _has_trained_on(stages: list[dict[str, Any]], config: RunConfig, source: Sou
 def _for_any_model(config: RunConfig) -> RunConfig:
     """Clear the keys that describe one particular model or its checkpoints, so that the config suits any model."""
     cleared = dict.fromkeys([*ArchitectureConfig.model_fields, "lora", "quantize"]) | {"extend_vocabulary": False}
+    # The settings of a run's images are no mistake if it is evaluated on text.
+    cleared |= {"train_vision": "none", "images": bool(config.data.collator.image_processor) or config.model.images}
     trainer = config.trainer.model_copy(update={"checkpoint": CheckpointConfig()})
     return config.model_copy(update={"model": config.model.model_copy(update=cleared), "trainer": trainer})
 

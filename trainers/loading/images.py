@@ -41,7 +41,8 @@ class Images:
         is_text_run = config.model.images is False or record.reading < _FIRST_READING_WITH_IMAGES
         tower = refusal = None
         try:
-            tower = find_tower(models.origin) if models.origin and (is_asked or not is_text_run) else None
+            if models.origin and (is_asked or not is_text_run):
+                tower = find_tower(models.origin, check_weights=False)  # A check may download them, in vain for text.
         except UserError as error:
             refusal = str(error)
         if tower:
@@ -68,8 +69,11 @@ class Images:
         if config.model.images is True or models.has_begun_with_images or self.rows.has_any():
             self.processor.start()
             return self
-        if config.model.train_vision != "none":
-            raise UserError("model.train_vision needs images, and none was found in the data. Leave it out.")
+        if config.asks_for_images:
+            raise UserError(
+                "model.train_vision and data.collator.image_processor need images, and none was found in the data. "
+                "Call their column `image` or `images`, or leave those keys out."
+            )
         collator.images, self.rows.refusal = None, _LATE
         return dataclasses.replace(self, processor=None, tower=None)
 
@@ -77,7 +81,8 @@ class Images:
         """Give the run's model its tower, and each separate companion its own."""
         if self.tower is None:
             return architecture, models
-        towers: dict[str | None, StoredTower] = {None: self.tower}
+        checked = find_tower(models.origin) if models.origin else None
+        towers: dict[str | None, StoredTower] = {None: checked or self.tower}
         for name, model in models.others.items():
             if (other := find_tower(model)) is None or other.format != self.tower.format:
                 raise UserError(f"The {name} cannot read this model's images. Take one with the same kind of tower.")
