@@ -27,7 +27,7 @@ from trainers.step.utilization import Work, necessary_flops, peak_flops
 
 _LEAST_ROWS_SAMPLED, _MOST_ROWS_SAMPLED, _EXAMPLES_SAMPLED = 4, 64, 64
 _TOKENS_A_SECOND = 150_000  # One process tokenizes conversations at this rate, in the benchmark suite `scaling`.
-_COST_OF_IMAGE_TOKENS = 10  # Decoding and scaling an image takes about so many times as long as tokenizing its length.
+_COST_OF_IMAGE_TOKENS = 40  # Preparing a JPEG for SmolVLM takes so many times as long as tokenizing a text as long.
 _CORES_KEPT = 2  # They are for the training loop and the saves.
 
 
