@@ -126,7 +126,7 @@ class StoredModelEvaluator:
         answers = model.answers(
             [each.prompt for each in questions], Sampling(max_tokens), pictures=[each.pictures for each in questions]
         )
-        lines = [
+        lines: list[dict[str, Any]] = [
             {
                 "prompt": text_with_images(inputs.tokenizer, prompt, pictures),
                 "completion": text_of(answer),

@@ -34,12 +34,13 @@ def train(job: common.Job, scratch: str) -> None:
     config = load_config({"name": "sft", "initialization": job.model, "trainer": trainer, "data": data})
     tower, peak = model.tower(), peak_flops(jax.devices(), jnp.dtype(jnp.float32))
     assert tower
+    spec = tower.spec
     common.report_facts(matmul_flops=peak)
 
     class Report(Callback):
         def after_update(self, run: Running, metrics: Mapping[str, Any]) -> None:
-            counts = [each.tokens.count(tower.spec.image_token_id) for each in job.updates[metrics["step"] - 1]]
-            flops = 2 * sum(tower.spec.multiplications(model.architecture.hidden_size, count) for count in counts)
+            counts = [each.tokens.count(spec.image_token_id) for each in job.updates[metrics["step"] - 1]]
+            flops = 2 * sum(spec.multiplications(model.architecture.hidden_size, count) for count in counts)
             flops += metrics["mfu"] * metrics["step_time_s"] * peak
             slots = metrics["atom_count"] / metrics["packing_fill"]
             common.report_update(
