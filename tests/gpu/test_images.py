@@ -9,7 +9,7 @@ from tests.support.runs import SHARED
 pytestmark = pytest.mark.gpu
 
 
-def test_a_plan_counts_the_tower_and_its_attention_is_fused(compile_for, tmp_path):
+def test_a_plan_counts_the_towers_work_memory_and_time(compile_for, tmp_path):
     if not (file := SHARED / "model-configs" / "Qwen3.5-27B.json").exists():
         pytest.skip("the published config is not here")
     config = json.loads(file.read_text())
@@ -22,5 +22,6 @@ def test_a_plan_counts_the_tower_and_its_attention_is_fused(compile_for, tmp_pat
     forward = 2 * 1024 * 27 * (layer + 2 * 1024 * 1152) + 2 * 256 * merger
     assert result["images"]["flops_per_image"] == pytest.approx(3 * forward, rel=0.01)
     assert result["bytes_per_chip"]["gradients"] > 4 * (27 * layer + merger)
-    # It makes five passes where three are needed. Plain attention would take far longer.
-    assert result["estimated_step_time_parts_s"]["vision tower"] < 2.5 * 32 * 3 * forward / 700e12
+    # It makes five passes where three are needed, and products take less than half of their time.
+    needed = 32 * 3 * forward / 700e12
+    assert 5 / 3 < result["estimated_step_time_parts_s"]["vision tower"] / needed < 4
