@@ -101,6 +101,7 @@ def test_other_objectives_take_the_gradient_of_their_formula(run, name, objectiv
 
     keys = *SGD, "model.train_vision=all"
     if objective == "grpo":
+        model.get_input_embeddings().padding_idx = None  # A random model may draw the pad token, which PyTorch freezes.
         run.train(*vision.grpo_keys(run), *keys, "trainer.scale_rewards=none", "trainer.loss_type=dapo").succeeded()
         answers = list(map(json.loads, run.data.with_name("rewards.jsonl").read_text().splitlines()))
         rewards = np.reshape([sum(ids) % 5 for ids in answers], (4, 3))
