@@ -16,13 +16,14 @@ CALLS = [
     for name, arguments in [("divide", {"a": 6, "b": 3}), ("divide", {"a": 1, "b": 0}), ("add", {"amount": 2})]
 ]
 CODE = '''
-import asyncio, os, pathlib, random, time
+import asyncio, itertools, os, pathlib, random, time
+
+calls = itertools.count(1)  # tools run in threads, and each call needs a number of its own
 
 def pause():
     """A file beside this one switches on delays that differ from run to run, or kills the process at a call."""
     here = pathlib.Path(__file__)
-    pause.calls = getattr(pause, "calls", 0) + 1
-    if here.with_suffix(".kill").exists() and pause.calls == int(here.with_suffix(".kill").read_text()):
+    if here.with_suffix(".kill").exists() and next(calls) == int(here.with_suffix(".kill").read_text()):
         time.sleep(1)  # for the save before
         os.kill(os.getpid(), 9)
     return random.SystemRandom().choice([0, 0.01, 0.1]) * here.with_suffix(".slow").exists()
