@@ -86,11 +86,9 @@ class Objective(abc.ABC):
 
     def refuse_images(self) -> str | None:
         """Say why this run cannot have images, if it cannot."""
-        return (
-            None
-            if self.takes_images
-            else f"{type(self).__name__} trains only on text; SFT, DPO, KTO and GRPO take images."
-        )
+        if self.takes_images:
+            return None
+        return f"{type(self).__name__} trains only on text; SFT, GRPO and the preference objectives take images."
 
     def companions(self) -> dict[str, Companion]:
         """Name the models, such as a reference or a teacher, whose outputs arrive in `predictions.companions`."""

@@ -126,6 +126,29 @@ def test_other_objectives_take_the_gradient_of_their_formula(run, name, objectiv
     assert_followed_gradient(run, model, loss, tmp_path)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "objective"), [("qwen3_5", "simpo"), ("gemma3", "orpo")])
+def test_objectives_without_a_reference_take_the_gradient_of_their_formula(run, objective, tmp_path):
+    import torch
+    from torch.nn.functional import logsigmoid
+
+    model, processor = vision.load(run.model), vision.processor_of(run.model)
+    rejecting = [row | {"messages": [row["messages"][0], vision.saying("No.")]} for row in ROWS]
+    chosen, rejected = (
+        torch.stack([vision.peer_log_probs(model, processor, row, run.data.parent).mean() for row in rows])
+        for rows in ([row | {"messages": row["messages"][:2]} for row in ROWS], rejecting)
+    )
+    if objective == "simpo":
+        loss = -logsigmoid(2 * (chosen - rejected) - 0.5).mean()
+    else:
+        loss = -(chosen + 0.1 * logsigmoid(chosen.exp().logit() - rejected.exp().logit())).mean()
+
+    vision.write_data(run.data.parent, map(vision.as_pair, ROWS))
+    run.train(f"recipe={objective}", *SGD, "model.train_vision=all").succeeded()
+    assert run.column("loss") == pytest.approx([loss.item()], rel=1e-4)
+    assert_followed_gradient(run, model, loss, tmp_path)
+
+
 def assert_followed_gradient(run, model, loss, tmp_path):
     export(run.folder, tmp_path / "export").succeeded()
     loss.backward()
