@@ -18,13 +18,13 @@ import grain
 import numpy as np
 
 from horizonlm_base.errors import UserError, first_line, log
-from horizonlm_base.pictures import Picture
 from collators.examples import Example, MicroBatch, UpdateBatch
 from collators.held_out import HELD_OUT_COPIES, example_key
+from collators.images.decoding import PictureDecoder
 from collators.lengths import LargerRow, refuse_larger
 from collators.order import START, DataOrder, Position, RecordBatch
 from collators.packing import pack
-from collators.rows import RowGuard
+from collators.prompts import Prompt
 from collators.sources.base import Record
 from configs.schema import CollatorConfig
 
@@ -79,26 +79,15 @@ class Pipeline:
         return self._prepared_ahead(functools.partial(self._packed, share, rows, row_tokens, lanes), start, skip)
 
     def prompts(
-        self, read: Callable[[Sequence[Record], Counter[str]], Sequence[Any]], start: Position = START, skip: int = 0
+        self, read: Callable[[Sequence[Record], Counter[str]], Sequence[Prompt]], start: Position = START, skip: int = 0
     ) -> contextlib.AbstractContextManager[Iterator[UpdateBatch]]:
         """Iterate over the same updates without micro-batches. `beside` holds what `read` returns for all rows."""
 
         def content(records: Sequence[Record], notices: Counter[str]) -> tuple[list[MicroBatch], Sequence[Any]]:
-            prompts, known = self._read(read, records, notices), dict[str, Picture]()
-            return [], [
-                own for each in prompts for own in self.decoded([each], getattr(each, "origin", ""), known, notices)
-            ]
+            prompts, decode = self._read(read, records, notices), PictureDecoder(self.keys)
+            return [], [own for each in prompts for own in decode([each], each.origin, notices)]
 
         return self._prepared_ahead(content, start, skip)
-
-    def decoded(self, items: list[Any], origin: str, known: dict[str, Picture], notices: Counter[str]) -> list[Any]:
-        """Decode the pictures of one row's examples or prompts, or else give none. `known` has those done so far."""
-        if not (pictures := [picture for item in items for picture in getattr(item, "pictures", ())]):
-            return items
-        with RowGuard(self.keys).around(Record(origin, dict), notices):
-            known |= {picture.key: picture.decoded() for picture in pictures if picture.key not in known}
-            return [item._replace(pictures=tuple(known[picture.key] for picture in item.pictures)) for item in items]
-        return []
 
     def _read(self, read: Callable[..., Any], records: Sequence[Record], notices: Counter[str]) -> Any:
         if self.excluded_keys:
@@ -113,10 +102,10 @@ class Pipeline:
     def _packed(
         self, share: slice, rows: int, row_tokens: int, lanes: int, records: Sequence[Record], notices: Counter[str]
     ) -> tuple[list[MicroBatch], Sequence[Any]]:
-        firsts, known = range(0, len(records), self.records_per_row)[share], dict[str, Picture]()
+        firsts, decode = range(0, len(records), self.records_per_row)[share], PictureDecoder(self.keys)
 
         def examples_of(own: Sequence[Record], notices: Counter[str]) -> list[Example]:
-            return self.decoded(self.examples_of(own, notices), own[0].origin, known, notices)
+            return decode(self.examples_of(own, notices), own[0].origin, notices)
 
         by_row = (examples_of(records[first : first + self.records_per_row], notices) for first in firsts)
         micro_batches = pack(list(itertools.chain(*by_row)), rows, row_tokens, lanes)

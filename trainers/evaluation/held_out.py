@@ -13,6 +13,7 @@ from horizonlm_base.activity import Activity, doing
 from horizonlm_base.errors import log
 from horizonlm_base.pictures import Picture, pictures_within
 from collators.examples import Example, MicroBatch
+from collators.images.decoding import PictureDecoder
 from collators.order import START
 from collators.pipeline import Pipeline
 from collators.sft import SFTCollator
@@ -97,7 +98,7 @@ def held_out_questions(inputs: Inputs) -> Iterator[Question]:
         for first in range(0, len(batch.records), pipeline.records_per_row):
             examples = collator(batch.records[first : first + pipeline.records_per_row], Counter())
             # The pixels only show that the images are whole. Those of all rows would not fit in memory.
-            if pipeline.decoded(examples, batch.records[first].origin, {}, Counter()):
+            if PictureDecoder(pipeline.keys)(examples, batch.records[first].origin, Counter()):
                 yield from filter(None, map(_last_exchange, examples))
 
 
