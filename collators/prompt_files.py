@@ -84,7 +84,7 @@ def read_prompts(
     for prompt in prompts:
         with errors_at(prompt.origin):
             for picture in prompt.pictures:
-                picture.pixels()  # An image that is cut short shows only when it is decoded.
+                picture.pixels()  # A damaged image is refused before any answer. All pixels would not fit in memory.
     for part in (COLUMN, FIELD):
         prefix = unused_notice(part, "")
         if names := sorted(each.removeprefix(prefix) for each in notices if each.startswith(prefix)):

@@ -168,9 +168,8 @@ def with_columns(
     labelled = [{*form, "label"} for form in _CONVERSATION_FORMS if "label" in columns]
     checked = [{*form, *_REFERENCES} for form in _CONVERSATION_FORMS if columns.keys() & _REFERENCES]
     answered = _COMPLETED_FORMS if "completion" in columns else []
-    if not (
-        forms := [form for form in (*_FORMS, *labelled, *checked, *answered) if form >= columns.keys() - {"images"}]
-    ):
+    forms = [form for form in (*_FORMS, *labelled, *checked, *answered) if form >= columns.keys() - {"images"}]
+    if not forms:
         raise UserError(f"The `columns` of {label} name {', '.join(columns)}, which no one form of row has together.")
     listed = {ours: [names] if isinstance(names, str) else names for ours, names in columns.items()}
     theirs = {ours: [name.strip().lower() for name in names] for ours, names in listed.items()}

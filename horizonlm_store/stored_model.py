@@ -380,14 +380,14 @@ def _open_hf_folder(label: str, location: Location, find_weights: Callable[[], L
 
 def _unread_files(names: Iterable[str], folder: Location) -> tuple[str, ...]:
     unread = set(filter(_WEIGHTS_TEMPLATE_OR_CODE.fullmatch, names)) - set(weight_files(folder))
-    if _PROCESSOR_TEMPLATE in unread and _template_in(folder / _PROCESSOR_TEMPLATE) == _template_in(
-        folder / "tokenizer_config.json"
-    ):
+    of_processor, of_tokenizer = folder / _PROCESSOR_TEMPLATE, folder / "tokenizer_config.json"
+    if _PROCESSOR_TEMPLATE in unread and _template_in(of_processor) == _template_in(of_tokenizer):
         unread.remove(_PROCESSOR_TEMPLATE)
     return tuple(sorted(unread))
 
 
 def _template_in(file: Location) -> object:
+    """Return a file's chat template, or else the file itself, which equals no other's."""
     try:
         return parse_json(read_stored(file) or b"", file)["chat_template"]
     except (ValueError, LookupError, TypeError):

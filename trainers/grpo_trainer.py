@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self, cast
 
 import jax
@@ -274,9 +274,11 @@ class _RolloutBuffer(NamedTuple):
     ends_epoch: bool
 
     @classmethod
-    def from_json(cls, values: list[Any], find_picture: Callable[[str], Picture]) -> Self:
+    def from_json(cls, values: list[Any], pictures: Mapping[str, Picture]) -> Self:
+        if any(key not in pictures for _, _, *keys in values[0] for key in keys):
+            raise UserError("An image of the rollout that the run stopped within has changed. Restore it.")
         groups = [
-            Group(prompt, [ScoredCompletion(*each) for each in completions], tuple(map(find_picture, keys)))
+            Group(prompt, [ScoredCompletion(*each) for each in completions], tuple(pictures[key] for key in keys))
             for prompt, completions, *keys in values[0]
         ]
         return cls(groups, *values[1:])
@@ -321,8 +323,8 @@ class _RolloutUpdates(NamedTuple):
     def _updates(self, batches: Iterator[UpdateBatch], start: ResumePoint) -> Iterator[Update]:
         keys, first_step, before = self.trainer.keys, start.step + 1, (start.position, start.skip)
         if state := start.source_state:  # The run was saved between two iterations.
-            with contextlib.ExitStack() as reading:
-                buffer = _RolloutBuffer.from_json(state["lesson"], self._picture_finder(state, reading))
+            pictures = self._pictures_of_rollout(*state["rows_from"]) if "rows_from" in state else {}
+            buffer = _RolloutBuffer.from_json(state["lesson"], pictures)
             batch = UpdateBatch([], buffer.origins, Counter(), start.position, buffer.is_last, buffer.ends_epoch)
             for iteration in range(state["iterations_done"], keys.num_iterations):
                 yield self._update(buffer, batch, iteration, state.get("rows_from"))
@@ -345,21 +347,11 @@ class _RolloutUpdates(NamedTuple):
                 yield self._update(buffer, dataclasses.replace(batch, notices=Counter()), iteration, before)
             before = batch.position, 0
 
-    def _picture_finder(self, state: dict[str, Any], closing: contextlib.ExitStack) -> Callable[[str], Picture]:
-        """Return a function that looks for a saved rollout's pictures, by reading its prompts again."""
-        if "rows_from" not in state:
-            return dict[str, Picture]().__getitem__
-        (position, skip), known = state["rows_from"], dict[str, Picture]()
-        prompts = self.offline.pipeline.prompts(self._collator.prompts, Position(*position), skip)
-        for batch in itertools.islice(closing.enter_context(prompts), 1 + self.trainer.keys.extra_batches):
-            known |= {picture.key: picture for prompt in batch.beside for picture in prompt.pictures}
-
-        def find(key: str) -> Picture:
-            if key not in known:
-                raise UserError("An image of the rollout that the run stopped within has changed. Restore it.")
-            return known[key]
-
-        return find
+    def _pictures_of_rollout(self, position: list[Any], skip: int) -> dict[str, Picture]:
+        """Read a saved rollout's prompts again, and return their pictures by key."""
+        with self.offline.pipeline.prompts(self._collator.prompts, Position(*position), skip) as batches:
+            drawn = itertools.islice(batches, 1 + self.trainer.keys.extra_batches)
+            return {picture.key: picture for batch in drawn for prompt in batch.beside for picture in prompt.pictures}
 
     def _sums(self, rollout: Rollout, scores: Scores) -> Sums:
         keys, size = self.trainer.keys, rollout.group_size
@@ -400,9 +392,8 @@ class _RolloutUpdates(NamedTuple):
             examples += group_examples(prompt, answers, list(map(extras, scored)), room, masks, pictures)
         is_final = iteration + 1 == keys.num_iterations
         batch = dataclasses.replace(batch, is_last=batch.is_last and is_final, ends_epoch=batch.ends_epoch and is_final)
-        state = (
-            None if is_final else {"iterations_done": iteration + 1, "lesson": buffer.to_json()}
-        )  # The keys are stored.
+        # Checkpoints store these keys, so they keep their names.
+        state = None if is_final else {"iterations_done": iteration + 1, "lesson": buffer.to_json()}
         if state and any(group.pictures for group in buffer.groups):
             state["rows_from"] = rows_from
         seconds = {"sampling": 0.0, "scoring": 0.0}

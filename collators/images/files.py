@@ -76,9 +76,8 @@ class ImageFile:
                 upright = Image.fromarray(np.round(np.asarray(upright) / 257).astype(np.uint8))
             if not upright.has_transparency_data:
                 return upright.convert("RGB")
-            return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert(
-                "RGB"
-            )
+            white = Image.new("RGBA", upright.size, "white")
+            return Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Image.Image]:

@@ -23,12 +23,9 @@ from collators.chat.template import Rendering
 from collators.images.files import ImageFile
 from collators.sources.base import BadRow
 
-SETTINGS_FILE, WHOLE_PROCESSOR_FILE, IMAGE_PROCESSOR = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "image_processor",
-)
-"""transformers 5 has the settings within the second file, under that key, and prefers them to the first."""
+SETTINGS_FILE = "preprocessor_config.json"
+WHOLE_PROCESSOR_FILE, IMAGE_PROCESSOR = "processor_config.json", "image_processor"
+"""transformers 5 has the settings within this file, under this key, and prefers them to `SETTINGS_FILE`."""
 _KEY = "data.collator.image_processor"
 
 
@@ -218,11 +215,8 @@ class _Qwen(ImageProcessor):
         return [(height // side, width // side)]
 
     def _tiles(self, output: Mapping[str, Any]) -> Sequence[np.ndarray]:
-        (_, rows, columns), merge, patch = (
-            output["image_grid_thw"][0],
-            self._processor.merge_size,
-            self._processor.patch_size,
-        )
+        _, rows, columns = output["image_grid_thw"][0]
+        merge, patch = self._processor.merge_size, self._processor.patch_size
         patches = output["pixel_values"].reshape(rows // merge, columns // merge, merge, merge, 3, -1, patch, patch)
         return [patches[..., 0, :, :].transpose(0, 2, 5, 1, 3, 6, 4).reshape(rows * patch, columns * patch, 3)]
 

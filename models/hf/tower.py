@@ -111,11 +111,9 @@ def tower_entries(
 
     def read(path: str, layer: int) -> np.ndarray:
         spec = table[path]
-        array = weights.read(
-            path,
-            (slice(layer, layer + 1),) * spec.stacking_axes + (slice(None),) * (len(spec.shape) - spec.stacking_axes),
-        )
-        array = array.reshape(spec.shape[spec.stacking_axes :])
+        shape = spec.shape[spec.stacking_axes :]
+        index = (slice(layer, layer + 1),) * spec.stacking_axes + (slice(None),) * len(shape)
+        array = weights.read(path, index).reshape(shape)
         return array.T if spec.is_transposed else array
 
     for path, spec in table.items():

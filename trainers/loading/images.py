@@ -81,7 +81,7 @@ class Images:
         """Give the run's model its tower, and each separate companion its own."""
         if self.tower is None:
             return architecture, models
-        checked = find_tower(models.origin) if models.origin else None
+        checked = find_tower(models.origin) if models.origin else None  # `open` has skipped the check of its weights.
         towers: dict[str | None, StoredTower] = {None: checked or self.tower}
         for name, model in models.others.items():
             if (other := find_tower(model)) is None or other.format != self.tower.format:

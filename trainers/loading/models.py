@@ -145,9 +145,9 @@ def fingerprint_weights(model: StoredModel, tower: StoredTower | None = None) ->
         array = np.ascontiguousarray(weights.read(tensor.path, tensor.selection))
         digest.update(json.dumps([tensor.name, array.dtype.name]).encode())
         digest.update(array.view(np.uint8).data)
-    for path, spec in tower.spec.parameters(model.architecture.hidden_size).items() if tower else ():
-        assert tower
-        digest.update(tower.weights().read(path, (slice(None),) * len(spec.shape)).tobytes())
+    if tower:
+        for path, spec in tower.spec.parameters(model.architecture.hidden_size).items():
+            digest.update(tower.weights().read(path, (slice(None),) * len(spec.shape)).tobytes())
     return digest.hexdigest()[:32]
 
 

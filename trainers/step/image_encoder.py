@@ -49,10 +49,9 @@ class TowerPrograms:
         assert shape.tower
         options = tuple(layout.compiler_options.items())
         heads, head_dim = shape.tower.num_attention_heads, shape.tower.head_width
-        is_fused = platform.kernel == "cudnn" and not platform.is_simulated and dtype == jnp.bfloat16
-        is_fused &= head_dim % HEAD_MULTIPLE == 0 and (
-            not is_checked or not is_fused or _passes(heads, head_dim, options)
-        )
+        has_cudnn = platform.kernel == "cudnn" and not platform.is_simulated
+        suits_cudnn = dtype == jnp.bfloat16 and head_dim % HEAD_MULTIPLE == 0
+        is_fused = has_cudnn and suits_cudnn and (not is_checked or _passes(heads, head_dim, options))
         trained = tuple(path for path in shape.vision_parameters if path in layout.selection)
         mesh = Mesh(layout.mesh.local_devices, (_AXIS,))
         return _shared(cls(Encoder(shape.tower, dtype, platform, is_fused), mesh, trained, options))
