@@ -172,3 +172,10 @@ def _reuse_recipes_and_programs():
         patch.setattr(loading, "_compose", composed)
         patch.setattr(lifecycle, "Programs", programs_for)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _bound_compiled_programs():
+    from tests.support.reuse import drop_programs_if_many
+
+    drop_programs_if_many()

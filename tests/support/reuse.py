@@ -6,7 +6,9 @@ lowers them, and the identity of all that the step's modules define, which a tes
 
 import copy
 import dataclasses
+import gc
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from trainers.step.predictions import Predictions
 from trainers.step.programs import Programs
 
 _composed, _known, _lowered_optimizers = {}, {}, {}
+_MOST_MAPS = 20_000  # Linux allows a process 65,530, and one file of tests may add 30,000.
 
 
 def composed(*arguments):
@@ -37,6 +40,14 @@ def programs_for(layout, row_sums, attention, plan, target_extras):
         _lowered_optimizers[optimizer] = _optimizer(layout), definitions  # their ids stay theirs while they live
     key = repr((fields, attention, plan)), layout.mesh, _loss(programs), _lowered_optimizers[optimizer][0], code
     return _known.setdefault(key, programs)
+
+
+def drop_programs_if_many():
+    """Each compiled program holds memory maps, and XLA aborts the process when it gets no more."""
+    if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPS:
+        _known.clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 def _loss(programs):
